@@ -1,0 +1,53 @@
+//! From an agent's start until it is online, through its Node and beside a join token. `docs/figures.md` has the method.
+
+#![allow(clippy::unwrap_used, clippy::expect_used)]
+
+#[path = "../rigs/figures.rs"]
+mod figures;
+#[path = "../rigs/kube.rs"]
+mod kube;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use sluice::lab::{Lab, Mtus, Spec};
+
+const EACH_WAY: usize = 10;
+
+fn main() -> Result<()> {
+    sluice::lab::enter_sandbox()?;
+    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    let spec =
+        Spec { nodes: (2 * EACH_WAY).try_into()?, pods: 2, mtus: Mtus { machine: 1500, overlay: 1450 } };
+    let mut lab = Lab::build(&spec, dir.path(), Path::new(env!("CARGO_BIN_EXE_sluice")))?;
+    lab.start_coordinator()?;
+    let api = kube::ApiServer::start(&lab);
+    lab.run(&format!("cluster add lab --kubeconfig {}", api.kubeconfig("admin").display()))?;
+    for node in &lab.nodes[..EACH_WAY] {
+        api.register_node(&node.name);
+        api.write_kubelet(&node.name, &lab.dir.join(&node.name).join("root"));
+    }
+    let enrol_s = slowest(&mut lab, 0)?;
+    std::fs::write(lab.dir.join("token"), lab.run("token create")?)?;
+    let with_token_s = slowest(&mut lab, EACH_WAY)?;
+    let agent = lab.nodes[0].agent.as_ref().context("no agent")?.0.id();
+    let rss = figures::mib(agent, "VmRSS")?;
+    println!("{}", json!({"enrol_s": enrol_s, "with_token_s": with_token_s, "agent_rss_mib": rss}));
+    Ok(())
+}
+
+fn slowest(lab: &mut Lab, first: usize) -> Result<f64> {
+    let mut slowest = Duration::ZERO;
+    for at in first..first + EACH_WAY {
+        let (show, started) = (format!("node show lab/{} -o json", lab.nodes[at].name), Instant::now());
+        lab.start_agent(at)?;
+        while !lab.run(&show).is_ok_and(|node| node.contains("\"online\"")) {
+            ensure!(started.elapsed() < Duration::from_secs(60), "`{show}` never showed it online");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        slowest = slowest.max(started.elapsed());
+    }
+    Ok(figures::rounded(slowest.as_secs_f64()))
+}

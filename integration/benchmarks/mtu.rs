@@ -1,0 +1,145 @@
+//! Loss, speed and idle cost of the MTU change, beside the naive node-by-node change. `docs/figures.md` has the method.
+
+#[path = "../rigs/figures.rs"]
+mod figures;
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::{Value, json};
+use sluice::lab::{self, Flow, Lab, Mtus, Spec, Traffic};
+
+const SMALL: Mtus = Mtus { machine: 1500, overlay: 1450 };
+const LARGE: Mtus = Mtus { machine: 9000, overlay: 8950 };
+const CHANGES: usize = 20;
+/// Between two changes, so that traffic also runs at the new size.
+const REST: Duration = Duration::from_millis(300);
+
+fn main() -> Result<()> {
+    lab::enter_sandbox()?;
+    let naive = with_lab(6, naive)?;
+    let mut figures = with_lab(6, loss)?;
+    figures["born_mid_change"] = with_lab(6, newborn)?;
+    figures["naive"] = naive;
+    for (key, value) in with_lab(50, scale)?.as_object().into_iter().flatten() {
+        figures[key] = value.clone();
+    }
+    println!("{figures}");
+    Ok(())
+}
+
+/// State goes on the disk that holds the build, so that every fsync is real.
+/// It starts large, since a TCP stream never exceeds the segment size that it began with.
+fn with_lab(nodes: u8, measure: fn(&mut Lab) -> Result<Value>) -> Result<Value> {
+    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    let mut lab = Lab::build(
+        &Spec { nodes, pods: 2, mtus: LARGE },
+        dir.path(),
+        Path::new(env!("CARGO_BIN_EXE_sluice")),
+    )?;
+    for node in &lab.nodes {
+        node.pods
+            .iter()
+            .map(|pod| &pod.host)
+            .chain([&node.host])
+            .try_for_each(|host| block_too_big(&host.namespace))?;
+    }
+    let figures = measure(&mut lab)?;
+    eprintln!("{figures}");
+    Ok(figures)
+}
+
+fn block_too_big(namespace: &File) -> Result<()> {
+    let rules = "add table inet bench { chain input { type filter hook input priority 0; \
+                 icmp type destination-unreachable icmp code frag-needed drop; icmpv6 type packet-too-big drop; }; }";
+    ensure!(
+        Lab::command(namespace, "nft")?.arg(rules).status().context("cannot run nft")?.success(),
+        "nft failed"
+    );
+    Ok(())
+}
+
+fn alternate(lab: &Lab, change: impl Fn(Mtus) -> Result<()>) -> Result<Value> {
+    let traffic = Traffic::start(&lab.flows())?;
+    for to in [SMALL, LARGE].into_iter().cycle().take(CHANGES) {
+        change(to)?;
+        ensure!(lab.is_at(to)?, "the links are not at {to:?}");
+        sleep(REST);
+    }
+    let counts = traffic.stop()?;
+    Ok(json!({
+        "changes": CHANGES,
+        "sent": counts.sent,
+        "lost": counts.lost,
+        "refused_by_sender": counts.refused,
+        "largest": counts.largest,
+        "longest_tcp_gap_ms": counts.longest_tcp_gap.as_millis(),
+    }))
+}
+
+fn with_sluice(lab: &Lab, to: Mtus) -> Result<()> {
+    lab.run(&format!("{} --wait", to.command())).map(drop)
+}
+
+/// It gets round the cluster in about the time that Sluice takes.
+fn naive(lab: &mut Lab) -> Result<Value> {
+    alternate(lab, |to| lab.change_naively(to, Duration::from_millis(200)))
+}
+
+fn loss(lab: &mut Lab) -> Result<Value> {
+    lab.start()?;
+    alternate(lab, |to| with_sluice(lab, to))
+}
+
+/// Pods are born all through the changes with the MTU from before each, and send as soon as they can.
+fn newborn(lab: &mut Lab) -> Result<Value> {
+    lab.start()?;
+    let (lab, birth_mtu, is_over) = (&*lab, AtomicU32::new(LARGE.overlay), AtomicBool::new(false));
+    let bear = || -> Result<Value> {
+        let (mut pods, mut sent, mut lost) = (0, 0, 0);
+        while !is_over.load(Relaxed) && pods < 240 {
+            let [node, next] = [0, 1].map(|step| &lab.nodes[(usize::from(pods) + step) % lab.nodes.len()]);
+            let pod = lab.new_pod(node, 2 + pods, birth_mtu.load(Relaxed))?;
+            let traffic = Traffic::start(&Flow::between(&pod.host, &next.pods[0].host).collect::<Vec<_>>())?;
+            sleep(Duration::from_millis(100));
+            let counts = traffic.stop()?;
+            (pods, sent, lost) = (pods + 1, sent + counts.sent, lost + counts.lost);
+        }
+        Ok(json!({"pods": pods, "sent": sent, "lost": lost}))
+    };
+    std::thread::scope(|scope| {
+        let bearer = scope.spawn(bear);
+        let changed = [SMALL, LARGE]
+            .into_iter()
+            .cycle()
+            .take(CHANGES)
+            .try_for_each(|to| with_sluice(lab, to).map(|()| birth_mtu.store(to.overlay, Relaxed)));
+        is_over.store(true, Relaxed);
+        changed.and(bearer.join().map_err(|_| anyhow!("a thread panicked"))?)
+    })
+}
+
+/// With the pools' defaults, so nodes resize one at a time. The idle figures are those of the node with 250 pods.
+fn scale(lab: &mut Lab) -> Result<Value> {
+    for pod in 2..250 {
+        let pod = lab.new_pod(&lab.nodes[0], pod, LARGE.overlay)?;
+        lab.nodes[0].pods.push(pod);
+    }
+    lab.start()?;
+    let mut slowest = Duration::ZERO;
+    for to in [SMALL, LARGE] {
+        let started = Instant::now();
+        with_sluice(lab, to)?;
+        slowest = slowest.max(started.elapsed());
+        ensure!(lab.is_at(to)?, "the links are not at {to:?}");
+    }
+
+    let agent = lab.nodes[0].agent.as_ref().context("no agent")?.0.id();
+    let mut figures = json!({"rollout_s": figures::rounded(slowest.as_secs_f64())});
+    figures::add_idle_cost(&mut figures, agent)?;
+    Ok(figures)
+}

@@ -1,0 +1,82 @@
+//! Speed of the pod PID limit, beside a loop of `systemctl set-property`. `docs/figures.md` has the method.
+
+#![allow(clippy::unwrap_used, clippy::expect_used)]
+
+#[path = "../rigs/figures.rs"]
+mod figures;
+#[path = "../rigs/nspawn.rs"]
+mod nspawn;
+#[path = "../rigs/pods.rs"]
+mod pods;
+#[path = "../rigs/site.rs"]
+mod site;
+#[path = "../rigs/tree.rs"]
+mod tree;
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use crate::figures::{percentile, rounded};
+use crate::pods::{Pod, PodSite};
+
+const PODS: usize = 250;
+const ROUNDS: u64 = 5;
+const NEW_PODS: usize = 300;
+
+fn main() -> anyhow::Result<()> {
+    nspawn::available().map_err(anyhow::Error::msg)?;
+    sluice::lab::enter_sandbox()?;
+    let site = PodSite::start();
+    let kubelet = site.kubelet();
+    let qos = |at: usize| ["burstable", "besteffort", ""][at % 3];
+    let pods: Vec<Pod> = (0..PODS).map(|at| kubelet.add_pod(&format!("p{at}"), qos(at), 4096)).collect();
+    pods.iter().for_each(|pod| site.run_in(pod, 1, "infinity"));
+    let timed = |limit: u64, change: &dyn Fn(u64)| {
+        sleep(Duration::from_secs(1));
+        let started = Instant::now();
+        change(limit);
+        let seconds = started.elapsed().as_secs_f64();
+        assert!(pods.iter().all(|pod| pod.limit() == Some(limit)), "some pods do not have {limit}");
+        seconds
+    };
+
+    let slices = pods.iter().map(|pod| pod.slice.as_str()).collect::<Vec<_>>().join(" ");
+    let by_hand = |limit| {
+        site.node.run(&format!(
+            "for it in {slices}; do systemctl set-property --runtime $it TasksMax={limit}; done"
+        ));
+    };
+    let loop_s = percentile((0..ROUNDS).map(|round| timed(5000 + round, &by_hand)), 50);
+    let with_sluice = |limit| {
+        let verb = if limit == 8000 { "create" } else { "edit" };
+        site.sluice(&format!("kubeletconfig {verb} --cluster lab --pod-pids-limit {limit} --yes --wait"));
+    };
+    let apply_s = percentile((0..ROUNDS).map(|round| timed(8000 + round, &with_sluice)), 50);
+
+    let new_pod_ms = (0..NEW_PODS).map(|at| {
+        let started = Instant::now();
+        let pod = kubelet.add_pod(&format!("new{at}"), qos(at), 4096);
+        while pod.limit() != Some(8000 + ROUNDS - 1) {
+            assert!(started.elapsed() < Duration::from_secs(60), "a new pod was never corrected");
+            sleep(Duration::from_micros(500));
+        }
+        let milliseconds = started.elapsed().as_secs_f64() * 1000.0;
+        site.node.run(&format!("systemctl stop {}", pod.slice));
+        milliseconds
+    });
+    let new_pod_p99_ms = percentile(new_pod_ms, 99);
+
+    let mut figures = json!({
+        "pods": PODS,
+        "apply_s": apply_s,
+        "set_property_loop_s": loop_s,
+        "ratio": rounded(apply_s / loop_s),
+        "new_pod_p99_ms": new_pod_p99_ms,
+    });
+    eprintln!("{figures}");
+    figures::add_idle_cost(&mut figures, site.node.main_process(tree::AGENT))?;
+    println!("{figures}");
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! All that an administrator applies, on a real API server with OpenShift's own schemas.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Test, data};
+use crate::kube::ApiServer;
+use crate::machineconfig::image;
+use crate::site::{Site, assert_says};
+use crate::tests;
+use crate::tree::source;
+
+pub fn all() -> Vec<Test> {
+    tests![&["kube-apiserver", "etcd", "kubectl", "crds/"];
+        the_machineconfig_and_its_policy_apply_and_spare_other_policies,
+        the_coordinator_is_admitted_as_restricted_with_only_the_rights_it_needs,
+    ]
+}
+
+fn the_machineconfig_and_its_policy_apply_and_spare_other_policies() {
+    let site = Site::new();
+    let api = ApiServer::start(&site.lab);
+    let crds = ["machineconfigs.machineconfiguration", "machineconfigurations.operator"];
+    api.install_crds(crds.map(|name| data(&format!("crds/{name}.openshift.io.yaml"))));
+    let arguments = site.machineconfig(&image());
+    api.kubectl("apply -f -", &site.sluice(&arguments));
+    assert_eq!(api.get("machineconfig 99-worker-sluice")["spec"], site.json(&arguments)["spec"]);
+    assert_says(&api.kubectl("apply -f -", &site.sluice(&arguments)), "unchanged");
+
+    let theirs = json!({"path": "/etc/chrony.conf", "actions": [{"type": "None"}]});
+    let existing = json!({
+        "apiVersion": "operator.openshift.io/v1", "kind": "MachineConfiguration", "metadata": {"name": "cluster"},
+        "spec": {"managementState": "Managed", "nodeDisruptionPolicy": {"files": [theirs]}},
+    });
+    api.kubectl("create -f -", &existing.to_string());
+    for (purpose, restarts) in [("install", true), ("removal", false)] {
+        let policy = site.sluice(&format!("machineconfig --node-disruption-policy {purpose}"));
+        api.kubectl("apply --server-side --field-manager sluice -f -", &policy);
+        let stored = &api.get("machineconfiguration cluster")["spec"]["nodeDisruptionPolicy"];
+        let files = stored["files"].as_array().unwrap();
+        assert!(files.len() == 5 && files.contains(&theirs), "{stored:#}");
+        assert_eq!(stored.to_string().contains("Restart"), restarts);
+    }
+}
+
+fn the_coordinator_is_admitted_as_restricted_with_only_the_rights_it_needs() {
+    let site = Site::new();
+    let api = ApiServer::start(&site.lab);
+    for name in ["rbac", "coordinator"] {
+        let manifest = String::from_utf8(source(&format!("packaging/kubernetes/{name}.yaml"))).unwrap();
+        api.kubectl("apply --warnings-as-errors -f -", &manifest);
+    }
+    let rights = |account: &str| -> Vec<String> {
+        let list = api.kubectl(&format!("auth can-i --list --as system:serviceaccount:sluice:{account}"), "");
+        list.lines()
+            .map(|line| line.split_whitespace().filter(|word| *word != "[]").collect::<Vec<_>>().join(" "))
+            .collect()
+    };
+    let (mut own, everyones) = (rights("coordinator"), rights("default"));
+    own.retain(|right| !everyones.contains(right));
+    own.sort();
+    let expected = [
+        "events [create]",
+        "kubeletconfigs.machineconfiguration.openshift.io [get list watch]",
+        "machineconfigpools.machineconfiguration.openshift.io [get list watch]",
+        "nodes [get list watch patch]",
+        "pods [list]",
+        "pods/eviction [create]",
+    ];
+    assert_eq!(own, expected);
+
+    let kinds = ["machineconfigpools", "kubeletconfigs"];
+    api.install_crds(kinds.map(|name| data(&format!("crds/{name}.machineconfiguration.openshift.io.yaml"))));
+    let add_as = |account: &str| {
+        let user = format!("system:serviceaccount:sluice:{account}");
+        let kubeconfig =
+            api.write_user(account, &user, "system:serviceaccounts", &site.lab.dir.join("user.pem"));
+        site.lab.run(&format!("cluster add lab --kubeconfig {}", kubeconfig.display()))
+    };
+    assert_says(&format!("{:#}", add_as("default").unwrap_err()), "forbidden");
+    add_as("coordinator").unwrap();
+
+    // No controller runs, so the pod is made here, and its arguments are tried on the real binary.
+    let mut spec = api.get("statefulset coordinator -n sluice")["spec"]["template"]["spec"].take();
+    spec["volumes"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "state", "persistentVolumeClaim": {"claimName": "a"}}));
+    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "coordinator-0"}, "spec": spec});
+    api.kubectl("create -n sluice -f -", &pod.to_string());
+    let state = site.lab.dir.join("volume").display().to_string();
+    let in_lab = |text: &Value| text.as_str().unwrap().replace("/var/lib/sluice", &state);
+    let container = &spec["containers"][0];
+    let mut command = site.lab.sluice("").unwrap();
+    let _running = sluice::lab::Process(
+        command.args(container["args"].as_array().unwrap().iter().map(in_lab)).spawn().unwrap(),
+    );
+    let context = in_lab(&container["env"][0]["value"]);
+    crate::site::until("the CLI in the pod reaches it", || {
+        site.lab.run(&format!("pool list --context {context}")).is_ok()
+    });
+}

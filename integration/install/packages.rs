@@ -1,0 +1,97 @@
+//! The RPM and the packaging scripts, on the debug binary. `packaging/release` checks the release binary.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+
+use crate::harness::Test;
+use crate::site::{NSPAWN, Site, assert_says};
+use crate::tests;
+use crate::tree::{AGENT, SLUICE, source};
+
+pub fn all() -> Vec<Test> {
+    tests![NSPAWN; the_rpm_installs_a_working_agent_and_takes_it_away, the_scripts_pass_shellcheck]
+        .into_iter()
+        .chain(tests![&["cc", "objdump"]; the_binary_check_refuses_what_rhel_8_cannot_run])
+        .collect()
+}
+
+/// Boots the node with what packaging needs of the checkout in /src.
+fn builder() -> Site {
+    let mut site = Site::new();
+    site.node.write("/src/README.md", source("README.md"), 0o644);
+    for folder in ["packaging", "systemd", "docs", "examples"] {
+        let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(folder)).unwrap();
+        for file in entries.map(Result::unwrap).filter(|entry| entry.path().is_file()) {
+            let path = format!("{folder}/{}", file.file_name().display());
+            site.node.write(
+                &format!("/src/{path}"),
+                source(&path),
+                file.metadata().unwrap().permissions().mode(),
+            );
+        }
+    }
+    site.node.boot();
+    site
+}
+
+fn the_rpm_installs_a_working_agent_and_takes_it_away() {
+    let site = builder();
+    let node = &site.node;
+    node.write("/src/sluice", fs::read(SLUICE).unwrap(), 0o755);
+    // Debian's RPM database knows none of what is installed.
+    node.run("/src/packaging/build-rpm /src/sluice /srv/dist; rpm --install --nodeps /srv/dist/sluice-*.rpm");
+    node.run("cmp /src/sluice /usr/bin/sluice");
+    assert_says(&node.run("zcat -f /usr/share/man/man1/sluice-mtu-set.1*"), r"\-\-overlay");
+    let completed = node.run(
+        ". /usr/share/bash-completion/completions/sluice
+         COMP_WORDS=(sluice unin) COMP_CWORD=1
+         _sluice sluice unin sluice
+         echo ${COMPREPLY[@]}",
+    );
+    assert_eq!(completed, "uninstall");
+
+    node.write("/etc/sluice/ca.crt", fs::read(site.lab.dir.join("coordinator/ca.crt")).unwrap(), 0o644);
+    node.write("/etc/sluice/agent.toml", "coordinators = [\"https://192.0.2.254:7443\"]", 0o644);
+    node.run("systemctl enable --now sluice-agent.service");
+    site.approve();
+    assert_eq!(node.run("systemctl is-enabled sluice-boot.service"), "enabled");
+
+    node.run("rpm --erase sluice");
+    assert_eq!(node.property(AGENT, "MainPID"), "0");
+    assert_eq!(node.run("find /usr /etc/systemd -name '*sluice*'"), "");
+}
+
+fn the_scripts_pass_shellcheck() {
+    assert_eq!(builder().node.run("cd /src; shellcheck $(find packaging systemd -type f -executable)"), "");
+}
+
+fn the_binary_check_refuses_what_rhel_8_cannot_run() {
+    let dir = tempfile::tempdir().unwrap();
+    let check = |function: &str, padding: u64| {
+        let (code, library) = (dir.path().join("a.c"), dir.path().join("a.so"));
+        fs::write(&code, format!("int {function}(void); int call(void) {{ return {function}(); }}")).unwrap();
+        assert!(
+            Command::new("cc")
+                .args(["-shared", "-fPIC", "-o"])
+                .args([&library, &code])
+                .status()
+                .unwrap()
+                .success()
+        );
+        let file = fs::File::options().append(true).open(&library).unwrap();
+        file.set_len(file.metadata().unwrap().len() + padding).unwrap();
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/check-binary");
+        let output = Command::new(script).arg(library).output().unwrap();
+        (output.status.success(), String::from_utf8(output.stderr).unwrap())
+    };
+    assert_eq!(check("statx", 0), (true, String::new()));
+    for (function, padding, says) in
+        [("gettid", 0, "needs glibc 2.30"), ("statx", 30_000_000, "above the limit")]
+    {
+        let (passes, error) = check(function, padding);
+        assert!(!passes);
+        assert_says(&error, says);
+    }
+}

@@ -1,0 +1,105 @@
+//! `sluice uninstall`. Removing what a MachineConfig installed is in `installer`.
+
+use crate::harness::Test;
+use crate::site::{NSPAWN, Site, assert_says};
+use crate::tests;
+use crate::tree::AGENT;
+
+pub fn all() -> Vec<Test> {
+    tests![NSPAWN;
+        in_a_rollout_it_refuses_until_forced_and_then_leaves_no_clamp,
+        pods_return_to_the_platforms_pid_limit_unless_they_use_more,
+        it_removes_only_its_own_files_and_only_when_told,
+    ]
+}
+
+#[track_caller]
+fn assert_refused(site: &Site, arguments: &str, words: &str) {
+    let refusal = site.node.try_run(&format!("sluice uninstall {arguments}")).unwrap_err();
+    assert_says(&refusal, words);
+    assert_says(&refusal, "exit status: 2");
+    assert_eq!(site.node.property(AGENT, "ActiveState"), "active");
+    assert!(site.node.path("/var/lib/sluice/identity.json").exists());
+}
+
+fn in_a_rollout_it_refuses_until_forced_and_then_leaves_no_clamp() {
+    let mut site = Site::with_agent();
+    site.node.boot();
+    site.begin_mtu_change();
+    assert_refused(&site, "--yes", "in the middle of a rollout");
+
+    let routing = "for at in '' '-n pod'; do for v in -4 -6; do ip $at $v rule; ip $at $v route show table all; done; done";
+    assert_says(&site.node.run(routing), "7443");
+    site.node.run("sluice uninstall --yes --force");
+    assert!(!site.node.run(routing).contains("7443"));
+    assert_says(&site.node.run("ip link show eth0"), "mtu 9000");
+}
+
+/// The container may have no pids controller. So the agent is given a root in which a pod's cgroup is plain
+/// files, and a loop copies the slice's TasksMax there as systemd would.
+fn pods_return_to_the_platforms_pid_limit_unless_they_use_more() {
+    const POD: &str = "/srv/host/sys/fs/cgroup/pids/kubepods.slice/kubepods-pod1.slice";
+    const DROP_IN: &str = "/etc/openshift/kubelet.conf.d/zz-sluice-pids.conf";
+    let mut site = Site::with_agent();
+    site.node.write("/etc/sluice/agent.toml.d/root.toml", "root = \"/srv/host\"", 0o644);
+    site.node.write(&format!("{POD}/pids.max"), "4096", 0o644);
+    site.node.write(&format!("{POD}/pids.current"), "5000", 0o644);
+    for folder in ["/etc", "/proc", "/run", "/var"] {
+        std::os::unix::fs::symlink(folder, site.node.path(&format!("/srv/host{folder}"))).unwrap();
+    }
+    let kubelet =
+        "/usr/bin/kubelet --config=/etc/kubernetes/kubelet.conf --config-dir=/etc/openshift/kubelet.conf.d";
+    site.amend("kubelet.service", &format!("ExecStart=\nExecStart={kubelet}"));
+    let copy = format!(
+        "#!/bin/sh\ncd {POD}
+         while sleep 0.1; do systemctl show --value -p TasksMax kubepods-pod1.slice >new && mv new pids.max; done"
+    );
+    site.node.write("/usr/bin/pod", copy, 0o755);
+    site.node.boot();
+    let node = &site.node;
+    node.run("systemctl set-property --runtime kubepods-pod1.slice TasksMax=4096");
+    node.run("systemd-run --slice kubepods-pod1.slice /usr/bin/pod");
+    site.raise_pid_limit();
+    assert_eq!(node.property("kubepods-pod1.slice", "TasksMax"), "8192");
+    assert_refused(&site, "--yes", "pods use more PIDs than the platform's limit");
+    node.write(&format!("{POD}/pids.current"), "100", 0o644);
+
+    // An undo that fails keeps the journal, for the next try.
+    node.run(&format!("mount --bind {DROP_IN} {DROP_IN}"));
+    let failure = node.try_run("sluice uninstall --yes").unwrap_err();
+    ["cannot undo the pod PID limit", "exit status: 1"].iter().for_each(|words| assert_says(&failure, words));
+    node.run(&format!("umount {DROP_IN}"));
+
+    assert_says(&node.run("sluice uninstall --yes"), "Undone:\n  The pod PID limit");
+    assert_eq!(node.property("kubepods-pod1.slice", "TasksMax"), "4096");
+    assert!(!node.path(DROP_IN).exists() && !node.path("/var/lib/sluice").exists());
+}
+
+fn it_removes_only_its_own_files_and_only_when_told() {
+    let mut site = Site::with_agent();
+    site.node.write("/usr/local/bin/sluice", "#!/bin/sh\nexec /usr/bin/sluice \"$@\"\n", 0o755);
+    site.node.write("/var/lib/sluice/notes", "someone else's", 0o600);
+    site.node.boot();
+    site.node.run("cp /etc/sluice/agent.toml /etc/sluice/other.toml");
+    assert_refused(&site, "", "Add --yes");
+    assert_refused(&site, "--yes --config /etc/sluice/typo.toml", "cannot read");
+    assert_refused(&site, "--yes --config /etc/sluice/other.toml", "another sluice process");
+    assert_says(
+        &site.node.run("sluice uninstall --dry-run"),
+        "Would remove:\n  /var/lib/sluice/identity.json",
+    );
+    assert_eq!(site.node.property(AGENT, "ActiveState"), "active");
+
+    let summary = site.node.run("sluice uninstall --yes");
+    for words in
+        ["sluice node remove", "/usr/bin/sluice and its units", "/var/lib/sluice: Directory not empty"]
+    {
+        assert_says(&summary, words);
+    }
+    assert_eq!(site.node.run("ls /var/lib/sluice; ls /usr/local/bin"), "notes\nsluice");
+    assert!(!site.node.run("sluice uninstall --yes").contains("Removed"));
+
+    site.node.power_off();
+    site.node.boot();
+    assert_eq!(site.node.property(AGENT, "ActiveState"), "inactive");
+}

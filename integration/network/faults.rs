@@ -1,0 +1,288 @@
+//! Crashes, partitions and dead nodes. Each rollout must finish or undo, and leave nothing.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use sluice::lab::Scratch;
+
+use crate::cluster::*;
+use crate::harness::Test;
+
+pub fn all() -> Vec<Test> {
+    let mut tests = crate::tests![&["ip"];
+        an_agent_killed_in_every_phase_resumes,
+        a_coordinator_killed_in_every_phase_resumes,
+        both_killed_in_every_phase_of_an_undo_resume,
+        a_partition_in_every_phase_only_delays,
+        a_node_that_loses_the_coordinator_after_resizing_puts_its_links_back,
+        an_acknowledged_node_keeps_its_links_however_long_the_coordinator_is_away,
+        a_node_that_restarts_with_its_boot_mtu_returns_to_the_phase_it_was_in,
+        a_dead_node_is_replaced_mid_change,
+        a_node_skipped_while_clamped_is_released_when_it_returns,
+        a_peer_that_is_down_during_a_pause_undoes_nothing,
+        an_old_store_leaves_a_half_changed_cluster_clamped,
+        control_traffic_survives_an_mtu_black_hole,
+        a_full_disk_refuses_the_change_and_loses_nothing,
+    ];
+    tests.extend(crate::tests![&["ip", "nft"]; blocked_echo_stops_the_change_before_it_begins]);
+    tests
+}
+
+/// Spins, since a step takes only milliseconds.
+fn until_journalled(cluster: &Cluster, node: &str, step: &str) {
+    let (path, started) = (cluster.dir.join(node).join("state/journal.json"), Instant::now());
+    let is_taken = |text: String| {
+        serde_json::from_str::<serde_json::Value>(&text).unwrap()["step"]["order"]["step"] == step
+    };
+    while !std::fs::read_to_string(&path).is_ok_and(is_taken) {
+        assert!(started.elapsed() < Duration::from_secs(90), "{node} never took step {step}");
+        std::thread::yield_now();
+    }
+}
+
+/// Runs a change, with `fault` striking as n1 takes its order in each phase.
+fn strike_in_every_phase(mut fault: impl FnMut(&mut Cluster)) {
+    let mut cluster = Cluster::start(3, SMALL);
+    let traffic = cluster.traffic();
+    for to in [LARGE, SMALL] {
+        cluster.begin(to);
+        for phase in PHASES {
+            cluster.ok("pool pause c");
+            let mut resume =
+                cluster.sluice("pool resume a").unwrap().stdout(std::process::Stdio::null()).spawn().unwrap();
+            until_journalled(&cluster, "n1", phase);
+            fault(&mut cluster);
+            resume.wait().unwrap();
+            cluster.until_finished(1, phase);
+            cluster.leave(phase);
+        }
+        cluster.ends("succeeded", to);
+    }
+    assert_no_loss(traffic);
+}
+
+fn restart_agent(cluster: &mut Cluster) {
+    cluster.nodes[0].agent = None;
+    cluster.start_agent(0).unwrap();
+}
+
+fn restart_coordinator(cluster: &mut Cluster) {
+    cluster.coordinator = None;
+    cluster.start_coordinator().unwrap();
+}
+
+/// Only the way to the coordinator is cut. Nodes still reach each other.
+fn partition(cluster: &Cluster, verb: &str) {
+    exec(&cluster.hub, &format!("ip route {verb} blackhole 192.0.2.1"));
+}
+
+fn an_agent_killed_in_every_phase_resumes() {
+    strike_in_every_phase(restart_agent);
+}
+
+fn a_coordinator_killed_in_every_phase_resumes() {
+    strike_in_every_phase(restart_coordinator);
+}
+
+fn a_partition_in_every_phase_only_delays() {
+    strike_in_every_phase(|cluster| {
+        partition(cluster, "add");
+        std::thread::sleep(Duration::from_millis(400));
+        partition(cluster, "del");
+    });
+}
+
+fn both_killed_in_every_phase_of_an_undo_resume() {
+    let mut cluster = Cluster::start(3, SMALL);
+    let traffic = cluster.traffic();
+    cluster.run_up_to(LARGE, "release");
+    cluster.enter("release");
+    cluster.ok("pool pause a");
+    cluster.abort();
+    for (at, step) in ["clamp", "restore", "release"].into_iter().enumerate() {
+        cluster.ok("pool pause b");
+        cluster.ok("pool resume a");
+        until_journalled(&cluster, "n1", step);
+        restart_agent(&mut cluster);
+        restart_coordinator(&mut cluster);
+        until("pool a has finished", || cluster.latest()["pools"][0]["finished"][at] == 1);
+        ["pool pause a", "pool resume b", "pool resume c"]
+            .iter()
+            .for_each(|command| drop(cluster.ok(command)));
+        until("pool b has finished", || cluster.latest()["pools"][1]["finished"][at] == 1);
+    }
+    cluster.ends("aborted", SMALL);
+    assert_no_loss(traffic);
+}
+
+fn a_node_that_loses_the_coordinator_after_resizing_puts_its_links_back() {
+    let cluster = Cluster::start_with(3, SMALL, "revert_after = \"3s\"");
+    let traffic = cluster.traffic();
+    cluster.run_up_to(LARGE, "resize");
+    // The order waits in the frozen agent's socket while the way back is cut.
+    cluster.signal(0, Signal::SIGSTOP);
+    cluster.resume_all();
+    until("n1 is ordered", || cluster.json("node show n1")["step"] == "resize");
+    partition(&cluster, "add");
+    cluster.signal(0, Signal::SIGCONT);
+
+    until("n1 has resized", || link_mtu(cluster.host(0), "eth0") == 9000);
+    until("n1 has put its links back", || cluster.status(0)["last_step"]["state"] == "rejected");
+    assert_eq!(link_mtu(cluster.host(0), "eth0"), 1500);
+    assert_eq!(route_mtu(cluster.host(0), "192.0.2.2"), Some(1500), "it stays clamped");
+    assert_eq!(cluster.latest()["phase"], "resize");
+    cluster.exits(2, "rollout skip 1 n1", &["may still undo"]);
+
+    partition(&cluster, "del");
+    assert!(
+        cluster.ends("rolled_back", SMALL)["undo"]["reason"]
+            .as_str()
+            .unwrap()
+            .contains("lost the coordinator")
+    );
+    assert_no_loss(traffic);
+}
+
+fn an_acknowledged_node_keeps_its_links_however_long_the_coordinator_is_away() {
+    let mut cluster = Cluster::start_with(3, SMALL, "revert_after = \"5s\"");
+    cluster.run_up_to(LARGE, "resize");
+    cluster.enter("resize");
+    cluster.coordinator = None;
+    restart_agent(&mut cluster);
+    std::thread::sleep(Duration::from_secs(7));
+    assert_eq!([0, 1].map(|node| link_mtu(cluster.host(node), "eth0")), [9000, 9000]);
+    cluster.start_coordinator().unwrap();
+    cluster.resume_all();
+    cluster.ends("succeeded", LARGE);
+}
+
+fn a_node_that_restarts_with_its_boot_mtu_returns_to_the_phase_it_was_in() {
+    let mut cluster = Cluster::start(3, SMALL);
+    cluster.run_up_to(LARGE, "probe");
+    (cluster.coordinator, cluster.nodes[0].agent) = (None, None);
+    for line in
+        ["rule del lookup 7443", "route flush table 7443", "link set vx0 mtu 1450", "link set eth0 mtu 1500"]
+    {
+        exec(cluster.host(0), &format!("ip {line}"));
+    }
+    cluster.start_agent(0).unwrap();
+    until("n1 is as it was", || {
+        link_mtu(cluster.host(0), "vx0") == 8950 && route_mtu(cluster.host(0), "192.0.2.2") == Some(1500)
+    });
+    cluster.start_coordinator().unwrap();
+    cluster.resume_all();
+    cluster.ends("succeeded", LARGE);
+}
+
+fn a_dead_node_is_replaced_mid_change() {
+    let mut cluster = Cluster::start_with(3, SMALL, "offline_after = \"2s\"");
+    cluster.run_up_to(LARGE, "resize");
+    let dead = cluster.nodes.remove(1);
+    exec(&dead.host.namespace, "ip link set eth0 down");
+    drop(dead);
+    cluster.resume_all();
+    until("status names the dead node", || cluster.ok("rollout show 1").contains("not connected: lab/n2"));
+
+    cluster.add_node("b", 2, SMALL).unwrap();
+    std::fs::create_dir_all(cluster.dir.join("n4/agent.toml.d")).unwrap();
+    std::fs::write(cluster.dir.join("n4/agent.toml.d/name.toml"), "node = \"n2\"").unwrap();
+    cluster.start_agent(2).unwrap();
+    until("the replacement is refused", || cluster.log("n4").contains("already enrolled with another key"));
+    cluster.ok("pool pause c");
+    cluster.ok("node remove n2");
+    until("the replacement has joined", || cluster.run("node show n2").is_ok());
+    cluster.resume_all();
+    assert_eq!(cluster.ends("succeeded", LARGE)["id"], 1);
+}
+
+fn a_node_skipped_while_clamped_is_released_when_it_returns() {
+    let mut cluster = Cluster::start(3, SMALL);
+    cluster.run_up_to(LARGE, "probe");
+    cluster.nodes[2].agent = None;
+    cluster.exits(0, "rollout skip 1 n3", &["no loss"]);
+    cluster.abort();
+    cluster.resume_all();
+    until("the rollout has ended", || cluster.latest()["state"] == "aborted");
+    cluster.start_agent(2).unwrap();
+    until("a second rollout starts", || cluster.latest()["id"] == 2);
+    cluster.ends("succeeded", SMALL);
+}
+
+fn control_traffic_survives_an_mtu_black_hole() {
+    let mut cluster = Cluster::wire(3, LARGE, "");
+    // Every node believes in 9000, and the switch silently drops more than 600.
+    cluster.nodes.iter().for_each(|node| cluster.set_switch_port(node, 600).unwrap());
+    sluice::lab::Lab::start(&mut cluster).unwrap();
+    cluster.exits(1, &format!("{} --wait", SMALL.command()), &["largest size that passed is 60"]);
+    cluster.ends("rolled_back", LARGE);
+}
+
+fn a_full_disk_refuses_the_change_and_loses_nothing() {
+    let mut cluster = Cluster::wire(3, SMALL, "");
+    let disk = Scratch::mount(cluster.dir.join("coordinator")).unwrap();
+    let resize = |size: &str| {
+        nix::mount::mount(
+            None::<&str>,
+            disk.path(),
+            None::<&str>,
+            nix::mount::MsFlags::MS_REMOUNT,
+            Some(size),
+        )
+        .unwrap();
+    };
+    resize("size=4m");
+    sluice::lab::Lab::start(&mut cluster).unwrap();
+    assert!(std::fs::write(disk.path().join("filler"), vec![0; 4 << 20]).is_err());
+    cluster.exits(2, &LARGE.command(), &["disk is full"]);
+    cluster.assert_clean(SMALL);
+
+    resize("size=64m");
+    cluster.wait_until_online().unwrap();
+    assert!(cluster.latest().is_null());
+    cluster.ok(&LARGE.command());
+    cluster.ends("succeeded", LARGE);
+}
+
+fn blocked_echo_stops_the_change_before_it_begins() {
+    let cluster = Cluster::start(3, SMALL);
+    exec(
+        cluster.host(1),
+        "nft add table ip t { chain c { type filter hook input priority 0 ; icmp type echo-request drop ; } ; }",
+    );
+    cluster.exits(1, &format!("{} --wait", LARGE.command()), &["n2", "answers no ICMP echo"]);
+    assert_eq!(cluster.ends("rolled_back", SMALL)["phases"], serde_json::json!([]));
+}
+
+fn a_peer_that_is_down_during_a_pause_undoes_nothing() {
+    let mut cluster = Cluster::start_with(3, SMALL, "offline_after = \"2s\"");
+    cluster.ok(&format!("{} --pause-before b", LARGE.command()));
+    until("pool b is paused", || cluster.ok("rollout show 1").contains("sluice pool resume b"));
+    cluster.nodes[0].agent = None;
+    exec(&cluster.hub, "ip link set n1 down");
+    until("n1 is offline", || cluster.json("node show n1")["state"] == "offline");
+    cluster.resume_all();
+    until("the last probe misses n1", || {
+        cluster.ok("rollout show 1").contains("not connected: lab/n1") && cluster.latest()["phase"] == "probe"
+    });
+    exec(&cluster.hub, "ip link set n1 up");
+    cluster.start_agent(0).unwrap();
+    cluster.ends("succeeded", LARGE);
+}
+
+fn an_old_store_leaves_a_half_changed_cluster_clamped() {
+    let mut cluster = Cluster::start(3, SMALL);
+    let dir = cluster.dir.display().to_string();
+    cluster.coordinator = None;
+    exec(&cluster.hub, &format!("cp -a {dir}/coordinator {dir}/backup"));
+    cluster.start_coordinator().unwrap();
+    cluster.wait_until_online().unwrap();
+    cluster.run_up_to(LARGE, "resize");
+    cluster.enter("resize");
+    cluster.coordinator = None;
+    exec(&cluster.hub, &format!("cp -aT {dir}/backup {dir}/coordinator"));
+    cluster.start_coordinator().unwrap();
+    cluster.wait_until_online().unwrap();
+    assert!(cluster.latest().is_null() && cluster.ok("node show n1").contains("store does not hold"));
+    cluster.ok(&LARGE.command());
+    cluster.ends("succeeded", LARGE);
+}

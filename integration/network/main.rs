@@ -1,0 +1,29 @@
+//! The coordinator, agents and CLI as real processes, on a cluster of network namespaces.
+
+#![allow(clippy::unwrap_used, clippy::expect_used)]
+
+mod changes;
+#[path = "../rigs/cluster.rs"]
+mod cluster;
+mod demo;
+mod faults;
+#[path = "../harness.rs"]
+mod harness;
+mod hosts;
+mod refusals;
+mod routes;
+mod trust;
+
+fn main() -> std::process::ExitCode {
+    let sandbox = sluice::lab::enter_sandbox().map_err(|error| error.to_string());
+    let tests = [
+        changes::all(),
+        routes::all(),
+        faults::all(),
+        refusals::all(),
+        trust::all(),
+        demo::all(),
+        hosts::all(),
+    ];
+    harness::run(tests.into_iter().flatten().collect(), sandbox)
+}

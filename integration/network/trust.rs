@@ -1,0 +1,193 @@
+//! Enrolment, roles, renewal and revocation.
+
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+
+use crate::cluster::*;
+use crate::harness::Test;
+
+pub fn all() -> Vec<Test> {
+    crate::tests![&["ip"];
+        a_token_enrols_only_as_often_and_as_long_as_it_says,
+        a_node_without_a_token_waits_for_approval,
+        a_key_approved_in_advance_enrols_and_no_other_does,
+        a_node_cannot_act_as_an_admin_or_relabel_itself,
+        a_removed_node_stays_out_even_with_a_valid_token,
+        certificates_renew_before_and_after_they_expire,
+        a_context_from_another_coordinator_is_refused,
+    ]
+}
+
+fn bare(nodes: u8) -> Cluster {
+    let mut cluster = Cluster::wire(nodes, SMALL, "");
+    cluster.start_coordinator().unwrap();
+    cluster
+}
+
+fn identity(cluster: &Cluster) -> Value {
+    serde_json::from_str(&std::fs::read_to_string(cluster.dir.join("n1/state/identity.json")).unwrap())
+        .unwrap()
+}
+
+fn until_told(cluster: &Cluster, node: usize, words: &str) {
+    until(words, || {
+        cluster.status(node)["connection_problem"].as_str().is_some_and(|problem| problem.contains(words))
+    });
+}
+
+fn until_connected(cluster: &Cluster, node: usize) {
+    until("the agent is connected", || cluster.status(node)["connected"] == true);
+}
+
+/// The admin's context with another certificate and key in it.
+fn context_with(cluster: &Cluster, certificate: &str, key: &str) -> String {
+    let mut context: toml::Table = std::fs::read_to_string(cluster.context()).unwrap().parse().unwrap();
+    context.extend([("certificate".into(), certificate.into()), ("key".into(), key.into())]);
+    let path = cluster.dir.join("borrowed.toml");
+    std::fs::write(&path, context.to_string()).unwrap();
+    format!("--context {}", path.display())
+}
+
+fn a_token_enrols_only_as_often_and_as_long_as_it_says() {
+    let mut cluster = bare(2);
+    let file = cluster.dir.join("token");
+    std::fs::write(&file, cluster.ok("token create --ttl 1ms")).unwrap();
+    cluster.start_agent(0).unwrap();
+    until_told(&cluster, 0, "wrong, expired or used up");
+
+    let token = cluster.ok("token create --uses 1");
+    std::fs::write(&file, format!("\u{feff}{}\r\n", token.trim())).unwrap();
+    until_connected(&cluster, 0);
+    cluster.start_agent(1).unwrap();
+    until_told(&cluster, 1, "wrong, expired or used up");
+    assert_eq!(cluster.json("node list").as_array().unwrap().len(), 1);
+
+    for name in [
+        "coordinator/admin.toml",
+        "coordinator/ca.key",
+        "coordinator/sluice.db",
+        "coordinator/sluice.db-wal",
+        "n1/state/identity.json",
+    ] {
+        let path = cluster.dir.join(name);
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600, "{name}");
+        assert!(
+            !String::from_utf8_lossy(&std::fs::read(path).unwrap()).contains(token.trim()),
+            "{name} holds the token"
+        );
+    }
+}
+
+fn a_node_without_a_token_waits_for_approval() {
+    let mut cluster = bare(1);
+    cluster.start_agent(0).unwrap();
+    until_told(&cluster, 0, "sluice node approve lab/n1");
+    let listed = &cluster.json("node list")[0];
+    assert_eq!(
+        (&listed["state"], &listed["fingerprint"]),
+        (&json!("pending"), &cluster.status(0)["fingerprint"])
+    );
+    assert_eq!(cluster.json("node approve n1 --labels site=7")["labels"], json!({"pool": "a", "site": "7"}));
+    until_connected(&cluster, 0);
+}
+
+fn a_key_approved_in_advance_enrols_and_no_other_does() {
+    let mut cluster = bare(1);
+    cluster.ok(&format!("node approve lab/n1 --fingerprint {}", "ab".repeat(32)));
+    cluster.start_agent(0).unwrap();
+    until_told(&cluster, 0, "waiting for approval");
+    let key = cluster.status(0)["fingerprint"].as_str().unwrap().to_owned();
+    cluster.nodes[0].agent = None;
+    cluster.ok("node remove n1");
+
+    assert_eq!(cluster.json(&format!("node approve lab/n1 --fingerprint {key}"))["state"], "approved");
+    cluster.coordinator = None;
+    cluster.start_coordinator().unwrap();
+    cluster.start_agent(0).unwrap();
+    until_connected(&cluster, 0);
+    cluster.exits(2, &format!("node approve lab/n2 --fingerprint {key}"), &["already belongs to lab/n1"]);
+}
+
+fn a_node_cannot_act_as_an_admin_or_relabel_itself() {
+    let mut cluster = Cluster::start(1, SMALL);
+    let identity = identity(&cluster);
+    let as_node = context_with(
+        &cluster,
+        identity["enrolment"]["certificate"].as_str().unwrap(),
+        identity["key"].as_str().unwrap(),
+    );
+    for command in [
+        "token create",
+        "node list",
+        "node label n1 a=b",
+        "node remove n1",
+        "pool pause a",
+        "rollout abort 1",
+        &LARGE.command(),
+    ] {
+        cluster.exits(2, &format!("{command} {as_node}"), &["only an admin"]);
+    }
+
+    cluster.nodes[0].agent = None;
+    cluster.nodes[0].pool = "b";
+    cluster.start_agent(0).unwrap();
+    until_connected(&cluster, 0);
+    assert_eq!(cluster.json("node show n1")["pool"], "a");
+
+    std::fs::create_dir(cluster.dir.join("n1/agent.toml.d")).unwrap();
+    std::fs::write(cluster.dir.join("n1/agent.toml.d/name.toml"), "node = \"n2\"").unwrap();
+    cluster.nodes[0].agent = None;
+    cluster.exits(
+        2,
+        &format!("agent --config {}/n1/agent.toml", cluster.dir.display()),
+        &["enrolled as lab/n1"],
+    );
+}
+
+fn a_removed_node_stays_out_even_with_a_valid_token() {
+    let mut cluster = Cluster::start(1, SMALL);
+    cluster.ok("node remove n1");
+    until_told(&cluster, 0, "revoked");
+    cluster.coordinator = None;
+    cluster.start_coordinator().unwrap();
+    cluster.nodes[0].agent = None;
+    cluster.start_agent(0).unwrap();
+    until_told(&cluster, 0, "revoked");
+    assert_eq!(cluster.json("node list"), json!([]));
+
+    cluster.nodes[0].agent = None;
+    std::fs::remove_file(cluster.dir.join("n1/state/identity.json")).unwrap();
+    cluster.start_agent(0).unwrap();
+    until_connected(&cluster, 0);
+}
+
+fn certificates_renew_before_and_after_they_expire() {
+    let mut cluster = Cluster::start_with(1, SMALL, "node_certificate_lifetime = \"4s\"");
+    std::fs::remove_file(cluster.dir.join("token")).unwrap();
+    let first = identity(&cluster);
+    until("the certificate is renewed", || {
+        cluster.ok(&format!("{} --dry-run", LARGE.command()));
+        identity(&cluster)["enrolment"] != first["enrolment"]
+    });
+
+    // With a clock that is far behind, the agent thinks that its certificate is fine.
+    cluster.nodes[0].agent = None;
+    let mut stale = identity(&cluster);
+    stale["enrolment"]["renew_at"] = json!("2999-01-01T00:00:00Z");
+    std::fs::write(cluster.dir.join("n1/state/identity.json"), stale.to_string()).unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    cluster.start_agent(0).unwrap();
+    until_connected(&cluster, 0);
+    assert!(cluster.log("n1").contains("has expired"));
+    assert_eq!(identity(&cluster)["key"], first["key"]);
+}
+
+fn a_context_from_another_coordinator_is_refused() {
+    let (ours, theirs) = (bare(0), bare(0));
+    ours.exits(2, &format!("node list --context {}", theirs.context().display()), &["certificate"]);
+    let foreign: toml::Table = std::fs::read_to_string(theirs.context()).unwrap().parse().unwrap();
+    let borrowed =
+        context_with(&ours, foreign["certificate"].as_str().unwrap(), foreign["key"].as_str().unwrap());
+    ours.exits(2, &format!("token create {borrowed}"), &["no answer"]);
+}

@@ -1,0 +1,28 @@
+//! `sluice cluster node-pool` on a real etcd and kube-apiserver, with Cluster API's CRDs in both versions.
+
+#![allow(clippy::unwrap_used, clippy::expect_used)]
+
+mod commands;
+#[path = "../harness.rs"]
+mod harness;
+#[path = "../rigs/kube.rs"]
+mod kube_rig;
+mod management;
+mod relay;
+
+use management::{Management, Version};
+
+fn main() -> std::process::ExitCode {
+    let sandbox = sluice::lab::enter_sandbox().map_err(|error| error.to_string());
+    let mut tests = Vec::new();
+    for version in [Version::V1beta1, Version::V1beta2] {
+        tests.extend(commands::ALL.iter().enumerate().map(|(at, (name, test))| harness::Test {
+            name: format!("node_pools::{}::{name}", version.name()),
+            needs: &["etcd", "kube-apiserver", "kubectl", "crds/", "crds-v1beta2/"],
+            run: Box::new(move || test(&Management::namespace(version, format!("test-{at}")))),
+        }));
+    }
+    let outcome = harness::run(tests, sandbox);
+    management::stop_servers();
+    outcome
+}

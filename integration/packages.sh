@@ -1,0 +1,72 @@
+# Sourced by the scripts beside it.
+export PATH=$PATH:/usr/sbin:/sbin
+
+# need PROGRAM DEBIAN-PACKAGE: installs the package if the program is missing.
+need() {
+  command -v "$1" >/dev/null && return
+  if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
+    echo "$1 is missing, so what needs it cannot run. On Debian it is in the package $2." >&2
+    return
+  fi
+  local apt=(apt-get -qq -o DPkg::Lock::Timeout=600)
+  [ -n "${apt_is_updated:-}" ] || "${apt[@]}" update >&2
+  apt_is_updated=1
+  DEBIAN_FRONTEND=noninteractive "${apt[@]}" install -y --no-install-recommends "$2" >&2
+}
+
+# Programs and images that are too large for the checkout. Tests find the folder through the same variable.
+export SLUICE_RIGS=${SLUICE_RIGS:-${XDG_CACHE_HOME:-$HOME/.cache}/sluice-rigs}
+
+# Puts etcd, kube-apiserver, kubectl and the kubelet from conda-forge on the PATH.
+need_kubernetes() {
+  local env=$SLUICE_RIGS/kubernetes
+  export PATH=$PATH:$env/bin
+  [ -e "$env/complete" ] && return
+  if ! command -v micromamba >/dev/null; then
+    echo "micromamba is missing, so the tests that need kube-apiserver cannot run." >&2
+    return
+  fi
+  rm -rf "$env"
+  micromamba create -q -y -p "$env" -c conda-forge kubernetes-{server,node,client}=1.34 etcd >&2
+  touch "$env/complete"
+}
+
+# build_system NAME PACKAGES [MMDEBSTRAP OPTION]...: Debian 12, which has systemd 252, as RHEL 9 does.
+# Daemons that tests need are installed in there, so that none is ever enabled on this machine.
+build_system() {
+  local tree=$SLUICE_RIGS/$1 packages=systemd,systemd-sysv,dbus,iproute2,$2 check_dates=true
+  shift 2
+  need mmdebstrap mmdebstrap
+  [ "$(cat "$tree/complete" 2>/dev/null)" != "$packages" ] || return 0
+  [ "$(id -u)" = 0 ] && command -v mmdebstrap >/dev/null || return 0
+  rm -rf --one-file-system "$tree"
+  mkdir -p "$tree"
+  # mmdebstrap does not read this machine's apt.conf.
+  eval "$(apt-config shell check_dates Acquire::Check-Valid-Until)"
+  mmdebstrap --quiet --variant=apt --include="$packages" --aptopt="Acquire::Check-Valid-Until \"$check_dates\"" \
+    --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
+    --customize-hook='rm -f "$1"/etc/systemd/system/*.wants/*' "$@" bookworm "$tree/root" >&2
+  echo "$packages" >"$tree/complete"
+}
+
+need_nspawn() {
+  need systemd-nspawn systemd-container
+  # Ignition is only unpacked, since installing it would bring in an initramfs builder.
+  build_system nspawn podman,crun,docker-registry,rpm,shellcheck \
+    --customize-hook='chroot "$1" sh -ec "cd /tmp; apt-get -qq download ignition; dpkg -x ignition_*.deb .
+      mv usr/bin/ignition-validate /usr/bin"'
+}
+
+# The cloud kernel has NVMe and ext4 built in, so it is only unpacked, and boots with no initramfs.
+need_guest() {
+  need qemu-system-x86_64 qemu-system-x86
+  need mkfs.ext4 e2fsprogs
+  need_kubernetes
+  build_system guest udev,kmod,containerd,runc \
+    --customize-hook='chroot "$1" sh -ec "cd /tmp
+      apt-get -qq download \$(apt-cache depends linux-image-cloud-amd64 | grep -m1 -o linux-image-[0-9].*)
+      dpkg -x linux-image-*.deb .; mv lib/modules /usr/lib; depmod \$(ls /usr/lib/modules)
+      systemctl enable systemd-networkd"' \
+    --customize-hook='mv "$1"/tmp/boot/vmlinuz-* "$1"/../kernel' \
+    --customize-hook='cp "$SLUICE_RIGS/kubernetes/bin/kubelet" "$1"/usr/bin'
+}

@@ -1,0 +1,128 @@
+//! A node with its own kernel, a real kubelet and containerd. QEMU emulates it in software, in the lab's hub.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use nix::sched::{CloneFlags, setns};
+use sluice::lab::{Lab, Process};
+
+use crate::tree::{self, Tree};
+
+pub const PROGRAMS: &[&str] = &["qemu-system-x86_64", "mkfs.ext4"];
+const PATIENCE: Duration = Duration::from_mins(10);
+
+/// Runs the script that a connection sends, and ends with its exit status. Only the hub can reach it.
+const SHELL: &str = "#!/bin/bash\nscript=$(cat)\nbash -ec \"$script\" 2>&1 </dev/null\necho \"[$?]\"\n";
+
+pub struct Guest {
+    qemu: Option<Process>,
+    hub: File,
+    pub tree: Tree,
+}
+
+impl Guest {
+    /// Not yet booted, so that files can be put in first.
+    pub fn new(lab: &Lab) -> Self {
+        let tree = Tree::over("guest");
+        // Emulation is slow, and a container's own ceiling would hide the pod's.
+        let manager =
+            "[Manager]\nDefaultTasksMax=infinity\nDefaultTimeoutStartSec=300\nDefaultTimeoutStopSec=15\n";
+        for (path, text) in [
+            ("/etc/systemd/system.conf.d/guest.conf", manager),
+            ("/etc/systemd/network/all.network", "[Match]\nName=eth0\n[Network]\nDHCP=ipv4\n"),
+            ("/etc/kubernetes/kubelet.conf", include_str!("kubelet.conf")),
+            ("/etc/kubernetes/manifests/.keep", ""),
+            ("/etc/containerd/config.toml", include_str!("containerd.toml")),
+            ("/etc/hosts", "127.0.0.1 localhost\n"),
+            ("/usr/bin/greedy.pl", include_str!("../greedy.pl")),
+        ] {
+            tree.write(path, text, 0o644);
+        }
+        tree.write("/usr/bin/pod-image", include_str!("pod-image"), 0o755);
+        tree.write("/usr/bin/test-shell", SHELL, 0o755);
+        let image = "[Unit]\nAfter=containerd.service\n[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=pod-image";
+        tree.add_unit("pod-image.service", image, None);
+        tree.add_unit("kubelet.service", include_str!("kubelet.service"), Some("multi-user.target"));
+        tree.add_unit(
+            "shell.socket",
+            "[Socket]\nListenStream=0.0.0.0:2323\nAccept=yes",
+            Some("sockets.target"),
+        );
+        tree.add_unit("shell@.service", "[Service]\nStandardInput=socket\nExecStart=test-shell", None);
+        Self { qemu: None, hub: lab.hub.try_clone().unwrap(), tree }
+    }
+
+    /// Returns when the kubelet runs. KVM is never tried, since nested hosts offer it and then hang.
+    pub fn boot(&mut self, kernel_arguments: &str) {
+        let dir = self.tree.dir.path();
+        let mut mkfs = Command::new("mkfs.ext4");
+        assert!(
+            mkfs.current_dir(dir).args(["-q", "-d", "root", "disk", "3G"]).output().unwrap().status.success()
+        );
+        let machine = "-accel tcg -cpu max -m 2048 -nodefaults -display none -serial file:console \
+            -drive file=disk,format=raw,if=none,id=root,cache=unsafe -device nvme,drive=root,serial=root \
+            -nic user,model=virtio-net-pci,hostfwd=tcp:127.0.0.1:2323-:2323";
+        let mut qemu = Lab::command(&self.hub, "qemu-system-x86_64").unwrap();
+        qemu.current_dir(dir)
+            .args(machine.split_whitespace())
+            .arg("-kernel")
+            .arg(tree::cache("guest").join("kernel"));
+        let usual =
+            "root=/dev/nvme0n1 rw console=ttyS0 quiet net.ifnames=0 mitigations=off systemd.firstboot=no";
+        self.qemu =
+            Some(Process(qemu.arg("-append").arg(format!("{usual} {kernel_arguments}")).spawn().unwrap()));
+        self.until("systemctl is-active kubelet");
+    }
+
+    fn ask(&self, script: &str) -> io::Result<String> {
+        let connect = || {
+            setns(&self.hub, CloneFlags::CLONE_NEWNET)?;
+            TcpStream::connect("127.0.0.1:2323")
+        };
+        let mut stream = std::thread::scope(|scope| scope.spawn(connect).join().unwrap())?;
+        stream.set_read_timeout(Some(Duration::from_mins(2)))?;
+        stream.write_all(script.as_bytes())?;
+        stream.shutdown(Shutdown::Write)?;
+        let mut output = String::new();
+        stream.read_to_string(&mut output).map(|_| output)
+    }
+
+    /// Runs a bash script that stops at its first error. Gives all that it printed.
+    pub fn try_run(&self, script: &str) -> Result<String, String> {
+        let output = self.ask(script).map_err(|error| error.to_string())?;
+        output.strip_suffix("[0]\n").map(|printed| printed.trim().into()).ok_or(output)
+    }
+
+    #[track_caller]
+    pub fn run(&self, script: &str) -> String {
+        match self.try_run(script) {
+            Ok(output) => output,
+            Err(output) => panic!("{script}: {output}"),
+        }
+    }
+
+    /// Repeats the script until it succeeds.
+    #[track_caller]
+    pub fn until(&self, script: &str) -> String {
+        let started = Instant::now();
+        loop {
+            match self.try_run(script) {
+                Ok(output) => return output,
+                Err(output) => assert!(started.elapsed() < PATIENCE, "{script}: {output}"),
+            }
+            std::thread::sleep(Duration::from_secs(3));
+        }
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let console = |_| fs::read_to_string(self.tree.dir.path().join("console")).unwrap_or_default();
+            eprintln!("{}", self.try_run("journalctl --no-pager --lines 80").unwrap_or_else(console));
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A node's root file system: a scratch overlay on a system that `packages.sh` has built.
+//! The caller must be root, and in the lab's sandbox.
+
+#![allow(dead_code, reason = "each suite uses a part of the rig")]
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use sluice::lab::{COORDINATOR, Lab};
+use tempfile::TempDir;
+
+pub const SLUICE: &str = env!("CARGO_BIN_EXE_sluice");
+pub const AGENT: &str = "sluice-agent.service";
+
+pub struct Tree {
+    pub root: PathBuf,
+    /// For the rig's own files too.
+    pub dir: TempDir,
+}
+
+pub fn cache(system: &str) -> PathBuf {
+    let usual = || std::env::home_dir().unwrap_or_default().join(".cache/sluice-rigs");
+    std::env::var_os("SLUICE_RIGS").map_or_else(usual, PathBuf::from).join(system)
+}
+
+/// For `harness::run`. Ask before entering the sandbox, where anyone is root.
+pub fn available(system: &str) -> Result<(), String> {
+    if !nix::unistd::geteuid().is_root() {
+        return Err(format!("the {system} rig needs root"));
+    }
+    match cache(system).join("complete").exists() {
+        true => Ok(()),
+        false => Err(format!("the {system} rig's system is missing; integration/run builds it")),
+    }
+}
+
+/// Relative to the checkout.
+pub fn source(path: &str) -> Vec<u8> {
+    fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join(path)).unwrap()
+}
+
+/// Replaces the file, and makes the folders above it.
+pub fn put(path: &Path, contents: impl AsRef<[u8]>, mode: u32) {
+    let staged = path.with_added_extension("staged");
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(&staged, contents).unwrap();
+    fs::set_permissions(&staged, fs::Permissions::from_mode(mode)).unwrap();
+    fs::rename(staged, path).unwrap();
+}
+
+impl Tree {
+    pub fn over(system: &str) -> Self {
+        let dir = tempfile::Builder::new().prefix(&format!("sluice-{system}-")).tempdir().unwrap();
+        let [root, upper, work] = ["root", "upper", "work"].map(|name| dir.path().join(name));
+        [&root, &upper, &work].iter().for_each(|dir| fs::create_dir(dir).unwrap());
+        let lower = cache(system).join("root");
+        let layers =
+            format!("lowerdir={},upperdir={},workdir={}", lower.display(), upper.display(), work.display());
+        mount(Some("overlay"), &root, Some("overlay"), MsFlags::empty(), Some(layers.as_str())).unwrap();
+        let tree = Self { root, dir };
+        // The lab has no name server, and with this machine's every look-up would wait to time out.
+        tree.write("/etc/resolv.conf", "", 0o644);
+        tree.write("/etc/hostname", "n1\n", 0o644);
+        tree
+    }
+
+    pub fn write(&self, path: &str, contents: impl AsRef<[u8]>, mode: u32) {
+        put(&self.root.join(path.trim_start_matches('/')), contents, mode);
+    }
+
+    pub fn add_unit(&self, name: &str, text: impl AsRef<[u8]>, wanted_by: Option<&str>) {
+        self.write(&format!("/etc/systemd/system/{name}"), text, 0o644);
+        if let Some(target) = wanted_by {
+            let wants = self.root.join(format!("etc/systemd/system/{target}.wants"));
+            fs::create_dir_all(&wants).unwrap();
+            symlink(format!("../{name}"), wants.join(name)).unwrap();
+        }
+    }
+
+    /// As after installing the RPM and enabling the agent.
+    pub fn install_agent(&self, lab: &Lab) {
+        self.write("/usr/bin/sluice", fs::read(SLUICE).unwrap(), 0o755);
+        self.write("/etc/sluice/ca.crt", fs::read(lab.dir.join("coordinator/ca.crt")).unwrap(), 0o644);
+        let config = format!("coordinators = [\"https://{COORDINATOR}\"]\nlabels.pool = \"a\"\n");
+        self.write("/etc/sluice/agent.toml", config, 0o644);
+        for (unit, target) in [
+            (AGENT, Some("multi-user.target")),
+            ("sluice-agent.socket", Some("sockets.target")),
+            ("sluice-boot.service", Some("multi-user.target")),
+            ("sluice-coordinator.service", None),
+        ] {
+            self.add_unit(unit, source(&format!("systemd/{unit}")), target);
+        }
+    }
+}
+
+impl Drop for Tree {
+    fn drop(&mut self) {
+        // If this fails, removing the folder only hides files in the scratch layer.
+        umount2(&self.root, MntFlags::MNT_DETACH).ok();
+    }
+}

@@ -1,0 +1,70 @@
+//! Rule files that users write.
+
+use serde_json::json;
+
+use crate::gather::{Gather, config_map};
+use crate::harness::Test;
+use crate::run::{Desk, assert_finds, assert_has};
+use crate::tests;
+
+pub fn all() -> Vec<Test> {
+    tests![&[];
+        the_manuals_rules_work_and_explain_themselves,
+        a_rule_that_hides_nothing_is_reported,
+        a_mistyped_rule_is_an_error,
+    ]
+}
+
+const WITH_RULES: &str = "diff fresh updated --rules rules.toml";
+
+fn manuals_rules() -> &'static str {
+    let (_, section) = include_str!("../../docs/skew.md").split_once("\n## Rules").unwrap();
+    section.split("```").nth(1).unwrap().trim_start_matches("toml")
+}
+
+fn the_manuals_rules_work_and_explain_themselves() {
+    let (mut fresh, mut updated) = (Gather::fresh(), Gather::updated());
+    fresh.put(config_map("backup/state", json!({"lastRun": "monday", "format": "v2"})));
+    updated.put(config_map("backup/state", json!({"lastRun": "friday", "format": "v1"})));
+    fresh.put(config_map("backup/plan-1f3a", json!({})));
+    updated.put(config_map("backup/plan-77c0", json!({})));
+    let desk = Desk::with(&fresh, &updated);
+    assert_has(&desk.exits(1, "diff fresh updated").stdout, "4 findings");
+
+    desk.write("rules.toml", manuals_rules());
+    assert_finds(&desk.report(WITH_RULES), &["changed ConfigMap state data.format"]);
+    let run = desk.exits(1, &format!("{WITH_RULES} --explain"));
+    assert_has(&run.stdout, "Each run rewrites it.\n      ConfigMap backup/state data.lastRun");
+    assert_eq!(run.stderr, "");
+    assert_has(&desk.exits(1, "check updated --rules rules.toml").stdout, "exposed Risk OldBackupFormat");
+}
+
+fn a_rule_that_hides_nothing_is_reported() {
+    let desk = Desk::with(&Gather::fresh(), &Gather::updated());
+    desk.write("rules.toml", manuals_rules());
+    assert_has(&desk.exits(0, WITH_RULES).stderr, "the rule \"Each run rewrites it.\" hid nothing");
+}
+
+fn a_mistyped_rule_is_an_error() {
+    let desk = Desk::with(&Gather::fresh(), &Gather::updated());
+    for (right, wrong, says) in [
+        ("version = 1", "", "rules.toml has no version"),
+        ("version = 1", "version = 2\n[[novelty]]", "has format 2"),
+        ("[[field]]", "[[feild]]", "unknown field `feild`"),
+        ("namespaces", "namespace", "unknown field `namespace`"),
+        ("\"ignore\"", "\"ignored\"", "unknown variant `ignored`"),
+        ("\"ConfigMap\"", "\"configmaps\"", "`configmaps` is not a kind"),
+        ("data.lastRun", "data..lastRun", "has an empty step"),
+        ("data.lastRun", "data[0]", "is not KEY=VALUE"),
+        ("[\"data.lastRun\"]", "[]", "has no paths"),
+        ("Each run rewrites it.", " ", "the reason is empty"),
+        ("[0-9a-f]", "[0-9a-f", "unclosed character class"),
+        ("plan-<id>", "$1", "which its pattern lacks"),
+        ("born_before = \"4.12\"", "born_before = \"old\"", "`old` is not a version"),
+        ("born_before = \"4.12\"", "trait = { name = \"cloud\", is = \"AWS\" }", "there is no trait `cloud`"),
+    ] {
+        assert_has(manuals_rules(), right);
+        desk.write("rules.toml", manuals_rules().replace(right, wrong));
+        desk.refuses(WITH_RULES, says);
+    }
+}

@@ -1,0 +1,108 @@
+//! Runs `sluice skew` in a scratch folder.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::gather::Gather;
+
+pub const SLUICE: &str = env!("CARGO_BIN_EXE_sluice");
+
+pub struct Desk(tempfile::TempDir);
+
+pub struct Run {
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Desk {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    /// With the folders `fresh` and `updated`.
+    pub fn with(fresh: &Gather, updated: &Gather) -> Self {
+        let desk = Self::new();
+        fresh.save(&desk.path("fresh"));
+        updated.save(&desk.path("updated"));
+        desk
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Arguments are split at spaces.
+    fn run(&self, arguments: &str) -> (Option<i32>, Run) {
+        let mut command = Command::new(SLUICE);
+        let output = command.arg("skew").args(arguments.split(' ')).current_dir(&self.0).output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+        (output.status.code(), Run { stdout, stderr })
+    }
+
+    #[track_caller]
+    pub fn exits(&self, code: i32, arguments: &str) -> Run {
+        let (found, run) = self.run(arguments);
+        assert_eq!(found, Some(code), "{arguments}\n{}{}", run.stdout, run.stderr);
+        run
+    }
+
+    #[track_caller]
+    pub fn refuses(&self, arguments: &str, says: &str) {
+        assert_has(&self.exits(2, arguments).stderr, says);
+    }
+
+    /// The JSON report of a run that must exit 1 if it has findings, and else 0.
+    #[track_caller]
+    pub fn report(&self, arguments: &str) -> Value {
+        let (code, run) = self.run(&format!("{arguments} -o json"));
+        let report: Value = serde_json::from_str(&run.stdout).expect(&run.stderr);
+        assert_eq!(code, Some(i32::from(!items(&report["findings"]).is_empty())), "{}", run.stderr);
+        report
+    }
+}
+
+#[track_caller]
+pub fn diff(fresh: &Gather, updated: &Gather) -> Value {
+    Desk::with(fresh, updated).report("diff fresh updated")
+}
+
+#[track_caller]
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().unwrap()
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// One sorted line for each finding: its change, kind, name and path.
+pub fn lines(findings: &Value) -> Vec<String> {
+    let line = |it: &Value| ["change", "kind", "name", "path"].map(|key| text(&it[key])).join(" ");
+    let mut lines: Vec<_> = items(findings).iter().map(|it| line(it).trim_end().to_owned()).collect();
+    lines.sort();
+    lines
+}
+
+#[track_caller]
+pub fn assert_finds(report: &Value, expected: &[&str]) {
+    let mut expected = expected.to_vec();
+    expected.sort();
+    assert_eq!(lines(&report["findings"]), expected, "{}", report["findings"]);
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, words: &str) {
+    assert!(text.contains(words), "expected {words:?} in:\n{text}");
+}

@@ -1,0 +1,58 @@
+# Built by packaging/build-rpm, from a binary that is already stripped. It must stay the one that is in the image.
+%global debug_package %{nil}
+%global __strip /bin/true
+%global _build_id_links none
+# RHEL 8.0 cannot unpack zstd.
+%global _binary_payload w6.gzdio
+%global units sluice-agent.socket sluice-agent.service sluice-coordinator.service sluice-boot.service
+
+Name:     sluice
+Version:  %{sluice_version}
+Release:  1
+Summary:  Changes running OpenShift nodes one pool at a time, with no reboot
+License:  NOASSERTION
+Requires: systemd >= 239
+
+%description
+The Sluice agent, coordinator and command line. No unit is enabled by installing it.
+
+%install
+cd %{_sourcedir}
+install -D -m 0755 sluice %{buildroot}/usr/bin/sluice
+for unit in %{units}; do
+  install -D -m 0644 -t %{buildroot}/usr/lib/systemd/system systemd/$unit
+done
+install -d %{buildroot}/etc/sluice/agent.toml.d %{buildroot}/usr/share/doc/sluice
+cp -r README.md docs examples %{buildroot}/usr/share/doc/sluice
+./sluice man %{buildroot}/usr/share/man/man1
+completions() { ./sluice completions $1 >$1.txt && install -D -m 0644 $1.txt %{buildroot}/usr/share/$2; }
+completions bash bash-completion/completions/sluice
+completions zsh zsh/site-functions/_sluice
+completions fish fish/vendor_completions.d/sluice.fish
+
+# Not systemd's macros, so that the package builds on any distribution.
+%preun
+if [ $1 -eq 0 ]; then
+  systemctl --no-reload disable %{units} || :
+  if [ -d /run/systemd/system ]; then systemctl stop %{units} || :; fi
+fi
+
+%postun
+if [ -d /run/systemd/system ]; then systemctl daemon-reload || :; fi
+
+%posttrans
+if [ -d /run/systemd/system ]; then
+  systemctl daemon-reload || :
+  systemctl try-restart sluice-agent.service sluice-coordinator.service || :
+fi
+
+%files
+/usr/bin/sluice
+/usr/lib/systemd/system/sluice-*
+%dir /etc/sluice
+%dir /etc/sluice/agent.toml.d
+%doc /usr/share/doc/sluice
+/usr/share/man/man1/sluice*
+/usr/share/bash-completion/completions/sluice
+/usr/share/zsh/site-functions/_sluice
+/usr/share/fish/vendor_completions.d/sluice.fish

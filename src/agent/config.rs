@@ -1,0 +1,158 @@
+//! `agent.toml`, and the drop-ins in `agent.toml.d` beside it.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+
+use crate::client::Endpoint;
+use crate::host::file;
+use crate::model::name::{ClusterName, Labels, NodeName};
+use crate::mtu::NetworkConfig;
+
+pub const DEFAULT_PATH: &str = "/etc/sluice/agent.toml";
+pub const DEFAULT_SOCKET: &str = "/run/sluice/agent.sock";
+
+#[derive(Debug)]
+pub struct Config {
+    pub coordinators: Vec<Endpoint>,
+    pub ca_file: PathBuf,
+    pub join_token_file: Option<PathBuf>,
+    pub cluster: Option<ClusterName>,
+    pub node: Option<NodeName>,
+    pub state_dir: PathBuf,
+    pub socket: PathBuf,
+    pub root: PathBuf,
+    pub labels: Labels,
+    pub network: NetworkConfig,
+}
+
+/// One file. Each is parsed by itself, so that an error can name its file and line.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Fragment {
+    coordinators: Option<Vec<Endpoint>>,
+    ca_file: Option<PathBuf>,
+    join_token_file: Option<PathBuf>,
+    cluster: Option<ClusterName>,
+    node: Option<NodeName>,
+    state_dir: Option<PathBuf>,
+    socket: Option<PathBuf>,
+    root: Option<PathBuf>,
+    labels: Labels,
+    network: NetworkFragment,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NetworkFragment {
+    machine_interface: Option<String>,
+    overlay_interfaces: Option<Vec<String>>,
+    pod_namespace_dirs: Option<Vec<PathBuf>>,
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let config = Self::merge(path, true)?;
+        ensure!(
+            !config.coordinators.is_empty(),
+            "{} names no coordinator\n  Add a line such as: coordinators = [\"https://192.0.2.254:7443\"]",
+            path.display()
+        );
+        Ok(config)
+    }
+
+    /// For uninstalling. Deleting the MachineConfig takes the usual file with it, and leaves the drop-ins.
+    pub fn load_what_is_left(path: &Path) -> Result<Self> {
+        Self::merge(path, path != Path::new(DEFAULT_PATH) || path.try_exists()?)
+    }
+
+    /// A later file wins key by key, and labels add up.
+    fn merge(path: &Path, reads_main: bool) -> Result<Self> {
+        let paths =
+            reads_main.then(|| path.to_owned()).into_iter().chain(drop_ins(&path.with_added_extension("d"))?);
+        let files = paths.map(|path| file::read_toml(&path)).collect::<Result<Vec<Fragment>>>()?;
+        macro_rules! last {
+            ($($key:ident).+) => {
+                files.iter().rev().find_map(|file| file.$($key).+.clone())
+            };
+        }
+        let labels =
+            files.iter().try_fold(Labels::default(), |labels, file| labels.edited(&file.labels, &[]));
+        Ok(Self {
+            coordinators: last!(coordinators).unwrap_or_default(),
+            ca_file: last!(ca_file).unwrap_or(path.with_file_name("ca.crt")),
+            join_token_file: last!(join_token_file),
+            cluster: last!(cluster),
+            node: last!(node),
+            state_dir: last!(state_dir).unwrap_or("/var/lib/sluice".into()),
+            socket: last!(socket).unwrap_or(DEFAULT_SOCKET.into()),
+            root: last!(root).unwrap_or("/".into()),
+            labels: labels.map_err(|error| anyhow!("{}: {error}", path.display()))?,
+            network: NetworkConfig {
+                machine_interface: last!(network.machine_interface),
+                overlay_interfaces: last!(network.overlay_interfaces),
+                pod_namespace_dirs: last!(network.pod_namespace_dirs).unwrap_or(vec!["/run/netns".into()]),
+            },
+        })
+    }
+}
+
+/// Hidden files are editors' leavings.
+fn drop_ins(dir: &Path) -> Result<Vec<PathBuf>> {
+    let entries = match std::fs::read_dir(dir) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
+    };
+    let mut entries = entries.with_context(|| format!("cannot read {}", dir.display()))?;
+    entries.retain(|entry| {
+        entry.file_name().to_str().is_some_and(|it| it.ends_with(".toml") && !it.starts_with('.'))
+    });
+    entries.sort_by_key(std::fs::DirEntry::file_name);
+    Ok(entries.iter().map(std::fs::DirEntry::path).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MAIN: &str =
+        "coordinators = [\"https://192.0.2.254:7443\"]\nnode = \"a\"\n[labels]\npool = \"a\"\nrack = \"1\"\n";
+
+    fn load(main: &str, drop_ins: &[(&str, &str)]) -> Result<Config> {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::create_dir(dir.path().join("agent.toml.d")).unwrap();
+        std::fs::write(dir.path().join("agent.toml"), main).unwrap();
+        for (name, text) in drop_ins {
+            std::fs::write(dir.path().join("agent.toml.d").join(name), text).unwrap();
+        }
+        Config::load(&dir.path().join("agent.toml"))
+    }
+
+    #[test]
+    fn later_drop_ins_win_and_labels_add_up() {
+        let drop_ins = [
+            ("20.toml", "node = \"c\""),
+            ("10.toml", "node = \"b\"\nlabels.pool = \"b\""),
+            ("30.toml~", "?"),
+        ];
+        let config = load(MAIN, &drop_ins).unwrap();
+        assert_eq!(config.node.unwrap().to_string(), "c");
+        assert_eq!(config.labels.to_string(), "pool=b,rack=1");
+    }
+
+    #[test]
+    fn an_unknown_key_is_named_with_its_file_and_line() {
+        let error = load(MAIN, &[("10.toml", "# note\n[network]\nmachine_iface = \"eth0\"\n")])
+            .unwrap_err()
+            .to_string();
+        assert!(error.contains("10.toml, line 3") && error.contains("machine_iface"), "{error}");
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        let config = load(&format!("\u{feff}{}", MAIN.replace('\n', "\r\n")), &[]).unwrap();
+        assert_eq!(config.labels.to_string(), "pool=a,rack=1");
+    }
+}

@@ -1,0 +1,127 @@
+//! The node's name, key and certificate, in one file so that they can never disagree.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use jiff::Timestamp;
+use rcgen::{CertificateParams, KeyPair, PublicKeyData};
+use serde::{Deserialize, Serialize};
+
+use super::config::Config;
+use crate::client::Credentials;
+use crate::host::{file, kubelet};
+use crate::model::name::NodeId;
+use crate::model::trust::Fingerprint;
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    key: String,
+    enrolment: Option<Enrolment>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Enrolment {
+    node: NodeId,
+    certificate: String,
+    renew_at: Timestamp,
+}
+
+pub struct Identity {
+    path: PathBuf,
+    node: NodeId,
+    key: KeyPair,
+    stored: Stored,
+}
+
+impl Identity {
+    /// The first start makes the key. Once enrolled the name is kept, whatever becomes of the host name.
+    pub fn open(config: &Config) -> Result<Self> {
+        let path = config.state_dir.join("identity.json");
+        let stored = match file::read_versioned(&path, VERSION)? {
+            Some(stored) => stored,
+            None => {
+                let stored =
+                    Stored { version: VERSION, key: KeyPair::generate()?.serialize_pem(), enrolment: None };
+                file::replace(&path, &serde_json::to_vec_pretty(&stored)?, file::SECRET)?;
+                stored
+            }
+        };
+        let node = match &stored.enrolment {
+            Some(Enrolment { node, .. }) => node.clone(),
+            None => name(config)?,
+        };
+        ensure!(
+            config.cluster.iter().all(|it| *it == node.cluster)
+                && config.node.iter().all(|it| *it == node.name),
+            "this machine is enrolled as {node}, and its configuration now gives another name\n  \
+             To rename it, run `sluice node remove {node}` and delete {}.",
+            path.display()
+        );
+        let key = KeyPair::from_pem(&stored.key)
+            .with_context(|| format!("the key in {} is damaged", path.display()))?;
+        Ok(Self { path, node, key, stored })
+    }
+
+    pub fn node(&self) -> &NodeId {
+        &self.node
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint::of(&self.key.subject_public_key_info())
+    }
+
+    pub fn credentials(&self) -> Option<Credentials<'_>> {
+        let enrolment = self.stored.enrolment.as_ref()?;
+        Some(Credentials { certificate: &enrolment.certificate, key: &self.stored.key })
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.stored.enrolment.as_ref().is_none_or(|enrolment| enrolment.renew_at <= Timestamp::now())
+    }
+
+    pub fn signing_request(&self) -> Result<String> {
+        Ok(CertificateParams::default().serialize_request(&self.key)?.pem()?)
+    }
+
+    /// It is renewed half way through its life.
+    pub fn accept(&mut self, certificate: String) -> Result<()> {
+        let unreadable = "the coordinator sent an unreadable certificate";
+        let (_, pem) = x509_parser::pem::parse_x509_pem(certificate.as_bytes()).context(unreadable)?;
+        let expires_at = pem.parse_x509().context(unreadable)?.validity().not_after.timestamp();
+        let now = Timestamp::now().as_second();
+        // If this clock says that it has expired already, renewing at once would not help.
+        let renew_at =
+            Timestamp::from_second(if expires_at > now { now.midpoint(expires_at) } else { now + 3600 })?;
+        self.stored.enrolment = Some(Enrolment { node: self.node.clone(), certificate, renew_at });
+        // The certificate works from memory, and the key can always get another.
+        if let Err(error) = file::replace(&self.path, &serde_json::to_vec_pretty(&self.stored)?, file::SECRET)
+        {
+            tracing::error!("{error:#}");
+        }
+        Ok(())
+    }
+}
+
+fn name(config: &Config) -> Result<NodeId> {
+    let cluster = match config.cluster.clone() {
+        Some(cluster) => cluster,
+        None => kubelet::cluster_name(&config.root)?.context(
+            "the cluster's name is not in the kubelet's kubeconfig\n  Set `cluster` in agent.toml.",
+        )?,
+    };
+    let name =
+        match config.node.clone().map_or_else(|| kubelet::node_name(&config.root), |name| Ok(Some(name)))? {
+            Some(name) => name,
+            None => {
+                let host = nix::unistd::gethostname().context("cannot read the host name")?;
+                host.to_string_lossy()
+                    .to_lowercase()
+                    .parse()
+                    .map_err(|error| anyhow!("{error}\n  Set `node` in agent.toml."))?
+            }
+        };
+    Ok(NodeId { cluster, name })
+}

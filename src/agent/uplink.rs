@@ -1,0 +1,247 @@
+//! The agent's side of the conversation: enrol, report, and write what comes back into the journal.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use nix::time::{ClockId, clock_gettime};
+use tokio::time::{sleep, timeout};
+
+use super::Agent;
+use super::config::Config;
+use super::identity::Identity;
+use crate::client::{self, Client};
+use crate::cluster::{access, node};
+use crate::host::{file, memory};
+use crate::journal::{Entry, StepRecord};
+use crate::model::mtu::NetworkFacts;
+use crate::model::protocol::{EnrolReply, EnrolRequest, HOLD, Order, Report, StepState, SyncRequest};
+use crate::model::refusal::{Refusal, RefusalKind};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(200);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(8);
+/// While the undo timer runs, every try counts.
+const ARMED_BACKOFF: Duration = Duration::from_secs(1);
+/// How long a reply that is due at once may take.
+const PROMPT: Duration = Duration::from_secs(10);
+const REPUBLISH: Duration = Duration::from_mins(1);
+/// Most steps are over by then, which saves reporting that they have begun.
+const QUICK_STEP: Duration = Duration::from_millis(500);
+/// The kernel makes a few changes with no event.
+const SURVEY_LIFE: Duration = Duration::from_mins(5);
+
+#[derive(Debug, Clone, Default)]
+pub struct Connection {
+    pub enrolled: bool,
+    pub connected: bool,
+    pub problem: Option<String>,
+}
+
+/// The network as it was last read, and how things stood just before.
+struct LastSurvey {
+    at: Instant,
+    events: u64,
+    step: Option<StepRecord>,
+    facts: NetworkFacts,
+}
+
+pub struct Uplink<'a> {
+    agent: &'a Agent,
+    config: &'a Config,
+    identity: Identity,
+    ca: String,
+    client: Client,
+    /// The coordinator has refused the certificate, whatever this node's clock makes of it.
+    must_enrol: bool,
+    published_at: Option<Instant>,
+    survey: Option<LastSurvey>,
+    session: u32,
+    sequence: u64,
+}
+
+impl<'a> Uplink<'a> {
+    pub fn new(agent: &'a Agent, config: &'a Config, identity: Identity) -> Result<Self> {
+        let ca = file::read_text(&config.ca_file)?;
+        client::roots(&ca)
+            .with_context(|| format!("{} is not the coordinator's ca.crt", config.ca_file.display()))?;
+        let client = Client::new(config.coordinators.clone(), &ca, identity.credentials())?;
+        agent.connection.send_modify(|connection| connection.enrolled = identity.credentials().is_some());
+        Ok(Self {
+            agent,
+            config,
+            identity,
+            ca,
+            client,
+            must_enrol: false,
+            published_at: None,
+            survey: None,
+            session: fastrand::u32(..),
+            sequence: 0,
+        })
+    }
+
+    pub async fn run(mut self) -> Result<()> {
+        let mut journal = self.agent.journal.watch();
+        let mut backoff = FIRST_BACKOFF;
+        loop {
+            let entry = journal.borrow_and_update().clone();
+            let is_stale = |now: &Entry| now.step != entry.step;
+            // When a step moves on, its report must not wait behind an open poll.
+            let result = tokio::select! {
+                biased;
+                result = self.exchange(&entry) => result,
+                _ = journal.wait_for(is_stale) => continue,
+            };
+            self.note(&result);
+            if result.is_ok() {
+                backoff = FIRST_BACKOFF;
+                drop(
+                    timeout(
+                        QUICK_STEP,
+                        journal.wait_for(|now| now.step_state() != Some(&StepState::Running)),
+                    )
+                    .await,
+                );
+                continue;
+            }
+            let longest =
+                if entry.step_state() == Some(&StepState::Armed) { ARMED_BACKOFF } else { LONGEST_BACKOFF };
+            backoff = backoff.min(longest);
+            sleep(backoff.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+            backoff *= 2;
+        }
+    }
+
+    /// Logs a change in the connection once, not at every try.
+    fn note(&mut self, result: &Result<()>) {
+        let error = result.as_ref().err();
+        let refusal = error.and_then(|error| error.downcast_ref::<Refusal>());
+        self.must_enrol |= refusal.is_some_and(|refusal| refusal.kind == RefusalKind::Unauthenticated);
+        let now = Connection {
+            enrolled: self.identity.credentials().is_some()
+                && refusal.is_none_or(|it| it.kind != RefusalKind::Forbidden),
+            connected: result.is_ok(),
+            problem: error.map(|error| format!("{error:#}")),
+        };
+        let before = self.agent.connection.send_replace(now.clone());
+        match now.problem {
+            Some(problem) if before.problem.as_ref() != Some(&problem) => tracing::warn!("{problem}"),
+            None if !before.connected => tracing::info!("connected to the coordinator"),
+            _ => (),
+        }
+    }
+
+    async fn exchange(&mut self, entry: &Entry) -> Result<()> {
+        if self.must_enrol || self.identity.is_due() {
+            self.enrol().await?;
+        }
+        self.sequence += 1;
+        let step = entry.step_state().cloned();
+        let wait = self.agent.connection.borrow().connected && step != Some(StepState::Armed);
+        let facts = self.agent.facts(self.network_facts(entry).await).await;
+        let report = Report { generation: entry.generation(), step, facts: facts.into() };
+        let request = SyncRequest { session: self.session, sequence: self.sequence, wait, report };
+        memory::release();
+        let sent_at = uptime()?;
+        let reply = self.client.sync(&request, if wait { HOLD + PROMPT } else { PROMPT }).await?;
+
+        if reply.roll_call {
+            self.survey = None;
+            self.agent.pids.forget_usage().await;
+        }
+        if let Some(generation) = reply.acknowledged {
+            self.agent.journal.update(|entry| {
+                // If the timer fired first, the links are back and the step has failed.
+                if entry.generation() == generation && entry.step_state() == Some(&StepState::Armed) {
+                    entry.set_step_state(StepState::Done);
+                }
+            })?;
+        }
+        match reply.order {
+            Some(order) if uptime()? - sent_at > reply.start_within => {
+                bail!("order {} came too late to start", order.generation)
+            }
+            Some(order) => self.take(order),
+            None => Ok(()),
+        }
+    }
+
+    /// Reading every pod's link is most of an idle agent's work, so a quiet network is not read for each report.
+    async fn network_facts(&mut self, entry: &Entry) -> NetworkFacts {
+        let (at, events) = (Instant::now(), self.agent.network.events());
+        let holds = |last: &LastSurvey| {
+            at - last.at < SURVEY_LIFE && last.events == events && last.step == entry.step
+        };
+        let survey = match self.survey.take().filter(holds) {
+            Some(last) => last,
+            None => {
+                LastSurvey { at, events, step: entry.step.clone(), facts: self.agent.network.facts().await }
+            }
+        };
+        self.survey.insert(survey).facts.clone()
+    }
+
+    /// The order is journalled, with its timer, before the worker can see it and before the next report.
+    fn take(&self, order: Order) -> Result<()> {
+        let entry = self.agent.journal.read();
+        if order.generation <= entry.generation()
+            || matches!(entry.step_state(), Some(StepState::Running | StepState::Armed))
+        {
+            bail!("refused order {}, having already taken order {}", order.generation, entry.generation());
+        }
+        let revert_at = order.revert_after.map(|span| Timestamp::now().checked_add(span)).transpose()?;
+        self.agent.journal.update(|entry| {
+            entry.step = Some(StepRecord { order, state: StepState::Running, revert_at, reverting: false })
+        })
+    }
+
+    /// Puts the key on this node's own Node, where a coordinator that knows the cluster will look for it.
+    async fn publish_key(&mut self) -> Result<()> {
+        if self.published_at.is_none_or(|at| at.elapsed() > REPUBLISH)
+            && let Some(client) = access::connect_as_kubelet(&self.config.root).await?
+        {
+            node::publish_key(&client, &self.agent.node.name, self.agent.fingerprint).await?;
+            self.published_at = Some(Instant::now());
+        }
+        Ok(())
+    }
+
+    async fn enrol(&mut self) -> Result<()> {
+        // Read each time, so that a token can be supplied or corrected without a restart.
+        let is_renewal = self.identity.credentials().is_some() && !self.must_enrol;
+        let token_file = self.config.join_token_file.as_deref().filter(|_| !is_renewal);
+        let token = token_file.map(file::read_if_present).transpose()?.flatten();
+        let request = EnrolRequest {
+            node: self.agent.node.clone(),
+            csr: self.identity.signing_request()?,
+            labels: self.config.labels.clone(),
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+        };
+        let reply = self.client.enrol(&request).await;
+        // A token that has expired must not keep the cluster from vouching for the key.
+        if request.token.is_some() && reply.as_ref().is_err_and(anyhow::Error::is::<Refusal>) {
+            self.publish_key().await.unwrap_or_else(|error| tracing::debug!("{error:#}"));
+        }
+        let certificate = match reply? {
+            EnrolReply::Enrolled { certificate } => certificate,
+            EnrolReply::Pending { reason } => {
+                self.must_enrol = true;
+                let trouble =
+                    self.publish_key().await.err().map(|error| format!("; {error:#}")).unwrap_or_default();
+                let (node, key) = (&self.agent.node, self.agent.fingerprint);
+                bail!(
+                    "waiting for approval, since {reason}{trouble}\n  Run: sluice node approve {node} --fingerprint {key}"
+                );
+            }
+        };
+        self.identity.accept(certificate)?;
+        self.client = Client::new(self.config.coordinators.clone(), &self.ca, self.identity.credentials())?;
+        self.must_enrol = false;
+        Ok(())
+    }
+}
+
+/// Unlike the usual monotonic clock, this one runs on while a virtual machine is suspended.
+fn uptime() -> Result<Duration> {
+    Ok(clock_gettime(ClockId::CLOCK_BOOTTIME)?.into())
+}

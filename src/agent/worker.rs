@@ -1,0 +1,100 @@
+//! Carries out the step that the journal holds, and undoes it if the coordinator never acknowledges it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use tokio::time::{Instant, timeout_at};
+
+use super::Agent;
+use crate::journal::{Entry, StepRecord};
+use crate::model::protocol::{Order, StepState};
+use crate::model::rollout::Action;
+
+/// An agent that was down when its timer ran out may yet find the coordinator there.
+const GRACE: Duration = Duration::from_secs(5);
+
+pub async fn run(agent: &Agent) -> Result<()> {
+    let mut journal = agent.journal.watch();
+    loop {
+        let is_open =
+            |entry: &Entry| matches!(entry.step_state(), Some(StepState::Running | StepState::Armed));
+        let step = journal.wait_for(is_open).await?.step.clone();
+        let Some(StepRecord { order, state, revert_at, reverting }) = step else { continue };
+        let revert_at =
+            revert_at.zip(order.revert_after).map(|(at, whole)| Instant::now() + time_left(at, whole));
+
+        if state == StepState::Running && !reverting {
+            tracing::info!("rollout {}: starting step \"{}\"", order.rollout, order.step);
+            let outcome = match perform(agent, &order).await {
+                StepState::Done if revert_at.is_some() => StepState::Armed,
+                // No acknowledgement will come for a failure, and half of the step may be enough to cut the node off.
+                StepState::Failed { reason } if revert_at.is_some() => {
+                    StepState::Failed { reason: format!("{reason}; {}", revert(agent, &order).await) }
+                }
+                outcome => outcome,
+            };
+            finish(agent, &order, outcome);
+        }
+
+        let Some(revert_at) = revert_at else { continue };
+        let is_armed = |entry: &Entry| {
+            entry.generation() == order.generation && entry.step_state() == Some(&StepState::Armed)
+        };
+        drop(timeout_at(revert_at, journal.wait_for(|entry| !is_armed(entry))).await);
+        // There is no await between this look and the write, so an acknowledgement is wholly before or wholly after.
+        if is_armed(&agent.journal.read()) {
+            agent.journal.update_regardless(Entry::begin_revert);
+        }
+        if agent.journal.read().is_reverting() {
+            let reason = format!(
+                "it lost the coordinator right after step \"{}\"; {}",
+                order.step,
+                revert(agent, &order).await
+            );
+            finish(agent, &order, StepState::Rejected { reason });
+        }
+    }
+}
+
+/// Bounded on both sides, since the clock may have been set across a reboot.
+fn time_left(revert_at: Timestamp, whole: Duration) -> Duration {
+    let left: Duration = Timestamp::now().duration_until(revert_at).try_into().unwrap_or_default();
+    left.max(GRACE).min(whole)
+}
+
+async fn perform(agent: &Agent, order: &Order) -> StepState {
+    match &order.action {
+        Action::Mtu(action) => agent.network.run(order, action).await,
+        Action::Pids(action) => agent.pids.run(&agent.node, order, action).await,
+        Action::Unknown => StepState::Rejected {
+            reason: format!(
+                "agent {} does not know this kind of step; upgrade it",
+                env!("CARGO_PKG_VERSION")
+            ),
+        },
+    }
+}
+
+/// Says how it went.
+async fn revert(agent: &Agent, order: &Order) -> String {
+    let result = match &order.action {
+        Action::Mtu(_) => agent.network.restore(order).await,
+        Action::Pids(_) | Action::Unknown => Ok(()),
+    };
+    match result {
+        Ok(()) => "the node undid the step by itself".into(),
+        Err(error) => format!("the node could not undo the step: {error:#}"),
+    }
+}
+
+/// If the result cannot be written, a restart finds the step unfinished and repeats it.
+fn finish(agent: &Agent, order: &Order, state: StepState) {
+    match &state {
+        StepState::Failed { reason } | StepState::Rejected { reason } => {
+            tracing::warn!("rollout {}: step \"{}\" failed: {reason}", order.rollout, order.step);
+        }
+        _ => tracing::info!("rollout {}: carried out step \"{}\"", order.rollout, order.step),
+    }
+    agent.journal.update_regardless(|entry| entry.set_step_state(state.clone()));
+}

@@ -1,0 +1,87 @@
+//! `sluice coordinator`, `sluice agent` and `sluice early-boot`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use tracing::Level;
+use tracing_journald::{Priority, PriorityMappings};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use super::Outcome;
+use crate::host::service;
+use crate::{agent, coordinator};
+
+#[derive(Args)]
+pub struct Coordinator {
+    /// Where the CA, the store and admin.toml are kept
+    #[arg(long, value_name = "DIR")]
+    state_dir: PathBuf,
+    /// The address to serve on
+    #[arg(long, default_value = "0.0.0.0:7443", value_name = "ADDR:PORT")]
+    listen: SocketAddr,
+    /// A name or address by which agents and the CLI reach it; may be repeated
+    #[arg(long, value_name = "HOST")]
+    advertise: Vec<String>,
+    /// A TOML file of timeouts
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+#[derive(Args)]
+pub struct Agent {
+    /// Drop-ins are read from the folder FILE.d
+    #[arg(long, default_value = agent::DEFAULT_CONFIG, value_name = "FILE")]
+    config: PathBuf,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+#[derive(Args)]
+struct Logging {
+    /// error, warn, info or debug
+    #[arg(long, env = "SLUICE_LOG", default_value = "info", value_name = "LEVEL")]
+    log_level: Level,
+}
+
+impl Logging {
+    fn start(&self) {
+        let own = Targets::new().with_target("sluice", self.log_level);
+        // If journald's own socket is out of reach, standard error still leads there.
+        let journald = service::logs_to_journald().then(tracing_journald::layer).and_then(Result::ok);
+        let journald = journald.map(|layer| layer.with_priority_mappings(priorities()));
+        let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
+        let lines = journald.is_none().then(|| lines.log_internal_errors(false));
+        tracing_subscriber::registry().with(journald).with(lines).with(own).init();
+    }
+}
+
+/// The crate's own mapping would log every line as a notice, in bold.
+fn priorities() -> PriorityMappings {
+    PriorityMappings { info: Priority::Informational, debug: Priority::Debug, ..PriorityMappings::new() }
+}
+
+impl Coordinator {
+    pub fn run(self) -> Result<Outcome> {
+        let Self { state_dir, listen, advertise, config, logging } = self;
+        logging.start();
+        let serve = coordinator::run(coordinator::Options { state_dir, listen, advertise, config });
+        tokio::runtime::Runtime::new()?.block_on(serve).map(|()| Outcome::Done)
+    }
+}
+
+impl Agent {
+    pub async fn run(self) -> Result<Outcome> {
+        self.logging.start();
+        agent::run(&self.config).await.map(|()| Outcome::Done)
+    }
+
+    pub async fn early_boot(self) -> Result<Outcome> {
+        self.logging.start();
+        Ok(if agent::early_boot(&self.config).await? { Outcome::Done } else { Outcome::Failed })
+    }
+}

@@ -1,0 +1,40 @@
+//! `sluice demo`.
+
+use anyhow::Result;
+use clap::Args;
+
+use super::output::{note, table};
+use super::{Global, Outcome};
+use crate::demo::{self, Figures, Results};
+
+#[derive(Args)]
+pub struct Demo {
+    /// How many nodes to build, in three pools
+    #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u8).range(3..=60), value_name = "N")]
+    nodes: u8,
+    /// Leave the cluster up afterwards, to be driven with the CLI, until Ctrl-C
+    #[arg(long)]
+    keep: bool,
+}
+
+impl Demo {
+    pub fn run(self, global: &Global) -> Result<Outcome> {
+        let format = global.output;
+        let show = move |results: &Results| format.print(results, summary);
+        let as_promised = demo::run(self.nodes, self.keep, |line| note(line), show)?;
+        Ok(if as_promised { Outcome::Done } else { Outcome::Failed })
+    }
+}
+
+fn summary(results: &Results) -> String {
+    let row = |name: &str, figures: &Figures, note: &str| {
+        vec![name.into(), figures.sent.to_string(), figures.lost.to_string(), note.into()]
+    };
+    let rolled_back = if results.bad_path.rolled_back { "caught and rolled back" } else { "NOT rolled back" };
+    let rows = [
+        row("naive, up and down", &results.naive, ""),
+        row("Sluice, up and down", &results.sluice, ""),
+        row("Sluice, bad switch port", &results.bad_path.figures, rolled_back),
+    ];
+    table(["change", "sent", "lost", ""], rows)
+}

@@ -1,0 +1,264 @@
+//! `sluice kubeletconfig`, with the flags and habits of the rosa CLI.
+
+use anyhow::{Result, anyhow};
+use clap::{Args, Subcommand};
+
+use super::output::{ask, fields, is_yes, joined, note, or_dash, table};
+use super::{Global, Outcome, rollout};
+use crate::client::Client;
+use crate::model::api::{
+    CoveredNode, KubeletConfigPlan, KubeletConfigRequest, KubeletConfigView, LimitChange, RolloutOptions,
+    Verb,
+};
+use crate::model::name::{ClusterName, ConfigName, PoolName};
+use crate::model::pids::{KubeletConfig, PidLimit, PidsFacts};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Set the pod PID limit of a cluster's workers, or of some pools
+    #[command(
+        after_help = "Example:\n  sluice kubeletconfig create --cluster edge-7 --pod-pids-limit 16384 --wait"
+    )]
+    Create(Set),
+    /// Change a config's limit or its pools
+    #[command(after_help = "Example:\n  sluice kubeletconfig edit --cluster edge-7 --pod-pids-limit 8192")]
+    Edit(Set),
+    /// Return a config's nodes and their running pods to the platform's own limit
+    #[command(after_help = "Example:\n  sluice kubeletconfig delete --cluster edge-7 --yes")]
+    Delete {
+        #[command(flatten)]
+        which: Which,
+        #[command(flatten)]
+        how: How,
+    },
+    /// Show a config, and how each of its nodes stands
+    #[command(after_help = "Example:\n  sluice kubeletconfig describe --cluster edge-7")]
+    Describe(Which),
+    /// List the clusters and pools that override the default
+    #[command(after_help = "Example:\n  sluice kubeletconfig list")]
+    List {
+        /// Only this cluster's
+        #[arg(short, long)]
+        cluster: Option<ClusterName>,
+    },
+}
+
+#[derive(Args)]
+pub struct Which {
+    /// The cluster, which need have no nodes yet
+    #[arg(short, long)]
+    cluster: ClusterName,
+    /// The config's name; needed only where a cluster has several
+    #[arg(long)]
+    name: Option<ConfigName>,
+    /// Another way to give the name
+    #[arg(value_name = "NAME")]
+    positional_name: Option<ConfigName>,
+}
+
+#[derive(Args)]
+pub struct Set {
+    #[command(flatten)]
+    which: Which,
+    /// The most processes and threads in one pod, from 4096 to 16384; asked for if left out
+    #[arg(long, value_name = "N")]
+    pod_pids_limit: Option<PidLimit>,
+    /// Allow a limit of up to 3694303
+    #[arg(long)]
+    allow_high_limit: bool,
+    /// Only these pools, control plane or not [default: all workers]
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    pools: Option<Vec<PoolName>>,
+    /// Cover all workers again, and no longer the pools that were named
+    #[arg(long, conflicts_with = "pools")]
+    all_workers: bool,
+    /// Ask for the limit
+    #[arg(short, long, conflicts_with = "pod_pids_limit")]
+    interactive: bool,
+    #[command(flatten)]
+    how: How,
+}
+
+#[derive(Args)]
+pub struct How {
+    /// Also drain and reboot each node, so that its kubelet loads the limit
+    #[arg(long)]
+    reboot: bool,
+    /// Go on even if a running pod already uses more
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    start: rollout::StartFlags,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<Outcome> {
+        let (client, output) = (global.client()?, global.output);
+        match self {
+            Self::Create(set) => return set.run(Verb::Create, &client, global).await,
+            Self::Edit(set) => return set.run(Verb::Edit, &client, global).await,
+            Self::Delete { which, how } => {
+                return how.run(which.request(Verb::Delete), &client, global).await;
+            }
+            Self::Describe(Which { cluster, name, positional_name }) => {
+                output.print(
+                    &client.kubelet_config(&cluster, name.or(positional_name).as_ref()).await?,
+                    describe,
+                )?;
+            }
+            Self::List { cluster } => {
+                let mut configs = client.kubelet_configs().await?;
+                configs.retain(|config| cluster.iter().all(|it| *it == config.cluster));
+                output.print(&configs, |configs| list(configs))?;
+            }
+        }
+        Ok(Outcome::Done)
+    }
+}
+
+impl Which {
+    fn request(self, verb: Verb) -> KubeletConfigRequest {
+        KubeletConfigRequest {
+            verb,
+            cluster: self.cluster,
+            name: self.name.or(self.positional_name),
+            pod_pids_limit: None,
+            allow_high_limit: false,
+            pools: None,
+            options: RolloutOptions::default(),
+        }
+    }
+}
+
+impl Set {
+    async fn run(self, verb: Verb, client: &Client, global: &Global) -> Result<Outcome> {
+        let Self { which, mut pod_pids_limit, allow_high_limit, pools, all_workers, interactive, how } = self;
+        let pools = if all_workers { Some(Vec::new()) } else { pools };
+        let has_other_work = verb == Verb::Edit && (pools.is_some() || how.reboot);
+        if pod_pids_limit.is_none() && (interactive || !has_other_work) {
+            let answer = ask("Pod PID limit (4096 to 16384):", "Give --pod-pids-limit.")?;
+            pod_pids_limit = Some(answer.parse().map_err(|error: String| anyhow!(error))?);
+        }
+        how.run(
+            KubeletConfigRequest { pod_pids_limit, allow_high_limit, pools, ..which.request(verb) },
+            client,
+            global,
+        )
+        .await
+    }
+}
+
+impl How {
+    async fn run(
+        self,
+        mut request: KubeletConfigRequest,
+        client: &Client,
+        global: &Global,
+    ) -> Result<Outcome> {
+        let Self { reboot, force, start } = self;
+        let asks = (reboot || request.verb == Verb::Delete) && !start.yes && !start.dry_run;
+        request.options = RolloutOptions { reboot, force, dry_run: start.dry_run || asks };
+        let mut reply = client.change_kubelet_config(&request).await?;
+        reply.plan.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        if asks {
+            note(describe_plan(&reply.plan));
+            // As with rosa, declining is no error.
+            if !is_yes("Go on?")? {
+                note("Nothing was changed.");
+                return Ok(Outcome::Done);
+            }
+            request.options.dry_run = false;
+            reply = client.change_kubelet_config(&request).await?;
+        }
+        match reply.rollout {
+            Some(started) => rollout::report(client, global, started, start.wait).await,
+            None => global.output.print(&reply.plan, describe_plan).map(|()| Outcome::Done),
+        }
+    }
+}
+
+fn scope(config: &KubeletConfig) -> String {
+    if config.pools.is_empty() { "all workers".into() } else { joined(&config.pools) }
+}
+
+fn describe_plan(plan: &KubeletConfigPlan) -> String {
+    let head = plan.config.as_ref().map_or("Config: deleted".into(), |config| {
+        format!("Config \"{}\": {} PIDs a pod, for {}", config.name, config.pod_pids_limit, scope(config))
+    });
+    if plan.nodes.is_empty() {
+        return format!("{head}\nNo node has to change now.");
+    }
+    let effect = match plan.reboot {
+        true => {
+            "Each of these nodes will reboot, max_unavailable of a pool at a time. Every pod on it is evicted or \
+                 restarted, and an application with one replica will be down meanwhile."
+        }
+        false => "Running pods get the limit at once. No pod, kubelet or node restarts.",
+    };
+    let row = |it: &LimitChange| {
+        vec![
+            it.pool.to_string(),
+            it.node.to_string(),
+            it.pods.to_string(),
+            or_dash(it.old_limit),
+            or_dash(it.new_limit),
+        ]
+    };
+    format!(
+        "{head}\n\n{}\n\n{effect}",
+        table(["pool", "node", "pods", "old limit", "new limit"], plan.nodes.iter().map(row))
+    )
+}
+
+fn list(configs: &[KubeletConfig]) -> String {
+    let row = |it: &KubeletConfig| {
+        vec![it.cluster.to_string(), it.name.to_string(), it.pod_pids_limit.to_string(), scope(it)]
+    };
+    table(["cluster", "name", "pod pids limit", "pools"], configs.iter().map(row))
+}
+
+fn ceilings(facts: &PidsFacts) -> String {
+    let lower = facts.effective().into_iter().flat_map(|limit| facts.ceilings_below(limit));
+    joined(lower.map(|(source, ceiling)| format!("{source} {ceiling}")))
+}
+
+fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) -> String {
+    let head = [
+        ("Name", config.name.to_string()),
+        ("Cluster", config.cluster.to_string()),
+        ("PID limit", config.pod_pids_limit.to_string()),
+        ("Pools", scope(config)),
+    ];
+    let row = |CoveredNode { node, pool, pids }: &CoveredNode| {
+        vec![
+            node.to_string(),
+            or_dash(pool.as_ref()),
+            or_dash(pids.wanted),
+            or_dash(pids.loaded),
+            pids.usage.pods_near_limit.to_string(),
+            pids.usage.refused_forks.to_string(),
+            pids.problem.clone().unwrap_or_else(|| ceilings(pids)),
+        ]
+    };
+    let header =
+        ["node", "pool", "pods have", "kubelet has", "near limit", "refused forks", "lower ceilings"];
+    let conflicts = conflicts.iter().map(|conflict| ("Conflict", conflict.clone()));
+    format!("{}\n{}", fields(head.into_iter().chain(conflicts)), table(header, nodes.iter().map(row)))
+}
+
+/// Lines for `node show` and `status`. Empty on a node with no kubelet.
+pub fn describe_facts(facts: &PidsFacts) -> String {
+    let Some(limit) = facts.effective() else { return String::new() };
+    let near = facts.usage.busiest.iter().filter(|pod| pod.is_near_limit() || pod.refused_forks > 0);
+    let source = if facts.wanted.is_some() { "set by Sluice" } else { "the platform's" };
+    fields([
+        ("PID limit", format!("{limit} ({source}); the kubelet has {}", or_dash(facts.loaded))),
+        ("Lower caps", ceilings(facts)),
+        (
+            "Near limit",
+            joined(near.map(|pod| {
+                format!("{} ({} PIDs, {} forks refused)", pod.pod, pod.current, pod.refused_forks)
+            })),
+        ),
+    ])
+}

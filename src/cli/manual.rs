@@ -1,0 +1,39 @@
+//! `sluice completions` and `sluice man`, both made from the command line's own definition.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, CommandFactory};
+use clap_complete::Shell;
+
+use super::output::Format;
+use super::{Cli, Outcome};
+
+#[derive(Args)]
+pub struct Completions {
+    shell: Shell,
+}
+
+#[derive(Args)]
+pub struct Man {
+    /// Made if it is missing
+    dir: PathBuf,
+}
+
+impl Completions {
+    pub fn run(self) -> Result<Outcome> {
+        // The generator panics if it cannot write, so it does not get the pipe.
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut Cli::command(), "sluice", &mut script);
+        Format::Table.print(&String::from_utf8(script)?, Clone::clone).map(|()| Outcome::Done)
+    }
+}
+
+impl Man {
+    pub fn run(self) -> Result<Outcome> {
+        std::fs::create_dir_all(&self.dir)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), &self.dir))
+            .with_context(|| format!("cannot write man pages into {}", self.dir.display()))?;
+        Ok(Outcome::Done)
+    }
+}

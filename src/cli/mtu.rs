@@ -1,0 +1,146 @@
+//! `sluice mtu`.
+
+use anyhow::Result;
+use clap::{Args, Subcommand, ValueEnum};
+
+use super::output::{confirm, joined, note, or_dash, table};
+use super::{Global, Outcome, rollout};
+use crate::client::Client;
+use crate::model::api::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView};
+use crate::model::mtu::{Mtu, MtuSetting, Network};
+use crate::model::name::{ClusterName, NodeRef, PoolName};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Change a cluster's MTU live, pool by pool
+    #[command(
+        after_help = "Examples:\n  sluice mtu set --cluster edge-7 --machine 9100 --pools apps,gateways,masters --wait\n  \
+                            sluice mtu set --cluster edge-7 --machine 9100 --overlay 8900 --dry-run"
+    )]
+    Set(Set),
+    /// List the MTUs that joining and returning nodes are brought to
+    #[command(after_help = "Example:\n  sluice mtu list")]
+    List,
+    /// Stop bringing a cluster's joining and returning nodes to its MTU. No link changes
+    #[command(after_help = "Example:\n  sluice mtu unset --cluster edge-7")]
+    Unset {
+        /// The cluster to let go of
+        #[arg(long)]
+        cluster: ClusterName,
+    },
+}
+
+#[derive(Args)]
+pub struct Set {
+    /// The cluster to change
+    #[arg(long)]
+    cluster: ClusterName,
+    /// The MTU of the nodes' own network
+    #[arg(long, value_name = "N", required_unless_present = "overlay")]
+    machine: Option<Mtu>,
+    /// The MTU of the pod network
+    #[arg(long, value_name = "N")]
+    overlay: Option<Mtu>,
+    /// All of the cluster's pools, in the order to change them [default: by name, control plane last]
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    pools: Vec<PoolName>,
+    /// Pause each of these pools when its turn to resize comes, until `sluice pool resume`
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    pause_before: Vec<PoolName>,
+    /// Leave a node out, and accept that its packets may be lost; may be repeated
+    #[arg(long, value_delimiter = ',', value_name = "NODE")]
+    skip: Vec<NodeRef>,
+    /// How to make the change
+    #[arg(long, value_enum, default_value_t = Strategy::Live)]
+    strategy: Strategy,
+    #[command(flatten)]
+    start: rollout::StartFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Strategy {
+    /// On running nodes, with no reboot
+    Live,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<Outcome> {
+        let (client, output) = (global.client()?, global.output);
+        match self {
+            Self::Set(set) => return set.run(&client, global).await,
+            Self::List => output.print(&client.mtu_settings().await?, |settings| list(settings))?,
+            Self::Unset { cluster } => output.print(&client.unset_mtu(&cluster).await?, |setting| {
+                format!("nodes of {} now keep whatever MTU they come with", setting.cluster)
+            })?,
+        }
+        Ok(Outcome::Done)
+    }
+}
+
+impl Set {
+    async fn run(self, client: &Client, global: &Global) -> Result<Outcome> {
+        let Self { cluster, machine, overlay, pools, pause_before, skip, strategy: Strategy::Live, start } =
+            self;
+        let request = MtuRequest {
+            cluster,
+            machine,
+            overlay,
+            pools,
+            pause_before,
+            skip,
+            dry_run: start.dry_run || !start.yes,
+        };
+        let mut reply = client.set_mtu(&request).await?;
+        reply.plan.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        if !start.dry_run && !start.yes {
+            if !reply.plan.phases.is_empty() {
+                note(describe(&reply.plan));
+                confirm("Start this change?")?;
+            }
+            reply = client.set_mtu(&MtuRequest { dry_run: false, ..request }).await?;
+        }
+        match reply.rollout {
+            Some(started) => rollout::report(client, global, started, start.wait).await,
+            None => global.output.print(&reply.plan, describe).map(|()| Outcome::Done),
+        }
+    }
+}
+
+fn describe(plan: &MtuPlanView) -> String {
+    if plan.phases.is_empty() {
+        return format!("cluster {} already has this MTU; there is nothing to do", plan.cluster);
+    }
+    let phase = |phase: &PhaseView| {
+        vec![
+            phase.name.clone(),
+            joined(&phase.steps),
+            if phase.disruptive { "max_unavailable at a time" } else { "all at once" }.into(),
+            if phase.barrier { "barrier" } else { "-" }.into(),
+        ]
+    };
+    let interface = |it: &InterfaceChange| {
+        let new =
+            if it.new_mtu == it.old_mtu { format!("{} (same)", it.new_mtu) } else { it.new_mtu.to_string() };
+        vec![it.pool.to_string(), it.node.to_string(), it.interface.clone(), it.old_mtu.to_string(), new]
+    };
+    format!(
+        "Each phase goes through the pools of {} in this order: {}\n\n{}\n\n{}",
+        plan.cluster,
+        joined(&plan.pools),
+        table(["phase", "steps", "nodes of a pool", "ends in"], plan.phases.iter().map(phase)),
+        table(["pool", "node", "interface", "old mtu", "new mtu"], plan.interfaces.iter().map(interface)),
+    )
+}
+
+fn list(settings: &[MtuSetting]) -> String {
+    let row = |setting: &MtuSetting| {
+        let mtu = |network| or_dash(setting.mtu.get(&network));
+        vec![
+            setting.cluster.to_string(),
+            mtu(Network::Machine),
+            mtu(Network::Overlay),
+            setting.rollout.to_string(),
+        ]
+    };
+    table(["cluster", "machine mtu", "overlay mtu", "left by rollout"], settings.iter().map(row))
+}

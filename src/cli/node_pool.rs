@@ -1,0 +1,202 @@
+//! `sluice cluster node-pool`. Its flags are those of `tanzu cluster node-pool`, where `-n` has two meanings.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::{Args, Subcommand};
+
+use super::output::{note, table};
+use super::{Global, Outcome};
+use crate::cluster::capi::{ClusterApi, Unconfirmed};
+use crate::node_pool::change::{Action, Change, Report, Wanted};
+use crate::node_pool::file::PoolFile;
+use crate::node_pool::management;
+use crate::node_pool::status::{PoolStatus, Progress, Snapshot};
+
+const POLL: Duration = Duration::from_secs(2);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List a cluster's node pools
+    #[command(
+        after_help = "Example:\n  sluice cluster node-pool list shop -n team-a",
+        mut_arg("namespace", |arg| arg.short('n'))
+    )]
+    List {
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Create a node pool, or change the replicas and labels of one
+    #[command(
+        after_help = "Example:\n  sluice cluster node-pool set shop -f node-pool.yml --base-machine-deployment md-0 --wait"
+    )]
+    Set {
+        /// The node-pool.yml that describes the pool
+        #[arg(short, long)]
+        file: PathBuf,
+        /// The pool that a new one starts as a copy of
+        #[arg(long, value_name = "POOL")]
+        base_machine_deployment: Option<String>,
+        /// Take a label off the pool; may be repeated
+        #[arg(long, value_delimiter = ',', value_name = "KEY")]
+        remove_label: Vec<String>,
+        #[command(flatten)]
+        place: Place,
+        #[command(flatten)]
+        flags: WriteFlags,
+    },
+    /// Delete a node pool, and with it its machines
+    #[command(after_help = "Example:\n  sluice cluster node-pool delete shop -n md-1 --dry-run")]
+    Delete {
+        /// The pool to delete
+        #[arg(short, long, value_name = "POOL")]
+        name: String,
+        #[command(flatten)]
+        place: Place,
+        #[command(flatten)]
+        flags: WriteFlags,
+    },
+}
+
+#[derive(Args)]
+pub struct Place {
+    /// The name of the Cluster on the management cluster
+    cluster: String,
+    /// The Cluster's namespace [default: that of the kubeconfig's context]
+    #[arg(long)]
+    namespace: Option<String>,
+    /// How to reach the management cluster [default: KUBECONFIG, else ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context to use [default: its current one]
+    #[arg(long, value_name = "NAME")]
+    kube_context: Option<String>,
+}
+
+#[derive(Args)]
+pub struct WriteFlags {
+    /// Print how the topology would change, and change nothing
+    #[arg(long, conflicts_with = "wait")]
+    dry_run: bool,
+    /// Follow the replicas until the change is complete
+    #[arg(long)]
+    wait: bool,
+    /// How long to wait
+    #[arg(long, default_value = "30m", requires = "wait", value_name = "DURATION")]
+    timeout: humantime::Duration,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<Outcome> {
+        let (change, place, flags) = match self {
+            Self::List { place } => {
+                let api = place.open(global).await?;
+                let pools = Snapshot::read(&api).await?.pools(&api.namespace);
+                return global.output.print(&pools, |pools| list(pools)).map(|()| Outcome::Done);
+            }
+            Self::Set { file, base_machine_deployment: base, remove_label: remove_labels, place, flags } => {
+                (Change::Set(Wanted { file: PoolFile::read(&file)?, base, remove_labels }), place, flags)
+            }
+            Self::Delete { name, place, flags } => (Change::Delete(name), place, flags),
+        };
+        let api = place.open(global).await?;
+        let report = match change.make(&api, flags.dry_run).await {
+            Err(error) if error.is::<Unconfirmed>() => {
+                note(format_args!(
+                    "error: {error:#}\n  It may have been stored. It is safe to run this again."
+                ));
+                return Ok(Outcome::Failed);
+            }
+            result => result?,
+        };
+        report.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        global.output.print(&report, describe)?;
+        Ok(if flags.wait { follow(&api, &report, flags.timeout).await } else { Outcome::Done })
+    }
+}
+
+impl Place {
+    async fn open(self, global: &Global) -> Result<ClusterApi> {
+        // Ignoring kubectl's spelling would send the change to whichever cluster is current.
+        if let Some(context) = &global.context
+            && !context.is_file()
+            && std::env::var_os("SLUICE_CONTEXT").is_none_or(|inherited| inherited != context.as_os_str())
+        {
+            bail!(
+                "--context names a file for Sluice's coordinator, and there is no file {}\n  \
+                 To choose a context of the kubeconfig, use --kube-context.",
+                context.display()
+            );
+        }
+        let client = management::connect(self.kubeconfig.as_deref(), self.kube_context).await?;
+        let namespace = self.namespace.unwrap_or_else(|| client.default_namespace().into());
+        ClusterApi::open(client, &namespace, &self.cluster).await
+    }
+}
+
+/// The change is stored by now, so no trouble here is a refusal. It outlasts an API server that is away for a while.
+async fn follow(
+    api: &ClusterApi,
+    Report { pool, action, .. }: &Report,
+    timeout: humantime::Duration,
+) -> Outcome {
+    let poll = async {
+        let mut last = String::new();
+        loop {
+            let progress = match Snapshot::read(api).await {
+                Ok(snapshot) if *action == Action::Deleted => snapshot.progress_of_delete(pool),
+                Ok(snapshot) => snapshot.progress_of_set(pool),
+                Err(error) => Progress::Waiting(format!("still trying: {error:#}")),
+            };
+            match progress {
+                Progress::Done => return Ok(()),
+                Progress::Failed(why) => return Err(why.to_owned()),
+                Progress::Waiting(line) if line == last => {}
+                Progress::Waiting(line) => {
+                    note(format_args!("node pool {pool}: {line}"));
+                    last = line;
+                }
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    };
+    match tokio::time::timeout(*timeout, poll).await.unwrap_or(Err(format!("it is not done after {timeout}")))
+    {
+        Ok(()) => {
+            note(format_args!("node pool {pool}: done"));
+            Outcome::Done
+        }
+        Err(why) => {
+            note(format_args!(
+                "error: stopped waiting for node pool {pool}: {why}\n  \
+                 Nothing was undone. `kubectl describe cluster {} -n {}` may say more.",
+                api.name, api.namespace
+            ));
+            Outcome::Failed
+        }
+    }
+}
+
+fn describe(Report { cluster, pool, action, dry_run, diff, .. }: &Report) -> String {
+    let state = match action {
+        Action::Unchanged => "unchanged",
+        _ if *dry_run => return diff.clone(),
+        Action::Created => "created",
+        Action::Updated => "updated",
+        Action::Deleted => "being deleted",
+    };
+    format!("node pool {pool} of cluster {cluster} is {state}")
+}
+
+fn list(pools: &[PoolStatus]) -> String {
+    let row = |pool: &PoolStatus| {
+        let counts =
+            [pool.replicas, pool.ready, pool.updated, pool.unavailable].map(|count| count.to_string());
+        [&pool.name, &pool.namespace, &pool.phase].into_iter().cloned().chain(counts).collect()
+    };
+    table(
+        ["name", "namespace", "phase", "replicas", "ready", "updated", "unavailable"],
+        pools.iter().map(row),
+    )
+}

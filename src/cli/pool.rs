@@ -1,0 +1,107 @@
+//! `sluice pool`.
+
+use anyhow::Result;
+use clap::Subcommand;
+
+use super::output::{or_dash, table};
+use super::{Global, Outcome};
+use crate::model::api::{PoolRequest, PoolView};
+use crate::model::limit::Limit;
+use crate::model::name::{Labels, PoolName};
+use crate::model::pool::Pause;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List pools
+    #[command(after_help = "Example:\n  sluice pool list")]
+    List,
+    /// Make a pool, or change the given options of one
+    #[command(after_help = "Example:\n  sluice pool set apps --selector role=app --max-unavailable 25%")]
+    Set {
+        name: PoolName,
+        /// The labels that its nodes all have
+        #[arg(long, value_name = "KEY=VALUE,...")]
+        selector: Option<Labels>,
+        /// How many nodes may be in a disruptive step or offline at once [default: 1]
+        #[arg(long, value_name = "N|N%")]
+        max_unavailable: Option<Limit>,
+        /// How many nodes may fail before a rollout halts [default: 0]
+        #[arg(long, value_name = "N|N%")]
+        max_failures: Option<Limit>,
+        /// Cordon each node and evict its pods before a disruptive step; needs `sluice cluster add`
+        #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+        drain: Option<bool>,
+    },
+    /// Delete a pool. Its nodes fall to the pool "default"
+    #[command(after_help = "Example:\n  sluice pool delete apps")]
+    Delete { name: PoolName },
+    /// Give a pool's nodes no more orders. Steps that have begun still finish
+    #[command(after_help = "Example:\n  sluice pool pause storage --reason CHG-1042")]
+    Pause {
+        name: PoolName,
+        /// Shown wherever the pause holds something up
+        #[arg(long)]
+        reason: Option<String>,
+    },
+    /// Let a paused pool go on
+    #[command(after_help = "Example:\n  sluice pool resume storage")]
+    Resume { name: PoolName },
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<Outcome> {
+        let (client, output) = (global.client()?, global.output);
+        let say =
+            |view: PoolView, what| output.print(&view, |view| format!("pool {} is {what}", view.pool.name));
+        match self {
+            Self::List => output.print(&client.pools().await?, |pools| list(pools)),
+            Self::Set { name, selector, max_unavailable, max_failures, drain } => {
+                let view = client
+                    .set_pool(&name, &PoolRequest { selector, max_unavailable, max_failures, drain })
+                    .await?;
+                output.print(&view, |view| list(std::slice::from_ref(view)))
+            }
+            Self::Delete { name } => say(client.delete_pool(&name).await?, "deleted"),
+            Self::Pause { name, reason } => say(client.pause_pool(&name, reason).await?, "paused"),
+            Self::Resume { name } => {
+                let view = client.resume_pool(&name).await?;
+                let what = if view.paused {
+                    "resumed here, but its MachineConfigPool is still paused"
+                } else {
+                    "resumed"
+                };
+                say(view, what)
+            }
+        }
+        .map(|()| Outcome::Done)
+    }
+}
+
+fn list(pools: &[PoolView]) -> String {
+    let pause = |pause: &Pause| {
+        let why = pause.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        format!("by {} since {:.0}{why}", pause.by, pause.at)
+    };
+    let row = |PoolView { pool, nodes, unavailable, .. }: &PoolView| {
+        vec![
+            pool.name.to_string(),
+            or_dash(
+                Some(pool.selector.to_string())
+                    .filter(|it| !it.is_empty())
+                    .or(pool.cluster.as_ref().map(|_| "from its cluster".into())),
+            ),
+            nodes.to_string(),
+            unavailable.to_string(),
+            pool.max_unavailable.to_string(),
+            pool.max_failures.to_string(),
+            if pool.drain { "yes" } else { "no" }.into(),
+            or_dash(
+                pool.pause.as_ref().map(pause).or(pool.paused_in_cluster.then(|| "in its cluster".into())),
+            ),
+        ]
+    };
+    table(
+        ["name", "selector", "nodes", "unavailable", "max unavailable", "max failures", "drain", "paused"],
+        pools.iter().map(row),
+    )
+}

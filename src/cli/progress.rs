@@ -1,0 +1,118 @@
+//! Live progress by pool: bars on a terminal, and a line for each change elsewhere.
+
+use std::collections::BTreeMap;
+use std::io::{self, IsTerminal};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use super::output::{inert, note};
+use crate::client::Client;
+use crate::model::api::{RolloutState, RolloutView, Wait};
+use crate::model::name::PoolName;
+use crate::model::rollout::PoolProgress;
+
+const BRISK: Duration = Duration::from_millis(100);
+/// A rollout may be paused for days.
+const IDLE: Duration = Duration::from_secs(2);
+/// In a log, a wait is worth a line only once it has lasted.
+const LASTING: Duration = Duration::from_secs(2);
+
+/// Returns when the rollout has ended or halted. It outlasts a coordinator that is away for a while.
+pub async fn follow(client: &Client, mut view: RolloutView) -> Result<RolloutView> {
+    let mut display = Display::new()?;
+    let (mut changed_at, mut trouble) = (Instant::now(), None);
+    loop {
+        display.pools(&view);
+        if !matches!(view.state, RolloutState::Running | RolloutState::Undoing) {
+            return Ok(view);
+        }
+        let waits = || view.waiting_for.iter().map(describe_wait).collect::<Vec<_>>().join("\n");
+        display.waits(
+            trouble.clone().unwrap_or_else(waits),
+            trouble.is_some() || changed_at.elapsed() > LASTING,
+        );
+        tokio::time::sleep((changed_at.elapsed() / 10).clamp(BRISK, IDLE)).await;
+        match client.rollout(view.id).await {
+            Ok(now) => {
+                if now != view {
+                    changed_at = Instant::now();
+                }
+                (view, trouble) = (now, None);
+            }
+            Err(error) if crate::client::is_lasting(&error) => return Err(error),
+            Err(error) => trouble = Some(format!("Still trying: {error:#}")),
+        }
+    }
+}
+
+pub fn describe_wait(wait: &Wait) -> String {
+    let command =
+        wait.command.as_ref().map(|command| format!("\n  To move it on: {command}")).unwrap_or_default();
+    format!("Waiting: {}{command}", wait.reason)
+}
+
+struct Display {
+    bars: MultiProgress,
+    style: ProgressStyle,
+    pools: BTreeMap<PoolName, ProgressBar>,
+    footer: ProgressBar,
+}
+
+impl Display {
+    fn new() -> Result<Self> {
+        let bars = MultiProgress::new();
+        let footer = bars.add(ProgressBar::new(0).with_style(ProgressStyle::with_template("{msg}")?));
+        let style = ProgressStyle::with_template("{prefix:16} [{bar:30}] {msg}")?.progress_chars("=> ");
+        Ok(Self { bars, style, pools: BTreeMap::new(), footer })
+    }
+
+    fn is_plain(&self) -> bool {
+        self.bars.is_hidden() || !io::stderr().is_terminal()
+    }
+
+    fn pools(&mut self, view: &RolloutView) {
+        let is_plain = self.is_plain();
+        for pool in &view.progress.pools {
+            let bar = self.pools.entry(pool.name.clone()).or_insert_with(|| {
+                let bar =
+                    ProgressBar::new(0).with_style(self.style.clone()).with_prefix(pool.name.to_string());
+                self.bars.insert_before(&self.footer, bar)
+            });
+            let line = describe_pool(view, pool);
+            if is_plain && bar.message() != line {
+                note(format_args!("pool {}: {line}", pool.name));
+            }
+            bar.set_length((pool.nodes * pool.finished.len()) as u64);
+            bar.set_position(pool.finished.iter().sum::<usize>() as u64);
+            bar.set_message(line);
+        }
+    }
+
+    fn waits(&self, text: String, has_lasted: bool) {
+        let text = inert(&text);
+        if self.is_plain() {
+            if !has_lasted || text.is_empty() || self.footer.message() == text {
+                return;
+            }
+            note(&text);
+        }
+        self.footer.set_message(text);
+    }
+}
+
+/// The furthest phase that the pool has a part in, and how many nodes have finished it.
+fn describe_pool(view: &RolloutView, pool: &PoolProgress) -> String {
+    let open =
+        pool.finished.iter().position(|finished| *finished < pool.nodes).unwrap_or(pool.finished.len());
+    let has_begun =
+        pool.in_flight + pool.failed > 0 || pool.finished.get(open).is_some_and(|finished| *finished > 0);
+    let at = if has_begun { open } else { open.saturating_sub(1) };
+    let undo = if view.undo.is_some() { "undo: " } else { "" };
+    let failed = if pool.failed > 0 { format!(", {} failed", pool.failed) } else { String::new() };
+    match view.phases.get(at).zip(pool.finished.get(at)) {
+        Some((phase, finished)) => format!("{undo}{phase} {finished}/{}{failed}", pool.nodes),
+        None => "nothing to undo".into(),
+    }
+}

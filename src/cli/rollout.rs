@@ -1,0 +1,175 @@
+//! `sluice rollout`, and the flags of every command that starts one.
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+
+use super::output::{fields, joined, note, or_dash, table};
+use super::{Global, Outcome, progress};
+use crate::client::Client;
+use crate::model::api::{RolloutState, RolloutView};
+use crate::model::name::NodeRef;
+use crate::model::rollout::{PoolProgress, RolloutId};
+
+#[derive(Args)]
+pub struct StartFlags {
+    /// Show the plan, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    pub yes: bool,
+    /// Show progress until the rollout ends or halts
+    #[arg(long)]
+    pub wait: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List rollouts, oldest first
+    #[command(after_help = "Example:\n  sluice rollout list")]
+    List,
+    /// Show a rollout's progress, and what it is waiting for
+    #[command(after_help = "Example:\n  sluice rollout show 1")]
+    Show { id: RolloutId },
+    /// Show progress until a rollout ends or halts
+    #[command(after_help = "Example:\n  sluice rollout watch 1")]
+    Watch { id: RolloutId },
+    /// Undo a rollout, from wherever it has got to
+    #[command(after_help = "Example:\n  sluice rollout abort 1 --wait")]
+    Abort(Steer),
+    /// Give failed nodes their step again
+    #[command(after_help = "Example:\n  sluice rollout retry 1 --wait")]
+    Retry(Steer),
+    /// Go on without a node, and accept that its packets may be lost
+    #[command(after_help = "Example:\n  sluice rollout skip 1 worker-3")]
+    Skip {
+        #[command(flatten)]
+        steer: Steer,
+        node: NodeRef,
+    },
+}
+
+#[derive(Args)]
+pub struct Steer {
+    id: RolloutId,
+    /// Show progress until the rollout ends or halts
+    #[arg(long)]
+    wait: bool,
+    /// Accepted for scripts; this command does not ask
+    #[arg(long, short)]
+    yes: bool,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<Outcome> {
+        let client = global.client()?;
+        let (view, wait) = match self {
+            Self::List => {
+                return global
+                    .output
+                    .print(&client.rollouts().await?, |all| list(all))
+                    .map(|()| Outcome::Done);
+            }
+            Self::Show { id } => {
+                return global.output.print(&client.rollout(id).await?, show).map(|()| Outcome::Done);
+            }
+            Self::Watch { id } => (client.rollout(id).await?, true),
+            Self::Retry(Steer { id, wait, .. }) => (client.retry_rollout(id).await?, wait),
+            Self::Skip { steer: Steer { id, wait, .. }, node } => {
+                let view = client.skip_node(id, node.clone()).await?;
+                note(format_args!(
+                    "warning: {node} is skipped, so the promise of no loss no longer covers it"
+                ));
+                (view, wait)
+            }
+            Self::Abort(Steer { id, wait, .. }) => {
+                let view = client.abort_rollout(id).await?;
+                return conclude(
+                    &client,
+                    global,
+                    view,
+                    wait,
+                    &[RolloutState::Aborted, RolloutState::RolledBack],
+                )
+                .await;
+            }
+        };
+        report(&client, global, view, wait).await
+    }
+}
+
+/// Prints a rollout that is meant to succeed, at once or when it has ended.
+pub async fn report(client: &Client, global: &Global, view: RolloutView, wait: bool) -> Result<Outcome> {
+    conclude(client, global, view, wait, &[RolloutState::Succeeded]).await
+}
+
+async fn conclude(
+    client: &Client,
+    global: &Global,
+    view: RolloutView,
+    wait: bool,
+    hoped: &[RolloutState],
+) -> Result<Outcome> {
+    let view = if wait { progress::follow(client, view).await? } else { view };
+    global.output.print(&view, show)?;
+    match (wait, hoped.contains(&view.state)) {
+        (_, true) => (),
+        (false, false) => note(format_args!("Follow it with: sluice rollout watch {}", view.id)),
+        (true, false) => {
+            let cause =
+                view.progress.failures.first().map(|failure| format!("{}: {}", failure.node, failure.reason));
+            let cause =
+                cause.or(view.undo.map(|undo| undo.reason)).map(|it| format!(": {it}")).unwrap_or_default();
+            note(format_args!("error: rollout {} {}{cause}", view.id, in_words(view.state)));
+            return Ok(Outcome::Failed);
+        }
+    }
+    Ok(Outcome::Done)
+}
+
+fn in_words(state: RolloutState) -> String {
+    state.to_string().replace('_', " ")
+}
+
+fn list(rollouts: &[RolloutView]) -> String {
+    let row = |view: &RolloutView| {
+        vec![
+            view.id.to_string(),
+            view.change.to_string(),
+            in_words(view.state),
+            or_dash(view.phase.as_ref()),
+            view.progress.pools.iter().map(|pool| pool.nodes).sum::<usize>().to_string(),
+            format!("{:.0}", view.started_at),
+            view.started_by.clone(),
+        ]
+    };
+    table(["id", "change", "state", "phase", "nodes", "started", "by"], rollouts.iter().map(row))
+}
+
+fn show(view: &RolloutView) -> String {
+    let head = fields([
+        ("Rollout", view.id.to_string()),
+        ("Change", view.change.to_string()),
+        ("State", in_words(view.state)),
+        ("Started", format!("{:.0} by {}", view.started_at, view.started_by)),
+        ("Ended", view.ended_at.map(|at| format!("{at:.0}")).unwrap_or_default()),
+        ("Undone for", view.undo.as_ref().map(|undo| undo.reason.clone()).unwrap_or_default()),
+        ("Skipped", joined(&view.progress.skipped)),
+    ]);
+    let row = |pool: &PoolProgress| {
+        let finished = pool.finished.iter().map(|finished| format!("{finished}/{}", pool.nodes));
+        [pool.name.to_string()].into_iter().chain(finished).collect()
+    };
+    let header = ["pool"].into_iter().chain(view.phases.iter().map(String::as_str));
+    let pools = match view.phases.is_empty() {
+        true => "No node had been changed.".into(),
+        false => table(header, view.progress.pools.iter().map(row)),
+    };
+    let failures = view
+        .progress
+        .failures
+        .iter()
+        .map(|it| format!("Failed: {} at \"{}\": {}", it.node, it.step, it.reason));
+    let notes: Vec<String> = failures.chain(view.waiting_for.iter().map(progress::describe_wait)).collect();
+    format!("{head}\n{pools}\n\n{}", notes.join("\n"))
+}

@@ -1,0 +1,58 @@
+//! `sluice status`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use clap::Args;
+
+use super::output::fields;
+use super::{Global, Outcome, node};
+use crate::model::api::{AgentStatus, StepView};
+use crate::model::protocol::StepState;
+use crate::{agent, client};
+
+#[derive(Args)]
+pub struct Status {
+    /// The agent's socket
+    #[arg(long, default_value = agent::DEFAULT_SOCKET, value_name = "PATH")]
+    socket: PathBuf,
+}
+
+impl Status {
+    pub async fn run(self, global: &Global) -> Result<Outcome> {
+        let http =
+            client::http(rustls::RootCertStore::empty(), None)?.unix_socket(self.socket.as_path()).build()?;
+        let ask = async { http.get("http://agent/v1/status").send().await?.error_for_status()?.json().await };
+        let status: AgentStatus = ask.await.map_err(|error| {
+            let (socket, error) = (self.socket.display(), anyhow!(error));
+            let hint = "Start the agent, run this as root, or name its socket with --socket.";
+            anyhow!("no answer from an agent at {socket}: {}\n  {hint}", error.root_cause())
+        })?;
+        global.output.print(&status, describe).map(|()| Outcome::Done)
+    }
+}
+
+fn describe(status: &AgentStatus) -> String {
+    let connection = match &status.connection_problem {
+        Some(problem) => problem,
+        None if status.connected => "connected",
+        None => "connecting",
+    };
+    fields([
+        ("Node", format!("{}/{}", status.cluster, status.node)),
+        ("Key", status.fingerprint.to_string()),
+        ("Coordinator", connection.into()),
+        ("Last step", status.last_step.as_ref().map(describe_step).unwrap_or_default()),
+        ("Problem", status.facts.network.problem.clone().unwrap_or_default()),
+    ]) + &node::describe_facts(&status.facts)
+}
+
+fn describe_step(step: &StepView) -> String {
+    let state = match &step.state {
+        StepState::Running => "running".into(),
+        StepState::Armed => "carried out, and to be undone unless the coordinator answers".into(),
+        StepState::Done => "done".into(),
+        StepState::Failed { reason } | StepState::Rejected { reason } => format!("failed: {reason}"),
+    };
+    format!("\"{}\" of rollout {}, {state}", step.name, step.rollout)
+}

@@ -1,0 +1,58 @@
+//! `sluice uninstall`.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::output::{confirm, note};
+use super::{Global, Outcome};
+use crate::agent::{self, uninstall};
+
+#[derive(Args)]
+pub struct Uninstall {
+    /// The agent's configuration. With any but the default, systemd's units and the binary are left alone
+    #[arg(long, default_value = agent::DEFAULT_CONFIG, value_name = "FILE")]
+    config: PathBuf,
+    /// Say what would be removed, and stop
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask for confirmation
+    #[arg(long, short)]
+    yes: bool,
+    /// Go on despite a rollout, a MachineConfig that installs the agent, busy pods, or an undo that fails
+    #[arg(long)]
+    force: bool,
+}
+
+impl Uninstall {
+    pub async fn run(self, global: &Global) -> Result<Outcome> {
+        let uninstall = uninstall::Uninstall::prepare(&self.config, self.force).await?;
+        if self.dry_run {
+            global.output.print(&uninstall.plan(), |plan| {
+                describe(plan, ["Would undo", "Would remove", "Would leave"])
+            })?;
+            return Ok(Outcome::Done);
+        }
+        if !self.yes {
+            note(describe(&uninstall.plan(), ["Will undo", "Will remove", "Will leave"]));
+            confirm("Stop the agent and delete this node's key?")?;
+        }
+        let summary = uninstall.run().await?;
+        global.output.print(&summary, |summary| describe(summary, ["Undone", "Removed", "Left"]))?;
+        Ok(if summary.failures.is_empty() { Outcome::Done } else { Outcome::Failed })
+    }
+}
+
+fn describe(summary: &uninstall::Summary, [undone, removed, left]: [&str; 3]) -> String {
+    section(undone, &summary.undone)
+        + &section(removed, summary.removed.iter().map(|path| path.display()))
+        + &section(left, &summary.left)
+        + &section("Failed", &summary.failures)
+}
+
+fn section(title: &str, items: impl IntoIterator<Item = impl Display>) -> String {
+    let lines: String = items.into_iter().map(|item| format!("  {item}\n")).collect();
+    if lines.is_empty() { lines } else { format!("{title}:\n{lines}") }
+}

@@ -1,0 +1,41 @@
+//! A context: one file with all that a client needs to reach the coordinator and prove who it is.
+
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{Client, Credentials, Endpoint};
+use crate::host::file;
+
+pub const VERSION: u32 = 1;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Context {
+    pub version: u32,
+    pub coordinators: Vec<Endpoint>,
+    pub ca: String,
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Context {
+    pub fn load(path: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        file::check_version(path, file::read_toml::<Versioned>(path)?.version, VERSION)?;
+        file::read_toml(path)
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        file::replace(path, toml::to_string(self)?.as_bytes(), file::SECRET)
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        let credentials = Credentials { certificate: &self.certificate, key: &self.key };
+        Client::new(self.coordinators.clone(), &self.ca, Some(credentials)).context("the context is unusable")
+    }
+}

@@ -1,0 +1,8 @@
+//! Thin adapters over a cluster's Kubernetes API.
+
+pub mod access;
+pub mod capi;
+pub mod drain;
+pub mod node;
+mod pools;
+pub mod watch;

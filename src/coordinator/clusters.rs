@@ -1,0 +1,193 @@
+//! Clusters that have been added: their records, and what the tasks that follow them need to know.
+
+use std::collections::BTreeMap;
+
+use tokio::sync::{broadcast, watch};
+
+use super::state::State;
+use super::store::Write;
+use crate::cluster::node::Notice;
+use crate::gate::Event;
+use crate::model::api::ClusterView;
+use crate::model::cluster::{ClusterRecord, Observation};
+use crate::model::name::{ClusterName, NodeId};
+use crate::model::node::{DrainStage, NodeRecord};
+use crate::model::protocol::{Order, Report, StepState};
+use crate::model::refusal::Refusal;
+
+/// From the engine to the cluster tasks. It carries only what is already durable.
+#[derive(Clone)]
+pub struct Channels {
+    pub clusters: watch::Sender<BTreeMap<ClusterName, ClusterRecord>>,
+    pub drains: watch::Sender<BTreeMap<NodeId, DrainStage>>,
+    /// Events are a courtesy, and are dropped when an API cannot keep up.
+    pub notices: broadcast::Sender<(ClusterName, Notice)>,
+}
+
+impl Channels {
+    pub fn new() -> Self {
+        Self {
+            clusters: Default::default(),
+            drains: Default::default(),
+            notices: broadcast::Sender::new(1024),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Clusters {
+    pub records: BTreeMap<ClusterName, ClusterRecord>,
+    drains: BTreeMap<NodeId, DrainStage>,
+    notices: Vec<(ClusterName, Notice)>,
+    is_published: bool,
+}
+
+impl Clusters {
+    pub fn note_drain(&mut self, node: &NodeId, stage: Option<DrainStage>) {
+        let before = match stage {
+            Some(stage) => self.drains.insert(node.clone(), stage),
+            None => self.drains.remove(node),
+        };
+        if before == stage {
+            return;
+        }
+        self.is_published = false;
+        match stage {
+            Some(DrainStage::Evicting) => {
+                self.notify(node, "Draining", "Sluice is draining the node for a disruptive step".into())
+            }
+            None => self.notify(node, "DrainEnded", "Sluice no longer holds the node drained".into()),
+            Some(_) => (),
+        }
+    }
+
+    /// Called with the record from before the report.
+    pub fn note_report(&mut self, record: &NodeRecord, report: &Report) {
+        let Some(Order { rollout, step, .. }) =
+            record.order.as_ref().filter(|it| it.generation == report.generation)
+        else {
+            return;
+        };
+        match &report.step {
+            Some(StepState::Done) => self.notify(
+                &record.id,
+                "StepFinished",
+                format!("Rollout {rollout}: finished step \"{step}\""),
+            ),
+            Some(StepState::Failed { reason } | StepState::Rejected { reason }) => {
+                self.notify(
+                    &record.id,
+                    "StepFailed",
+                    format!("Rollout {rollout}: step \"{step}\" failed: {reason}"),
+                );
+            }
+            _ => (),
+        }
+    }
+
+    fn notify(&mut self, node: &NodeId, reason: &'static str, message: String) {
+        if self.records.contains_key(&node.cluster) {
+            let notice =
+                Notice { node: node.name.clone(), is_warning: reason == "StepFailed", reason, message };
+            self.notices.push((node.cluster.clone(), notice));
+        }
+    }
+
+    pub fn publish(&mut self, channels: &Channels) {
+        if !std::mem::replace(&mut self.is_published, true) {
+            channels.drains.send_replace(self.drains.clone());
+            channels.clusters.send_replace(self.records.clone());
+        }
+        // With no task listening, there is no API to tell.
+        self.notices.drain(..).for_each(|notice| drop(channels.notices.send(notice)));
+    }
+}
+
+impl State {
+    /// Nothing is known of a cluster until its task has read it.
+    pub fn load_clusters(&mut self, records: Vec<ClusterRecord>) -> Result<(), Refusal> {
+        for node in self.gate.nodes() {
+            self.clusters.note_drain(&node.record.id, node.record.drain.as_ref().map(|drain| drain.stage));
+        }
+        for record in records {
+            self.decide(Event::LoseSight(
+                record.name.clone(),
+                "the coordinator has only just started".into(),
+            ))?;
+            self.clusters.records.insert(record.name.clone(), record);
+        }
+        Ok(())
+    }
+
+    /// Adding a cluster again replaces its credentials.
+    pub fn add_cluster(&mut self, record: ClusterRecord, seen: Observation) -> Result<(), Refusal> {
+        self.writes.push(Write::put(&record));
+        self.clusters.records.insert(record.name.clone(), record.clone());
+        self.clusters.is_published = false;
+        self.see_cluster(&record, Ok(seen))
+    }
+
+    /// News from a task whose record has been replaced or removed is dropped.
+    pub fn see_cluster(
+        &mut self,
+        record: &ClusterRecord,
+        seen: Result<Observation, String>,
+    ) -> Result<(), Refusal> {
+        let name = &record.name;
+        if self.clusters.records.get(name) != Some(record) {
+            return Ok(());
+        }
+        let sight = self.gate.sight(name);
+        match seen {
+            Ok(seen) if sight.is_some_and(|sight| sight.problem.is_none() && sight.seen == seen) => Ok(()),
+            Ok(seen) => {
+                self.decide(Event::Observe(name.clone(), seen))?;
+                self.call_on_laggards(name);
+                Ok(())
+            }
+            Err(problem) => {
+                if sight.is_none_or(|sight| sight.problem.as_ref() != Some(&problem)) {
+                    tracing::warn!("cannot read the API of cluster {name}: {problem}");
+                }
+                self.decide(Event::LoseSight(name.clone(), problem))
+            }
+        }
+    }
+
+    pub fn remove_cluster(&mut self, name: &ClusterName) -> Result<ClusterView, Refusal> {
+        let view = self.cluster_view(name)?;
+        if let Some(node) = self.gate.cluster(name).find(|node| node.record.drain.is_some()) {
+            return Err(Refusal::conflict(
+                format!("node {} is drained, and only this cluster's API can uncordon it", node.record.id),
+                "Let its rollout finish or abort it, or remove the node with `sluice node remove`.",
+            ));
+        }
+        self.check_no_config_names(|pool| {
+            self.gate.pool(pool).is_ok_and(|it| it.cluster.as_ref() == Some(name))
+        })?;
+        self.decide(Event::ForgetCluster(name.clone()))?;
+        self.writes.push(Write::delete::<ClusterRecord>(name));
+        self.clusters.records.remove(name);
+        self.clusters.is_published = false;
+        Ok(view)
+    }
+
+    pub fn cluster_view(&self, name: &ClusterName) -> Result<ClusterView, Refusal> {
+        let (record, sight) = self
+            .clusters
+            .records
+            .get(name)
+            .zip(self.gate.sight(name))
+            .ok_or_else(|| Refusal::unknown("cluster", name))?;
+        Ok(ClusterView {
+            name: name.clone(),
+            connected: sight.problem.is_none(),
+            problem: sight.problem.clone(),
+            nodes: sight.seen.nodes.len(),
+            without_agent: self.gate.strangers(name).into_iter().map(|id| id.name).collect(),
+            pools: sight.seen.pools.iter().map(|pool| pool.name.clone()).collect(),
+            added_at: record.added_at,
+            warnings: Vec::new(),
+        })
+    }
+}

@@ -1,0 +1,274 @@
+//! Which key is whose: join tokens, approvals, enrolment and revocation.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use ring::rand::{SecureRandom, SystemRandom};
+
+use super::approvals::merged;
+use super::engine::unavailable;
+use super::state::State;
+use super::store::{Store, Write};
+use crate::gate::{Event, Gate, after};
+use crate::model::api::{NewToken, TokenRequest};
+use crate::model::name::{Labels, NodeId};
+use crate::model::node::NodeRecord;
+use crate::model::refusal::{Refusal, RefusalKind};
+use crate::model::trust::{Approval, Fingerprint, KnownKey, Role, Token};
+
+/// Anyone who can reach the port can ask to enrol, so the requests that are remembered are capped.
+const MAX_PENDING: usize = 5000;
+/// An agent asks again every few seconds, so a request this old has been given up.
+const PENDING_LIFE: Duration = Duration::from_mins(1);
+
+pub struct Pending {
+    pub labels: Labels,
+    asked_at: Timestamp,
+}
+
+pub struct Trust {
+    tokens: BTreeMap<Fingerprint, Token>,
+    keys: BTreeMap<Fingerprint, KnownKey>,
+    nodes: BTreeMap<Fingerprint, NodeId>,
+    pub approvals: BTreeMap<NodeId, Approval>,
+    pending: BTreeMap<(NodeId, Fingerprint), Pending>,
+}
+
+/// The key that a connection has proved that it holds.
+#[derive(Debug, Clone, Copy)]
+pub struct Caller {
+    pub key: Fingerprint,
+    pub expires_at: Timestamp,
+}
+
+impl Trust {
+    pub fn load(store: &Store, gate: &Gate) -> Result<Self> {
+        Ok(Self {
+            tokens: store.load::<Token>()?.into_iter().map(|token| (token.hash, token)).collect(),
+            keys: store.load::<KnownKey>()?.into_iter().map(|known| (known.key, known)).collect(),
+            nodes: gate.nodes().map(|node| (node.record.key, node.record.id.clone())).collect(),
+            approvals: store.load::<Approval>()?.into_iter().map(|it| (it.node.clone(), it)).collect(),
+            pending: BTreeMap::new(),
+        })
+    }
+
+    pub fn pending(&self, now: Timestamp) -> impl Iterator<Item = (&(NodeId, Fingerprint), &Pending)> {
+        self.pending.iter().filter(move |(_, pending)| now < after(pending.asked_at, PENDING_LIFE))
+    }
+
+    pub fn asking_as(&self, node: &NodeId, now: Timestamp) -> impl Iterator<Item = (Fingerprint, &Labels)> {
+        let fresh = self
+            .pending
+            .range(requests_of(node))
+            .filter(move |(_, it)| now < after(it.asked_at, PENDING_LIFE));
+        fresh.map(|((_, key), pending)| (*key, &pending.labels))
+    }
+
+    fn check_not_revoked(&self, key: &Fingerprint) -> Result<(), Refusal> {
+        match self.keys.get(key).filter(|known| known.role == Role::Revoked) {
+            None => Ok(()),
+            Some(known) => Err(Refusal::new(
+                RefusalKind::Forbidden,
+                format!("the key of {} was revoked when the node was removed", known.name),
+                "To enrol this machine again, stop its agent, delete identity.json in its state folder, and start it.",
+            )),
+        }
+    }
+
+    pub fn check_unused(&self, key: &Fingerprint) -> Result<(), Refusal> {
+        self.check_not_revoked(key)?;
+        match self
+            .nodes
+            .get(key)
+            .map(ToString::to_string)
+            .or(self.keys.get(key).map(|known| known.name.clone()))
+        {
+            None => Ok(()),
+            Some(owner) => Err(Refusal::conflict(
+                format!("key {key} already belongs to {owner}"),
+                "Each node needs its own. If this machine is a clone, delete identity.json in its agent's state folder.",
+            )),
+        }
+    }
+}
+
+impl State {
+    fn check_caller(&self, caller: Caller) -> Result<(), Refusal> {
+        self.trust.check_not_revoked(&caller.key)?;
+        let is_known =
+            self.trust.nodes.contains_key(&caller.key) || self.trust.keys.contains_key(&caller.key);
+        let problem = match (is_known, self.now <= caller.expires_at) {
+            (true, true) => return Ok(()),
+            (false, _) => "this coordinator does not know the client's key",
+            (true, false) => "the client's certificate has expired",
+        };
+        let hint =
+            "An agent renews by itself. For the CLI, take admin.toml from the coordinator's state folder.";
+        Err(Refusal::new(RefusalKind::Unauthenticated, problem, hint))
+    }
+
+    /// The name to record for what the caller does.
+    pub fn require_admin(&self, caller: Caller) -> Result<String, Refusal> {
+        self.check_caller(caller)?;
+        let admin = self.trust.keys.get(&caller.key).filter(|known| known.role == Role::Admin);
+        admin.map(|known| known.name.clone()).ok_or_else(|| {
+            Refusal::new(
+                RefusalKind::Forbidden,
+                "only an admin may do this",
+                "Use the coordinator's admin.toml.",
+            )
+        })
+    }
+
+    /// A request never says which node it is from. Its key does.
+    pub fn require_node(&self, caller: Caller) -> Result<NodeId, Refusal> {
+        self.check_caller(caller)?;
+        self.trust.nodes.get(&caller.key).cloned().ok_or_else(|| {
+            Refusal::new(
+                RefusalKind::Forbidden,
+                "only an enrolled node may report",
+                "Use the agent's own identity.",
+            )
+        })
+    }
+
+    pub fn add_admin(&mut self, key: Fingerprint) {
+        if !self.trust.keys.contains_key(&key) {
+            self.put_key(KnownKey { key, name: "admin".into(), role: Role::Admin });
+        }
+    }
+
+    fn put_key(&mut self, known: KnownKey) {
+        self.writes.push(Write::put(&known));
+        self.trust.keys.insert(known.key, known);
+    }
+
+    pub fn create_token(&mut self, request: &TokenRequest) -> Result<NewToken, Refusal> {
+        if request.ttl.is_zero() || request.uses == Some(0) {
+            return Err(Refusal::invalid(
+                "such a token could never be used",
+                "Give --ttl and --uses above zero.",
+            ));
+        }
+        let mut secret = [0; 24];
+        SystemRandom::new()
+            .fill(&mut secret)
+            .map_err(|_| unavailable("the system gives no random numbers"))?;
+        let text = hex::encode(secret);
+        let token = Token {
+            hash: Fingerprint::of(text.as_bytes()),
+            expires_at: after(self.now, request.ttl),
+            uses_left: request.uses,
+        };
+        let expired = self.trust.tokens.extract_if(.., |_, token| token.expires_at <= self.now);
+        self.writes.extend(expired.map(|(hash, _)| Write::delete::<Token>(&hash)));
+        self.writes.push(Write::put(&token));
+        let expires_at = token.expires_at;
+        self.trust.tokens.insert(token.hash, token);
+        Ok(NewToken { token: text, expires_at })
+    }
+
+    fn spend_token(&mut self, text: &str) -> Result<(), Refusal> {
+        let token = self.trust.tokens.get_mut(&Fingerprint::of(text.as_bytes()));
+        let token = token.filter(|token| self.now < token.expires_at && token.uses_left != Some(0)).ok_or_else(|| {
+            Refusal::new(
+                RefusalKind::Forbidden,
+                "the join token is wrong, expired or used up",
+                "Put a new one from `sluice token create` in the token file, or use `sluice node approve --fingerprint`.",
+            )
+        })?;
+        if let Some(left) = &mut token.uses_left {
+            *left -= 1;
+            self.writes.push(Write::put(token));
+        }
+        Ok(())
+    }
+
+    /// Enrols the key on an admin's approval, its Node's word, or a token. Otherwise the request waits, for the reason returned.
+    pub fn enrol(
+        &mut self,
+        node: NodeId,
+        key: Fingerprint,
+        labels: Labels,
+        token: Option<&str>,
+    ) -> Result<Option<String>, Refusal> {
+        if self.trust.nodes.get(&key) == Some(&node) {
+            return Ok(None);
+        }
+        self.trust.check_unused(&key)?;
+        self.gate.check_name_free(&node)?;
+        let labels =
+            merged(&labels, &self.gate.seen(&node).map(|seen| seen.labels.clone()).unwrap_or_default())?;
+        let approval = self.trust.approvals.get(&node).filter(|approval| approval.key == key);
+        let labels = match (approval, self.doubt_about(&node, key), token) {
+            (Some(approval), ..) => merged(&labels, &approval.labels)?,
+            (None, None, _) => labels,
+            (None, Some(_), Some(token)) => self.spend_token(token).map(|()| labels)?,
+            (None, Some(doubt), None) => return self.remember(node, key, labels).map(|()| Some(doubt)),
+        };
+        self.admit(node, key, labels).map(|()| None)
+    }
+
+    /// Why the node's cluster does not vouch for the key, if it does not. Anyone may ask, so the reason gives no detail.
+    fn doubt_about(&self, node: &NodeId, key: Fingerprint) -> Option<String> {
+        let cluster = &node.cluster;
+        match self.gate.sight(cluster) {
+            None => Some(format!("cluster \"{cluster}\" has not been added")),
+            Some(sight) if sight.problem.is_some() => {
+                Some(format!("the API of cluster \"{cluster}\" cannot be read"))
+            }
+            Some(_) if self.gate.seen(node).is_some_and(|seen| seen.key == Some(key)) => None,
+            Some(_) => Some(format!("no Node called {} carries this key", node.name)),
+        }
+    }
+
+    fn remember(&mut self, node: NodeId, key: Fingerprint, labels: Labels) -> Result<(), Refusal> {
+        let (pending, request) = (&mut self.trust.pending, (node, key));
+        if pending.len() >= MAX_PENDING && !pending.contains_key(&request) {
+            pending.retain(|_, pending| self.now < after(pending.asked_at, PENDING_LIFE));
+            if pending.len() >= MAX_PENDING {
+                return Err(Refusal::new(
+                    RefusalKind::Unavailable,
+                    format!("{MAX_PENDING} requests are already waiting for approval"),
+                    "Use a join token, or `sluice node approve CLUSTER/NODE --fingerprint F`.",
+                ));
+            }
+        }
+        pending.insert(request, Pending { labels, asked_at: self.now });
+        Ok(())
+    }
+
+    pub fn admit(&mut self, node: NodeId, key: Fingerprint, labels: Labels) -> Result<(), Refusal> {
+        self.decide(Event::Join(NodeRecord::new(node.clone(), key, labels, self.now)))?;
+        tracing::info!("node {node} is enrolled with key {key}");
+        self.drop_requests(&node);
+        self.sessions.expect(&node, after(self.now, self.config.offline_after));
+        self.trust.nodes.insert(key, node);
+        Ok(())
+    }
+
+    fn drop_requests(&mut self, node: &NodeId) {
+        self.trust.pending.extract_if(requests_of(node), |_, _| true).for_each(drop);
+        if self.trust.approvals.remove(node).is_some() {
+            self.writes.push(Write::delete::<Approval>(node));
+        }
+    }
+
+    /// Revokes the node's key and frees its name.
+    pub fn remove_node(&mut self, node: &NodeId) -> Result<(), Refusal> {
+        self.drop_requests(node);
+        let Ok(key) = self.gate.node(node).map(|found| found.record.key) else { return Ok(()) };
+        self.put_key(KnownKey { key, name: node.to_string(), role: Role::Revoked });
+        self.trust.nodes.remove(&key);
+        self.sessions.forget(node);
+        tracing::info!("node {node} is removed, and its key {key} revoked");
+        self.decide(Event::Remove(node.clone()))
+    }
+}
+
+fn requests_of(node: &NodeId) -> RangeInclusive<(NodeId, Fingerprint)> {
+    (node.clone(), Fingerprint::LEAST)..=(node.clone(), Fingerprint::GREATEST)
+}

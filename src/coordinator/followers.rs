@@ -1,0 +1,134 @@
+//! One task for each added cluster. It tells the engine what the API shows, drains nodes, and records Events.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::future::join_all;
+use kube::Client;
+use tokio::sync::broadcast::error::RecvError;
+use tokio::sync::watch;
+use tokio::task::AbortHandle;
+use tokio::time::{sleep, timeout};
+
+use super::clusters::Channels;
+use super::engine::Engine;
+use crate::cluster::watch::Watch;
+use crate::cluster::{drain, node};
+use crate::gate::Event;
+use crate::model::cluster::{ClusterRecord, Observation};
+use crate::model::name::{ClusterName, NodeId, NodeName};
+use crate::model::node::DrainStage;
+
+const RECONNECT: Duration = Duration::from_secs(2);
+const DRAIN_ROUND: Duration = Duration::from_secs(1);
+
+pub async fn run(engine: Engine, channels: Channels) -> Result<()> {
+    let mut wanted = channels.clusters.subscribe();
+    let mut running: BTreeMap<ClusterName, (ClusterRecord, AbortHandle)> = BTreeMap::new();
+    loop {
+        let records = wanted.borrow_and_update().clone();
+        running
+            .extract_if(.., |name, (record, _)| records.get(name) != Some(record))
+            .for_each(|(_, (_, task))| task.abort());
+        for (name, record) in records {
+            running.entry(name).or_insert_with(|| {
+                let follower =
+                    Follower { record: record.clone(), engine: engine.clone(), channels: channels.clone() };
+                (record, tokio::spawn(follower.run()).abort_handle())
+            });
+        }
+        wanted.changed().await?;
+    }
+}
+
+struct Follower {
+    record: ClusterRecord,
+    engine: Engine,
+    channels: Channels,
+}
+
+impl Follower {
+    async fn run(self) {
+        loop {
+            if let Err(error) = self.follow().await {
+                self.tell(Err(format!("{error:#}"))).await;
+            }
+            sleep(RECONNECT.mul_f32(0.5 + fastrand::f32())).await;
+        }
+    }
+
+    /// Errors are the store's, which the engine has logged. The next heartbeat tells it again.
+    async fn tell(&self, seen: Result<Observation, String>) {
+        let record = self.record.clone();
+        drop(self.engine.call(move |state| state.see_cluster(&record, seen)).await);
+    }
+
+    async fn follow(&self) -> Result<()> {
+        let (mut watch, mut seen) = Watch::open(&self.record).await?;
+        let (client, cordoned) = (watch.client.clone(), watch::Sender::default());
+        let observe = async {
+            loop {
+                let own = seen.nodes.iter().filter(|(_, node)| node.cordoned_by_sluice);
+                cordoned.send_replace(own.map(|(name, _)| name.clone()).collect());
+                self.tell(Ok(seen)).await;
+                seen = watch.next().await?;
+            }
+        };
+        tokio::select! {
+            result = observe => result,
+            result = self.drain(&client, &cordoned) => result,
+            result = self.record_events(&client) => result,
+        }
+    }
+
+    /// Rounds follow one another, so a cordon can never land after the uncordon that was meant to lift it.
+    async fn drain(&self, client: &Client, cordoned: &watch::Sender<Vec<NodeName>>) -> Result<()> {
+        // The engine publishes its drains in its first turn. Before that, every cordon would look left over.
+        self.engine.call(|_| Ok(())).await?;
+        let (cluster, mut wanted) = (&self.record.name, self.channels.drains.subscribe());
+        loop {
+            // A cordon with no drain behind it, such as that of a removed node, is lifted too.
+            let mut stages: BTreeMap<NodeName, DrainStage> =
+                cordoned.borrow().iter().map(|name| (name.clone(), DrainStage::Uncordoning)).collect();
+            stages.extend(
+                wanted
+                    .borrow_and_update()
+                    .range(NodeId::all_in(cluster))
+                    .map(|(id, stage)| (id.name.clone(), *stage)),
+            );
+            stages.retain(|_, stage| *stage != DrainStage::Drained);
+            join_all(stages.into_iter().map(|(name, stage)| self.drain_round(client, name, stage))).await;
+            if let Ok(changed) = timeout(DRAIN_ROUND, wanted.changed()).await {
+                changed?;
+            }
+        }
+    }
+
+    async fn drain_round(&self, client: &Client, name: NodeName, stage: DrainStage) {
+        let evicting = stage == DrainStage::Evicting;
+        let mut result = node::set_cordon(client, &name, evicting).await;
+        if evicting && result.is_ok() {
+            result = drain::evict_all(client, &name).await;
+        }
+        let id = NodeId { cluster: self.record.name.clone(), name };
+        let news = Event::Drain(id, stage, result.err().map(|error| format!("{error:#}")));
+        // If it cannot be stored, the next round finds the same.
+        drop(self.engine.call(|state| state.decide(news)).await);
+    }
+
+    async fn record_events(&self, client: &Client) -> Result<()> {
+        let mut notices = self.channels.notices.subscribe();
+        loop {
+            match notices.recv().await {
+                Ok((cluster, notice)) if cluster == self.record.name => {
+                    if let Err(error) = node::record_event(client, &notice).await {
+                        tracing::warn!("cannot record an Event on {cluster}/{}: {error:#}", notice.node);
+                    }
+                }
+                Ok(_) | Err(RecvError::Lagged(_)) => (),
+                Err(closed) => return Err(closed.into()),
+            }
+        }
+    }
+}

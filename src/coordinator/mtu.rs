@@ -1,0 +1,65 @@
+//! Starts MTU rollouts, and keeps the settings that they leave.
+
+use super::state::State;
+use super::store::Write;
+use crate::gate::Node;
+use crate::model::api::{MtuReply, MtuRequest};
+use crate::model::mtu::{MtuChange, MtuSetting, describe};
+use crate::model::name::ClusterName;
+use crate::model::refusal::{Refusal, RefusalKind};
+use crate::model::rollout::Rollout;
+use crate::mtu::{plan, settings};
+
+impl State {
+    pub fn set_mtu(&mut self, request: &MtuRequest, by: &str) -> Result<MtuReply, Refusal> {
+        self.find_host()?;
+        let plan::Plan { proposal, view } = plan::plan(&self.gate, request, self.config.mtu_timing(), by)?;
+        let rollout = match proposal {
+            _ if request.dry_run => None,
+            Some(proposal) => Some(self.start(proposal)?),
+            None => {
+                // The nodes got here by other means. An older setting must not pull them back.
+                if let Some(mut setting) = self.mtu_settings.get(&request.cluster).cloned() {
+                    setting.mtu.extend(plan::targets(request));
+                    self.put_mtu_setting(setting);
+                }
+                None
+            }
+        };
+        Ok(MtuReply { plan: view, rollout })
+    }
+
+    pub fn unset_mtu(&mut self, cluster: &ClusterName) -> Result<MtuSetting, Refusal> {
+        let setting = self.mtu_settings.remove(cluster).ok_or_else(|| {
+            let error = format!("cluster \"{cluster}\" has no MTU setting");
+            Refusal::new(RefusalKind::NotFound, error, "`sluice mtu list` shows those that exist.")
+        })?;
+        self.writes.push(Write::delete::<MtuSetting>(cluster));
+        Ok(setting)
+    }
+
+    pub fn leave_mtu_setting(&mut self, rollout: &Rollout, change: &MtuChange) {
+        if let Some(setting) = settings::left_by(rollout, change, self.mtu_settings.get(&change.cluster)) {
+            self.put_mtu_setting(setting);
+        }
+    }
+
+    fn put_mtu_setting(&mut self, setting: MtuSetting) {
+        self.writes.push(Write::put(&setting));
+        self.mtu_settings.insert(setting.cluster.clone(), setting);
+    }
+
+    pub fn mtu_problem(&self, node: &Node) -> Option<String> {
+        let network = &node.record.facts.as_ref()?.network;
+        if let Some(problem) = &network.problem {
+            return Some(format!("its MTU cannot be changed: {problem}"));
+        }
+        let setting = self.mtu_settings.get(&node.record.id.cluster)?;
+        (node.record.runs.is_empty() && !network.settled_at(&setting.mtu)).then(|| {
+            format!(
+                "it is not at its cluster's MTU ({}); `sluice mtu set` brings it there",
+                describe(&setting.mtu)
+            )
+        })
+    }
+}

@@ -1,0 +1,104 @@
+//! Nodes as administrators name and see them, enrolled or not.
+
+use std::collections::BTreeSet;
+
+use super::state::State;
+use crate::gate::Node;
+use crate::model::api::{NodeState, NodeView};
+use crate::model::name::{Labels, NodeId, NodeRef};
+use crate::model::node::{Presence, RunState};
+use crate::model::refusal::{Refusal, some_of};
+use crate::model::trust::Fingerprint;
+
+impl State {
+    /// A name that is enrolled is never made ambiguous by a stranger's request.
+    pub fn resolve(&self, name: &NodeRef) -> Result<NodeId, Refusal> {
+        if let Some(cluster) = &name.cluster {
+            return Ok(NodeId { cluster: cluster.clone(), name: name.name.clone() });
+        }
+        let enrolled = self.gate.nodes().map(|node| node.record.id.clone());
+        let mut found: BTreeSet<NodeId> = enrolled.filter(|id| name.matches(id)).collect();
+        if found.is_empty() {
+            found.extend(self.applicants().map(|view| view.id()).filter(|id| name.matches(id)));
+        }
+        match found.first() {
+            Some(only) if found.len() == 1 => Ok(only.clone()),
+            Some(_) => Err(Refusal::invalid(
+                format!("more than one node is called \"{name}\": {}", some_of(&found)),
+                "Write it as CLUSTER/NAME.",
+            )),
+            None => Err(Refusal::unknown("node", name)),
+        }
+    }
+
+    pub fn node_views(&self) -> Vec<NodeView> {
+        self.gate.nodes().map(|node| self.enrolled_view(node)).chain(self.applicants()).collect()
+    }
+
+    pub fn node_view(&self, id: &NodeId) -> Result<NodeView, Refusal> {
+        match self.gate.node(id) {
+            Ok(node) => Ok(self.enrolled_view(node)),
+            Err(unknown) => self.applicants().find(|view| view.id() == *id).ok_or(unknown),
+        }
+    }
+
+    fn applicants(&self) -> impl Iterator<Item = NodeView> {
+        let approved = self
+            .trust
+            .approvals
+            .values()
+            .map(|it| bare_view(&it.node, NodeState::Approved, it.key, &it.labels));
+        let pending = self.trust.pending(self.now);
+        approved.chain(pending.map(|((id, key), it)| bare_view(id, NodeState::Pending, *key, &it.labels)))
+    }
+
+    fn enrolled_view(&self, node: &Node) -> NodeView {
+        let record = &node.record;
+        let state = match node.presence {
+            Presence::Unknown => NodeState::Unknown,
+            Presence::Online => NodeState::Online,
+            Presence::Offline => NodeState::Offline,
+        };
+        let mut problems = Vec::new();
+        if node.pool().is_none() {
+            problems.push(format!(
+                "it gets no orders, as more than one pool selects it: {}",
+                some_of(&node.pools)
+            ));
+        }
+        problems.extend(node.unavailable.map(|why| format!("it counts as unavailable, since it is {why}")));
+        if record.diverged {
+            problems.push("it has run orders that the store does not hold, so it is left as it is until you start or retry a rollout".into());
+        }
+        for (rollout, run) in &record.runs {
+            if let RunState::Failed(failure) = &run.state {
+                problems.push(format!("rollout {rollout}: {}", failure.reason()));
+            }
+        }
+        problems.extend(self.mtu_problem(node));
+        problems.extend(self.pids_problem(node));
+        NodeView {
+            pool: node.pool().cloned(),
+            step: record.order.as_ref().map(|order| order.step.clone()),
+            rollouts: record.runs.keys().copied().collect(),
+            facts: record.facts.clone(),
+            problems,
+            ..bare_view(&record.id, state, record.key, &record.labels)
+        }
+    }
+}
+
+fn bare_view(id: &NodeId, state: NodeState, fingerprint: Fingerprint, labels: &Labels) -> NodeView {
+    NodeView {
+        cluster: id.cluster.clone(),
+        name: id.name.clone(),
+        state,
+        fingerprint,
+        labels: labels.clone(),
+        pool: None,
+        step: None,
+        rollouts: Vec::new(),
+        facts: None,
+        problems: Vec::new(),
+    }
+}

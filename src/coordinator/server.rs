@@ -1,0 +1,157 @@
+//! The HTTPS listener. It proves which key a connection holds, and leaves what that key may do to the API.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use hyper::service::Service;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use jiff::Timestamp;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{DigitallySignedStruct, DistinguishedName, SignatureScheme};
+use socket2::{Domain, Socket, Type};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use super::authority::Authority;
+use super::enrolment::Caller;
+use crate::client;
+use crate::model::trust::Fingerprint;
+
+/// Offered in every handshake, so it binds the agent's end too. Control packets then stay within
+/// 576 bytes over IPv4 and 596 over IPv6, and pass through any MTU black hole.
+const SEGMENT_SIZE: u32 = 536;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let listen = || -> std::io::Result<TcpListener> {
+        // Each node keeps one connection open.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.set_tcp_mss(SEGMENT_SIZE)?;
+        socket.set_tcp_nodelay(true)?;
+        socket.set_nonblocking(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(4096)?;
+        TcpListener::from_std(socket.into())
+    };
+    listen().with_context(|| format!("cannot listen on {address}"))
+}
+
+/// The server's key lives only in memory, and is new at each start.
+pub fn tls(authority: &Authority, names: Vec<String>) -> Result<TlsAcceptor> {
+    let key = rcgen::KeyPair::generate()?;
+    let certificate = CertificateDer::from_pem_slice(authority.issue_server(&key, names)?.as_bytes())?;
+    let roots = Arc::new(client::roots(authority.certificate())?);
+    // A node that is enrolling has no certificate yet.
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots, client::crypto())
+        .allow_unauthenticated()
+        .build()?;
+    let mut config = rustls::ServerConfig::builder_with_provider(client::crypto())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_client_cert_verifier(Arc::new(AnyAge(verifier)))
+        .with_single_cert(vec![certificate], PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
+    config.send_tls13_tickets = 0;
+    Ok(Arc::new(config).into())
+}
+
+pub async fn serve(listener: TcpListener, tls: TlsAcceptor, router: Router) -> Infallible {
+    loop {
+        match listener.accept().await {
+            Ok((stream, peer)) => {
+                let connection = connection(stream, tls.clone(), router.clone());
+                tokio::spawn(async move {
+                    if let Err(error) = connection.await {
+                        tracing::debug!("the connection from {peer} ended: {error:#}");
+                    }
+                });
+            }
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+        }
+    }
+}
+
+async fn connection(stream: TcpStream, tls: TlsAcceptor, router: Router) -> Result<()> {
+    let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
+    let caller = stream.get_ref().1.peer_certificates().and_then(|chain| caller(chain.first()?));
+    let api = TowerToHyperService::new(router);
+    let service = hyper::service::service_fn(move |mut request| {
+        request.extensions_mut().insert(caller);
+        api.call(request)
+    });
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(64 << 10);
+    Ok(http.serve_connection(TokioIo::new(stream), service).await?)
+}
+
+fn caller(certificate: &CertificateDer) -> Option<Caller> {
+    let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
+    Some(Caller {
+        key: Fingerprint::of(certificate.public_key().raw),
+        expires_at: Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?,
+    })
+}
+
+/// Checks all of a client's certificate but its age. That is checked on every request, since a connection can
+/// outlast a certificate, and since an agent can act on a refusal where it could not on a failed handshake.
+#[derive(Debug)]
+struct AnyAge(Arc<dyn ClientCertVerifier>);
+
+impl ClientCertVerifier for AnyAge {
+    fn client_auth_mandatory(&self) -> bool {
+        self.0.client_auth_mandatory()
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        self.0.root_hint_subjects()
+    }
+
+    fn verify_client_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        let last_valid = caller(certificate).and_then(|caller| caller.expires_at.as_second().try_into().ok());
+        let at = last_valid.map_or(now, |seconds| UnixTime::since_unix_epoch(Duration::from_secs(seconds)));
+        self.0.verify_client_cert(certificate, intermediates, at)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.0.verify_tls12_signature(message, certificate, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.0.verify_tls13_signature(message, certificate, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_verify_schemes()
+    }
+}

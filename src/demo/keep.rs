@@ -1,0 +1,54 @@
+//! `--keep`: a way in from the user's own shell to a coordinator that lives in a namespace.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+
+use anyhow::{Context as _, Result, anyhow};
+use tokio::net::{TcpSocket, TcpStream};
+
+use super::lab::{self, Lab};
+use crate::client::Endpoint;
+use crate::client::context::Context;
+use crate::host::netns;
+
+/// A socket stays in the namespace that it was made in, so this comes before the sandbox.
+pub fn open_doorway() -> Result<TcpListener> {
+    TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")
+}
+
+/// Passes connections on to the coordinator, for ever. TLS runs end to end through it.
+pub fn serve(lab: &Lab, doorway: TcpListener, dir: &Path, say: fn(&str)) -> Result<()> {
+    let endpoint =
+        Endpoint::try_from(format!("https://{}", doorway.local_addr()?)).map_err(|error| anyhow!(error))?;
+    let path = dir.join("admin.toml");
+    Context { coordinators: vec![endpoint], ..Context::load(&lab.context())? }.save(&path)?;
+    say(&format!(
+        "\nThe cluster stays up until Ctrl-C. In another terminal:\n\n  \
+         export SLUICE_CONTEXT={}\n  \
+         sluice node list\n  \
+         sluice mtu set --cluster {} --machine 9000 --overlay 8950 --pause-before c --wait\n  \
+         sluice status --socket /proc/{}/root{}",
+        path.display(),
+        lab::CLUSTER,
+        std::process::id(),
+        lab.socket(&lab.nodes[0]).display(),
+    ));
+
+    doorway.set_nonblocking(true)?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let doorway = tokio::net::TcpListener::from_std(doorway)?;
+        loop {
+            let (outside, _) = doorway.accept().await?;
+            tokio::spawn(relay(outside, netns::within(&lab.hub, || Ok(TcpSocket::new_v4()?))?));
+        }
+    })
+}
+
+/// An error ends the connection, which is how the client learns of it.
+async fn relay(mut outside: TcpStream, socket: TcpSocket) -> Result<()> {
+    let mut inside = socket.connect(lab::COORDINATOR).await?;
+    outside.set_nodelay(true)?;
+    inside.set_nodelay(true)?;
+    tokio::io::copy_bidirectional(&mut outside, &mut inside).await?;
+    Ok(())
+}

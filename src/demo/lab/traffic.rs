@@ -1,0 +1,209 @@
+//! Traffic that counts its own losses: datagrams as large as the path allows, and TCP streams.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::libc;
+use nix::sys::socket::{getsockopt, sockopt};
+
+use super::Host;
+use crate::host::{icmp, netns};
+
+/// Datagrams a second over all flows, so that a large cluster does not swamp a small machine.
+const RATE: u32 = 4000;
+/// Every so many flows also carry a TCP stream. It is prime, so that all kinds of flow get one.
+const TCP_EVERY: usize = 7;
+const TCP_CHUNK: usize = 20_000;
+/// For address resolution at the start, and for packets still on their way at the end.
+const PATIENCE: Duration = Duration::from_secs(10);
+const LINGER: Duration = Duration::from_millis(300);
+
+/// nix has no wrapper for this, and its macro expands to a call of getsockopt.
+#[allow(unsafe_code)]
+mod option {
+    use nix::{getsockopt_impl, libc, sockopt_impl};
+
+    sockopt_impl!(Ipv6Mtu, GetOnly, libc::IPPROTO_IPV6, libc::IPV6_MTU, libc::c_int);
+}
+
+pub struct Flow<'a> {
+    from: &'a File,
+    to: &'a File,
+    address: IpAddr,
+}
+
+impl<'a> Flow<'a> {
+    /// Both directions, in both families.
+    pub fn between(a: &'a Host, b: &'a Host) -> impl Iterator<Item = Self> {
+        let towards = |from: &'a Host, to: &'a Host| {
+            to.addresses.map(|address| Self { from: &from.namespace, to: &to.namespace, address })
+        };
+        towards(a, b).into_iter().chain(towards(b, a))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Counts {
+    pub sent: u64,
+    pub lost: u64,
+    /// Not sent: the path MTU fell between the sender's asking and its sending, and its kernel said so.
+    pub refused: u64,
+    pub largest: usize,
+    pub longest_tcp_gap: Duration,
+}
+
+struct Datagrams {
+    sender: UdpSocket,
+    receiver: UdpSocket,
+    to: SocketAddr,
+    received: u64,
+}
+
+impl Datagrams {
+    fn open(flow: &Flow) -> Result<Self> {
+        let receiver = netns::within(flow.to, || Ok(UdpSocket::bind((flow.address, 0))?))?;
+        let any: IpAddr = if flow.address.is_ipv4() { [0; 4].into() } else { [0_u8; 16].into() };
+        let sender = netns::within(flow.from, || Ok(UdpSocket::bind((any, 0))?))?;
+        icmp::set_mtu_discovery(&sender, flow.address, libc::IP_PMTUDISC_DO)?;
+        sender.set_nonblocking(true)?;
+        receiver.set_nonblocking(true)?;
+        Ok(Self { to: receiver.local_addr()?, sender, receiver, received: 0 })
+    }
+
+    /// The size of the IP packet, which cannot be fragmented.
+    fn send(&self, buffer: &[u8]) -> io::Result<usize> {
+        // Connecting again looks the route up again. Otherwise the MTU would be that of the last send.
+        self.sender.connect(self.to)?;
+        let (mtu, headers) = match self.to {
+            SocketAddr::V4(_) => (getsockopt(&self.sender, sockopt::IpMtu)?, 28),
+            SocketAddr::V6(_) => (getsockopt(&self.sender, option::Ipv6Mtu)?, 48),
+        };
+        let size = usize::try_from(mtu).map_err(io::Error::other)?.min(buffer.len());
+        self.sender.send(&buffer[headers..size]).map(|_| size)
+    }
+
+    fn receive(&mut self, buffer: &mut [u8]) {
+        while let Ok(length) = self.receiver.recv(buffer) {
+            // One of the small ones from before the counting may come late.
+            self.received += u64::from(length > size_of::<u32>());
+        }
+    }
+}
+
+struct Stream {
+    sender: TcpStream,
+    receiver: TcpStream,
+    last_heard: Instant,
+}
+
+impl Stream {
+    fn open(flow: &Flow) -> Result<Self> {
+        let listener = netns::within(flow.to, || Ok(TcpListener::bind((flow.address, 0))?))?;
+        let sender =
+            netns::within(flow.from, || Ok(TcpStream::connect_timeout(&listener.local_addr()?, PATIENCE)?))?;
+        let (receiver, _) = listener.accept()?;
+        sender.set_nodelay(true)?;
+        sender.set_nonblocking(true)?;
+        receiver.set_nonblocking(true)?;
+        Ok(Self { sender, receiver, last_heard: Instant::now() })
+    }
+
+    /// How long the receiver had then gone without data.
+    fn pump(&mut self, buffer: &mut [u8]) -> Result<Duration> {
+        match self.sender.write(&buffer[..TCP_CHUNK]) {
+            Err(error) if error.kind() != ErrorKind::WouldBlock => {
+                return Err(error).context("a TCP stream broke");
+            }
+            _ => (),
+        }
+        let gap = self.last_heard.elapsed();
+        while self.receiver.read(buffer).is_ok_and(|length| length > 0) {
+            self.last_heard = Instant::now();
+        }
+        Ok(gap)
+    }
+}
+
+pub struct Traffic {
+    stop: mpsc::Sender<()>,
+    thread: JoinHandle<Result<Counts>>,
+}
+
+impl Traffic {
+    /// Returns once every flow has carried a small datagram. Those are not counted.
+    pub fn start(flows: &[Flow]) -> Result<Self> {
+        let mut datagrams = flows.iter().map(Datagrams::open).collect::<Result<Vec<_>>>()?;
+        resolve_addresses(&mut datagrams)?;
+        let streams = flows.iter().step_by(TCP_EVERY).map(Stream::open).collect::<Result<_>>()?;
+        let (stop, stopped) = mpsc::channel();
+        Ok(Self { stop, thread: std::thread::spawn(move || run(datagrams, streams, &stopped)) })
+    }
+
+    pub fn stop(self) -> Result<Counts> {
+        drop(self.stop);
+        self.thread.join().map_err(|_| anyhow!("the traffic thread panicked"))?
+    }
+}
+
+fn resolve_addresses(flows: &mut [Datagrams]) -> Result<()> {
+    let started = Instant::now();
+    for flow in flows {
+        let mut round = 0;
+        // Only the latest try counts, since that shows that nothing is queued any more.
+        loop {
+            ensure!(started.elapsed() < PATIENCE, "no datagram gets through to {}", flow.to);
+            round += 1;
+            match flow.sender.send_to(&u32::to_ne_bytes(round), flow.to) {
+                Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error.into()),
+                _ => (),
+            }
+            let mut heard = [0; 4];
+            while flow.receiver.recv(&mut heard).is_ok() {}
+            if heard == round.to_ne_bytes() {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+    Ok(())
+}
+
+/// One thread sends and receives, so a busy machine cannot overflow a receiver and fake a loss.
+fn run(
+    mut datagrams: Vec<Datagrams>,
+    mut streams: Vec<Stream>,
+    stopped: &mpsc::Receiver<()>,
+) -> Result<Counts> {
+    let interval = Duration::from_secs(1) * u32::try_from(datagrams.len())? / RATE;
+    let (mut counts, mut buffer) = (Counts::default(), vec![0; 65535]);
+    loop {
+        for flow in &mut datagrams {
+            match flow.send(&buffer) {
+                Err(error) if error.raw_os_error() == Some(libc::EMSGSIZE) => counts.refused += 1,
+                // Any other failure to send is a loss like the rest.
+                sent => {
+                    (counts.sent, counts.largest) = (counts.sent + 1, counts.largest.max(sent.unwrap_or(0)))
+                }
+            }
+            flow.receive(&mut buffer);
+        }
+        for stream in &mut streams {
+            counts.longest_tcp_gap = counts.longest_tcp_gap.max(stream.pump(&mut buffer)?);
+        }
+        if stopped.recv_timeout(interval) != Err(RecvTimeoutError::Timeout) {
+            break;
+        }
+    }
+    std::thread::sleep(LINGER);
+    datagrams.iter_mut().for_each(|flow| flow.receive(&mut buffer));
+    let received: u64 = datagrams.iter().map(|flow| flow.received).sum();
+    Ok(Counts {
+        lost: counts.sent.checked_sub(received).context("more datagrams arrived than were sent")?,
+        ..counts
+    })
+}

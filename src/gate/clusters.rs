@@ -1,0 +1,85 @@
+//! What clusters' own APIs say: pools, nodes that are unavailable, and nodes that have no agent.
+
+use std::collections::BTreeSet;
+
+use super::{Gate, Write};
+use crate::model::cluster::{Observation, SeenNode};
+use crate::model::name::{ClusterName, NodeId, PoolName};
+use crate::model::pool::Pool;
+
+/// The last that was seen of a cluster. It is never stored.
+#[derive(Debug, Default)]
+pub struct Sight {
+    pub seen: Observation,
+    /// Why it may no longer be true.
+    pub problem: Option<String>,
+}
+
+impl Gate {
+    pub fn sight(&self, cluster: &ClusterName) -> Option<&Sight> {
+        self.sights.get(cluster)
+    }
+
+    pub fn seen(&self, id: &NodeId) -> Option<&SeenNode> {
+        self.sights.get(&id.cluster)?.seen.nodes.get(&id.name)
+    }
+
+    /// The cluster's Nodes that have no agent.
+    pub fn strangers(&self, cluster: &ClusterName) -> Vec<NodeId> {
+        let names = self.sights.get(cluster).into_iter().flat_map(|sight| sight.seen.nodes.keys());
+        let ids = names.map(|name| NodeId { cluster: cluster.clone(), name: name.clone() });
+        ids.filter(|id| !self.nodes.contains_key(id)).collect()
+    }
+
+    /// A Node with no agent still belongs to its pool, and takes a slot when it is unavailable.
+    pub(super) fn mark_stranger(&mut self, id: &NodeId, present: bool) {
+        if let Some(seen) = self.sights.get(&id.cluster).and_then(|sight| sight.seen.nodes.get(&id.name)) {
+            self.index.mark_stranger(id, seen, present);
+        }
+    }
+
+    pub(super) fn lose_sight(&mut self, cluster: ClusterName, problem: String) {
+        self.sights.entry(cluster).or_default().problem = Some(problem);
+    }
+
+    pub(super) fn forget_cluster(&mut self, cluster: &ClusterName) {
+        self.observe(cluster, Observation::default());
+        self.sights.remove(cluster);
+    }
+
+    pub(super) fn observe(&mut self, cluster: &ClusterName, seen: Observation) {
+        for seen in &seen.pools {
+            let fresh = || Pool { cluster: Some(cluster.clone()), ..Pool::new(seen.name.clone()) };
+            let old = self.pools.get(&seen.name).cloned().unwrap_or_else(fresh);
+            let max_unavailable = seen.max_unavailable.unwrap_or(old.max_unavailable);
+            let pool = Pool { max_unavailable, paused_in_cluster: seen.paused, ..old };
+            // A pool of the same name that was set by hand wins.
+            if pool.cluster.is_some() && self.pools.get(&pool.name) != Some(&pool) {
+                self.writes.push(Write::Pool(pool.clone()));
+                self.pools.insert(pool.name.clone(), pool);
+            }
+        }
+        let live: BTreeSet<PoolName> = seen.pools.iter().map(|pool| pool.name.clone()).collect();
+
+        self.strangers(cluster).iter().for_each(|id| self.mark_stranger(id, false));
+        self.sights.insert(cluster.clone(), Sight { seen, problem: None });
+        self.strangers(cluster).iter().for_each(|id| self.mark_stranger(id, true));
+        let ids: Vec<NodeId> = self.cluster(cluster).map(|node| node.record.id.clone()).collect();
+        ids.iter().for_each(|id| self.apply_sight(id));
+
+        let is_gone =
+            |name: &PoolName, pool: &mut Pool| pool.cluster.as_ref() == Some(cluster) && !live.contains(name);
+        self.writes.extend(self.pools.extract_if(.., is_gone).map(|(name, _)| Write::PoolRemoved(name)));
+    }
+
+    /// Pools and role are stored, so that they hold while the API is away.
+    pub(super) fn apply_sight(&mut self, id: &NodeId) {
+        let Some(node) = self.nodes.get(id) else { return };
+        let seen = self.seen(id).cloned().unwrap_or_default();
+        let pools = self.pools_of(&node.record.labels, &seen.pools);
+        self.edit(id, |node| {
+            (node.pools, node.unavailable) = (pools, seen.unavailable);
+            (node.record.cluster_pools, node.record.control_plane) = (seen.pools, seen.control_plane);
+        });
+    }
+}

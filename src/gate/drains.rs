@@ -1,0 +1,67 @@
+//! Draining before a disruptive step. The gate records what is wanted, and the coordinator makes it so.
+
+use super::admit::Hold;
+use super::{Gate, Node};
+use crate::model::name::{NodeId, PoolName};
+use crate::model::node::{Drain, DrainStage, NodeRecord, RunState};
+use crate::model::rollout::{RolloutId, Step};
+
+/// A node stays drained only for the step that it was drained for, however that step is left.
+pub(super) fn align(record: &mut NodeRecord) {
+    let Some(drain) = &mut record.drain else { return };
+    let is_in_flight =
+        record.order.as_ref().is_some_and(|order| order.rollout == drain.rollout && order.disruptive);
+    let is_needed = record.runs.get(&drain.rollout).is_some_and(|run| {
+        let is_held = match run.state {
+            RunState::Active => true,
+            RunState::Failed(_) => run.holds_slot,
+            RunState::Skipped => false,
+        };
+        is_held && (is_in_flight || (run.undoing, run.position) == (drain.undoing, drain.position))
+    });
+    if !is_needed {
+        drain.stage = DrainStage::Uncordoning;
+    }
+}
+
+impl Gate {
+    /// Whether the node has yet to be drained for the step.
+    pub(super) fn must_drain(&self, node: &Node, pool: &PoolName, step: &Step) -> Result<bool, Hold> {
+        let pool_drains = self.pools.get(pool).is_some_and(|pool| pool.drain);
+        if !step.disruptive || !(step.drain || pool_drains) {
+            return Ok(false);
+        }
+        // If someone has lifted the cordon since, pods may be back.
+        if node.record.drain.is_some() {
+            return Ok(self.seen(&node.record.id).is_some_and(|seen| seen.schedulable));
+        }
+        let cluster = &node.record.id.cluster;
+        let sight = self.sights.get(cluster).ok_or_else(|| Hold::CannotDrain(cluster.clone()))?;
+        // A cluster of one has nowhere to move its pods to.
+        Ok(sight.problem.is_some() || sight.seen.nodes.len() > 1)
+    }
+
+    pub(super) fn begin_drain(&mut self, rollout: RolloutId, id: &NodeId) {
+        self.edit(id, |node| {
+            node.record.drain = node.record.runs.get(&rollout).map(|run| Drain {
+                rollout,
+                undoing: run.undoing,
+                position: run.position,
+                stage: DrainStage::Evicting,
+            });
+        });
+    }
+
+    /// News of a stage that has been overtaken is dropped.
+    pub(super) fn note_drain(&mut self, id: &NodeId, stage: DrainStage, obstacle: Option<String>) {
+        self.edit(id, |node| {
+            let Some(drain) = node.record.drain.as_mut().filter(|drain| drain.stage == stage) else { return };
+            match (&obstacle, stage) {
+                (Some(_), _) => (),
+                (None, DrainStage::Uncordoning) => node.record.drain = None,
+                (None, _) => drain.stage = DrainStage::Drained,
+            }
+            node.drain_obstacle = obstacle;
+        });
+    }
+}

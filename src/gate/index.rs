@@ -1,0 +1,238 @@
+//! Counts derived from the node records, kept current so that a report costs the same in any size of fleet.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+
+use super::{Node, after};
+use crate::model::cluster::SeenNode;
+use crate::model::name::{ClusterName, NodeId, PoolName};
+use crate::model::node::{Failure, NodeRecord, Presence, Run, RunState};
+use crate::model::rollout::RolloutId;
+
+/// How many times each key has been added.
+#[derive(Debug, PartialEq)]
+pub struct Counts<K>(BTreeMap<K, usize>);
+
+impl<K> Default for Counts<K> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<K: Ord> Counts<K> {
+    pub fn get(&self, key: &K) -> usize {
+        self.0.get(key).copied().unwrap_or(0)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&K, usize)> {
+        self.0.iter().map(|(key, count)| (key, *count))
+    }
+
+    fn mark(&mut self, key: K, present: bool) {
+        match (self.get(&key), present) {
+            (count, true) => self.0.insert(key, count + 1),
+            (0 | 1, false) => self.0.remove(&key),
+            (count, false) => self.0.insert(key, count - 1),
+        };
+    }
+}
+
+impl<G: Ord + Clone> Counts<(G, usize)> {
+    /// The lowest position in a group of nodes. An empty group holds nothing up.
+    pub fn least(&self, group: &G) -> usize {
+        let positions = (group.clone(), 0)..=(group.clone(), usize::MAX);
+        self.0.range(positions).next().map_or(usize::MAX, |((_, position), _)| *position)
+    }
+}
+
+fn mark<T: Ord>(set: &mut BTreeSet<T>, item: T, present: bool) {
+    if present {
+        set.insert(item);
+    } else {
+        set.remove(&item);
+    }
+}
+
+fn mark_in<K: Ord + Clone>(sets: &mut BTreeMap<K, BTreeSet<NodeId>>, key: &K, id: &NodeId, present: bool) {
+    let set = sets.entry(key.clone()).or_default();
+    mark(set, id.clone(), present);
+    if set.is_empty() {
+        sets.remove(key);
+    }
+}
+
+/// Nodes that wait for the same step, and that the pool's rules treat alike.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Queue {
+    pub position: usize,
+    pub pool: PoolName,
+    /// It has a slot for this step already, from an earlier try or from its drain.
+    pub has_slot: bool,
+    pub is_down: bool,
+}
+
+impl Queue {
+    pub fn of(node: &Node, run: &Run) -> Self {
+        let has_slot = run.holds_slot || node.record.drain.is_some();
+        Self { position: run.position, pool: run.pool.clone(), has_slot, is_down: node.is_down() }
+    }
+}
+
+/// One open rollout. Skipped nodes appear only among its members.
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub members: BTreeSet<NodeId>,
+    pub sizes: Counts<PoolName>,
+    /// Positions, failed nodes included: a barrier waits for them too.
+    pub by_cluster: Counts<(ClusterName, usize)>,
+    /// Positions of nodes that have not failed, apart for those that are offline and can be deferred.
+    pub present: Counts<(PoolName, usize)>,
+    pub offline: Counts<(PoolName, usize)>,
+    pub failed: Counts<(PoolName, usize)>,
+    pub failures: Counts<PoolName>,
+    pub diverged: BTreeSet<NodeId>,
+    /// Online nodes with no step in flight.
+    pub queues: BTreeMap<Queue, BTreeSet<NodeId>>,
+    /// When a node last reached each position.
+    arrivals: BTreeMap<(ClusterName, usize), Timestamp>,
+}
+
+impl Tally {
+    fn mark(&mut self, rollout: RolloutId, node: &Node, run: &Run, present: bool) {
+        let id = &node.record.id;
+        mark(&mut self.members, id.clone(), present);
+        let place = (run.pool.clone(), run.position);
+        // A node that this rollout has taken down, as by a reboot, is waited for.
+        let is_disrupted =
+            node.record.order.as_ref().is_some_and(|it| it.rollout == rollout && it.disruptive);
+        match &run.state {
+            RunState::Skipped => return,
+            RunState::Failed(failure) => {
+                self.failed.mark(place, present);
+                self.failures.mark(run.pool.clone(), present);
+                if *failure == Failure::UnknownGeneration {
+                    mark(&mut self.diverged, id.clone(), present);
+                }
+            }
+            RunState::Active if node.presence == Presence::Offline && !is_disrupted => {
+                self.offline.mark(place, present)
+            }
+            RunState::Active => {
+                self.present.mark(place, present);
+                let is_free = node.record.drain.as_ref().is_none_or(|drain| drain.is_ready_for(rollout));
+                if node.presence == Presence::Online && node.record.order.is_none() && is_free {
+                    mark_in(&mut self.queues, &Queue::of(node, run), id, present);
+                }
+            }
+        }
+        self.sizes.mark(run.pool.clone(), present);
+        self.by_cluster.mark((id.cluster.clone(), run.position), present);
+    }
+}
+
+#[derive(Debug)]
+pub struct Index {
+    took_over_at: Timestamp,
+    tallies: BTreeMap<RolloutId, Tally>,
+    pub sizes: Counts<PoolName>,
+    /// Busy and unavailable nodes, under their present pool and under any that a rollout has fixed for them.
+    pub down: BTreeMap<PoolName, BTreeSet<NodeId>>,
+    pub control_plane_down: BTreeSet<NodeId>,
+    deadlines: BTreeSet<(Timestamp, NodeId)>,
+}
+
+impl Index {
+    pub fn new(took_over_at: Timestamp) -> Self {
+        Self {
+            took_over_at,
+            tallies: BTreeMap::new(),
+            sizes: Counts::default(),
+            down: BTreeMap::new(),
+            control_plane_down: BTreeSet::new(),
+            deadlines: BTreeSet::new(),
+        }
+    }
+
+    pub fn open(&mut self, rollout: RolloutId) {
+        self.tallies.entry(rollout).or_default();
+    }
+
+    pub fn close(&mut self, rollout: RolloutId) {
+        self.tallies.remove(&rollout);
+    }
+
+    pub fn open_rollouts(&self) -> impl Iterator<Item = RolloutId> {
+        self.tallies.keys().copied()
+    }
+
+    pub fn tally(&self, rollout: RolloutId) -> Option<&Tally> {
+        self.tallies.get(&rollout)
+    }
+
+    pub fn first_deadline(&self) -> Option<&(Timestamp, NodeId)> {
+        self.deadlines.first()
+    }
+
+    /// Arrivals are not stored, so after a takeover a barrier settles again.
+    pub fn last_arrival(&self, tally: &Tally, cluster: &ClusterName, position: usize) -> Timestamp {
+        tally.arrivals.get(&(cluster.clone(), position)).copied().unwrap_or(self.took_over_at)
+    }
+
+    pub fn note_arrivals(&mut self, before: &NodeRecord, record: &NodeRecord, now: Timestamp) {
+        for (id, run) in &record.runs {
+            let was =
+                before.runs.get(id).filter(|was| was.undoing == run.undoing).map_or(0, |was| was.position);
+            let Some(tally) = self.tallies.get_mut(id) else { continue };
+            for position in was + 1..=run.position {
+                tally.arrivals.insert((record.id.cluster.clone(), position), now);
+            }
+        }
+    }
+
+    pub fn mark_stranger(&mut self, id: &NodeId, seen: &SeenNode, present: bool) {
+        for pool in &seen.pools {
+            self.sizes.mark(pool.clone(), present);
+            mark_in(&mut self.down, pool, id, present && seen.unavailable.is_some());
+        }
+        mark(
+            &mut self.control_plane_down,
+            id.clone(),
+            present && seen.control_plane && seen.unavailable.is_some(),
+        );
+    }
+
+    pub fn add(&mut self, node: &Node) {
+        self.mark(node, true);
+    }
+
+    pub fn remove(&mut self, node: &Node) {
+        self.mark(node, false);
+    }
+
+    fn mark(&mut self, node: &Node, present: bool) {
+        let record = &node.record;
+        for pool in &node.pools {
+            self.sizes.mark(pool.clone(), present);
+        }
+        if node.is_down() {
+            for pool in node.pools.iter().chain(record.runs.values().map(|run| &run.pool)) {
+                mark_in(&mut self.down, pool, &record.id, present);
+            }
+            if record.is_control_plane() {
+                mark(&mut self.control_plane_down, record.id.clone(), present);
+            }
+        }
+        for (id, run) in &record.runs {
+            if let Some(tally) = self.tallies.get_mut(id) {
+                tally.mark(*id, node, run, present);
+            }
+        }
+        if let Some(order) = &record.order
+            && record.runs.get(&order.rollout).is_some_and(|run| run.state == RunState::Active)
+        {
+            let due = after(order.issued_at.max(self.took_over_at), order.deadline);
+            mark(&mut self.deadlines, (due, record.id.clone()), present);
+        }
+    }
+}

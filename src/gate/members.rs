@@ -1,0 +1,156 @@
+//! Which nodes and pools exist, and which node is in which pool.
+
+use std::collections::BTreeMap;
+
+use super::{Gate, Node, Write};
+use crate::model::name::{ClusterName, Labels, NodeId, PoolName};
+use crate::model::node::{NodeRecord, Presence, Run, RunState};
+use crate::model::pool::Pool;
+use crate::model::refusal::Refusal;
+use crate::model::rollout::RolloutId;
+
+impl Gate {
+    /// Pools taken from a cluster yield to those set by hand.
+    pub(super) fn pools_of(&self, labels: &Labels, from_cluster: &[PoolName]) -> Vec<PoolName> {
+        let selecting = self.pools.values().filter(|pool| pool.selector.selects(labels));
+        let by_hand = selecting.map(|pool| pool.name.clone()).collect();
+        [by_hand, from_cluster.to_vec()]
+            .into_iter()
+            .find(|pools| !pools.is_empty())
+            .unwrap_or(vec![PoolName::fallback()])
+    }
+
+    /// The nodes' pools by name, but with the control plane late, since a surprise is cheaper on a worker,
+    /// and with the coordinator's own last.
+    pub fn usual_order<'a>(&self, nodes: impl Iterator<Item = &'a Node>) -> Vec<PoolName> {
+        let mut ranks: BTreeMap<&PoolName, (bool, bool)> = BTreeMap::new();
+        for (node, pool) in nodes.filter_map(|node| Some((node, node.pools.first()?))) {
+            let rank = ranks.entry(pool).or_default();
+            *rank = (self.host() == Some(&node.record.id), node.record.is_control_plane()).max(*rank);
+        }
+        let mut pools: Vec<&PoolName> = ranks.keys().copied().collect();
+        pools.sort_by_key(|pool| ranks.get(pool));
+        pools.into_iter().cloned().collect()
+    }
+
+    /// Within a cluster, `worker` also names the pool `CLUSTER/worker`.
+    pub fn resolve_pools(&self, cluster: &ClusterName, names: &[PoolName]) -> Result<Vec<PoolName>, Refusal> {
+        let resolve = |name: &PoolName| {
+            let own = format!("{cluster}/{name}").parse().ok().and_then(|own| self.pools.get(&own));
+            Ok(self.pool(name).or_else(|unknown| own.ok_or(unknown))?.name.clone())
+        };
+        names.iter().map(resolve).collect()
+    }
+
+    pub(super) fn insert(&mut self, record: NodeRecord) {
+        let node = Node {
+            pools: self.pools_of(&record.labels, &record.cluster_pools),
+            presence: Presence::Unknown,
+            unavailable: self.seen(&record.id).and_then(|seen| seen.unavailable),
+            drain_obstacle: None,
+            record,
+        };
+        self.index.add(&node);
+        self.nodes.insert(node.record.id.clone(), node);
+    }
+
+    pub fn check_name_free(&self, id: &NodeId) -> Result<(), Refusal> {
+        if self.nodes.contains_key(id) {
+            return Err(Refusal::conflict(
+                format!("node {id} is already enrolled with another key"),
+                format!("If this machine replaces it, run `sluice node remove {id}` first."),
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn join(&mut self, mut record: NodeRecord) -> Result<(), Refusal> {
+        self.check_name_free(&record.id)?;
+        if let Some(seen) = self.seen(&record.id) {
+            (record.cluster_pools, record.control_plane) = (seen.pools.clone(), seen.control_plane);
+        }
+        self.mark_stranger(&record.id, false);
+        let pool = self.pools_of(&record.labels, &record.cluster_pools).swap_remove(0);
+        let open = self.index.open_rollouts().filter_map(|id| self.rollouts.get(&id));
+        let joined: Vec<(RolloutId, bool)> = open
+            .filter(|rollout| rollout.claim.clusters.contains(&record.id.cluster))
+            .map(|rollout| (rollout.id, rollout.pools.contains(&pool)))
+            .collect();
+        for (id, knows_pool) in joined {
+            if !knows_pool {
+                self.edit_rollout(id, |rollout| rollout.pools.push(pool.clone()));
+            }
+            record.runs.insert(id, Run { joined_late: true, ..Run::new(pool.clone(), RunState::Active) });
+        }
+        super::rollouts::align(&mut record, &self.rollouts);
+        self.writes.push(Write::Node(record.clone()));
+        self.insert(record);
+        Ok(())
+    }
+
+    pub(super) fn relabel(&mut self, id: &NodeId, labels: Labels) -> Result<(), Refusal> {
+        let pools = self.pools_of(&labels, &self.node(id)?.record.cluster_pools);
+        self.edit(id, |node| {
+            node.pools = pools;
+            node.record.labels = labels;
+        });
+        Ok(())
+    }
+
+    pub(super) fn remove(&mut self, id: &NodeId) -> Result<(), Refusal> {
+        let node = self.nodes.remove(id).ok_or_else(|| Refusal::unknown("node", id))?;
+        self.index.remove(&node);
+        self.mark_stranger(id, true);
+        self.writes.push(Write::NodeRemoved(id.clone()));
+        Ok(())
+    }
+
+    pub(super) fn set_pool(&mut self, pool: Pool) {
+        self.writes.push(Write::Pool(pool.clone()));
+        let selector = pool.selector.clone();
+        if self.pools.insert(pool.name.clone(), pool).is_none_or(|old| old.selector != selector) {
+            self.regroup();
+        }
+    }
+
+    pub(super) fn delete_pool(&mut self, name: &PoolName) -> Result<(), Refusal> {
+        if let Some(cluster) = &self.pool(name)?.cluster {
+            let hint = format!("Delete it there, or run `sluice cluster remove {cluster}`.");
+            return Err(Refusal::invalid(
+                format!("pool \"{name}\" is taken from cluster \"{cluster}\""),
+                hint,
+            ));
+        }
+        if *name == PoolName::fallback() {
+            return Err(Refusal::invalid(
+                "pool \"default\" cannot be deleted: it holds the nodes that no other pool selects",
+                "Give those nodes a pool with `sluice pool set`, and it will be empty.",
+            ));
+        }
+        let mut open = self.index.open_rollouts().filter_map(|id| self.rollouts.get(&id));
+        if let Some(id) = open.find(|rollout| rollout.pools.contains(name)).map(|rollout| rollout.id) {
+            return Err(Refusal::conflict(
+                format!("pool \"{name}\" is part of rollout {id}"),
+                format!("Let it finish, or run `sluice rollout abort {id}`."),
+            ));
+        }
+        drop(open);
+        self.pools.remove(name);
+        self.writes.push(Write::PoolRemoved(name.clone()));
+        self.regroup();
+        Ok(())
+    }
+
+    fn regroup(&mut self) {
+        let moved: Vec<(NodeId, Vec<PoolName>)> = self
+            .nodes
+            .values()
+            .map(|node| (node, self.pools_of(&node.record.labels, &node.record.cluster_pools)))
+            .filter(|(node, pools)| node.pools != *pools)
+            .map(|(node, pools)| (node.record.id.clone(), pools))
+            .collect();
+        for (id, pools) in moved {
+            self.edit(&id, |node| node.pools = pools);
+        }
+    }
+}

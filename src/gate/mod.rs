@@ -1,0 +1,261 @@
+//! The gate decides which node may take which step. It is a pure function of state, event and time,
+//! and knows nothing of what a step does. `docs/gate.md` states its rules.
+
+mod admit;
+mod clusters;
+mod drains;
+mod index;
+mod members;
+mod report;
+mod rollouts;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use self::clusters::Sight;
+use self::index::Index;
+use crate::model::cluster::{Observation, Unavailable};
+use crate::model::name::{ClusterName, Labels, NodeId, PoolName};
+use crate::model::node::{DrainStage, NodeRecord, Presence};
+use crate::model::pool::Pool;
+use crate::model::protocol::Report;
+use crate::model::refusal::Refusal;
+use crate::model::rollout::{Change, Claim, Phase, Rollout, RolloutId};
+
+/// An order that has not started by then is withdrawn.
+pub const ORDER_LIFETIME: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Clone)]
+pub enum Event {
+    Join(NodeRecord),
+    Relabel(NodeId, Labels),
+    Remove(NodeId),
+    Report(NodeId, Report),
+    Offline(NodeId),
+    Observe(ClusterName, Observation),
+    /// The cluster's API cannot be read, for the reason given.
+    LoseSight(ClusterName, String),
+    ForgetCluster(ClusterName),
+    /// A stage of a node's drain is finished, or is held up by the obstacle given.
+    Drain(NodeId, DrainStage, Option<String>),
+    /// The node that the coordinator itself runs on.
+    Host(Option<NodeId>),
+    SetPool(Pool),
+    DeletePool(PoolName),
+    Start(Proposal),
+    Abort {
+        rollout: RolloutId,
+        by: String,
+    },
+    Retry(RolloutId),
+    Skip(RolloutId, NodeId),
+    /// Only time has passed.
+    Tick,
+}
+
+/// A rollout that has yet to start.
+#[derive(Debug, Clone)]
+pub struct Proposal {
+    pub change: Change,
+    pub claim: Claim,
+    pub phases: Vec<Phase>,
+    pub pools: Vec<PoolName>,
+    pub pause_before: Vec<PoolName>,
+    pub nodes: Vec<NodeId>,
+    pub skipped: Vec<NodeId>,
+    pub by: String,
+}
+
+/// A change to the stored state. Writes are listed in an order in which every prefix is a valid state.
+#[derive(Debug, Clone)]
+pub enum Write {
+    Node(NodeRecord),
+    NodeRemoved(NodeId),
+    Pool(Pool),
+    PoolRemoved(PoolName),
+    Rollout(Rollout),
+}
+
+#[derive(Debug, Clone)]
+pub struct Node {
+    pub record: NodeRecord,
+    pub presence: Presence,
+    /// The pools that select it. With more than one, it gets no orders.
+    pub pools: Vec<PoolName>,
+    /// As its cluster's API last showed it.
+    pub unavailable: Option<Unavailable>,
+    pub drain_obstacle: Option<String>,
+}
+
+impl Node {
+    pub fn pool(&self) -> Option<&PoolName> {
+        match self.pools.as_slice() {
+            [only] => Some(only),
+            _ => None,
+        }
+    }
+
+    /// Whether it counts against `max_unavailable`. A node that is not heard from may be down.
+    fn is_down(&self) -> bool {
+        let excused = self.record.excused && !self.record.is_control_plane();
+        ((self.presence != Presence::Online || self.unavailable.is_some()) && !excused)
+            || self.record.drain.is_some()
+            || self.record.runs.values().any(|run| run.holds_slot)
+    }
+}
+
+#[derive(Debug)]
+pub struct Gate {
+    nodes: BTreeMap<NodeId, Node>,
+    pools: BTreeMap<PoolName, Pool>,
+    rollouts: BTreeMap<RolloutId, Rollout>,
+    sights: BTreeMap<ClusterName, Sight>,
+    host: Option<NodeId>,
+    index: Index,
+    now: Timestamp,
+    /// When the first barrier that is only settling will open.
+    settles_at: Option<Timestamp>,
+    writes: Vec<Write>,
+}
+
+impl Gate {
+    /// Takes over stored state, which may stop in the middle of a decision. The writes finish or drop that decision.
+    pub fn take_over(
+        nodes: Vec<NodeRecord>,
+        pools: Vec<Pool>,
+        rollouts: Vec<Rollout>,
+        now: Timestamp,
+    ) -> (Self, Vec<Write>) {
+        let fallback = Pool::new(PoolName::fallback());
+        let mut gate = Self {
+            nodes: BTreeMap::new(),
+            pools: [fallback].into_iter().chain(pools).map(|pool| (pool.name.clone(), pool)).collect(),
+            rollouts: rollouts.into_iter().map(|rollout| (rollout.id, rollout)).collect(),
+            sights: BTreeMap::new(),
+            host: None,
+            index: Index::new(now),
+            now,
+            settles_at: None,
+            writes: Vec::new(),
+        };
+        for rollout in gate.rollouts.values().filter(|rollout| rollout.end.is_none()) {
+            gate.index.open(rollout.id);
+        }
+        for record in nodes {
+            let id = record.id.clone();
+            gate.insert(record);
+            gate.edit(&id, |_| ());
+        }
+        gate.advance();
+        let writes = std::mem::take(&mut gate.writes);
+        (gate, writes)
+    }
+
+    /// A refused event changes nothing.
+    pub fn decide(&mut self, event: Event, now: Timestamp) -> Result<Vec<Write>, Refusal> {
+        self.now = now;
+        match event {
+            Event::Join(record) => self.join(record)?,
+            Event::Relabel(id, labels) => self.relabel(&id, labels)?,
+            Event::Remove(id) => self.remove(&id)?,
+            Event::Report(id, report) => self.report(&id, report)?,
+            Event::Offline(id) => self.edit(&id, |node| node.presence = Presence::Offline),
+            Event::Observe(cluster, seen) => self.observe(&cluster, seen),
+            Event::LoseSight(cluster, problem) => self.lose_sight(cluster, problem),
+            Event::ForgetCluster(cluster) => self.forget_cluster(&cluster),
+            Event::Drain(id, stage, obstacle) => self.note_drain(&id, stage, obstacle),
+            Event::Host(id) => self.host = id,
+            Event::SetPool(pool) => self.set_pool(pool),
+            Event::DeletePool(name) => self.delete_pool(&name)?,
+            Event::Start(proposal) => self.start(proposal)?,
+            Event::Abort { rollout, by } => self.abort(rollout, &by)?,
+            Event::Retry(rollout) => self.retry(rollout)?,
+            Event::Skip(rollout, id) => self.skip(rollout, &id)?,
+            Event::Tick => (),
+        }
+        self.advance();
+        Ok(std::mem::take(&mut self.writes))
+    }
+
+    /// When a `Tick` could next change something.
+    pub fn next_tick(&self) -> Option<Timestamp> {
+        self.index.first_deadline().map(|(at, _)| *at).into_iter().chain(self.settles_at).min()
+    }
+
+    pub fn node(&self, id: &NodeId) -> Result<&Node, Refusal> {
+        self.nodes.get(id).ok_or_else(|| Refusal::unknown("node", id))
+    }
+
+    pub fn host(&self) -> Option<&NodeId> {
+        self.host.as_ref()
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values()
+    }
+
+    pub fn cluster(&self, cluster: &ClusterName) -> impl Iterator<Item = &Node> + use<'_> {
+        self.nodes.range(NodeId::all_in(cluster)).map(|(_, node)| node)
+    }
+
+    pub fn pool(&self, name: &PoolName) -> Result<&Pool, Refusal> {
+        self.pools.get(name).ok_or_else(|| Refusal::unknown("pool", name))
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+        self.pools.values()
+    }
+
+    pub fn rollout(&self, id: RolloutId) -> Result<&Rollout, Refusal> {
+        self.rollouts.get(&id).ok_or_else(|| Refusal::unknown("rollout", id))
+    }
+
+    pub fn rollouts(&self) -> impl DoubleEndedIterator<Item = &Rollout> {
+        self.rollouts.values()
+    }
+
+    fn advance(&mut self) {
+        self.fail_overdue();
+        self.settles_at = None;
+        let open: Vec<RolloutId> = self.index.open_rollouts().collect();
+        // Ending one rollout can free slots that another is waiting for.
+        for id in &open {
+            self.end_if_finished(*id);
+        }
+        for id in open {
+            self.issue_orders(id);
+        }
+    }
+
+    /// The one way to change a node: it keeps the index true, and writes the record if it changed.
+    fn edit(&mut self, id: &NodeId, change: impl FnOnce(&mut Node)) {
+        let Some(node) = self.nodes.get_mut(id) else { return };
+        let before = node.record.clone();
+        self.index.remove(node);
+        change(node);
+        rollouts::align(&mut node.record, &self.rollouts);
+        drains::align(&mut node.record);
+        self.index.add(node);
+        if node.record != before {
+            self.index.note_arrivals(&before, &node.record, self.now);
+            self.writes.push(Write::Node(node.record.clone()));
+        }
+    }
+
+    fn edit_rollout(&mut self, id: RolloutId, change: impl FnOnce(&mut Rollout)) {
+        if let Some(rollout) = self.rollouts.get_mut(&id) {
+            change(rollout);
+            self.writes.push(Write::Rollout(rollout.clone()));
+        }
+    }
+}
+
+/// Saturates, so that an absurd span is merely never over.
+pub fn after(start: Timestamp, span: Duration) -> Timestamp {
+    start.checked_add(span).unwrap_or(Timestamp::MAX)
+}

@@ -1,0 +1,101 @@
+//! What a node's report, or its silence, means for the step in flight.
+
+use super::Gate;
+use crate::model::name::NodeId;
+use crate::model::node::{Failure, NodeRecord, Presence, RunState};
+use crate::model::protocol::{Order, Report, StepState};
+use crate::model::refusal::Refusal;
+
+impl Gate {
+    pub(super) fn report(&mut self, id: &NodeId, report: Report) -> Result<(), Refusal> {
+        let node = self.nodes.get_mut(id).ok_or_else(|| Refusal::unknown("node", id))?;
+        // A node's first report may carry generations from before it was enrolled here.
+        let diverged = node.record.facts.is_some() && report.generation > node.record.generation;
+        if node.record.facts.as_ref().is_some_and(|facts| !facts.differs_lastingly(&report.facts)) {
+            node.record.facts = Some(report.facts.clone());
+        }
+        self.edit(id, |node| {
+            node.presence = Presence::Online;
+            node.record.excused = false;
+            node.record.facts = Some(report.facts);
+            node.record.generation = node.record.generation.max(report.generation);
+            if diverged {
+                node.record.diverged = true;
+                node.record.order = None;
+                for run in node.record.runs.values_mut().filter(|run| run.state != RunState::Skipped) {
+                    run.state = RunState::Failed(Failure::UnknownGeneration);
+                }
+            }
+        });
+
+        let node = self.node(id)?;
+        let Some(order) = node.record.order.clone() else { return Ok(()) };
+        match report.step.filter(|_| report.generation == order.generation) {
+            None if self.order_to_send(node, self.now).is_none() => self.withdraw(id, &order),
+            None | Some(StepState::Running | StepState::Armed) => (),
+            Some(StepState::Done) => self.edit(id, |node| finish(&mut node.record, &order)),
+            Some(StepState::Failed { reason }) => self.fail(id, &order, Failure::Reported(reason)),
+            Some(StepState::Rejected { reason }) => {
+                // The undo is written first: the failure alone would only halt.
+                if node.record.runs.get(&order.rollout).is_some_and(|run| !run.joined_late) {
+                    self.undo(order.rollout, format!("{id}: {reason}"), Some(id.clone()));
+                }
+                self.fail(id, &order, Failure::Reported(reason));
+            }
+        }
+        Ok(())
+    }
+
+    /// The node has said that it did not start the order, and it will not be sent again.
+    fn withdraw(&mut self, id: &NodeId, order: &Order) {
+        self.edit(id, |node| {
+            node.record.order = None;
+            if let Some(run) = node.record.runs.get_mut(&order.rollout) {
+                run.holds_slot = run.held_slot_before;
+                if run.state == RunState::Failed(Failure::Silent) {
+                    run.state = RunState::Active;
+                }
+            }
+        });
+    }
+
+    pub(super) fn fail_overdue(&mut self) {
+        while let Some((_, id)) = self.index.first_deadline().filter(|(due, _)| *due <= self.now).cloned() {
+            let Some(order) = self.nodes.get(&id).and_then(|node| node.record.order.clone()) else { return };
+            self.fail(&id, &order, Failure::Silent);
+        }
+    }
+
+    fn fail(&mut self, id: &NodeId, order: &Order, failure: Failure) {
+        let run = self.nodes.get(id).and_then(|node| node.record.runs.get(&order.rollout));
+        let within_budget = run.zip(self.index.tally(order.rollout)).is_some_and(|(run, tally)| {
+            let others =
+                tally.failures.get(&run.pool) - usize::from(matches!(run.state, RunState::Failed(_)));
+            others < self.budget(tally, &run.pool)
+        });
+        self.edit(id, |node| {
+            let Some(run) = node.record.runs.get_mut(&order.rollout) else { return };
+            // An undo has overtaken the order, and deals with whatever it left.
+            let overtaken = run.undoing != order.undoing;
+            if overtaken || failure != Failure::Silent {
+                node.record.order = None;
+            }
+            if !overtaken {
+                run.state = RunState::Failed(failure);
+                run.holds_slot &= !within_budget;
+            }
+        });
+    }
+}
+
+fn finish(record: &mut NodeRecord, order: &Order) {
+    record.order = None;
+    let Some(run) = record.runs.get_mut(&order.rollout) else { return };
+    // A harmless step does not mend the failed disruptive one that the slot was kept for.
+    run.holds_slot &= !order.disruptive;
+    if run.undoing == order.undoing {
+        run.position += 1;
+        run.boot_id = record.facts.as_ref().map(|facts| facts.boot_id.clone()).unwrap_or_default();
+        run.state = RunState::Active;
+    }
+}

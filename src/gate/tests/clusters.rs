@@ -1,0 +1,78 @@
+//! The rules that rest on a cluster's API.
+
+use super::*;
+use crate::model::cluster::{Observation, SeenNode, Unavailable};
+use crate::model::node::DrainStage;
+
+/// m1 has begun to drain.
+fn draining() -> Fleet {
+    let mut fleet = Fleet::new(&["m1", "m2"]);
+    fleet.send(Event::SetPool(Pool { drain: true, ..pool("m", 1, 0, false) }));
+    observe(&mut fleet, Default::default());
+    fleet.start(move_only());
+    assert_eq!(stage(&fleet), DrainStage::Evicting);
+    fleet
+}
+
+fn observe(fleet: &mut Fleet, nodes: [SeenNode; 2]) {
+    let nodes = ["m1", "m2"].map(|name| id(name).name).into_iter().zip(nodes).collect();
+    fleet.send(Event::Observe(id("m1").cluster, Observation { nodes, ..Default::default() }));
+}
+
+fn lose_sight(fleet: &mut Fleet) {
+    fleet.send(Event::LoseSight(id("m1").cluster, "refused".into()));
+}
+
+fn finish_drain(fleet: &mut Fleet) {
+    fleet.send(Event::Drain(id("m1"), DrainStage::Evicting, None));
+}
+
+fn stage(fleet: &Fleet) -> DrainStage {
+    fleet.store.nodes[&id("m1")].drain.as_ref().unwrap().stage
+}
+
+#[test]
+fn what_goes_wrong_during_a_drain_holds_the_step() {
+    fn seen(why: Unavailable) -> SeenNode {
+        SeenNode { unavailable: Some(why), ..Default::default() }
+    }
+    let troubles: [(fn(&mut Fleet), _); 3] = [
+        (lose_sight, "cannot be read"),
+        (
+            |fleet| observe(fleet, [SeenNode::default(), seen(Unavailable::NotReady)]),
+            "control-plane node x/m2",
+        ),
+        (|fleet| observe(fleet, [seen(Unavailable::Updating), SeenNode::default()]), "is updating"),
+    ];
+    for (trouble, words) in troubles {
+        let mut fleet = draining();
+        trouble(&mut fleet);
+        finish_drain(&mut fleet);
+        assert_eq!(fleet.in_flight(), "");
+        assert!(fleet.view().waiting_for.iter().any(|wait| wait.reason.contains(words)), "{words}");
+        observe(&mut fleet, Default::default());
+        assert_eq!(fleet.in_flight(), "m1 move");
+    }
+}
+
+#[test]
+fn a_retry_waits_for_the_api() {
+    let mut fleet = draining();
+    finish_drain(&mut fleet);
+    fleet.answer("m1", StepState::Failed { reason: "no".into() });
+    lose_sight(&mut fleet);
+    fleet.send(Event::Retry(1));
+    assert_eq!(fleet.in_flight(), "");
+    observe(&mut fleet, Default::default());
+    assert_eq!(fleet.in_flight(), "m1 move");
+}
+
+#[test]
+fn a_node_that_was_uncordoned_while_it_waited_is_drained_again() {
+    let mut fleet = draining();
+    fleet.send(Event::SetPool(Pool { drain: true, ..pool("m", 1, 0, true) }));
+    finish_drain(&mut fleet);
+    observe(&mut fleet, [SeenNode { schedulable: true, ..Default::default() }, SeenNode::default()]);
+    fleet.send(Event::SetPool(Pool { drain: true, ..pool("m", 1, 0, false) }));
+    assert_eq!((fleet.in_flight().as_str(), stage(&fleet)), ("", DrainStage::Evicting));
+}

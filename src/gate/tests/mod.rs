@@ -1,0 +1,211 @@
+//! A small fleet to drive the gate with, and a store that keeps its writes.
+
+mod clusters;
+mod properties;
+mod rules;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{Event, Gate, Proposal, Write, after};
+use crate::model::api::RolloutView;
+use crate::model::limit::Limit;
+use crate::model::mtu::MtuChange;
+use crate::model::name::{NodeId, PoolName};
+use crate::model::node::NodeRecord;
+use crate::model::pool::{Pause, Pool};
+use crate::model::protocol::{Order, Report, StepState};
+use crate::model::refusal::Refusal;
+use crate::model::rollout::{Action, Barrier, Change, Claim, Phase, Rollout, RolloutId, Step};
+use crate::model::trust::Fingerprint;
+
+const DEADLINE: Duration = Duration::from_secs(300);
+const CONTROL_PLANE: &str = "node-role.kubernetes.io/master=";
+
+fn step(name: &str) -> Step {
+    Step {
+        name: name.into(),
+        action: Action::Unknown,
+        disruptive: matches!(name, "move" | "move back"),
+        drain: false,
+        after_pool: name == "verify",
+        deadline: DEADLINE,
+        revert_after: (name == "move").then_some(Duration::from_secs(60)),
+        undoes: match name {
+            "move back" => Some(1),
+            "tidy" => Some(0),
+            _ => None,
+        },
+    }
+}
+
+fn phase(steps: &[&str], barrier: bool, undo: &[Phase]) -> Phase {
+    Phase {
+        name: steps[0].into(),
+        steps: steps.iter().map(|name| step(name)).collect(),
+        barrier: barrier.then_some(Barrier { settle: Duration::ZERO }),
+        undo: undo.to_vec(),
+    }
+}
+
+/// Has a step of every kind.
+fn full_plan() -> Vec<Phase> {
+    let back = [phase(&["move back"], true, &[]), phase(&["tidy"], false, &[])];
+    vec![
+        phase(&["prepare"], true, &back[1..]),
+        phase(&["move", "verify"], true, &back),
+        phase(&["finish"], false, &back),
+    ]
+}
+
+fn move_only() -> Vec<Phase> {
+    vec![phase(&["move"], false, &[])]
+}
+
+#[derive(Clone, Default)]
+struct Store {
+    nodes: BTreeMap<NodeId, NodeRecord>,
+    pools: BTreeMap<PoolName, Pool>,
+    rollouts: BTreeMap<RolloutId, Rollout>,
+}
+
+impl Store {
+    fn apply(&mut self, write: Write) {
+        match write {
+            Write::Node(record) => drop(self.nodes.insert(record.id.clone(), record)),
+            Write::NodeRemoved(id) => drop(self.nodes.remove(&id)),
+            Write::Pool(pool) => drop(self.pools.insert(pool.name.clone(), pool)),
+            Write::PoolRemoved(name) => drop(self.pools.remove(&name)),
+            Write::Rollout(rollout) => drop(self.rollouts.insert(rollout.id, rollout)),
+        }
+    }
+
+    fn open(&self, now: Timestamp) -> (Gate, Vec<Write>) {
+        let Self { nodes, pools, rollouts } = self.clone();
+        Gate::take_over(
+            nodes.into_values().collect(),
+            pools.into_values().collect(),
+            rollouts.into_values().collect(),
+            now,
+        )
+    }
+}
+
+/// Nodes are named after their pool: `a1` is in pool `a`. Pool `m` is the control plane.
+fn record(id: &NodeId) -> NodeRecord {
+    let pool = &id.name.to_string()[..1];
+    let labels = format!("pool={pool},{}", if pool == "m" { CONTROL_PLANE } else { "" });
+    NodeRecord::new(
+        id.clone(),
+        Fingerprint::of(id.to_string().as_bytes()),
+        labels.parse().unwrap(),
+        Timestamp::UNIX_EPOCH,
+    )
+}
+
+fn id(name: &str) -> NodeId {
+    name.parse().or(format!("x/{name}").parse()).unwrap()
+}
+
+fn pool(name: &str, max_unavailable: usize, max_failures: usize, paused: bool) -> Pool {
+    Pool {
+        selector: format!("pool={name}").parse().unwrap(),
+        max_unavailable: Limit::Count(max_unavailable),
+        max_failures: Limit::Count(max_failures),
+        pause: paused.then(|| Pause {
+            by: "admin".into(),
+            reason: Some("night one".into()),
+            at: Timestamp::UNIX_EPOCH,
+        }),
+        ..Pool::new(name.parse().unwrap())
+    }
+}
+
+fn report(generation: u64, step: Option<StepState>) -> Report {
+    Report { generation, step, facts: Default::default() }
+}
+
+fn proposal(gate: &Gate, phases: Vec<Phase>, resource: &str) -> Proposal {
+    let nodes: Vec<NodeId> = gate.nodes().map(|node| node.record.id.clone()).collect();
+    Proposal {
+        change: Change::Mtu(MtuChange { cluster: id("a1").cluster, to: [].into(), from: [].into() }),
+        claim: Claim {
+            resource: resource.into(),
+            clusters: nodes.iter().map(|id| id.cluster.clone()).collect(),
+        },
+        phases,
+        pools: ["a", "b", "m"].map(|name| name.parse().unwrap()).into(),
+        pause_before: Vec::new(),
+        nodes,
+        skipped: Vec::new(),
+        by: "admin".into(),
+    }
+}
+
+struct Fleet {
+    gate: Gate,
+    store: Store,
+    now: Timestamp,
+}
+
+impl Fleet {
+    fn new(nodes: &[&str]) -> Self {
+        let (store, now) = (Store::default(), Timestamp::UNIX_EPOCH);
+        let mut fleet = Self { gate: store.open(now).0, store, now };
+        for name in ["a", "b", "m"] {
+            fleet.send(Event::SetPool(pool(name, 1, 0, false)));
+        }
+        nodes.iter().for_each(|name| fleet.join(name));
+        fleet
+    }
+
+    fn try_send(&mut self, event: Event) -> Result<(), Refusal> {
+        self.gate.decide(event, self.now)?.into_iter().for_each(|write| self.store.apply(write));
+        Ok(())
+    }
+
+    fn send(&mut self, event: Event) {
+        self.try_send(event).unwrap();
+    }
+
+    fn join(&mut self, name: &str) {
+        self.send(Event::Join(record(&id(name))));
+        self.send(Event::Report(id(name), report(0, None)));
+    }
+
+    fn start(&mut self, phases: Vec<Phase>) {
+        self.send(Event::Start(proposal(&self.gate, phases, "node")));
+    }
+
+    fn wait(&mut self, span: Duration) {
+        self.now = after(self.now, span);
+        self.send(Event::Tick);
+    }
+
+    fn order(&self, name: &str) -> Option<Order> {
+        self.gate.node(&id(name)).unwrap().record.order.clone()
+    }
+
+    fn answer(&mut self, name: &str, state: StepState) {
+        self.send(Event::Report(id(name), report(self.order(name).unwrap().generation, Some(state))));
+    }
+
+    fn finish(&mut self, names: &[&str]) {
+        names.iter().for_each(|name| self.answer(name, StepState::Done));
+    }
+
+    /// Such as "a1 move, a2 move".
+    fn in_flight(&self) -> String {
+        let orders = self
+            .gate
+            .nodes()
+            .filter_map(|node| Some((&node.record.id.name, &node.record.order.as_ref()?.step)));
+        orders.map(|(name, step)| format!("{name} {step}")).collect::<Vec<_>>().join(", ")
+    }
+
+    fn view(&self) -> RolloutView {
+        self.gate.rollout_view(self.gate.rollouts().next_back().unwrap())
+    }
+}

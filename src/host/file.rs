@@ -1,0 +1,95 @@
+//! Files that must survive a power cut, and files that people write.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
+
+pub const SECRET: u32 = 0o600;
+pub const PUBLIC: u32 = 0o644;
+
+/// After a crash the file holds the old bytes or the new, never a mix. The caller holds the folder's lock.
+pub fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
+    let write = || -> io::Result<()> {
+        // A fixed name, so that crashes leave one stray file at most.
+        let staged = path.with_added_extension("new");
+        let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(&staged)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.write_all(contents)?;
+        file.sync_all()?;
+        fs::rename(&staged, path)?;
+        File::open(path.parent().unwrap_or(Path::new(".")))?.sync_all()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Makes a private state folder, and keeps other processes out of it while the result lives.
+pub fn lock_dir(dir: &Path) -> Result<File> {
+    let open = || DirBuilder::new().recursive(true).mode(0o700).create(dir).and_then(|()| File::open(dir));
+    let folder = open().with_context(|| format!("cannot open the state folder {}", dir.display()))?;
+    match folder.try_lock() {
+        Ok(()) => Ok(folder),
+        Err(TryLockError::WouldBlock) => {
+            bail!(
+                "another sluice process is using {}\n  Stop it, or choose another state folder.",
+                dir.display()
+            )
+        }
+        Err(TryLockError::Error(error)) => {
+            Err(error).with_context(|| format!("cannot lock {}", dir.display()))
+        }
+    }
+}
+
+/// Reads UTF-8 text of at most 1 MiB, less any byte-order mark.
+pub fn read_text(path: &Path) -> Result<String> {
+    read_text_up_to(path, 1)
+}
+
+pub fn read_text_up_to(path: &Path, mib: u64) -> Result<String> {
+    let mut text = String::new();
+    let size = File::open(path)
+        .and_then(|file| file.take((mib << 20) + 1).read_to_string(&mut text))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(size as u64 <= mib << 20, "{} is larger than the limit of {mib} MiB", path.display());
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub fn read_if_present(path: &Path) -> Result<Option<String>> {
+    let present = path.try_exists().with_context(|| format!("cannot look for {}", path.display()))?;
+    present.then(|| read_text(path)).transpose()
+}
+
+/// An error names the file and line, but does not quote the line: it may hold a key.
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let text = read_text(path)?;
+    toml::from_str(&text).map_err(|error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        anyhow!("{}, line {}: {}", path.display(), before.matches('\n').count() + 1, error.message())
+    })
+}
+
+/// Reads JSON that Sluice wrote with a `version` field. A newer version is refused and left untouched.
+pub fn read_versioned<T: DeserializeOwned>(path: &Path, supported: u32) -> Result<Option<T>> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    let Some(text) = read_if_present(path)? else { return Ok(None) };
+    let damaged = || format!("{} is damaged", path.display());
+    let Versioned { version } = serde_json::from_str(&text).with_context(damaged)?;
+    check_version(path, version, supported)?;
+    serde_json::from_str(&text).with_context(damaged)
+}
+
+pub fn check_version(path: &Path, found: u32, supported: u32) -> Result<()> {
+    ensure!(
+        found <= supported,
+        "{} has format {found}, and this sluice reads formats up to {supported}\n  Run the newer sluice that wrote it.",
+        path.display()
+    );
+    Ok(())
+}

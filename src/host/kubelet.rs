@@ -1,0 +1,99 @@
+//! What the kubelet's files say about this node.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+
+use super::file;
+use crate::model::name::{ClusterName, NodeName};
+
+pub const KUBECONFIG: &str = "var/lib/kubelet/kubeconfig";
+const CERTIFICATE: &str = "var/lib/kubelet/pki/kubelet-client-current.pem";
+
+#[derive(Deserialize)]
+struct Kubeconfig {
+    clusters: Vec<NamedCluster>,
+}
+
+#[derive(Deserialize)]
+struct NamedCluster {
+    cluster: Cluster,
+}
+
+#[derive(Deserialize)]
+struct Cluster {
+    server: String,
+}
+
+/// OpenShift calls the kubeconfig's own entry the same everywhere, so the name comes from the API's host:
+/// `api-int.edge-7.example.com` gives `edge-7.example.com`.
+pub fn cluster_name(root: &Path) -> Result<Option<ClusterName>> {
+    let path = root.join(KUBECONFIG);
+    let Some(text) = file::read_if_present(&path)? else { return Ok(None) };
+    // The parser's message would quote lines that may hold a key.
+    let config: Kubeconfig =
+        serde_saphyr::from_str(&text).map_err(|_| anyhow!("{} is not a kubeconfig", path.display()))?;
+    Ok(config.clusters.first().and_then(|entry| cluster_name_at(&entry.cluster.server)))
+}
+
+pub fn cluster_name_at(server: &str) -> Option<ClusterName> {
+    let url = url::Url::parse(server).ok()?;
+    let host = url.domain()?;
+    host.strip_prefix("api-int.").or(host.strip_prefix("api.")).unwrap_or(host).parse().ok()
+}
+
+/// The name in the kubelet's client certificate, which is the one that the cluster knows.
+pub fn node_name(root: &Path) -> Result<Option<NodeName>> {
+    let path = root.join(CERTIFICATE);
+    let Some(text) = file::read_if_present(&path)? else {
+        // A new node's kubeconfig names the certificate before it is issued, and its host name may not be its name.
+        let kubeconfig = file::read_if_present(&root.join(KUBECONFIG))?.unwrap_or_default();
+        ensure!(
+            !kubeconfig.contains(CERTIFICATE),
+            "the kubelet has no certificate yet, so this node's name is not known\n  \
+             It gets one when its signing request is approved. Or set `node` in agent.toml."
+        );
+        return Ok(None);
+    };
+    let unreadable = || format!("{} holds no certificate", path.display());
+    let pem = x509_parser::pem::Pem::iter_from_buffer(text.as_bytes())
+        .map_while(Result::ok)
+        .find(|pem| pem.label == "CERTIFICATE")
+        .with_context(unreadable)?;
+    let certificate = pem.parse_x509().with_context(unreadable)?;
+    let mut names = certificate.subject().iter_common_name().filter_map(|name| name.as_str().ok());
+    Ok(names.find_map(|name| name.strip_prefix("system:node:")?.parse().ok()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_come_from_the_kubelets_files() {
+        let root = tempfile::tempdir().unwrap();
+        assert_eq!(cluster_name(root.path()).unwrap(), None);
+        std::fs::create_dir_all(root.path().join("var/lib/kubelet/pki")).unwrap();
+        let kubeconfig = "clusters:\n- cluster:\n    server: https://api-int.edge-7.example.com:6443\n  name: default-cluster\n";
+        std::fs::write(root.path().join(KUBECONFIG), kubeconfig).unwrap();
+        let key = rcgen::KeyPair::generate().unwrap();
+        let mut params = rcgen::CertificateParams::default();
+        params.distinguished_name.push(rcgen::DnType::CommonName, "system:node:worker-0");
+        let pem = params.self_signed(&key).unwrap().pem() + &key.serialize_pem();
+        std::fs::write(root.path().join(CERTIFICATE), pem).unwrap();
+
+        assert_eq!(cluster_name(root.path()).unwrap().unwrap().to_string(), "edge-7.example.com");
+        assert_eq!(node_name(root.path()).unwrap().unwrap().to_string(), "worker-0");
+    }
+
+    #[test]
+    fn a_kubelet_that_awaits_its_certificate_gives_no_name_to_guess() {
+        let root = tempfile::tempdir().unwrap();
+        assert_eq!(node_name(root.path()).unwrap(), None);
+        std::fs::create_dir_all(root.path().join("var/lib/kubelet")).unwrap();
+        let kubeconfig = format!("users:\n- user:\n    client-certificate: /{CERTIFICATE}\n");
+        std::fs::write(root.path().join(KUBECONFIG), kubeconfig).unwrap();
+        assert!(node_name(root.path()).unwrap_err().to_string().contains("no certificate yet"));
+    }
+}

@@ -1,0 +1,11 @@
+//! The process's own memory.
+
+/// Gives the kernel back what a burst of work has left free in the heap. glibc would keep it.
+pub fn release() {
+    #[cfg(target_env = "gnu")]
+    #[allow(unsafe_code)]
+    // SAFETY: it takes no pointer, and touches only memory that is free.
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
+}

@@ -1,0 +1,125 @@
+//! systemd and logind, over the system bus.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use serde::Serialize;
+use zbus::zvariant::DynamicType;
+use zbus::{Connection, Message, OwnedObjectPath, OwnedVariant, Variant};
+
+const SYSTEMD: &str = "org.freedesktop.systemd1";
+const MANAGER_PATH: &str = "/org/freedesktop/systemd1";
+/// A reload on a busy node takes many seconds.
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Systemd(Connection);
+
+/// Variables in the arguments are as the unit file has them, not yet expanded.
+#[derive(Debug, Clone)]
+pub struct ExecStart {
+    pub program: String,
+    pub arguments: Vec<String>,
+    pub ignores_failure: bool,
+}
+
+#[derive(Debug)]
+pub struct Service {
+    pub command: ExecStart,
+    pub state: String,
+    pub main_pid: u32,
+    /// Microseconds since boot, of the latest main process.
+    pub started_at: u64,
+    pub exited_at: u64,
+}
+
+impl Systemd {
+    pub async fn connect(root: &Path) -> Result<Self> {
+        let socket = root.join("run/dbus/system_bus_socket");
+        let connect = async {
+            let stream = tokio::net::UnixStream::connect(&socket).await?.into_std()?;
+            anyhow::Ok(zbus::connection::Builder::unix_stream(stream).method_timeout(TIMEOUT).build().await?)
+        };
+        let connection = tokio::time::timeout(TIMEOUT, connect).await.map_err(Into::into).flatten();
+        connection.map(Self).with_context(|| format!("cannot reach systemd at {}", socket.display()))
+    }
+
+    async fn call(&self, method: &str, arguments: &(impl Serialize + DynamicType)) -> Result<Message> {
+        let manager = Some("org.freedesktop.systemd1.Manager");
+        self.0
+            .call_method(Some(SYSTEMD), MANAGER_PATH, manager, method, arguments)
+            .await
+            .with_context(|| format!("systemd refused {method}"))
+    }
+
+    async fn get<T: TryFrom<OwnedVariant>>(
+        &self,
+        unit: &OwnedObjectPath,
+        interface: &str,
+        name: &str,
+    ) -> Result<T> {
+        let (properties, which) =
+            (Some("org.freedesktop.DBus.Properties"), (format!("{SYSTEMD}.{interface}"), name));
+        let reply = self.0.call_method(Some(SYSTEMD), unit, properties, "Get", &which).await?;
+        T::try_from(reply.body().deserialize::<OwnedVariant>()?)
+            .map_err(|_| anyhow!("systemd's {name} has an unknown type"))
+    }
+
+    /// `state` is systemd's SubState, such as "running" or "auto-restart".
+    pub async fn service(&self, name: &str) -> Result<Service> {
+        type Command = (String, Vec<String>, bool, u64, u64, u64, u64, u32, i32, i32);
+        let unit: OwnedObjectPath = self.call("LoadUnit", &name).await?.body().deserialize()?;
+        let commands: Vec<Command> = self.get(&unit, "Service", "ExecStart").await?;
+        let (program, arguments, ignores_failure, ..) =
+            commands.into_iter().next().with_context(|| format!("there is no {name}"))?;
+        Ok(Service {
+            command: ExecStart { program, arguments, ignores_failure },
+            state: self.get(&unit, "Unit", "SubState").await?,
+            main_pid: self.get(&unit, "Service", "MainPID").await?,
+            started_at: self.get(&unit, "Service", "ExecMainStartTimestampMonotonic").await?,
+            exited_at: self.get(&unit, "Service", "ExecMainExitTimestampMonotonic").await?,
+        })
+    }
+
+    /// Until the unit goes away or the node reboots. `u64::MAX` is no limit.
+    pub async fn set_tasks_max(&self, unit: &str, limit: u64) -> Result<()> {
+        self.call("SetUnitProperties", &(unit, true, vec![("TasksMax", Variant::from(limit))]))
+            .await
+            .map(drop)
+    }
+
+    pub async fn reload(&self) -> Result<()> {
+        self.call("Reload", &()).await.map(drop)
+    }
+
+    /// For a unit that systemd has given up restarting.
+    pub async fn revive(&self, unit: &str) -> Result<()> {
+        self.call("ResetFailedUnit", &unit).await?;
+        self.call("StartUnit", &(unit, "replace")).await.map(drop)
+    }
+
+    /// Through logind, so that the kubelet gets its time to stop pods.
+    pub async fn reboot(&self) -> Result<()> {
+        let (logind, manager) = (Some("org.freedesktop.login1"), Some("org.freedesktop.login1.Manager"));
+        self.0
+            .call_method(logind, "/org/freedesktop/login1", manager, "Reboot", &false)
+            .await
+            .map(drop)
+            .context("logind refused to reboot")
+    }
+}
+
+impl ExecStart {
+    /// As the value of an `ExecStart=` line that gives the same command.
+    pub fn to_line(&self) -> String {
+        let quote = |word: &str| {
+            format!(
+                "\"{}\"",
+                word.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n").replace('%', "%%")
+            )
+        };
+        // With "@", the first argument is given apart from the program, whether or not they differ.
+        let program = format!("{}@{}", if self.ignores_failure { "-" } else { "" }, self.program);
+        [&program].into_iter().chain(&self.arguments).map(|word| quote(word)).collect::<Vec<_>>().join(" ")
+    }
+}

@@ -1,0 +1,24 @@
+//! Sluice changes running OpenShift nodes one pool at a time.
+//!
+//! The product is the `sluice` command. This library only runs it.
+
+mod agent;
+mod cli;
+mod client;
+mod cluster;
+mod coordinator;
+mod demo;
+mod gate;
+mod host;
+mod install;
+mod journal;
+mod model;
+mod mtu;
+mod node_pool;
+mod pids;
+mod skew;
+
+pub use cli::main;
+#[cfg(feature = "rig")]
+#[doc(hidden)]
+pub use demo::lab;

@@ -1,0 +1,339 @@
+//! What administrators ask of the coordinator and of an agent's socket, and what they get back.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::cluster::{Access, NodePoolSource};
+use super::limit::Limit;
+use super::mtu::{Layer, Mtu};
+use super::name::{ClusterName, ConfigName, Labels, NodeId, NodeName, NodeRef, PoolName};
+use super::pids::{Cap, KubeletConfig, PidLimit, PidsFacts};
+use super::pool::Pool;
+use super::protocol::{Facts, StepState};
+use super::rollout::{Change, Progress, RolloutId, Undo};
+use super::trust::Fingerprint;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TokenRequest {
+    #[serde(with = "humantime_serde")]
+    pub ttl: Duration,
+    pub uses: Option<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct NewToken {
+    pub token: String,
+    pub expires_at: Timestamp,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ApproveRequest {
+    pub fingerprint: Option<Fingerprint>,
+    #[serde(default)]
+    pub labels: Labels,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LabelRequest {
+    pub set: Labels,
+    pub remove: Vec<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct InventoryReply {
+    /// They were waiting.
+    pub enrolled: usize,
+    /// They will be enrolled when they ask.
+    pub approved: usize,
+    pub already_enrolled: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterRequest {
+    pub access: Access,
+    pub node_pools: Option<NodePoolSource>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ClusterView {
+    pub name: ClusterName,
+    pub connected: bool,
+    pub problem: Option<String>,
+    pub nodes: usize,
+    pub without_agent: Vec<NodeName>,
+    pub pools: Vec<PoolName>,
+    pub added_at: Timestamp,
+    pub warnings: Vec<String>,
+}
+
+/// What is left out stays as it is.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PoolRequest {
+    pub selector: Option<Labels>,
+    pub max_unavailable: Option<Limit>,
+    pub max_failures: Option<Limit>,
+    pub drain: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PauseRequest {
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SkipRequest {
+    pub node: NodeRef,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MtuRequest {
+    pub cluster: ClusterName,
+    pub machine: Option<Mtu>,
+    pub overlay: Option<Mtu>,
+    #[serde(default)]
+    pub pools: Vec<PoolName>,
+    #[serde(default)]
+    pub pause_before: Vec<PoolName>,
+    #[serde(default)]
+    pub skip: Vec<NodeRef>,
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MtuReply {
+    pub plan: MtuPlanView,
+    /// Absent for a dry run, and when there is nothing to do.
+    pub rollout: Option<RolloutView>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MtuPlanView {
+    pub cluster: ClusterName,
+    /// Empty when there is nothing to do.
+    pub phases: Vec<PhaseView>,
+    pub pools: Vec<PoolName>,
+    pub interfaces: Vec<InterfaceChange>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PhaseView {
+    pub name: String,
+    pub steps: Vec<String>,
+    pub disruptive: bool,
+    pub barrier: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct InterfaceChange {
+    pub pool: PoolName,
+    pub node: NodeName,
+    pub interface: String,
+    pub layer: Layer,
+    pub old_mtu: u32,
+    pub new_mtu: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verb {
+    Create,
+    Edit,
+    Delete,
+}
+
+/// In an edit, what is left out stays as it is.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KubeletConfigRequest {
+    pub verb: Verb,
+    pub cluster: ClusterName,
+    pub name: Option<ConfigName>,
+    pub pod_pids_limit: Option<PidLimit>,
+    #[serde(default)]
+    pub allow_high_limit: bool,
+    /// Empty for all workers.
+    pub pools: Option<Vec<PoolName>>,
+    #[serde(default)]
+    pub options: RolloutOptions,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RolloutOptions {
+    pub reboot: bool,
+    pub force: bool,
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct KubeletConfigReply {
+    pub plan: KubeletConfigPlan,
+    /// Absent for a dry run, and when no node has to change.
+    pub rollout: Option<RolloutView>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct KubeletConfigPlan {
+    /// Absent for a deletion.
+    pub config: Option<KubeletConfig>,
+    pub reboot: bool,
+    pub nodes: Vec<LimitChange>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LimitChange {
+    pub pool: PoolName,
+    pub node: NodeName,
+    pub pods: usize,
+    pub old_limit: Option<Cap>,
+    pub new_limit: Option<Cap>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct KubeletConfigView {
+    #[serde(flatten)]
+    pub config: KubeletConfig,
+    pub nodes: Vec<CoveredNode>,
+    pub conflicts: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CoveredNode {
+    pub node: NodeName,
+    pub pool: Option<PoolName>,
+    #[serde(flatten)]
+    pub pids: PidsFacts,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeState {
+    /// It has asked to enrol, and waits for `node approve`.
+    Pending,
+    /// Its key is approved, and it has not enrolled yet.
+    Approved,
+    Unknown,
+    Online,
+    Offline,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NodeView {
+    pub cluster: ClusterName,
+    pub name: NodeName,
+    pub state: NodeState,
+    pub fingerprint: Fingerprint,
+    pub labels: Labels,
+    pub pool: Option<PoolName>,
+    /// The step in flight.
+    pub step: Option<String>,
+    pub rollouts: Vec<RolloutId>,
+    pub facts: Option<Arc<Facts>>,
+    pub problems: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PoolView {
+    #[serde(flatten)]
+    pub pool: Pool,
+    pub paused: bool,
+    pub nodes: usize,
+    /// Those in a disruptive step, and those that are offline.
+    pub unavailable: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RolloutState {
+    Running,
+    Halted,
+    Undoing,
+    Succeeded,
+    /// It ran to its end, with failures that the pools' budgets allowed.
+    Failed,
+    RolledBack,
+    Aborted,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RolloutView {
+    pub id: RolloutId,
+    pub change: Change,
+    pub state: RolloutState,
+    /// The earliest phase that a node has yet to finish.
+    pub phase: Option<String>,
+    /// Those of the undo, once there is one.
+    pub phases: Vec<String>,
+    #[serde(flatten)]
+    pub progress: Progress,
+    pub waiting_for: Vec<Wait>,
+    pub undo: Option<Undo>,
+    pub started_by: String,
+    pub started_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Wait {
+    pub reason: String,
+    /// What would move the rollout on. Absent when it will move by itself.
+    pub command: Option<String>,
+}
+
+/// `GET /v1/status` on an agent's socket.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AgentStatus {
+    pub cluster: ClusterName,
+    pub node: NodeName,
+    pub fingerprint: Fingerprint,
+    pub enrolled: bool,
+    pub connected: bool,
+    /// Why the coordinator cannot be reached, or does not take this node.
+    pub connection_problem: Option<String>,
+    pub generation: u64,
+    pub last_step: Option<StepView>,
+    #[serde(flatten)]
+    pub facts: Facts,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StepView {
+    pub rollout: RolloutId,
+    pub name: String,
+    #[serde(flatten)]
+    pub state: StepState,
+}
+
+impl NodeView {
+    pub fn id(&self) -> NodeId {
+        NodeId { cluster: self.cluster.clone(), name: self.name.clone() }
+    }
+}
+
+/// Shows a plain enum as it is spelled in JSON.
+macro_rules! shown_as_sent {
+    ($($type:ty),*) => {$(
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+
+shown_as_sent!(NodeState, RolloutState, Layer);

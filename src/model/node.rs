@@ -1,0 +1,169 @@
+//! The coordinator's one record of a node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::name::{Labels, NodeId, PoolName};
+use super::protocol::{Facts, Order};
+use super::rollout::RolloutId;
+use super::trust::Fingerprint;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NodeRecord {
+    pub id: NodeId,
+    pub key: Fingerprint,
+    pub labels: Labels,
+    /// The pools and the role that its cluster's API gives it.
+    pub cluster_pools: Vec<PoolName>,
+    pub control_plane: bool,
+    pub enrolled_at: Timestamp,
+    /// The highest generation ever ordered or reported.
+    pub generation: u64,
+    /// The one step in flight.
+    pub order: Option<Order>,
+    /// It takes a slot from the cordon until the uncordon.
+    pub drain: Option<Drain>,
+    pub runs: BTreeMap<RolloutId, Run>,
+    /// Absent until the first report.
+    pub facts: Option<Arc<Facts>>,
+    /// Skipped by name and not heard from since, so its absence takes no slot.
+    pub excused: bool,
+    /// It has run an order that the store does not hold, and no admin has dealt with that yet.
+    pub diverged: bool,
+    /// By claimed resource, the last rollout that had its turn here. It keeps catch-ups from looping.
+    pub served: BTreeMap<String, Served>,
+}
+
+impl NodeRecord {
+    pub fn new(id: NodeId, key: Fingerprint, labels: Labels, enrolled_at: Timestamp) -> Self {
+        Self {
+            id,
+            key,
+            labels,
+            enrolled_at,
+            cluster_pools: Vec::new(),
+            control_plane: false,
+            drain: None,
+            generation: 0,
+            order: None,
+            runs: BTreeMap::new(),
+            facts: None,
+            excused: false,
+            diverged: false,
+            served: BTreeMap::new(),
+        }
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        self.control_plane || self.labels.mark_control_plane()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Served {
+    pub rollout: RolloutId,
+    pub boot_id: String,
+}
+
+/// A node's way through one unfinished rollout.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    /// Fixed when the node enters the rollout.
+    pub pool: PoolName,
+    /// Whether `position` counts the steps of the undo.
+    pub undoing: bool,
+    /// How many steps are finished.
+    pub position: usize,
+    /// The furthest forward step ever ordered, which is as far as the node may have gone.
+    pub reached: Option<usize>,
+    pub holds_slot: bool,
+    /// Whether it held the slot before its last order, and so keeps it if that order is withdrawn.
+    pub held_slot_before: bool,
+    /// It enrolled after the start. What does not work on it is no reason to undo the others.
+    pub joined_late: bool,
+    /// The boot in which it last finished a step.
+    pub boot_id: String,
+    pub state: RunState,
+}
+
+impl Run {
+    pub fn new(pool: PoolName, state: RunState) -> Self {
+        Self {
+            pool,
+            undoing: false,
+            position: 0,
+            reached: None,
+            holds_slot: false,
+            held_slot_before: false,
+            joined_late: false,
+            boot_id: String::new(),
+            state,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RunState {
+    Active,
+    Failed(Failure),
+    Skipped,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Failure {
+    Reported(String),
+    /// Past its deadline. The order stays, so a late result still counts.
+    Silent,
+    /// The node has seen an order that the store has not.
+    UnknownGeneration,
+}
+
+impl Failure {
+    pub fn reason(&self) -> &str {
+        match self {
+            Self::Reported(reason) => reason,
+            Self::Silent => "no result came before the step's deadline",
+            Self::UnknownGeneration => {
+                "the node has run an order that this coordinator's store does not hold"
+            }
+        }
+    }
+}
+
+/// Known from connections alone, and never stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Presence {
+    /// The coordinator has only just started, or the node only just enrolled.
+    Unknown,
+    Online,
+    Offline,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Drain {
+    /// These three name the step that it is for.
+    pub rollout: RolloutId,
+    pub undoing: bool,
+    pub position: usize,
+    pub stage: DrainStage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DrainStage {
+    Evicting,
+    Drained,
+    Uncordoning,
+}
+
+impl Drain {
+    pub fn is_ready_for(&self, rollout: RolloutId) -> bool {
+        self.rollout == rollout && self.stage == DrainStage::Drained
+    }
+}

@@ -1,0 +1,121 @@
+//! What agents and the coordinator say to each other. Unknown fields are ignored, so either may be newer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::host::HostFacts;
+use super::mtu::NetworkFacts;
+use super::name::{Labels, NodeId};
+use super::pids::PidsFacts;
+use super::rollout::{Action, RolloutId};
+
+/// The longest that the coordinator holds a sync request open.
+pub const HOLD: Duration = Duration::from_secs(30);
+
+/// Enrols a key, or renews the certificate of one that is enrolled.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct EnrolRequest {
+    pub node: NodeId,
+    /// Proves that the caller holds the key. Nothing else in it is used.
+    pub csr: String,
+    pub labels: Labels,
+    pub token: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "snake_case")]
+pub enum EnrolReply {
+    Enrolled { certificate: String },
+    Pending { reason: String },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    pub generation: u64,
+    pub rollout: RolloutId,
+    pub undoing: bool,
+    pub step: String,
+    pub action: Action,
+    pub disruptive: bool,
+    pub issued_at: Timestamp,
+    #[serde(with = "humantime_serde")]
+    pub deadline: Duration,
+    #[serde(with = "humantime_serde")]
+    pub revert_after: Option<Duration>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "snake_case")]
+pub enum StepState {
+    Running,
+    /// Carried out, with the undo timer still running.
+    Armed,
+    Done,
+    /// Trying again may help.
+    Failed {
+        reason: String,
+    },
+    /// The change does not work here, and should be undone everywhere.
+    Rejected {
+        reason: String,
+    },
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Facts {
+    pub agent_version: String,
+    pub boot_id: String,
+    #[serde(default)]
+    pub host: HostFacts,
+    pub network: NetworkFacts,
+    pub pids: PidsFacts,
+}
+
+impl Facts {
+    /// Pods come and go all day. That alone is not worth a write to the store.
+    pub fn differs_lastingly(&self, other: &Self) -> bool {
+        let lasting = |facts: &Self| {
+            let mut facts = facts.clone();
+            facts.network.pods.clear();
+            facts.pids.usage = Default::default();
+            facts
+        };
+        lasting(self) != lasting(other)
+    }
+}
+
+/// A node's whole state.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// That of the last order taken, or 0.
+    pub generation: u64,
+    pub step: Option<StepState>,
+    pub facts: Arc<Facts>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SyncRequest {
+    /// Random for each run of the agent. With `sequence`, it tells a delayed request from a current one.
+    pub session: u32,
+    pub sequence: u64,
+    /// Whether the coordinator may hold the request until it has something to say.
+    pub wait: bool,
+    pub report: Report,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SyncReply {
+    pub order: Option<Order>,
+    /// The order may start this long after the request was sent, so no two clocks need agree.
+    #[serde(with = "humantime_serde")]
+    pub start_within: Duration,
+    /// The generation whose undo timer the node may now disarm.
+    pub acknowledged: Option<u64>,
+    /// The next report is to be made at once, with nothing taken from a cache.
+    pub roll_call: bool,
+}

@@ -1,0 +1,62 @@
+//! What a finished MTU change leaves behind, and how a late node is brought to it.
+
+use super::plan::{self, RESOURCE, Timing};
+use crate::gate::{Node, Proposal};
+use crate::model::mtu::{Mtu, MtuChange, MtuSetting, PerNetwork};
+use crate::model::node::Presence;
+use crate::model::rollout::{Claim, Rollout};
+
+/// The cluster's setting once `rollout` has ended, if that changes it. An undone change leaves the old sizes,
+/// for the sake of a node that was skipped half way.
+pub fn left_by(rollout: &Rollout, change: &MtuChange, before: Option<&MtuSetting>) -> Option<MtuSetting> {
+    let left: PerNetwork<Mtu> = match &rollout.undo {
+        None => change.to.clone(),
+        Some(_) if rollout.plan().is_empty() => return None,
+        Some(_) => change
+            .from
+            .iter()
+            .filter_map(|(network, mtu)| Some((*network, (*mtu).try_into().ok()?)))
+            .collect(),
+    };
+    if left.is_empty() || !rollout.claim.clusters.contains(&change.cluster) {
+        return None;
+    }
+    let mut mtu = before.map(|setting| setting.mtu.clone()).unwrap_or_default();
+    mtu.extend(left);
+    Some(MtuSetting { cluster: change.cluster.clone(), mtu, rollout: rollout.id })
+}
+
+/// A one-node rollout, for a node that joined, was skipped, or lost its MTU in a reboot.
+/// A node gets one for each setting and boot, so Sluice neither loops on a failure nor fights an administrator.
+pub fn catch_up(node: &Node, setting: Option<&MtuSetting>, timing: Timing) -> Option<Proposal> {
+    let (record, facts) = (&node.record, node.record.facts.as_ref()?);
+    let network = &facts.network;
+    let had_its_turn = record.served.get(RESOURCE).is_some_and(|served| {
+        served.boot_id == facts.boot_id && setting.is_none_or(|setting| served.rollout >= setting.rollout)
+    });
+    // With no setting, the only thing to mend is a clamp that was left on.
+    let to = match setting {
+        Some(setting) => setting.mtu.clone(),
+        None => {
+            network.clamp.keys().filter_map(|on| Some((*on, network.mtu(*on)?.try_into().ok()?))).collect()
+        }
+    };
+    // Early in a boot the overlay may not exist yet, and a try now would waste the node's turn.
+    let ready = node.presence == Presence::Online
+        && network.problem.is_none()
+        && to.keys().all(|wanted| network.mtu(*wanted).is_some());
+    if had_its_turn || record.diverged || !ready || to.is_empty() || network.settled_at(&to) {
+        return None;
+    }
+    let (change, phases) = plan::change(&record.id.cluster, to, &[network], timing);
+    Some(Proposal {
+        change,
+        claim: Claim { resource: RESOURCE.into(), clusters: Default::default() },
+        phases,
+        pools: vec![node.pool()?.clone()],
+        pause_before: Vec::new(),
+        nodes: vec![record.id.clone()],
+        skipped: Vec::new(),
+        by: "sluice".into(),
+    })
+}

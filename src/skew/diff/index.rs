@@ -1,0 +1,91 @@
+//! Chooses the objects of a must-gather that are compared, and files them under folded names.
+
+use std::collections::{BTreeMap, HashSet};
+
+use rayon::prelude::*;
+
+use super::normal::Normaliser;
+use crate::skew::gather::{Gather, Object, ObjectId};
+use crate::skew::rules::Rules;
+use crate::skew::value::Text;
+
+#[derive(Default)]
+pub struct Index<'a> {
+    /// Several objects can fold to one name.
+    pub objects: BTreeMap<ObjectId, Vec<&'a Object>>,
+    /// With the reason.
+    pub left_out: Vec<(&'a ObjectId, &'a str)>,
+    /// Those that later revisions do without, and that pruning will remove. With the reason.
+    pub outdated: BTreeMap<ObjectId, &'a str>,
+}
+
+enum Fate<'a> {
+    LeftOut(&'a str),
+    Filed(ObjectId, Option<(u64, &'a str)>),
+}
+
+impl<'a> Index<'a> {
+    pub fn of(gather: &'a Gather, rules: &'a Rules, normaliser: &Normaliser<'a>) -> Self {
+        let in_use = rules.superseded.iter().map(|rule| {
+            gather.within(&rule.unless_named_by).flat_map(|it| rule.at.select(&it.body)).collect()
+        });
+        let in_use: Vec<HashSet<Text>> = in_use.collect();
+        let fate = |object: &Object| {
+            let (id, body) = (&object.id, Some(&object.body));
+            if let Some(rule) = rules.skip.iter().find(|rule| rule.on.matches(id, body)) {
+                return Fate::LeftOut(&rule.reason.0);
+            }
+            let mut superseded = rules.superseded.iter().zip(&in_use);
+            if let Some((rule, _)) =
+                superseded.find(|(it, used)| it.on.matches(id, body) && !used.contains(&id.name))
+            {
+                return Fate::LeftOut(&rule.reason.0);
+            }
+            let mut walk = normaliser.walk(object, false);
+            let mut folded = ObjectId { name: walk.name(&id.name), ..id.clone() };
+            let prefix = object.body.at(&["metadata", "generateName"]).as_str();
+            if !prefix.is_empty() && id.name.starts_with(prefix) && !folded.name.ends_with('>') {
+                folded.name = walk.name(prefix) + "<generated>";
+            }
+            let revision = rules.revision.iter().find(|rule| rule.on.matches(id, body)).and_then(|rule| {
+                let (stem, number) = folded.name.rsplit_once('-')?;
+                let number = number.parse().ok()?;
+                folded.name = format!("{stem}-<revision>").into();
+                Some((number, rule.reason.0.as_str()))
+            });
+            Fate::Filed(folded, revision)
+        };
+        let fates: Vec<Fate> = gather.objects.par_iter().map(fate).collect();
+
+        let mut newest = BTreeMap::new();
+        for fate in &fates {
+            if let Fate::Filed(id, Some((number, _))) = fate {
+                let newest = newest.entry(id.clone()).or_insert(0);
+                *newest = (*number).max(*newest);
+            }
+        }
+        let mut latest = BTreeMap::new();
+        for (id, number) in &newest {
+            let latest = latest.entry(id.namespace.clone()).or_insert(0);
+            *latest = (*number).max(*latest);
+        }
+        let mut index = Self::default();
+        for (object, fate) in gather.objects.iter().zip(fates) {
+            match fate {
+                Fate::LeftOut(reason) => index.left_out.push((&object.id, reason)),
+                Fate::Filed(id, Some((number, reason))) if number < newest[&id] => {
+                    index.left_out.push((&object.id, reason));
+                }
+                Fate::Filed(id, revision) => {
+                    let is_owned = !object.body.at(&["metadata", "ownerReferences"]).is_null();
+                    if let Some((_, reason)) = revision.filter(|it| is_owned && it.0 < latest[&id.namespace])
+                    {
+                        index.outdated.insert(id.clone(), reason);
+                    }
+                    index.objects.entry(id).or_default().push(object);
+                }
+            }
+        }
+        index
+    }
+}

@@ -1,0 +1,259 @@
+//! One must-gather in memory: its objects, and what it can and cannot vouch for.
+
+mod abridge;
+pub mod layout;
+mod source;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::io::Read;
+use std::path::Path;
+use std::sync::mpsc::{SyncSender, sync_channel};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use self::layout::{Collection, Place};
+use super::value::{Text, Value};
+use super::yaml;
+
+const MAX_FILE: u64 = 256 << 20;
+const MAX_TOTAL: u64 = 4 << 30;
+/// The daemon names the boot image as it starts.
+const LOG_HEAD: u64 = 1 << 20;
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct ObjectId {
+    pub group: Text,
+    pub kind: Text,
+    pub namespace: Text,
+    pub name: Text,
+}
+
+impl std::fmt::Display for ObjectId {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let slash = if self.namespace.is_empty() { "" } else { "/" };
+        // Several groups have a Config or a Network of this name.
+        let group = if self.name == "cluster" { format!(".{}", self.group) } else { String::new() };
+        write!(f, "{}{} {}{slash}{}", self.kind, group.trim_end_matches('.'), self.namespace, self.name)
+    }
+}
+
+pub struct Object {
+    pub id: ObjectId,
+    pub collection: Collection,
+    pub body: Value,
+    /// It came from a file that is named after something else, such as somebody's copy.
+    is_stray: bool,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Damage {
+    pub file: String,
+    pub problem: String,
+    /// False if the same objects are in another file, or would have been skipped.
+    pub leaves_gap: bool,
+}
+
+#[derive(Default)]
+pub struct Gather {
+    /// Sorted by id.
+    pub objects: Vec<Object>,
+    pub damage: Vec<Damage>,
+    /// Objects of which two files hold the same version with different content.
+    pub ambiguous: BTreeSet<ObjectId>,
+    /// Those that were collected whole, so that an object which is not there did not exist.
+    pub complete: HashSet<Collection>,
+    /// Those with an object that could not be read.
+    pub holed: HashSet<Collection>,
+    /// Those whose files were not opened.
+    pub unread: BTreeSet<Collection>,
+    /// The start of each machine-config daemon's log, by pod.
+    pub daemon_logs: BTreeMap<Text, String>,
+    pub has_managed_fields: bool,
+}
+
+/// Which files are worth opening.
+pub struct Wanted<'a> {
+    pub collection: &'a (dyn Fn(&Collection) -> bool + Sync),
+    /// Whether more than its metadata is needed.
+    pub object: &'a (dyn Fn(&Object) -> bool + Sync),
+    pub daemon_logs: bool,
+}
+
+struct File<T> {
+    name: String,
+    place: Place,
+    content: Result<T>,
+}
+
+impl Gather {
+    pub fn load(path: &Path, wanted: &Wanted) -> Result<Self> {
+        let load = || {
+            let (sender, receiver) = sync_channel(16);
+            let (gather, files) = std::thread::scope(|scope| {
+                let reader = scope.spawn(move || read(path, wanted, &sender));
+                let parse = |File { name, place, content }: File<Vec<u8>>| {
+                    let content = content.and_then(|bytes| parse_wanted(&bytes, &place, wanted));
+                    File { name, place, content }
+                };
+                let files: Vec<_> = receiver.into_iter().par_bridge().map(parse).collect();
+                (reader.join(), files)
+            });
+            gather.map_err(|_| anyhow!("the reading thread panicked"))??.fill(files, wanted)
+        };
+        load().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    fn fill(mut self, mut files: Vec<File<Parsed>>, wanted: &Wanted) -> Result<Self> {
+        files.sort_by(|a, b| a.name.cmp(&b.name));
+        let mut damaged = Vec::new();
+        for File { name, place, content } in files {
+            match (content, place) {
+                (Ok(Parsed { objects, is_list }), place) => {
+                    self.objects.extend(objects);
+                    if let (true, Place::List(collection)) = (is_list, place) {
+                        self.complete.insert(collection);
+                    }
+                }
+                (Err(error), Place::List(collection) | Place::Single(collection, _)) => {
+                    damaged.push((name, error, collection));
+                }
+                (Err(_), Place::DaemonLog(_)) => {}
+            }
+        }
+        for (file, error, collection) in damaged {
+            let leaves_gap = (wanted.collection)(&collection) && !self.complete.contains(&collection);
+            self.damage.push(Damage { file, problem: error.to_string(), leaves_gap });
+            self.holed.extend(leaves_gap.then_some(collection));
+        }
+        ensure!(
+            !self.objects.is_empty() || !self.holed.is_empty(),
+            "it is not a must-gather: no object was found under a namespaces or cluster-scoped-resources folder\n  \
+             Give the folder that `oc adm must-gather` wrote, or an archive of it."
+        );
+        let clusters: HashSet<_> =
+            self.all("ClusterVersion").map(|it| it.body.at(&["spec", "clusterID"])).collect();
+        ensure!(
+            clusters.len() <= 1,
+            "it holds must-gathers of {} clusters\n  Give one of them.",
+            clusters.len()
+        );
+
+        // Many objects are collected twice, minutes apart.
+        let version = |it: &Object| it.body.at(&["metadata", "resourceVersion"]).as_str().parse::<u64>().ok();
+        let rank = |it: &Object| (it.is_stray, Reverse(version(it)));
+        self.objects.sort_by(|a, b| a.id.cmp(&b.id).then_with(|| rank(a).cmp(&rank(b))));
+        self.objects.dedup_by(|other, kept| {
+            if other.id == kept.id && rank(other) == rank(kept) && other.body != kept.body {
+                self.ambiguous.insert(kept.id.clone());
+            }
+            other.id == kept.id
+        });
+        let managed = self.objects.iter().filter(|it| !it.body.at(&["metadata", "managedFields"]).is_null());
+        self.has_managed_fields = 2 * managed.count() > self.objects.len();
+        Ok(self)
+    }
+
+    pub fn all<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Object> {
+        self.objects.iter().filter(move |object| object.id.kind == kind)
+    }
+}
+
+/// Sends on the object files, and keeps the rest of what it learns.
+fn read(path: &Path, wanted: &Wanted, files: &SyncSender<File<Vec<u8>>>) -> Result<Gather> {
+    let (mut gather, mut total) = (Gather::default(), 0);
+    source::visit(path, &mut |name, size, reader| {
+        let Some(place) = layout::place(name) else { return Ok(()) };
+        let mut bytes = Vec::new();
+        match &place {
+            Place::DaemonLog(pod) => {
+                if wanted.daemon_logs {
+                    total += reader.take(LOG_HEAD).read_to_end(&mut bytes)? as u64;
+                    gather.daemon_logs.insert(pod.clone(), String::from_utf8_lossy(&bytes).into_owned());
+                }
+            }
+            Place::List(collection) | Place::Single(collection, _)
+                if size > 0 && !(wanted.collection)(collection) =>
+            {
+                gather.unread.insert(collection.clone());
+            }
+            _ => {
+                if size <= MAX_FILE {
+                    bytes.reserve_exact(usize::try_from(size)? + 1);
+                    total += reader.take(size).read_to_end(&mut bytes)? as u64;
+                }
+                let too_large = || anyhow!("it is larger than the limit of {} MiB", MAX_FILE >> 20);
+                let content = (size <= MAX_FILE).then_some(bytes).ok_or_else(too_large);
+                files
+                    .send(File { name: name.into(), place, content })
+                    .map_err(|_| anyhow!("parsing stopped"))?;
+            }
+        }
+        ensure!(total <= MAX_TOTAL, "its objects take more than the limit of {} GiB", MAX_TOTAL >> 30);
+        Ok(())
+    })?;
+    Ok(gather)
+}
+
+#[derive(Default)]
+struct Parsed {
+    objects: Vec<Object>,
+    is_list: bool,
+}
+
+/// `oc` writes an object's metadata before its spec, so the start of a large file tells whether the rest matters.
+fn parse_wanted(bytes: &[u8], place: &Place, wanted: &Wanted) -> Result<Parsed> {
+    const HEAD: usize = 4096;
+    if let (Place::Single(..), Some(head)) = (place, bytes.get(..HEAD))
+        && let Some(end) = String::from_utf8_lossy(head).find("\nspec:\n")
+        && let Some(Ok(start)) = bytes.get(..=end).map(|start| parse(start, place))
+        && matches!(&start.objects[..], [only] if !(wanted.object)(only))
+    {
+        return Ok(start);
+    }
+    parse(bytes, place)
+}
+
+fn parse(bytes: &[u8], place: &Place) -> Result<Parsed> {
+    let mut parsed = Parsed::default();
+    let (Place::List(collection) | Place::Single(collection, _)) = place else { return Ok(parsed) };
+    let text = str::from_utf8(bytes).ok().context("it is not UTF-8 text")?;
+    let mut documents = yaml::documents(&abridge::abridge(text, collection))?;
+    documents.retain(|document| !document.is_null());
+    ensure!(!documents.is_empty(), "it is empty");
+    // Most cuts leave valid YAML. But `oc` ends every line, and writes a List's kind after its items.
+    let ends_cleanly = text.ends_with('\n') || text.trim_start().starts_with('{');
+    let is_foreign = |it: &Value| ["apiVersion", "kind", "items"].iter().all(|key| it.get(key).is_null());
+    if documents.iter().all(is_foreign) && (ends_cleanly || !text.starts_with("---")) {
+        return Ok(parsed);
+    }
+    ensure!(ends_cleanly, "it is cut short: its last line has no end");
+    for mut document in documents {
+        let is_list =
+            document.get("kind").as_str().ends_with("List") && document.at(&["metadata", "name"]).is_null();
+        parsed.is_list |= is_list;
+        let bodies = match is_list.then(|| document.take("items")) {
+            Some(Value::List(items)) => items,
+            Some(_) => Vec::new(),
+            None => vec![document],
+        };
+        for body in bodies {
+            let id = identify(&body).context("it is cut short: an object lacks its kind or name")?;
+            let is_stray = matches!(place, Place::Single(_, name) if *name != id.name);
+            parsed.objects.push(Object { id, collection: collection.clone(), body, is_stray });
+        }
+    }
+    Ok(parsed)
+}
+
+fn identify(body: &Value) -> Option<ObjectId> {
+    let id = ObjectId {
+        group: body.get("apiVersion").as_str().split_once('/').map_or("", |(group, _)| group).into(),
+        kind: body.get("kind").as_str().into(),
+        namespace: body.at(&["metadata", "namespace"]).as_str().into(),
+        name: body.at(&["metadata", "name"]).as_str().into(),
+    };
+    (!id.kind.is_empty() && !id.name.is_empty()).then_some(id)
+}

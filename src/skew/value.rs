@@ -1,0 +1,103 @@
+//! The tree that objects are read into. It is a third the size of `serde_json::Value`, and sorts.
+
+use compact_str::CompactString;
+use serde::{Serialize, Serializer};
+
+pub type Text = CompactString;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Value {
+    #[default]
+    Null,
+    /// Any scalar. The API server fixes each field's type, so `1` and `"1"` need not be told apart.
+    Text(Text),
+    List(Vec<Value>),
+    /// A list whose order means nothing, sorted.
+    Set(Vec<Value>),
+    /// Summaries of certificate authorities, sorted.
+    Bundle(Vec<Value>),
+    /// Sorted by key.
+    Map(Vec<(Text, Value)>),
+}
+
+static NULL: Value = Value::Null;
+
+impl Value {
+    pub fn text(text: impl Into<Text>) -> Self {
+        Self::Text(text.into())
+    }
+
+    /// Values that share a key become one set under it.
+    pub fn map(mut entries: Vec<(Text, Value)>) -> Self {
+        if entries.is_sorted_by(|a, b| a.0 < b.0) {
+            return Self::Map(entries);
+        }
+        entries.sort();
+        entries.dedup();
+        let merge = |run: &mut [(Text, Value)]| match run {
+            [only] => std::mem::take(only),
+            _ => (run[0].0.clone(), Self::Set(run.iter_mut().map(|it| std::mem::take(&mut it.1)).collect())),
+        };
+        Self::Map(entries.chunk_by_mut(|a, b| a.0 == b.0).map(merge).collect())
+    }
+
+    /// `Null` if there is no such key.
+    pub fn get(&self, key: &str) -> &Self {
+        let entries = self.entries();
+        entries.binary_search_by(|(it, _)| it.as_str().cmp(key)).map_or(&NULL, |index| &entries[index].1)
+    }
+
+    pub fn at(&self, keys: &[&str]) -> &Self {
+        keys.iter().fold(self, |value, key| value.get(key))
+    }
+
+    pub fn take(&mut self, key: &str) -> Self {
+        let Self::Map(entries) = self else { return Self::Null };
+        entries.iter().position(|(it, _)| it == key).map_or(Self::Null, |index| entries.remove(index).1)
+    }
+
+    /// Empty unless this is a scalar.
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::Text(text) => text,
+            _ => "",
+        }
+    }
+
+    pub fn items(&self) -> &[Self] {
+        match self {
+            Self::List(items) | Self::Set(items) | Self::Bundle(items) => items,
+            _ => &[],
+        }
+    }
+
+    pub fn entries(&self) -> &[(Text, Self)] {
+        match self {
+            Self::Map(entries) => entries,
+            _ => &[],
+        }
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(self, Self::Null)
+    }
+
+    /// One line: a scalar as it is, and anything else as JSON.
+    pub fn to_line(&self) -> String {
+        match self {
+            Self::Text(text) if !text.is_empty() && !text.contains('\n') => text.to_string(),
+            _ => serde_json::to_string(self).unwrap_or_default(),
+        }
+    }
+}
+
+impl Serialize for Value {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Null => serializer.serialize_none(),
+            Self::Text(text) => serializer.serialize_str(text),
+            Self::List(items) | Self::Set(items) | Self::Bundle(items) => serializer.collect_seq(items),
+            Self::Map(entries) => serializer.collect_map(entries.iter().map(|(key, it)| (key.as_str(), it))),
+        }
+    }
+}
