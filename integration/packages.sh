@@ -31,7 +31,7 @@ need_kubernetes() {
   touch "$env/complete"
 }
 
-# build_system NAME PACKAGES [MMDEBSTRAP OPTION]...: Debian 12, which has systemd 252, as RHEL 9 does.
+# build_system NAME PACKAGES [MMDEBSTRAP OPTION]...: Debian 12, which has systemd 252 as RHEL 9 does, or else $suite.
 # Daemons that tests need are installed in there, so that none is ever enabled on this machine.
 build_system() {
   local tree=$SLUICE_RIGS/$1 packages=systemd,systemd-sysv,dbus,iproute2,$2 check_dates=true
@@ -45,7 +45,7 @@ build_system() {
   eval "$(apt-config shell check_dates Acquire::Check-Valid-Until)"
   mmdebstrap --quiet --variant=apt --include="$packages" --aptopt="Acquire::Check-Valid-Until \"$check_dates\"" \
     --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
-    --customize-hook='rm -f "$1"/etc/systemd/system/*.wants/*' "$@" bookworm "$tree/root" >&2
+    --customize-hook='rm -f "$1"/etc/systemd/system/*.wants/*' "$@" "${suite:-bookworm}" "$tree/root" >&2
   echo "$packages" >"$tree/complete"
 }
 
@@ -69,4 +69,23 @@ need_guest() {
       systemctl enable systemd-networkd"' \
     --customize-hook='mv "$1"/tmp/boot/vmlinuz-* "$1"/../kernel' \
     --customize-hook='cp "$SLUICE_RIGS/kubernetes/bin/kubelet" "$1"/usr/bin'
+}
+
+# Debian 13 as an ostree commit, since its ostree has `set-default`, and the commits that seed images carry.
+need_ostree() {
+  local tree=$SLUICE_RIGS/ostree script=integration/rigs/ostree/commit
+  need ostree ostree
+  need systemd-nspawn systemd-container
+  need qemu-system-x86_64 qemu-system-x86
+  need mkfs.ext4 e2fsprogs
+  need sfdisk fdisk
+  need cpio cpio
+  need setfacl acl
+  need setfattr attr
+  need_kubernetes
+  suite=trixie INITRD=No build_system ostree \
+    udev,kmod,zstd,acl,attr,linux-image-cloud-amd64,dracut,ostree,ostree-boot,grub-pc-bin,grub2-common,podman,crun,skopeo,docker-registry
+  [ -e "$tree/complete" ] && ! cmp -s "$script" "$tree/committed" || return 0
+  unshare --mount --net "$script" "$tree" >&2
+  cp "$script" "$tree/committed"
 }

@@ -17,6 +17,7 @@ mod mtu;
 mod node_pool;
 mod pids;
 mod skew;
+mod upgrade;
 
 pub use cli::main;
 #[cfg(feature = "rig")]

@@ -24,7 +24,8 @@ const BOOT: &str = r#"
         mount -t tmpfs none /run
         SYSTEMD_NSPAWN_API_VFS_WRITABLE=network exec systemd-nspawn --quiet --directory "$0" \
             --capability=CAP_NET_ADMIN --register=no --keep-unit --console=read-only --link-journal=no \
-            --resolv-conf=off -- sh -ec "$PREPARE; exec /lib/systemd/systemd systemd.firstboot=no"' "$1"
+            --resolv-conf=off $OPTIONS -- \
+            sh -ec "$PREPARE; exec /lib/systemd/systemd systemd.firstboot=no $ARGUMENTS"' "$1"
 "#;
 const MOUNT_V2: &str = "mount -t cgroup2 none /sys/fs/cgroup";
 const MOUNT_HYBRID: &str = "cd /sys/fs/cgroup; mkdir unified systemd pids; mount -t cgroup2 none unified
@@ -65,7 +66,10 @@ fn remove_cgroup(dir: &Path) -> std::io::Result<()> {
 impl Container {
     /// Not yet booted, so that files can be put in first. It will live in the network namespace given.
     pub fn new(network: &File) -> Self {
-        let tree = Tree::over("nspawn");
+        Self::on(Tree::over("nspawn"), network)
+    }
+
+    pub fn on(tree: Tree, network: &File) -> Self {
         let mut tops = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"].map(Path::new).into_iter();
         let top = tops.find(|top| top.join("cgroup.controllers").exists()).expect("no cgroup v2 tree");
         let cgroups = vec![top.join(tree.dir.path().file_name().unwrap())];
@@ -83,23 +87,35 @@ impl Container {
         "/sys/fs/cgroup/pids"
     }
 
-    /// Returns when the boot has finished, even if a unit has failed.
-    pub fn boot(&mut self) {
+    /// `options` are nspawn's, `script` runs inside before systemd, and `arguments` stand for the kernel's.
+    pub fn start(&mut self, options: &str, script: &str, arguments: &str) {
         self.cgroups.iter().for_each(|cgroup| fs::create_dir(cgroup).unwrap());
-        let console = self.tree.dir.path().join("console");
-        let log = File::create(&console).unwrap();
+        let log =
+            File::options().create(true).append(true).open(self.tree.dir.path().join("console")).unwrap();
         let cgroups: Vec<_> = self.cgroups.iter().map(|cgroup| cgroup.to_str().unwrap()).collect();
         let (mount, prepare) =
             if cgroups.len() > 1 { (MOUNT_HYBRID, PREPARE_HYBRID) } else { (MOUNT_V2, ":") };
         let mut command = Lab::command(&self.network, "sh").unwrap();
         command.args(["-ec", BOOT, "sh"]).arg(&self.tree.root);
-        command.env("CGROUPS", cgroups.join(" ")).env("MOUNT", mount).env("PREPARE", prepare);
+        command
+            .env("CGROUPS", cgroups.join(" "))
+            .env("MOUNT", mount)
+            .env("PREPARE", format!("{prepare}; {script}"));
+        command.env("OPTIONS", options).env("ARGUMENTS", arguments).env("SYSTEMD_NSPAWN_LOCK", "0");
         self.process = Some(Process(command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap()));
+    }
+
+    pub fn has_exited(&mut self) -> bool {
+        self.process.as_mut().unwrap().0.try_wait().unwrap().is_some()
+    }
+
+    /// Returns when the boot has finished, even if a unit has failed.
+    pub fn boot(&mut self) {
+        self.start("", ":", "");
+        let console = self.tree.dir.path().join("console");
         let booted = eventually(|| {
-            let exit = self.process.as_mut().unwrap().0.try_wait().unwrap();
-            assert!(exit.is_none(), "nspawn exited:\n{}", fs::read_to_string(&console).unwrap());
-            self.find_init().is_some()
-                && self.try_run("systemctl is-system-running | grep -qE 'running|degraded'").is_ok()
+            assert!(!self.has_exited(), "nspawn exited:\n{}", fs::read_to_string(&console).unwrap());
+            self.try_run("systemctl is-system-running | grep -qE 'running|degraded'").is_ok()
         });
         assert!(booted, "the container never booted:\n{}", fs::read_to_string(&console).unwrap());
     }
@@ -116,8 +132,7 @@ impl Container {
 
     /// A container that reboots only exits, so this waits for that and boots it again.
     pub fn finish_reboot(&mut self) {
-        let nspawn = &mut self.process.as_mut().unwrap().0;
-        assert!(eventually(|| nspawn.try_wait().unwrap().is_some()), "the container never shut down");
+        assert!(eventually(|| self.has_exited()), "the container never shut down");
         self.power_off();
         self.boot();
     }
@@ -144,10 +159,14 @@ impl Container {
         root.join(path.trim_start_matches('/'))
     }
 
+    /// The file that lists a service's processes, as this process sees them.
+    pub fn members(&self, unit: &str) -> PathBuf {
+        self.cgroups[0].join("payload/system.slice").join(unit).join("cgroup.procs")
+    }
+
     /// Of a service that has one process, as this process sees it.
     pub fn main_process(&self, unit: &str) -> u32 {
-        let members = self.cgroups[0].join("payload/system.slice").join(unit).join("cgroup.procs");
-        fs::read_to_string(members).unwrap().trim().parse().unwrap()
+        fs::read_to_string(self.members(unit)).unwrap().trim().parse().unwrap()
     }
 
     pub fn write(&self, path: &str, contents: impl AsRef<[u8]>, mode: u32) {
@@ -156,15 +175,20 @@ impl Container {
 
     /// A program in all of the container's namespaces, with a clean environment.
     pub fn command(&self, program: &str) -> Command {
+        self.command_in(self.pid(), program)
+    }
+
+    fn command_in(&self, init: u32, program: &str) -> Command {
         let mut command = Lab::command(&self.network, "nsenter").unwrap();
         command.env_clear().env("PATH", PATH).env("HOME", "/root").env("LANG", "C.UTF-8");
-        command.args(["--all", "--target", &self.pid().to_string(), program]);
+        command.args(["--all", "--target", &init.to_string(), program]);
         command
     }
 
     /// Runs a bash script that stops at its first error. Gives its trimmed output, or all that it printed.
     pub fn try_run(&self, script: &str) -> Result<String, String> {
-        let output = self.command("bash").args(["-ec", script]).output().unwrap();
+        let init = self.find_init().ok_or("the container is not running")?;
+        let output = self.command_in(init, "bash").args(["-ec", script]).output().unwrap();
         let [out, error] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
         match output.status.success() {
             true => Ok(out.trim().into()),

@@ -50,6 +50,16 @@ pub fn put(path: &Path, contents: impl AsRef<[u8]>, mode: u32) {
     fs::rename(staged, path).unwrap();
 }
 
+pub fn add_unit(root: &Path, name: &str, text: impl AsRef<[u8]>, wanted_by: Option<&str>) {
+    let units = root.join("etc/systemd/system");
+    put(&units.join(name), text, 0o644);
+    if let Some(target) = wanted_by {
+        let wants = units.join(format!("{target}.wants"));
+        fs::create_dir_all(&wants).unwrap();
+        symlink(format!("../{name}"), wants.join(name)).unwrap();
+    }
+}
+
 impl Tree {
     pub fn over(system: &str) -> Self {
         let dir = tempfile::Builder::new().prefix(&format!("sluice-{system}-")).tempdir().unwrap();
@@ -71,12 +81,7 @@ impl Tree {
     }
 
     pub fn add_unit(&self, name: &str, text: impl AsRef<[u8]>, wanted_by: Option<&str>) {
-        self.write(&format!("/etc/systemd/system/{name}"), text, 0o644);
-        if let Some(target) = wanted_by {
-            let wants = self.root.join(format!("etc/systemd/system/{target}.wants"));
-            fs::create_dir_all(&wants).unwrap();
-            symlink(format!("../{name}"), wants.join(name)).unwrap();
-        }
+        add_unit(&self.root, name, text, wanted_by);
     }
 
     /// As after installing the RPM and enabling the agent.

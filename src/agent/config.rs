@@ -1,9 +1,8 @@
 //! `agent.toml`, and the drop-ins in `agent.toml.d` beside it.
 
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::Deserialize;
 
 use crate::client::Endpoint;
@@ -101,16 +100,12 @@ impl Config {
 
 /// Hidden files are editors' leavings.
 fn drop_ins(dir: &Path) -> Result<Vec<PathBuf>> {
-    let entries = match std::fs::read_dir(dir) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
-    };
-    let mut entries = entries.with_context(|| format!("cannot read {}", dir.display()))?;
-    entries.retain(|entry| {
-        entry.file_name().to_str().is_some_and(|it| it.ends_with(".toml") && !it.starts_with('.'))
+    let mut paths = file::list(dir)?;
+    paths.retain(|path| {
+        let name = path.file_name().and_then(|name| name.to_str());
+        name.is_some_and(|it| it.ends_with(".toml") && !it.starts_with('.'))
     });
-    entries.sort_by_key(std::fs::DirEntry::file_name);
-    Ok(entries.iter().map(std::fs::DirEntry::path).collect())
+    Ok(paths)
 }
 
 #[cfg(test)]

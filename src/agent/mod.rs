@@ -7,10 +7,11 @@ mod pids_metrics;
 mod status;
 mod supervision;
 pub mod uninstall;
+pub mod upgrades;
 mod uplink;
 mod worker;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -34,6 +35,8 @@ use crate::pids::steps::NodePids;
 
 /// What the agent's tasks share.
 struct Agent {
+    config_path: PathBuf,
+    root: PathBuf,
     node: NodeId,
     fingerprint: Fingerprint,
     boot_id: String,
@@ -53,6 +56,7 @@ impl Agent {
             host: self.host.clone(),
             network,
             pids,
+            upgrade: crate::upgrade::facts(&self.root),
         }
     }
 }
@@ -67,6 +71,8 @@ pub async fn run(config_path: &Path) -> Result<()> {
     let identity = Identity::open(&config)?;
     let monitor = Monitor::open()?;
     let agent = Arc::new(Agent {
+        config_path: config_path.into(),
+        root: config.root.clone(),
         node: identity.node().clone(),
         fingerprint: identity.fingerprint(),
         boot_id: kernel::boot_id(Path::new("/"))?,

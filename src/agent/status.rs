@@ -81,6 +81,20 @@ async fn metrics(agent: State<Arc<Agent>>) -> Result<impl IntoResponse, StatusCo
     flag("agent_connected", "Whether the last exchange with the coordinator worked", status.connected);
     flag("mtu_clamped", "Whether senders are clamped for an MTU change", !network.clamp.is_empty());
 
+    let upgrade = &status.facts.upgrade;
+    flag(
+        "upgrade_failed",
+        "Whether the last stage of an upgrade failed or fell back",
+        upgrade.state.is_failed(),
+    );
+    if let Some(at) = upgrade.rollback_expires_at {
+        let help = "When the old stateroot's certificates make a rollback expire";
+        registry.register("upgrade_rollback_expiry_timestamp_seconds", help, ConstGauge::new(at.as_second()));
+    }
+    let state = Family::<[(&str, String); 1], Gauge>::default();
+    state.get_or_create(&[("state", upgrade.state.to_string())]).set(1);
+    registry.register("upgrade_state", "How far an upgrade has got", state);
+
     let (links, pods) = <(Family<[(&str, String); 1], Gauge>, Family<[(&str, u32); 1], Gauge>)>::default();
     for link in &network.interfaces {
         links.get_or_create(&[("interface", link.name.escape_default().to_string())]).set(link.mtu.into());

@@ -85,6 +85,12 @@ impl Uninstall {
             "this node is in the middle of a rollout\n  Let it finish, or abort it: `sluice rollout list` shows which. \
              --force removes any clamp now, and the node can then lose packets."
         );
+        let upgrade = crate::upgrade::facts(&self.config.root).state;
+        ensure!(
+            upgrade == crate::model::upgrade::State::Idle,
+            "this node's upgrade is {}\n  End it with `sluice upgrade finalize` or `abort`, or add --force.",
+            upgrade.in_words()
+        );
         if entry.pids.is_some() {
             let facts = NodePids::new(self.config.root.clone(), journal).facts().await;
             let over = facts.platform.map(|limit| pods_over(&facts, limit)).unwrap_or_default();

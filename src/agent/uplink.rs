@@ -12,7 +12,7 @@ use super::config::Config;
 use super::identity::Identity;
 use crate::client::{self, Client};
 use crate::cluster::{access, node};
-use crate::host::{file, memory};
+use crate::host::{file, kubelet, memory};
 use crate::journal::{Entry, StepRecord};
 use crate::model::mtu::NetworkFacts;
 use crate::model::protocol::{EnrolReply, EnrolRequest, HOLD, Order, Report, StepState, SyncRequest};
@@ -184,9 +184,9 @@ impl<'a> Uplink<'a> {
     /// The order is journalled, with its timer, before the worker can see it and before the next report.
     fn take(&self, order: Order) -> Result<()> {
         let entry = self.agent.journal.read();
-        if order.generation <= entry.generation()
-            || matches!(entry.step_state(), Some(StepState::Running | StepState::Armed))
-        {
+        let is_busy = matches!(entry.step_state(), Some(StepState::Running | StepState::Armed))
+            && !entry.step.as_ref().is_some_and(|step| order.action.interrupts(&step.order.action));
+        if order.generation <= entry.generation() || is_busy {
             bail!("refused order {}, having already taken order {}", order.generation, entry.generation());
         }
         let revert_at = order.revert_after.map(|span| Timestamp::now().checked_add(span)).transpose()?;
@@ -198,7 +198,7 @@ impl<'a> Uplink<'a> {
     /// Puts the key on this node's own Node, where a coordinator that knows the cluster will look for it.
     async fn publish_key(&mut self) -> Result<()> {
         if self.published_at.is_none_or(|at| at.elapsed() > REPUBLISH)
-            && let Some(client) = access::connect_as_kubelet(&self.config.root).await?
+            && let Some(client) = access::connect_from_node(&self.config.root, kubelet::KUBECONFIG).await?
         {
             node::publish_key(&client, &self.agent.node.name, self.agent.fingerprint).await?;
             self.published_at = Some(Instant::now());

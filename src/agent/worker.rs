@@ -6,7 +6,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout_at};
 
-use super::Agent;
+use super::{Agent, upgrades};
 use crate::journal::{Entry, StepRecord};
 use crate::model::protocol::{Order, StepState};
 use crate::model::rollout::Action;
@@ -16,6 +16,7 @@ const GRACE: Duration = Duration::from_secs(5);
 
 pub async fn run(agent: &Agent) -> Result<()> {
     let mut journal = agent.journal.watch();
+    upgrades::settle(&agent.config_path, &agent.root).await;
     loop {
         let is_open =
             |entry: &Entry| matches!(entry.step_state(), Some(StepState::Running | StepState::Armed));
@@ -26,7 +27,13 @@ pub async fn run(agent: &Agent) -> Result<()> {
 
         if state == StepState::Running && !reverting {
             tracing::info!("rollout {}: starting step \"{}\"", order.rollout, order.step);
-            let outcome = match perform(agent, &order).await {
+            let outcome = tokio::select! {
+                biased;
+                // A rollback or an abort has taken its place.
+                _ = journal.wait_for(|entry| entry.generation() != order.generation) => continue,
+                outcome = perform(agent, &order) => outcome,
+            };
+            let outcome = match outcome {
                 StepState::Done if revert_at.is_some() => StepState::Armed,
                 // No acknowledgement will come for a failure, and half of the step may be enough to cut the node off.
                 StepState::Failed { reason } if revert_at.is_some() => {
@@ -67,6 +74,12 @@ async fn perform(agent: &Agent, order: &Order) -> StepState {
     match &order.action {
         Action::Mtu(action) => agent.network.run(order, action).await,
         Action::Pids(action) => agent.pids.run(&agent.node, order, action).await,
+        Action::Upgrade(action) => {
+            match upgrades::run(&agent.config_path, action, Some(order.generation)).await {
+                Ok(()) => StepState::Done,
+                Err(error) => StepState::Failed { reason: format!("{error:#}") },
+            }
+        }
         Action::Unknown => StepState::Rejected {
             reason: format!(
                 "agent {} does not know this kind of step; upgrade it",
@@ -80,7 +93,7 @@ async fn perform(agent: &Agent, order: &Order) -> StepState {
 async fn revert(agent: &Agent, order: &Order) -> String {
     let result = match &order.action {
         Action::Mtu(_) => agent.network.restore(order).await,
-        Action::Pids(_) | Action::Unknown => Ok(()),
+        Action::Pids(_) | Action::Upgrade(_) | Action::Unknown => Ok(()),
     };
     match result {
         Ok(()) => "the node undid the step by itself".into(),

@@ -1,4 +1,4 @@
-//! `sluice coordinator`, `sluice agent` and `sluice early-boot`.
+//! The commands that systemd runs: `coordinator`, `agent`, `early-boot` and `trial`.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -12,6 +12,7 @@ use tracing_subscriber::prelude::*;
 
 use super::Outcome;
 use crate::host::service;
+use crate::upgrade::{Machine, trial};
 use crate::{agent, coordinator};
 
 #[derive(Args)]
@@ -42,6 +43,15 @@ pub struct Agent {
 }
 
 #[derive(Args)]
+pub struct Trial {
+    /// Arm a further trial, if the new system may still reboot
+    #[arg(long)]
+    shutting_down: bool,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+#[derive(Args)]
 struct Logging {
     /// error, warn, info or debug
     #[arg(long, env = "SLUICE_LOG", default_value = "info", value_name = "LEVEL")]
@@ -58,6 +68,11 @@ impl Logging {
         let lines = journald.is_none().then(|| lines.log_internal_errors(false));
         tracing_subscriber::registry().with(journald).with(lines).with(own).init();
     }
+}
+
+/// For a command that does a daemon's work at a terminal.
+pub fn log_progress() {
+    Logging { log_level: Level::INFO }.start();
 }
 
 /// The crate's own mapping would log every line as a notice, in bold.
@@ -80,8 +95,27 @@ impl Agent {
         agent::run(&self.config).await.map(|()| Outcome::Done)
     }
 
+    pub async fn upgrade_step(self) -> Result<Outcome> {
+        self.logging.start();
+        Ok(if agent::upgrades::step(&self.config).await? { Outcome::Done } else { Outcome::Failed })
+    }
+
     pub async fn early_boot(self) -> Result<Outcome> {
         self.logging.start();
         Ok(if agent::early_boot(&self.config).await? { Outcome::Done } else { Outcome::Failed })
+    }
+}
+
+impl Trial {
+    /// It reads no configuration, so that none can keep it from rolling back.
+    pub async fn run(self) -> Result<Outcome> {
+        self.logging.start();
+        let machine = Machine { root: "/".into(), agent: None };
+        let result = if self.shutting_down {
+            trial::shutting_down(&machine)
+        } else {
+            trial::supervise(&machine).await
+        };
+        result.map(|()| Outcome::Done)
     }
 }

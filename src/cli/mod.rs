@@ -18,6 +18,8 @@ mod skew;
 mod status;
 mod token;
 mod uninstall;
+mod upgrade;
+mod upgrade_status;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -87,6 +89,9 @@ enum Command {
     /// Set the pod PID limit, on running pods too
     #[command(subcommand, aliases = ["kubelet-config", "kubeletconfigs"], after_help = "Example:\n  sluice kubeletconfig list")]
     Kubeletconfig(kubeletconfig::Command),
+    /// Upgrade single-node clusters from a seed image, with automatic rollback
+    #[command(subcommand, after_help = "Example:\n  sluice upgrade status")]
+    Upgrade(upgrade::Command),
     /// Follow and steer rollouts
     #[command(subcommand, after_help = "Example:\n  sluice rollout watch 1")]
     Rollout(rollout::Command),
@@ -102,6 +107,12 @@ enum Command {
     /// Restore what this node had in place before it booted; systemd runs this before the kubelet
     #[command(after_help = "Example:\n  sluice early-boot")]
     EarlyBoot(daemon::Agent),
+    /// Judge a new stateroot, and make it the default or roll back; systemd runs this during an upgrade
+    #[command(after_help = "Example:\n  sluice trial")]
+    Trial(daemon::Trial),
+    /// The agent runs each stage of an upgrade in this
+    #[command(hide = true, after_help = "Example:\n  sluice upgrade-step")]
+    UpgradeStep(daemon::Agent),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  sluice completions bash")]
     Completions(manual::Completions),
@@ -155,6 +166,9 @@ fn run(command: Command, global: &Global) -> Result<Outcome> {
         Command::Cluster(cluster) => block_on(cluster.run(global)),
         Command::Mtu(mtu) => block_on(mtu.run(global)),
         Command::Kubeletconfig(config) => block_on(config.run(global)),
+        Command::Upgrade(upgrade) => block_on(upgrade.run(global)),
+        Command::Trial(trial) => block_on(trial.run()),
+        Command::UpgradeStep(agent) => block_on(agent.upgrade_step()),
         Command::Rollout(rollout) => block_on(rollout.run(global)),
         Command::Skew(skew) => skew.run(global),
         Command::Machineconfig(machineconfig) => machineconfig.run(global),

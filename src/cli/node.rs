@@ -183,7 +183,13 @@ pub fn describe_facts(facts: &Facts) -> String {
     let pods = network.pods.iter().map(|pods| (pods.to_string(), Layer::Pod, pods.mtu));
     let rows = links.chain(pods).map(|(name, layer, mtu)| vec![name, layer.to_string(), mtu.to_string()]);
     format!(
-        "{head}{}\n{}",
+        "{head}{}{}\n{}",
+        facts
+            .upgrade
+            .booted
+            .as_ref()
+            .map(|_| super::upgrade_status::describe(&facts.upgrade))
+            .unwrap_or_default(),
         super::kubeletconfig::describe_facts(&facts.pids),
         table(["interface", "layer", "mtu"], rows)
     )

@@ -9,13 +9,14 @@ use super::{Client, REQUEST_TIMEOUT};
 use crate::model::api::{
     ApproveRequest, ClusterRequest, ClusterView, InventoryReply, KubeletConfigReply, KubeletConfigRequest,
     KubeletConfigView, LabelRequest, MtuReply, MtuRequest, NewToken, NodeView, PauseRequest, PoolRequest,
-    PoolView, RolloutView, SkipRequest, TokenRequest,
+    PoolView, RolloutView, SkipRequest, TokenRequest, UpgradeReply,
 };
 use crate::model::mtu::MtuSetting;
 use crate::model::name::{ClusterName, ConfigName, NodeRef, PoolName};
 use crate::model::pids::KubeletConfig;
 use crate::model::rollout::RolloutId;
 use crate::model::trust::Approval;
+use crate::model::upgrade::UpgradeRequest;
 
 impl Client {
     async fn call<T: DeserializeOwned>(&self, method: Method, path: &[&str]) -> Result<T> {
@@ -28,6 +29,10 @@ impl Client {
 
     pub async fn create_token(&self, request: &TokenRequest) -> Result<NewToken> {
         self.post(&["tokens"], request).await
+    }
+
+    pub async fn upgrade(&self, request: &UpgradeRequest) -> Result<UpgradeReply> {
+        self.post(&["upgrades"], request).await
     }
 
     pub async fn nodes(&self) -> Result<Vec<NodeView>> {

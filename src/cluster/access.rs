@@ -1,4 +1,4 @@
-//! Credentials for a cluster: the administrator's, as the coordinator keeps them, and the kubelet's.
+//! Credentials for a cluster: the administrator's, as the coordinator keeps them, and those on a node.
 
 use std::path::Path;
 use std::time::Duration;
@@ -8,10 +8,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
-use crate::host::{file, kubelet};
+use crate::host::file;
 use crate::model::cluster::Access;
 
 pub const TIMEOUT: Duration = Duration::from_secs(5);
+pub const NODE_ADMIN: &str =
+    "etc/kubernetes/static-pod-resources/kube-apiserver-certs/secrets/node-kubeconfigs/lb-ext.kubeconfig";
 
 /// The parser's own message would quote lines that may hold a key.
 fn parse(text: &str) -> Result<Kubeconfig> {
@@ -91,9 +93,9 @@ pub async fn connect(access: &Access) -> Result<(Client, String)> {
     Ok((client(config)?, server))
 }
 
-/// Read afresh each time, since both the kubeconfig and its certificate rotate. `None` where there is no kubelet.
-pub async fn connect_as_kubelet(root: &Path) -> Result<Option<Client>> {
-    let path = root.join(kubelet::KUBECONFIG);
+/// Read afresh each time, since both the kubeconfig and its certificate rotate. `None` where there is no such file.
+pub async fn connect_from_node(root: &Path, kubeconfig: &str) -> Result<Option<Client>> {
+    let path = root.join(kubeconfig);
     let Some(text) = file::read_if_present(&path)? else { return Ok(None) };
     let locate = |named: &Path| match named.strip_prefix("/") {
         Ok(within) => root.join(within),

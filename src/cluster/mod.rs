@@ -4,5 +4,6 @@ pub mod access;
 pub mod capi;
 pub mod drain;
 pub mod node;
+pub mod objects;
 mod pools;
 pub mod watch;

@@ -24,7 +24,7 @@ impl State {
             Action::Pids(action) => {
                 action.limit = pids::plan::wanted(self.kubelet_configs(&node.record.id.cluster), node)
             }
-            Action::Unknown => (),
+            Action::Upgrade(_) | Action::Unknown => (),
         }
         order
     }
@@ -38,7 +38,7 @@ impl State {
                     self.put_kubelet_config(&change.cluster, name, change.previous.clone());
                 }
             }
-            Change::Mtu(_) | Change::Pids(_) => (),
+            Change::Mtu(_) | Change::Pids(_) | Change::Upgrade(_) => (),
         }
     }
 

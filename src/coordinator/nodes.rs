@@ -77,6 +77,9 @@ impl State {
         }
         problems.extend(self.mtu_problem(node));
         problems.extend(self.pids_problem(node));
+        let upgrade =
+            record.facts.as_ref().map(|facts| facts.upgrade.state).filter(|state| state.is_failed());
+        problems.extend(upgrade.map(|state| format!("its upgrade ended as \"{}\"", state.in_words())));
         NodeView {
             pool: node.pool().cloned(),
             step: record.order.as_ref().map(|order| order.step.clone()),

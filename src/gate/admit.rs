@@ -20,6 +20,8 @@ pub enum Hold {
     EarlierPool,
     PoolMates,
     NoSlot(PoolName),
+    /// As many nodes are in the step as it allows.
+    Crowded,
     Barrier,
     Settling(Timestamp),
     /// The rollout asked for a pause here.
@@ -81,6 +83,10 @@ impl Gate {
         self.check_pause(&queue.pool)?;
         let step = rollout.steps().nth(queue.position);
         check_turn(rollout, tally, queue, step)?;
+        if step.and_then(|step| step.at_once).is_some_and(|most| tally.in_flight.get(&queue.position) >= most)
+        {
+            return Err(Hold::Crowded);
+        }
         let is_disruptive = step.is_some_and(|step| step.disruptive);
         let needs_slot = is_disruptive && !queue.has_slot;
         // Checked before the barrier, since it holds the whole queue whatever the cluster.

@@ -92,6 +92,8 @@ pub struct Tally {
     pub failed: Counts<(PoolName, usize)>,
     pub failures: Counts<PoolName>,
     pub diverged: BTreeSet<NodeId>,
+    /// Positions of the steps in flight.
+    pub in_flight: Counts<usize>,
     /// Online nodes with no step in flight.
     pub queues: BTreeMap<Queue, BTreeSet<NodeId>>,
     /// When a node last reached each position.
@@ -125,6 +127,10 @@ impl Tally {
                     mark_in(&mut self.queues, &Queue::of(node, run), id, present);
                 }
             }
+        }
+        if run.state == RunState::Active && node.record.order.as_ref().is_some_and(|it| it.rollout == rollout)
+        {
+            self.in_flight.mark(run.position, present);
         }
         self.sizes.mark(run.pool.clone(), present);
         self.by_cluster.mark((id.cluster.clone(), run.position), present);

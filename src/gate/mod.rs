@@ -68,6 +68,8 @@ pub struct Proposal {
     pub pause_before: Vec<PoolName>,
     pub nodes: Vec<NodeId>,
     pub skipped: Vec<NodeId>,
+    /// It takes its nodes from the rollouts that claim them, instead of being refused.
+    pub takes_over: bool,
     pub by: String,
 }
 

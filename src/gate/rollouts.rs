@@ -34,7 +34,7 @@ pub(super) fn align(record: &mut NodeRecord, rollouts: &BTreeMap<RolloutId, Roll
             run.undoing = true;
             run.position = 0;
             if run.state != RunState::Skipped {
-                run.state = RunState::Active;
+                run.state = if run.taken_over { RunState::Skipped } else { RunState::Active };
             }
         }
         let needless =
@@ -43,6 +43,17 @@ pub(super) fn align(record: &mut NodeRecord, rollouts: &BTreeMap<RolloutId, Roll
         true
     });
     order.take_if(|order| !runs.contains_key(&order.rollout));
+}
+
+/// Says whether the node held a slot, which goes with it. A failure stays one, so that its rollout stays halted.
+fn take_over(record: &mut NodeRecord, rollout: RolloutId, steps: usize) -> bool {
+    record.order.take_if(|order| order.rollout == rollout);
+    let Some(run) = record.runs.get_mut(&rollout) else { return false };
+    run.taken_over = true;
+    if run.state == RunState::Active && run.position < steps {
+        run.state = RunState::Skipped;
+    }
+    std::mem::take(&mut run.holds_slot)
 }
 
 impl Gate {
@@ -104,9 +115,16 @@ impl Gate {
     }
 
     pub(super) fn start(&mut self, proposal: Proposal) -> Result<(), Refusal> {
-        let Proposal { change, claim, phases, mut pools, pause_before, nodes, skipped, by } = proposal;
+        let Proposal { change, claim, phases, mut pools, pause_before, nodes, skipped, takes_over, by } =
+            proposal;
         let nodes = nodes.iter().map(|id| self.node(id)).collect::<Result<Vec<_>, _>>()?;
-        self.check_claim(&claim, nodes.iter().copied())?;
+        if !takes_over {
+            self.check_claim(&claim, nodes.iter().copied())?;
+        }
+        // Each with the length of its plan.
+        let rivals = self.index.open_rollouts().filter_map(|id| self.rollouts.get(&id));
+        let rivals = rivals.filter(|other| takes_over && other.claim.resource == claim.resource);
+        let rivals: Vec<(RolloutId, usize)> = rivals.map(|other| (other.id, other.steps().count())).collect();
         let runs: Vec<(NodeId, Run)> = nodes
             .into_iter()
             .filter_map(|node| {
@@ -138,8 +156,11 @@ impl Gate {
         };
         self.rollouts.insert(id, rollout.clone());
         self.index.open(id);
-        for (node, run) in runs {
+        for (node, mut run) in runs {
             self.edit(&node, |node| {
+                for (rival, steps) in &rivals {
+                    run.holds_slot |= take_over(&mut node.record, *rival, *steps);
+                }
                 node.record.excused |= run.state == RunState::Skipped;
                 node.record.diverged &= run.state == RunState::Skipped;
                 node.record.runs.insert(id, run);
@@ -184,7 +205,7 @@ impl Gate {
         self.edit_members(id, |record| {
             if let Some(run) = record.runs.get_mut(&id).filter(|run| matches!(run.state, RunState::Failed(_)))
             {
-                run.state = RunState::Active;
+                run.state = if run.taken_over { RunState::Skipped } else { RunState::Active };
                 record.diverged = false;
                 record.order.take_if(|order| order.rollout == id);
             }
@@ -227,6 +248,7 @@ impl Gate {
     }
 
     /// A failure within budget lets the rollout end, unless it left its node short of a barrier.
+    /// So does one that another rollout has taken over, once there is no node left to halt.
     pub(super) fn end_if_finished(&mut self, id: RolloutId) {
         let Some((rollout, tally)) = self.open(id) else { return };
         let steps = rollout.steps().count();
@@ -235,6 +257,9 @@ impl Gate {
             || tally.failed.iter().any(|((_, at), _)| last_barrier.is_some_and(|(_, end)| *at < end));
         if unfinished
             || self.is_halted(tally)
+                && self
+                    .members(id)
+                    .any(|(_, run)| matches!(run.state, RunState::Failed(_)) && !run.taken_over)
             || self
                 .members(id)
                 .any(|(node, _)| node.record.drain.as_ref().is_some_and(|drain| drain.rollout == id))

@@ -169,6 +169,7 @@ impl Gate {
             Hold::Halted
             | Hold::EarlierPool
             | Hold::PoolMates
+            | Hold::Crowded
             | Hold::Barrier
             | Hold::PauseDue
             | Hold::GoesLast => {

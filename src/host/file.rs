@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
@@ -92,4 +92,35 @@ pub fn check_version(path: &Path, found: u32, supported: u32) -> Result<()> {
         path.display()
     );
     Ok(())
+}
+
+/// What is in a folder, by name. One that does not exist is empty.
+pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
+    let paths = match fs::read_dir(dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()),
+    };
+    let mut paths: Vec<PathBuf> = paths.with_context(|| format!("cannot read {}", dir.display()))?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// Removes a file, a link or a whole folder, if it is there.
+pub fn remove(path: &Path) -> Result<()> {
+    let removed = match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        _ => fs::remove_file(path),
+    };
+    removed.with_context(|| format!("cannot remove {}", path.display()))
+}
+
+/// A path from a seed image as plain names, unless it starts at the root or climbs.
+pub fn plain(path: &Path) -> Result<PathBuf> {
+    let parts = path.components().filter(|part| *part != Component::CurDir);
+    ensure!(
+        parts.clone().all(|it| matches!(it, Component::Normal(_))),
+        "the path {path:?} escapes the stateroot"
+    );
+    Ok(parts.collect())
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
-use super::file;
+use super::{certificate, file};
 use crate::model::name::{ClusterName, NodeName};
 
 pub const KUBECONFIG: &str = "var/lib/kubelet/kubeconfig";
@@ -56,14 +56,8 @@ pub fn node_name(root: &Path) -> Result<Option<NodeName>> {
         );
         return Ok(None);
     };
-    let unreadable = || format!("{} holds no certificate", path.display());
-    let pem = x509_parser::pem::Pem::iter_from_buffer(text.as_bytes())
-        .map_while(Result::ok)
-        .find(|pem| pem.label == "CERTIFICATE")
-        .with_context(unreadable)?;
-    let certificate = pem.parse_x509().with_context(unreadable)?;
-    let mut names = certificate.subject().iter_common_name().filter_map(|name| name.as_str().ok());
-    Ok(names.find_map(|name| name.strip_prefix("system:node:")?.parse().ok()))
+    let certificate = certificate::read(&text).with_context(|| format!("cannot use {}", path.display()))?;
+    Ok(certificate.common_name.strip_prefix("system:node:").and_then(|name| name.parse().ok()))
 }
 
 #[cfg(test)]

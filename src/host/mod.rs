@@ -1,15 +1,22 @@
 //! Thin adapters over the machine that Sluice runs on.
 
+pub mod archive;
+pub mod certificate;
 pub mod cgroups;
 pub mod file;
+pub mod grub;
 pub mod icmp;
+pub mod images;
 pub mod kernel;
 pub mod kubelet;
 pub mod memory;
 pub mod monitor;
+pub mod mounts;
 pub mod netlink;
 pub mod netns;
 pub mod origin;
+pub mod ostree;
+pub mod program;
 pub mod service;
 pub mod signal;
 pub mod systemd;

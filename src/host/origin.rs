@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use nix::sys::statvfs::statvfs;
 use serde_json::Value;
 
-use super::file;
+use super::{file, kernel};
 use crate::model::host::HostFacts;
 
 /// A fact that cannot be read is logged and left out: the agent has other work to do.
@@ -44,17 +44,12 @@ fn bootloader(state: &Value) -> Option<String> {
 
 /// iSCSI and proxy arguments can hold passwords, which must not leave the node.
 fn arguments(line: &str) -> Vec<String> {
-    let mut is_quoted = false;
-    let ends_argument = |c: char| {
-        is_quoted ^= c == '"';
-        c.is_whitespace() && !is_quoted
-    };
     let holds_credential = |name: &str, value: &str| {
         let name = name.to_lowercase();
         ["passw", "secret", "token", "credential"].iter().any(|word| name.contains(word))
             || value.contains(':') && value.contains(['@', '?'])
     };
-    let masked = line.split(ends_argument).filter(|it| !it.is_empty()).map(|it| match it.split_once('=') {
+    let masked = kernel::split_arguments(line).map(|it| match it.split_once('=') {
         Some((name, value)) if holds_credential(name, value) => format!("{name}=<masked>"),
         _ => it.into(),
     });

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use listenfd::ListenFd;
 use sd_notify::NotifyState;
 use tokio::net::UnixListener;
@@ -40,8 +40,6 @@ pub fn report(status: &str) -> Result<()> {
 
 /// For Sluice's own units. Unlike a call on the bus, it waits for the job, and reloads after disabling.
 pub fn systemctl(arguments: &[&str]) -> Result<()> {
-    let output = Command::new("systemctl").args(arguments).output().context("cannot run systemctl")?;
-    let error = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "`systemctl {}` failed: {}", arguments.join(" "), error.trim());
-    Ok(())
+    let failed = || format!("`systemctl {}` failed", arguments.join(" "));
+    super::program::run(Command::new("systemctl").args(arguments)).map(drop).with_context(failed)
 }

@@ -81,6 +81,12 @@ impl Systemd {
         })
     }
 
+    /// Its SubState, and how often systemd has restarted it. A service that does not exist is "dead".
+    pub async fn standing(&self, name: &str) -> Result<(String, u32)> {
+        let unit: OwnedObjectPath = self.call("LoadUnit", &name).await?.body().deserialize()?;
+        Ok((self.get(&unit, "Unit", "SubState").await?, self.get(&unit, "Service", "NRestarts").await?))
+    }
+
     /// Until the unit goes away or the node reboots. `u64::MAX` is no limit.
     pub async fn set_tasks_max(&self, unit: &str, limit: u64) -> Result<()> {
         self.call("SetUnitProperties", &(unit, true, vec![("TasksMax", Variant::from(limit))]))

@@ -7,7 +7,7 @@ pub mod policy;
 /// Where the units in `systemd/` expect the binary.
 pub const PACKAGED_BINARY: &str = "/usr/bin/sluice";
 /// On RHCOS /usr is read-only. This folder is not, and systemd may run what is in it.
-const BINARY: &str = "/usr/local/bin/sluice";
+pub const BINARY: &str = "/usr/local/bin/sluice";
 pub const STATE_DIR: &str = "/var/lib/sluice-install";
 /// All that `systemd/sluice-install` makes. The state folder is last, as it marks the binary as the installer's.
 pub const CREATED: [&str; 5] = [
@@ -18,7 +18,7 @@ pub const CREATED: [&str; 5] = [
     STATE_DIR,
 ];
 
-const CONFIG: &str = "/etc/sluice/agent.toml";
+pub const CONFIG: &str = "/etc/sluice/agent.toml";
 const CA: &str = "/etc/sluice/ca.crt";
 pub const SETTINGS: &str = "/etc/sluice/install.env";
 const SCRIPT: &str = "/usr/local/bin/sluice-install";

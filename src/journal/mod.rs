@@ -1,5 +1,7 @@
 //! The node's durable record: the last order, how far it got, and what undoes it.
 
+pub mod upgrade;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 

@@ -16,6 +16,7 @@ use super::pool::Pool;
 use super::protocol::{Facts, StepState};
 use super::rollout::{Change, Progress, RolloutId, Undo};
 use super::trust::Fingerprint;
+use super::upgrade::{self, UpgradePlan};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -220,6 +221,13 @@ pub struct CoveredNode {
     pub pids: PidsFacts,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub struct UpgradeReply {
+    pub plan: UpgradePlan,
+    /// Absent for a dry run, and when every node is there already.
+    pub rollout: Option<RolloutView>,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
@@ -336,4 +344,4 @@ macro_rules! shown_as_sent {
     )*};
 }
 
-shown_as_sent!(NodeState, RolloutState, Layer);
+shown_as_sent!(NodeState, RolloutState, Layer, upgrade::Stage, upgrade::State, upgrade::Verb);

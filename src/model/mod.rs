@@ -13,3 +13,4 @@ pub mod protocol;
 pub mod refusal;
 pub mod rollout;
 pub mod trust;
+pub mod upgrade;

@@ -84,6 +84,9 @@ pub struct Run {
     pub held_slot_before: bool,
     /// It enrolled after the start. What does not work on it is no reason to undo the others.
     pub joined_late: bool,
+    /// A later rollout has the node's claim, so this one gives it no more orders.
+    #[serde(default)]
+    pub taken_over: bool,
     /// The boot in which it last finished a step.
     pub boot_id: String,
     pub state: RunState,
@@ -99,6 +102,7 @@ impl Run {
             holds_slot: false,
             held_slot_before: false,
             joined_late: false,
+            taken_over: false,
             boot_id: String::new(),
             state,
         }

@@ -11,6 +11,7 @@ use super::mtu::NetworkFacts;
 use super::name::{Labels, NodeId};
 use super::pids::PidsFacts;
 use super::rollout::{Action, RolloutId};
+use super::upgrade::UpgradeFacts;
 
 /// The longest that the coordinator holds a sync request open.
 pub const HOLD: Duration = Duration::from_secs(30);
@@ -73,15 +74,17 @@ pub struct Facts {
     pub host: HostFacts,
     pub network: NetworkFacts,
     pub pids: PidsFacts,
+    pub upgrade: UpgradeFacts,
 }
 
 impl Facts {
-    /// Pods come and go all day. That alone is not worth a write to the store.
+    /// Pods come and go all day, and a precache counts up. That alone is not worth a write to the store.
     pub fn differs_lastingly(&self, other: &Self) -> bool {
         let lasting = |facts: &Self| {
             let mut facts = facts.clone();
             facts.network.pods.clear();
             facts.pids.usage = Default::default();
+            facts.upgrade.progress = None;
             facts
         };
         lasting(self) != lasting(other)

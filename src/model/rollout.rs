@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::mtu::{MtuAction, MtuChange, describe};
 use super::name::{ClusterName, NodeId, PoolName};
 use super::pids::{PidsAction, PidsChange};
+use super::upgrade::UpgradeAction;
 
 pub type RolloutId = u64;
 
@@ -18,6 +19,7 @@ pub type RolloutId = u64;
 pub enum Change {
     Mtu(MtuChange),
     Pids(PidsChange),
+    Upgrade(Box<UpgradeAction>),
 }
 
 impl fmt::Display for Change {
@@ -30,6 +32,7 @@ impl fmt::Display for Change {
             Self::Pids(PidsChange { cluster, limit: None, .. }) => {
                 write!(f, "pod PID limit of {cluster}: unset")
             }
+            Self::Upgrade(action) => action.fmt(f),
         }
     }
 }
@@ -40,9 +43,17 @@ impl fmt::Display for Change {
 pub enum Action {
     Mtu(MtuAction),
     Pids(PidsAction),
+    Upgrade(Box<UpgradeAction>),
     /// From a newer coordinator. The agent fails the step and says so.
     #[serde(other)]
     Unknown,
+}
+
+impl Action {
+    /// Whether a node drops the step that it is in for this one.
+    pub fn interrupts(&self, running: &Self) -> bool {
+        matches!((self, running), (Self::Upgrade(action), Self::Upgrade(_)) if action.verb.interrupts())
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -54,6 +65,9 @@ pub struct Step {
     pub drain: bool,
     /// Starts only when the node's whole pool has finished the steps before it.
     pub after_pool: bool,
+    /// How many of the rollout's nodes may be in this step together, over all pools.
+    #[serde(default)]
+    pub at_once: Option<usize>,
     #[serde(with = "humantime_serde")]
     pub deadline: Duration,
     /// For a step that can cut the node off: when the node undoes it, unless acknowledged.

@@ -117,6 +117,7 @@ pub fn plan(gate: &Gate, request: &MtuRequest, timing: Timing, by: &str) -> Resu
             pause_before,
             nodes,
             skipped,
+            takes_over: false,
             by: by.into(),
         }),
         view,
@@ -277,6 +278,7 @@ pub(super) fn change(
             disruptive: moves_links,
             drain: false,
             after_pool: false,
+            at_once: None,
             deadline: timing.step_deadline,
             // Restoring has no timer: there is no better state to fall back to.
             revert_after: (step == MtuStep::Resize).then_some(timing.revert_after),

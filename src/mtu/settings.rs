@@ -57,6 +57,7 @@ pub fn catch_up(node: &Node, setting: Option<&MtuSetting>, timing: Timing) -> Op
         pause_before: Vec::new(),
         nodes: vec![record.id.clone()],
         skipped: Vec::new(),
+        takes_over: false,
         by: "sluice".into(),
     })
 }

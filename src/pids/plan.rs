@@ -59,6 +59,7 @@ fn step(name: &str, step: PidsStep, force: bool, deadline: Duration) -> Step {
         disruptive: false,
         drain: false,
         after_pool: false,
+        at_once: None,
         deadline,
         revert_after: None,
         undoes: None,
@@ -78,6 +79,7 @@ fn proposal(gate: &Gate, change: PidsChange, phases: Vec<Phase>, nodes: &[&Node]
         pause_before: Vec::new(),
         nodes: nodes.iter().map(|node| node.record.id.clone()).collect(),
         skipped: Vec::new(),
+        takes_over: false,
         by: by.into(),
     }
 }

@@ -28,7 +28,7 @@ impl<'a> Masks<'a> {
         }
     }
 
-    fn text(&self, text: &str) -> String {
+    pub fn text(&self, text: &str) -> String {
         self.texts.iter().fold(text.into(), |text, (regex, if_random)| {
             let mask = |found: &Captures| match *if_random && !looks_random(&found[0]) {
                 true => found[0].to_owned(),

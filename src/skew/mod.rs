@@ -20,4 +20,5 @@ mod yaml;
 pub use check::check;
 pub use diff::diff;
 pub use finding::Difference;
+pub use mask::Masks;
 pub use rules::Rules;

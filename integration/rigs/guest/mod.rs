@@ -1,21 +1,16 @@
 //! A node with its own kernel, a real kubelet and containerd. QEMU emulates it in software, in the lab's hub.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpStream};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use nix::sched::{CloneFlags, setns};
 use sluice::lab::{Lab, Process};
 
+use crate::shell;
 use crate::tree::{self, Tree};
 
 pub const PROGRAMS: &[&str] = &["qemu-system-x86_64", "mkfs.ext4"];
 const PATIENCE: Duration = Duration::from_mins(10);
-
-/// Runs the script that a connection sends, and ends with its exit status. Only the hub can reach it.
-const SHELL: &str = "#!/bin/bash\nscript=$(cat)\nbash -ec \"$script\" 2>&1 </dev/null\necho \"[$?]\"\n";
 
 pub struct Guest {
     qemu: Option<Process>,
@@ -42,16 +37,10 @@ impl Guest {
             tree.write(path, text, 0o644);
         }
         tree.write("/usr/bin/pod-image", include_str!("pod-image"), 0o755);
-        tree.write("/usr/bin/test-shell", SHELL, 0o755);
         let image = "[Unit]\nAfter=containerd.service\n[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=pod-image";
         tree.add_unit("pod-image.service", image, None);
         tree.add_unit("kubelet.service", include_str!("kubelet.service"), Some("multi-user.target"));
-        tree.add_unit(
-            "shell.socket",
-            "[Socket]\nListenStream=0.0.0.0:2323\nAccept=yes",
-            Some("sockets.target"),
-        );
-        tree.add_unit("shell@.service", "[Service]\nStandardInput=socket\nExecStart=test-shell", None);
+        shell::install(&tree.root);
         Self { qemu: None, hub: lab.hub.try_clone().unwrap(), tree }
     }
 
@@ -63,11 +52,11 @@ impl Guest {
             mkfs.current_dir(dir).args(["-q", "-d", "root", "disk", "3G"]).output().unwrap().status.success()
         );
         let machine = "-accel tcg -cpu max -m 2048 -nodefaults -display none -serial file:console \
-            -drive file=disk,format=raw,if=none,id=root,cache=unsafe -device nvme,drive=root,serial=root \
-            -nic user,model=virtio-net-pci,hostfwd=tcp:127.0.0.1:2323-:2323";
+            -drive file=disk,format=raw,if=none,id=root,cache=unsafe -device nvme,drive=root,serial=root";
         let mut qemu = Lab::command(&self.hub, "qemu-system-x86_64").unwrap();
         qemu.current_dir(dir)
             .args(machine.split_whitespace())
+            .args(shell::NIC)
             .arg("-kernel")
             .arg(tree::cache("guest").join("kernel"));
         let usual =
@@ -77,23 +66,9 @@ impl Guest {
         self.until("systemctl is-active kubelet");
     }
 
-    fn ask(&self, script: &str) -> io::Result<String> {
-        let connect = || {
-            setns(&self.hub, CloneFlags::CLONE_NEWNET)?;
-            TcpStream::connect("127.0.0.1:2323")
-        };
-        let mut stream = std::thread::scope(|scope| scope.spawn(connect).join().unwrap())?;
-        stream.set_read_timeout(Some(Duration::from_mins(2)))?;
-        stream.write_all(script.as_bytes())?;
-        stream.shutdown(Shutdown::Write)?;
-        let mut output = String::new();
-        stream.read_to_string(&mut output).map(|_| output)
-    }
-
     /// Runs a bash script that stops at its first error. Gives all that it printed.
     pub fn try_run(&self, script: &str) -> Result<String, String> {
-        let output = self.ask(script).map_err(|error| error.to_string())?;
-        output.strip_suffix("[0]\n").map(|printed| printed.trim().into()).ok_or(output)
+        shell::run(&self.hub, script)
     }
 
     #[track_caller]

@@ -5,6 +5,7 @@ mod clusters;
 mod fleet;
 mod pids;
 mod rollouts;
+mod upgrades;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,6 +56,7 @@ pub fn router(engine: Engine, authority: Arc<Authority>) -> Router {
         .route("/v1/kubeletconfigs", get(pids::list).post(pids::change))
         .route("/v1/kubeletconfigs/{cluster}", get(pids::describe_only))
         .route("/v1/kubeletconfigs/{cluster}/{name}", get(pids::describe_named))
+        .route("/v1/upgrades", post(upgrades::start))
         .route("/v1/rollouts", get(rollouts::list))
         .route("/v1/rollouts/{id}", get(rollouts::show))
         .route("/v1/rollouts/{id}/abort", post(rollouts::abort))

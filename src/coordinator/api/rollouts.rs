@@ -22,9 +22,19 @@ const ROLL_CALL: Duration = Duration::from_secs(5);
 /// Has the cluster's nodes report afresh, so that a plan rests on what is true now. Those that do not are offline.
 pub async fn roll_call(admin: &Admin, cluster: &ClusterName, excused: &[NodeRef]) -> Result<(), Refusal> {
     let cluster = cluster.clone();
+    let members =
+        move |state: &State| state.gate.cluster(&cluster).map(|node| node.record.id.clone()).collect();
+    roll_call_of(admin, members, excused).await
+}
+
+pub async fn roll_call_of(
+    admin: &Admin,
+    choose: impl FnOnce(&State) -> Vec<NodeId> + Send + 'static,
+    excused: &[NodeRef],
+) -> Result<(), Refusal> {
     let call = move |state: &mut State, _| {
-        let nodes = state.gate.cluster(&cluster).filter(|node| node.presence != Presence::Offline);
-        let nodes: Vec<NodeId> = nodes.map(|node| node.record.id.clone()).collect();
+        let mut nodes = choose(state);
+        nodes.retain(|id| state.gate.node(id).is_ok_and(|node| node.presence != Presence::Offline));
         nodes.iter().for_each(|node| state.sessions.call_on(node));
         Ok((nodes, state.now))
     };

@@ -115,6 +115,7 @@ fn pool(name: &str, max_unavailable: usize, max_failures: usize, paused: bool) -
         max_unavailable: Limit::Count(max_unavailable),
         max_failures: Limit::Count(max_failures),
         pause: paused.then(|| Pause {
+            takes_over: false,
             by: "admin".into(),
             reason: Some("night one".into()),
             at: Timestamp::UNIX_EPOCH,
@@ -140,6 +141,7 @@ fn proposal(gate: &Gate, phases: Vec<Phase>, resource: &str) -> Proposal {
         pause_before: Vec::new(),
         nodes,
         skipped: Vec::new(),
+        takes_over: false,
         by: "admin".into(),
     }
 }

@@ -1,0 +1,185 @@
+//! Speed and memory of an upgrade, beside the lifecycle agent's steps. `docs/figures.md` has the method.
+
+#![allow(clippy::unwrap_used, clippy::expect_used)]
+
+#[path = "../rigs/figures.rs"]
+mod figures;
+#[path = "../rigs/kube.rs"]
+mod kube;
+#[path = "../rigs/nspawn.rs"]
+mod nspawn;
+#[path = "../rigs/ostree/mod.rs"]
+mod ostree;
+#[path = "../rigs/shell.rs"]
+mod shell;
+#[path = "../rigs/tree.rs"]
+mod tree;
+
+use std::fs;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::figures::{mib, percentile, rounded};
+use crate::ostree::seed::{Seed, TAR};
+use crate::ostree::{Edge, Kind, Machine, sh};
+
+const ROUNDS: usize = 3;
+/// Copies of the test system's /usr, which make the archives come to over 1 GB.
+const COPIES_IN_COMMIT: usize = 4;
+const COPIES_IN_VAR: usize = 2;
+
+/// Real programs and libraries, each with a different ending, so that none is an object that ostree already has.
+fn add_copies(into: &Path, copies: std::ops::Range<usize>) {
+    let usr = tree::cache("ostree").join("root/usr");
+    for copy in copies {
+        sh(into, &format!("cp -a {} copy-{copy}", usr.display()));
+        let files = walkdir::WalkDir::new(into.join(format!("copy-{copy}"))).into_iter().flatten();
+        for file in files.filter(|it| it.file_type().is_file()) {
+            let mut file = fs::File::options().append(true).open(file.path()).unwrap();
+            std::io::Write::write_all(&mut file, format!("copy {copy}").as_bytes()).unwrap();
+        }
+    }
+}
+
+/// Its commit is the node's own, with four times as much again that is new.
+fn large_seed(edge: &Edge, work: &Path) -> Seed {
+    let mut seed = Seed::new(edge, "good");
+    sh(work, "mkdir -p delta/usr/lib");
+    add_copies(&work.join("delta/usr/lib"), 0..COPIES_IN_COMMIT);
+    add_copies(&seed.system.join("var/lib"), COPIES_IN_COMMIT..COPIES_IN_COMMIT + COPIES_IN_VAR);
+    let commit = sh(
+        work,
+        &format!(
+            "cp -a {} repo; ostree --repo=repo commit --fsync=false --orphan --tree=ref={} --tree=dir=delta; rm -r delta",
+            seed.repo.display(),
+            seed.commit
+        ),
+    );
+    sh(work, &format!("rm -r repo/refs/heads/*; ostree --repo=repo refs --create=ostree/0/1/0 {commit}"));
+    sh(
+        &seed.image,
+        &format!("sed -i s/{0}/{commit}/ *.json *.origin; mv *.origin ostree-{commit}.3.origin", seed.commit),
+    );
+    (seed.repo, seed.commit, seed.is_whole) = (work.join("repo"), commit, true);
+    seed
+}
+
+/// What the lifecycle agent runs, from the mounted image to the finished stateroot. Both end with all on disk.
+fn baseline(edge: &Edge, seed: &Seed) -> f64 {
+    let (image, commit) =
+        (seed.image.strip_prefix(edge.dir.join("sysroot")).unwrap().display(), &seed.commit);
+    let writable = |script: &str| {
+        let remount = "for dir in /sysroot /boot; do mount -o remount,bind,rw $dir $dir; done";
+        edge.run(&format!("unshare --mount bash -ef <<'END'\n{remount}\n{script}\nEND"))
+    };
+    edge.run(&format!("cat /sysroot/{image}/*.tgz >/dev/null; sync --file-system /sysroot"));
+    let started = Instant::now();
+    writable(&format!(
+        "mkdir /var/tmp/ostree; {TAR} -xzf /sysroot/{image}/ostree.tgz -C /var/tmp/ostree
+         ostree pull-local /var/tmp/ostree
+         ostree admin os-init theirs
+         ostree admin deploy --os theirs --no-prune --karg ibu=1 {commit} --not-as-default
+         {TAR} -xzf /sysroot/{image}/var.tgz -C /ostree/deploy/theirs
+         {TAR} -xzf /sysroot/{image}/etc.tgz -C /ostree/deploy/theirs/deploy/{commit}.0
+         rm -r /var/tmp/ostree; sync --file-system /sysroot"
+    ));
+    let seconds = started.elapsed().as_secs_f64();
+    writable("ostree admin undeploy 1; rm -rf /ostree/deploy/theirs");
+    seconds
+}
+
+/// When the words were last logged, in seconds.
+fn logged_at(log: &str, words: &str) -> f64 {
+    let line =
+        log.lines().rfind(|line| line.contains(words)).unwrap_or_else(|| panic!("{words} was not logged"));
+    line.split(' ').next().unwrap().parse().unwrap()
+}
+
+/// The highest sum of the peaks of Sluice's own processes in the agent's unit, while `work` runs.
+fn peak_memory(edge: &mut Edge, work: impl FnOnce(&mut Edge)) -> f64 {
+    let Machine::Container(container) = &edge.machine else { unreachable!() };
+    let (members, is_over) = (container.members(tree::AGENT), AtomicBool::new(false));
+    let watch = || {
+        let mut peak: f64 = 0.0;
+        while !is_over.load(Ordering::Relaxed) {
+            let pids = fs::read_to_string(&members).unwrap_or_default();
+            let is_sluice =
+                |pid: &&str| fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| it.ends_with("sluice"));
+            // A child that has yet to exec shows its parent's memory again, which only errs high.
+            peak = peak.max(
+                pids.lines().filter(is_sluice).filter_map(|pid| mib(pid.parse().ok()?, "VmHWM").ok()).sum(),
+            );
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        peak
+    };
+    std::thread::scope(|scope| {
+        let watcher = scope.spawn(watch);
+        work(edge);
+        is_over.store(true, Ordering::Relaxed);
+        rounded(watcher.join().unwrap())
+    })
+}
+
+fn main() -> anyhow::Result<()> {
+    tree::available("ostree").map_err(anyhow::Error::msg)?;
+    sluice::lab::enter_sandbox()?;
+    let mut edge = Edge::start(Kind::ContainerOnDisk);
+    let small = Seed::new(&edge, "good").pack().push(&edge, "small");
+    let small_mib = peak_memory(&mut edge, |edge| edge.succeeds(&format!("prep --pools a {small}")));
+    edge.succeeds("abort --pools a");
+
+    let work = tempfile::tempdir()?;
+    let mut seed = large_seed(&edge, work.path());
+    let image = seed.pack().push(&edge, "large");
+    let bytes: u64 = sh(&seed.image, "cat *.tgz | wc -c").parse()?;
+    let visible = edge.dir.join("sysroot/seed");
+    fs::rename(&seed.image, &visible)?;
+    seed.image = visible;
+    drop(work);
+
+    let (mut theirs, mut ours, mut peak) = (Vec::new(), Vec::new(), 0.0_f64);
+    let log = "journalctl --directory /ostree/deploy/rhcos/var/log/journal --output short-unix";
+    for round in 0..ROUNDS {
+        if round > 0 {
+            edge.succeeds("abort --pools a");
+        }
+        theirs.push(baseline(&edge, &seed));
+        peak = peak.max(peak_memory(&mut edge, |edge| edge.succeeds(&format!("prep --pools a {image}"))));
+        let log = edge.run(log);
+        ours.push(logged_at(&log, "removing the seed image") - logged_at(&log, "unpacking the seed"));
+        let steps =
+            ["unpacking the seed", "importing the commit", "deploying the commit", "filling the stateroot"];
+        eprintln!(
+            "{:.1} s beside {:.1} s; steps began at {:.1?}",
+            ours[round],
+            theirs[round],
+            steps.map(|it| logged_at(&log, it) - logged_at(&log, steps[0]))
+        );
+    }
+
+    let mut start = Value::Null;
+    peak = peak.max(peak_memory(&mut edge, |edge| {
+        start = edge.outcome(edge.order("start --pools a --healthy-for 1s"))
+    }));
+    anyhow::ensure!(start["state"] == "succeeded", "{start:#}");
+    let ordered_at: jiff::Timestamp = serde_json::from_value(start["started_at"].clone())?;
+    let switch_s =
+        logged_at(&edge.run(log), "The system will reboot now") - ordered_at.as_duration().as_secs_f64();
+
+    let (setup_s, baseline_s) = (percentile(ours.into_iter(), 50), percentile(theirs.into_iter(), 50));
+    let figures = json!({
+        "image_gb": rounded(bytes as f64 / 1e9),
+        "setup_s": setup_s,
+        "baseline_s": baseline_s,
+        "ratio": rounded(setup_s / baseline_s),
+        "agent_rss_mib": peak,
+        "agent_rss_small_image_mib": small_mib,
+        "switch_s": rounded(switch_s),
+    });
+    println!("{figures}");
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! The ways in which a trial ends.
+
+use crate::harness::Test;
+use crate::ostree::openshift::{self, SECRET};
+use crate::ostree::seed::{STATEROOT, Seed};
+use crate::ostree::{Edge, Kind, PROGRAMS, USER_CFG, assert_says};
+use crate::{BRIEF, tests};
+
+pub fn all() -> Vec<Test> {
+    tests![PROGRAMS;
+        a_failed_trial_rolls_back_once_and_is_kept_until_it_is_retried,
+        every_kind_of_failure_ends_in_the_old_stateroot,
+        a_trial_needs_no_coordinator_and_may_reboot,
+    ]
+}
+
+fn a_failed_trial_rolls_back_once_and_is_kept_until_it_is_retried() {
+    let mut edge = Edge::start(Kind::Container);
+    let seed = Seed::new(&edge, "good");
+    let hook = format!(
+        "[ -e /var/lib/containers/mended ] || {{ echo '<3>recert failed with token={SECRET}'; touch /var/dirty; false; }}"
+    );
+    let image = seed.write("/etc/first-boot-hook", &hook).pack().push(&edge, "seed");
+    edge.succeeds(&format!("prep --pools a {image}"));
+    let start = edge.order(&format!("start --pools a {BRIEF}"));
+    assert_says(&edge.outcome(start).to_string(), "rolled back: the first boot's configuration failed");
+    edge.assert_at("fell_back", "rhcos");
+    let shown = edge.sluice("node show n1");
+    assert!(shown.contains("recert failed with token=<masked>") && !shown.contains(SECRET), "{shown}");
+    assert_says(&edge.run("cat /ostree/sluice/failed-boot.log"), "upgrade: supervising the trial");
+    assert_eq!(edge.run("cat /boot/grub2/user.cfg"), USER_CFG);
+
+    // Neither a reboot nor a stage for the whole pool touches it.
+    edge.run("systemctl --no-block reboot");
+    edge.until("it has rebooted", |edge| edge.reboots == 3);
+    edge.until_node("sluice status | grep -q 'Coordinator: connected'");
+    for stage in ["finalize", "start", "prep"] {
+        let error = edge.lab.run(&format!("upgrade {stage} --pools a --yes")).unwrap_err();
+        assert_says(&error.to_string(), "kept for analysis");
+    }
+    edge.run(&format!("test -e /ostree/deploy/{STATEROOT}/var/dirty; touch /var/lib/containers/mended"));
+
+    edge.sluice(&format!("rollout retry {start}"));
+    assert_eq!(edge.outcome(start)["state"], "succeeded");
+    edge.assert_at("upgraded", STATEROOT);
+    edge.run("test ! -e /var/dirty");
+    assert_eq!(edge.reboots, 4);
+}
+
+fn every_kind_of_failure_ends_in_the_old_stateroot() {
+    let mut edge = Edge::start(Kind::Container);
+    let drop_in = |unit: &str| format!("/etc/systemd/system/{unit}.d/fault.conf");
+    let (hook, agent) = ("/etc/first-boot-hook".to_owned(), drop_in("sluice-agent.service"));
+    let never_began = "never got as far as Sluice's supervisor";
+    let stall = "[Service]\nExecStartPre=sleep infinity\nTimeoutStartSec=infinity";
+    for (path, text, timeout, words, boots) in [
+        (&agent, "[Service]\nExecStart=\nExecStart=false\nRestartSec=0.2", 60, "the agent keeps crashing", 1),
+        (
+            &agent,
+            "[Unit]\nConditionPathExists=/missing",
+            6,
+            "the deadline of 6s passed: the agent is not running",
+            1,
+        ),
+        (&hook, "sleep infinity", 3, "passed: the first boot's configuration has not finished", 1),
+        (&hook, "sleep 2; systemctl reboot; sleep infinity", 60, "more often than the 1 times", 2),
+        (
+            &hook,
+            "sleep 2; systemctl kill --signal KILL sluice-trial; sleep infinity",
+            600,
+            "a crash or a power cut",
+            1,
+        ),
+        (&drop_in("sluice-trial.service"), "[Service]\nExecStart=\nExecStart=/missing", 600, never_began, 1),
+        (&drop_in("local-fs.target"), "[Unit]\nRequires=disk.mount\nAfter=disk.mount", 600, never_began, 1),
+        (&drop_in("systemd-tmpfiles-setup.service"), stall, 2, never_began, 1),
+    ] {
+        let seed = Seed::new(&edge, "good");
+        seed.write(path, text)
+            .write("/etc/systemd/system/disk.mount", "[Mount]\nWhat=none\nWhere=/disk\nType=unheard-of");
+        let (image, before) = (seed.pack().push(&edge, "seed"), edge.reboots);
+        edge.fails(
+            &format!("run --nodes n1 {image} --healthy-for 1s --timeout {timeout}s --reboots 1"),
+            words,
+        );
+        edge.assert_at("fell_back", "rhcos");
+        assert_eq!(edge.reboots - before, boots + 1, "{text}");
+    }
+}
+
+fn a_trial_needs_no_coordinator_and_may_reboot() {
+    let mut edge = Edge::start(Kind::Container);
+    let seed = Seed::new(&edge, "good");
+    let hook = "[ -e /var/rebooted ] || { touch /var/rebooted; systemctl reboot; sleep infinity; }";
+    edge.succeeds(&format!(
+        "prep --pools a {}",
+        seed.write("/etc/first-boot-hook", hook).pack().push(&edge, "seed")
+    ));
+    edge.arm("rebooting");
+    let start = edge.order("start --pools a --healthy-for 8s --timeout 3m");
+    edge.until_stopped();
+    edge.lab.coordinator = None;
+    edge.resume();
+
+    // Health has to last: a lapse starts the time again.
+    let shows = |words: &str| format!("sluice upgrade status --local | grep -q '{words}'");
+    edge.until_node(&shows("healthy, but not yet for 8s"));
+    openshift::set_degraded(&edge.api, true);
+    edge.until_node(&shows("not settled: dns"));
+    std::thread::sleep(std::time::Duration::from_secs(8));
+    openshift::set_degraded(&edge.api, false);
+    edge.until_node(&shows("healthy, but not yet for 8s"));
+    assert_says(&edge.run("ostree admin status | head -1"), "rhcos ");
+    edge.until_node(&format!("{}; test -e /run/sluice-trial-passed", shows("upgraded since")));
+    assert_says(&edge.run("systemctl start sluice-trial-reboot; ostree admin status | head -1"), STATEROOT);
+
+    edge.lab.start_coordinator().unwrap();
+    assert_eq!((&edge.outcome(start)["state"], edge.reboots), (&"succeeded".into(), 2));
+}

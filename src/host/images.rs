@@ -1,0 +1,121 @@
+//! Container images, through the host's podman and skopeo. They know its mirrors and its signature policy.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use backon::{BlockingRetryable, ExponentialBuilder};
+use serde::Deserialize;
+
+use super::{file, program};
+use crate::model::upgrade::ImageRef;
+
+/// Asking again would get the same answer.
+const FINAL: [&str; 7] = [
+    "manifest unknown",
+    "name unknown",
+    "unauthorized",
+    "authentication required",
+    "denied",
+    "no space left",
+    "rejected",
+];
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Remote {
+    pub digest: String,
+    pub architecture: String,
+    pub labels: Option<BTreeMap<String, String>>,
+    layers_data: Vec<Layer>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Layer {
+    size: u64,
+}
+
+impl Remote {
+    pub fn size(&self) -> u64 {
+        self.layers_data.iter().fold(0, |sum, layer| sum.saturating_add(layer.size))
+    }
+}
+
+#[derive(Clone)]
+pub struct Images {
+    pub auth_file: Option<PathBuf>,
+    proxy: Vec<(String, String)>,
+}
+
+impl Images {
+    /// With the node's pull secret and the cluster's proxy.
+    pub fn of(root: &Path) -> Result<Self> {
+        let proxy = file::read_if_present(&root.join("etc/mco/proxy.env"))?.unwrap_or_default();
+        let proxy =
+            proxy.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('='));
+        Ok(Self {
+            auth_file: Some(root.join("var/lib/kubelet/config.json")).filter(|path| path.exists()),
+            proxy: proxy
+                .map(|(key, value)| (key.trim().into(), value.trim().trim_matches('"').into()))
+                .collect(),
+        })
+    }
+
+    fn ask_registry(&self, program: &str, arguments: &[&str], image: &ImageRef) -> Result<String> {
+        let ask = || {
+            let mut command = Command::new(program);
+            command.args(arguments).envs(self.proxy.clone());
+            command.args(self.auth_file.iter().map(|path| format!("--authfile={}", path.display())));
+            program::run(command.arg(format!("docker://{image}")))
+        };
+        let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_secs(1)).with_max_times(4);
+        ask.retry(pauses).when(|error| !FINAL.iter().any(|it| error.to_string().contains(it))).call()
+    }
+
+    pub fn inspect(&self, image: &ImageRef) -> Result<Remote> {
+        let read = || {
+            anyhow::Ok(serde_json::from_str(&self.ask_registry(
+                "skopeo",
+                &["inspect", "--no-tags"],
+                image,
+            )?)?)
+        };
+        read().with_context(|| format!("cannot look at {image}"))
+    }
+
+    /// A tag is pulled again, since it may have moved, but a copy that is here will do if that fails.
+    pub fn fetch(&self, image: &ImageRef) -> Result<()> {
+        let is_here = is_here(image);
+        if is_here && image.digest().is_some() {
+            return Ok(());
+        }
+        match self.ask_registry("podman", &["pull", "--quiet"], image) {
+            Err(error) if !is_here => Err(error.context(format!("cannot pull {image}"))),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn podman(arguments: &[&str], image: &ImageRef) -> Result<String> {
+    program::run(Command::new("podman").arg("image").args(arguments).arg(image.to_string()))
+}
+
+pub fn is_here(image: &ImageRef) -> bool {
+    podman(&["exists"], image).is_ok()
+}
+
+/// In the host's mount namespace, as CRI-O requires.
+pub fn mount(image: &ImageRef) -> Result<PathBuf> {
+    Ok(podman(&["mount"], image)?.trim().into())
+}
+
+pub fn unmount(image: &ImageRef) -> Result<()> {
+    podman(&["unmount", "--force"], image).map(drop)
+}
+
+pub fn remove(image: &ImageRef) -> Result<()> {
+    podman(&["rm"], image).map(drop)
+}

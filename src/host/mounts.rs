@@ -1,0 +1,46 @@
+//! Writing to file systems that the host keeps read-only, and their free space.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::statvfs::{FsFlags, statvfs};
+
+/// Runs `work` with /sysroot and /boot writable. That holds only for its own thread and what that starts,
+/// so the host's mounts stay as they are, however the work ends.
+pub fn writable<T: Send>(root: &Path, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let is_read_only = |dir: &PathBuf| statvfs(dir).is_ok_and(|it| it.flags().contains(FsFlags::ST_RDONLY));
+    let dirs: Vec<_> = ["sysroot", "boot"].iter().map(|dir| root.join(dir)).filter(is_read_only).collect();
+    if dirs.is_empty() {
+        return work();
+    }
+    let change = |dir: &Path, flags| mount(None::<&str>, dir, None::<&str>, flags, None::<&str>);
+    let apart = || {
+        unshare(CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
+        change(Path::new("/"), MsFlags::MS_REC | MsFlags::MS_SLAVE)?;
+        for dir in &dirs {
+            // The mount first, and its file system only if that is read-only too.
+            for flags in [MsFlags::MS_REMOUNT | MsFlags::MS_BIND, MsFlags::MS_REMOUNT] {
+                if is_read_only(dir) {
+                    change(dir, flags).with_context(|| format!("cannot make {} writable", dir.display()))?;
+                }
+            }
+        }
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(apart).join()).map_err(|_| anyhow!("a thread panicked"))?
+}
+
+/// Makes all that was written to the file system durable, and visible to a boot loader.
+pub fn flush(dir: &Path) -> Result<()> {
+    let flush = || anyhow::Ok(nix::unistd::syncfs(File::open(dir)?)?);
+    flush().with_context(|| format!("cannot flush {}", dir.display()))
+}
+
+/// Free bytes, and the file system's size.
+pub fn space(dir: &Path) -> Result<(u64, u64)> {
+    let found = statvfs(dir).with_context(|| format!("cannot read the free space of {}", dir.display()))?;
+    Ok((found.blocks_available() * found.fragment_size(), found.blocks() * found.fragment_size()))
+}

@@ -1,0 +1,43 @@
+//! The host's own programs, by argument list.
+
+use std::process::{Command, Output, Stdio};
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, anyhow};
+use regex::Regex;
+
+/// Gives what it printed. An error has the program's own last words, and none of its arguments.
+pub fn run(command: &mut Command) -> Result<String> {
+    let name = command.get_program().to_string_lossy().into_owned();
+    let output = command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {name}"))?;
+    match output.status.success() {
+        true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+        false => Err(anyhow!("{name}: {}", last_words(&output))),
+    }
+}
+
+/// A URL's user and query are cut, since proxies and signed redirects put credentials there.
+pub fn last_words(output: &Output) -> String {
+    static CREDENTIALS: LazyLock<Option<Regex>> =
+        LazyLock::new(|| Regex::new(r#"(://)(?:[^/ ]+@)?([^ ?"]*)(?:\?[^ "]*)?"#).ok());
+    let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
+    let said = String::from_utf8_lossy(said);
+    let lines: Vec<&str> = said.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    let last = lines[lines.len().saturating_sub(2)..].join("; ");
+    match CREDENTIALS.as_ref().filter(|_| !last.is_empty()) {
+        Some(pattern) => pattern.replace_all(&last, "$1$2").chars().take(800).collect(),
+        None => output.status.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_keeps_the_cause_and_loses_credentials() {
+        let script = r#"echo 'Get "https://me:word@r.test/blob?Signature=abc": refused' >&2; exit 1"#;
+        let error = run(Command::new("sh").args(["-c", script])).unwrap_err();
+        assert_eq!(error.to_string(), r#"sh: Get "https://r.test/blob": refused"#);
+    }
+}

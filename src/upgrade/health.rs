@@ -1,0 +1,124 @@
+//! Whether the cluster is well. Each check fails with what it is waiting for.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::site::{CONFIG, NODES};
+use crate::cluster::access::NODE_ADMIN;
+use crate::cluster::objects::{Objects, has_condition, name};
+use crate::host::{file, program};
+use crate::model::refusal::some_of;
+
+const CHECKS: &str = "etc/sluice/upgrade-checks.d";
+const CHECK_TIMEOUT: Duration = Duration::from_mins(1);
+
+/// Returns how many there are.
+async fn all_are(
+    api: &Objects,
+    collection: &str,
+    labels: &str,
+    what: &str,
+    is_well: fn(&Value) -> bool,
+) -> Result<usize> {
+    let found = api.scan(collection, labels, |it| Some((is_well(&it), name(&it).to_owned()))).await?;
+    let unwell: Vec<&String> = found.iter().filter(|(is_well, _)| !is_well).map(|(_, name)| name).collect();
+    ensure!(unwell.is_empty(), "{what}: {}", some_of(unwell));
+    Ok(found.len())
+}
+
+/// What restores depend on.
+pub async fn platform(api: &Objects) -> Result<()> {
+    let operators = format!("{CONFIG}/clusteroperators");
+    let operators = all_are(api, &operators, "", "cluster operators are not settled", |it| {
+        has_condition(it, "Available") && !has_condition(it, "Progressing") && !has_condition(it, "Degraded")
+    });
+    ensure!(operators.await? > 0, "there are no cluster operators");
+    let pools = "/apis/machineconfiguration.openshift.io/v1/machineconfigpools";
+    all_are(api, pools, "", "MachineConfigPools are not ready", |it| {
+        it["status"]["machineCount"].as_u64().unwrap_or(0)
+            == it["status"]["readyMachineCount"].as_u64().unwrap_or(0)
+    })
+    .await?;
+    let cards = "/apis/sriovnetwork.openshift.io/v1/sriovnetworknodestates";
+    all_are(api, cards, "", "SR-IOV is not in sync on", |it| it["status"]["syncStatus"] == "Succeeded")
+        .await
+        .map(drop)
+}
+
+/// What may depend on restores.
+pub async fn workloads(api: &Objects) -> Result<()> {
+    let nodes = all_are(api, NODES, "", "the node is not ready", |it| {
+        has_condition(it, "Ready") && !has_condition(it, "NetworkUnavailable")
+    });
+    ensure!(nodes.await? > 0, "the node has not registered");
+    // An operator is copied into every namespace that it serves.
+    let operators = "/apis/operators.coreos.com/v1alpha1/clusterserviceversions";
+    all_are(api, operators, "!olm.copiedFrom", "operators are not installed", |it| {
+        it["status"]["phase"] == "Succeeded" || name(it).contains("lifecycle-agent")
+    })
+    .await?;
+    let requests = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+    let is_answered = |it: &Value| has_condition(it, "Approved") || has_condition(it, "Denied");
+    all_are(api, requests, "", "certificate requests are pending", is_answered).await.map(drop)
+}
+
+/// The user's own. One that cannot be run fails, so that a forgotten `chmod` does not pass a broken system.
+pub async fn programs(root: &Path) -> Result<()> {
+    for path in check_programs(root)? {
+        let name = path.file_name().unwrap_or_default().display();
+        let mut command = tokio::process::Command::new(&path);
+        command.env("KUBECONFIG", root.join(NODE_ADMIN)).stdin(Stdio::null()).kill_on_drop(true);
+        let output = tokio::time::timeout(CHECK_TIMEOUT, command.output()).await;
+        let output = output.ok().with_context(|| format!("the check {name} did not end in a minute"))?;
+        let output = output.with_context(|| format!("cannot run the check {name}"))?;
+        ensure!(
+            output.status.success(),
+            "the check {name} failed: {}",
+            super::masked(&program::last_words(&output))?
+        );
+    }
+    Ok(())
+}
+
+/// Hidden files and those that end in `~` are editors' leavings.
+pub fn check_programs(root: &Path) -> Result<Vec<std::path::PathBuf>> {
+    let mut paths = file::list(&root.join(CHECKS))?;
+    paths.retain(|path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        !name.starts_with('.') && !name.ends_with('~') && !path.is_dir()
+    });
+    for path in &paths {
+        let is_executable = path.metadata().is_ok_and(|it| it.permissions().mode() & 0o111 != 0);
+        ensure!(
+            is_executable,
+            "the check {} is not executable\n  Run `chmod +x` on it, or remove it.",
+            path.display()
+        );
+        let mut start = [0; 256];
+        let length = std::io::Read::read(&mut std::fs::File::open(path)?, &mut start)?;
+        let first_line = start[..length].split(|byte| *byte == b'\n').next().unwrap_or_default();
+        ensure!(
+            first_line.starts_with(b"\x7fELF")
+                || first_line.starts_with(b"#!") && !first_line.ends_with(b"\r"),
+            "the check {} cannot be run\n  Start it with a #! line, and save it with Unix line ends and no byte-order mark.",
+            path.display()
+        );
+    }
+    Ok(paths)
+}
+
+pub async fn cluster(root: &Path) -> Result<()> {
+    let api = Objects::connect(root).await?;
+    platform(&api).await?;
+    workloads(&api).await
+}
+
+pub async fn everything(root: &Path) -> Result<()> {
+    cluster(root).await?;
+    programs(root).await
+}
