@@ -5,9 +5,12 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use sluice::lab::{Lab, Process};
 
 use crate::tree::{self, Tree};
@@ -188,7 +191,18 @@ impl Container {
     /// Runs a bash script that stops at its first error. Gives its trimmed output, or all that it printed.
     pub fn try_run(&self, script: &str) -> Result<String, String> {
         let init = self.find_init().ok_or("the container is not running")?;
-        let output = self.command_in(init, "bash").args(["-ec", script]).output().unwrap();
+        let mut command = self.command_in(init, "bash");
+        let child =
+            command.args(["-ec", script]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (nsenter, (running, ended)) = (Pid::from_raw(child.id().cast_signed()), mpsc::channel::<()>());
+        // A shutdown stops every process for a moment. nsenter stops with its child, and nothing else would wake it.
+        std::thread::spawn(move || {
+            while ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
+                kill(nsenter, Signal::SIGCONT).ok();
+            }
+        });
+        let output = child.wait_with_output().unwrap();
+        drop(running);
         let [out, error] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
         match output.status.success() {
             true => Ok(out.trim().into()),

@@ -71,7 +71,7 @@ fn every_kind_of_failure_ends_in_the_old_stateroot() {
             "a crash or a power cut",
             1,
         ),
-        (&drop_in("sluice-trial.service"), "[Service]\nExecStart=\nExecStart=/missing", 600, never_began, 1),
+        (&"/etc/tmpfiles.d/fault.conf".into(), "r /var/usrlocal/bin/sluice*", 600, never_began, 1),
         (&drop_in("local-fs.target"), "[Unit]\nRequires=disk.mount\nAfter=disk.mount", 600, never_began, 1),
         (&drop_in("systemd-tmpfiles-setup.service"), stall, 2, never_began, 1),
     ] {

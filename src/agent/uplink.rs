@@ -1,5 +1,6 @@
 //! The agent's side of the conversation: enrol, report, and write what comes back into the journal.
 
+use std::mem::discriminant;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -184,8 +185,10 @@ impl<'a> Uplink<'a> {
     /// The order is journalled, with its timer, before the worker can see it and before the next report.
     fn take(&self, order: Order) -> Result<()> {
         let entry = self.agent.journal.read();
+        let is_same_kind =
+            |step: &StepRecord| discriminant(&step.order.action) == discriminant(&order.action);
         let is_busy = matches!(entry.step_state(), Some(StepState::Running | StepState::Armed))
-            && !entry.step.as_ref().is_some_and(|step| order.action.interrupts(&step.order.action));
+            && !(order.action.interrupts() && entry.step.as_ref().is_some_and(is_same_kind));
         if order.generation <= entry.generation() || is_busy {
             bail!("refused order {}, having already taken order {}", order.generation, entry.generation());
         }

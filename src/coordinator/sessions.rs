@@ -152,8 +152,10 @@ impl State {
         if poll.step == Some(StepState::Armed) {
             return Some(SyncReply { acknowledged: Some(poll.generation), ..SyncReply::default() });
         }
-        let has_news = poll.step != Some(StepState::Running)
-            && node.record.order.as_ref().is_some_and(|order| order.generation > poll.generation);
+        let has_news = node.record.order.as_ref().is_some_and(|order| {
+            order.generation > poll.generation
+                && (poll.step != Some(StepState::Running) || order.action.interrupts())
+        });
         if !has_news {
             return (!poll.wait || poll.is_called_on)
                 .then(|| SyncReply { roll_call: poll.is_called_on, ..SyncReply::default() });

@@ -155,6 +155,20 @@ impl Ostree<'_> {
         self.admin(&["undeploy", &self.index(deployment)?])
     }
 
+    /// For a stateroot with no deployment left.
+    pub fn delete_stateroot(&self, stateroot: &str) -> Result<()> {
+        // This takes its objects, and a deployment that a crash left with no boot entry.
+        self.admin(&["cleanup"])?;
+        // It leaves the stateroot's copy of a kernel that another has too, and /boot has room for only three.
+        let mut paths = file::list(&self.0.join("boot/ostree"))?;
+        paths.retain(|path| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            name.rsplit_once('-').is_some_and(|(owner, _)| owner == stateroot)
+        });
+        paths.push(self.stateroot_dir(stateroot));
+        mounts::writable(self.0, || paths.iter().try_for_each(|path| file::remove(path)))
+    }
+
     /// Has rpm-ostree name the commits beneath layered deployments again, so that no pruning takes them.
     pub fn refresh_base_refs(&self) -> Result<()> {
         if self.0.join("usr/bin/rpm-ostree").exists() {

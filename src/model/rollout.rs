@@ -50,9 +50,9 @@ pub enum Action {
 }
 
 impl Action {
-    /// Whether a node drops the step that it is in for this one.
-    pub fn interrupts(&self, running: &Self) -> bool {
-        matches!((self, running), (Self::Upgrade(action), Self::Upgrade(_)) if action.verb.interrupts())
+    /// Whether a node drops a running step of the same kind for this one.
+    pub fn interrupts(&self) -> bool {
+        matches!(self, Self::Upgrade(action) if action.verb.interrupts())
     }
 }
 

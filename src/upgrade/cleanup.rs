@@ -127,9 +127,7 @@ fn delete(session: &mut Session, stateroot: &str, is_recorded: impl Fn(&Deployme
         is_needed = true;
     }
     if !is_needed {
-        // It takes away the objects, and a deployment that a crash left with no boot entry.
-        session.ostree.admin(&["cleanup"])?;
-        mounts::writable(session.root, || file::remove(&session.ostree.stateroot_dir(stateroot)))?;
+        session.ostree.delete_stateroot(stateroot)?;
     }
     session.ostree.refresh_base_refs()
 }

@@ -95,8 +95,10 @@ fn import(session: &mut Session, seed: &Seed, tar: &Path, staged: &Path) -> Resu
     session.begin("importing the commit")?;
     // Untrusted, so that every object is checked against its name.
     let source = staged.to_string_lossy();
-    let arguments: Vec<&str> =
-        ["pull-local", "--untrusted", &source].into_iter().chain(wanted.iter().map(String::as_str)).collect();
+    let arguments: Vec<&str> = ["pull-local", "--untrusted", "--disable-verify-bindings", &source]
+        .into_iter()
+        .chain(wanted.iter().map(String::as_str))
+        .collect();
     session.ostree.in_repo(&repo, &arguments).map(drop).context("the seed's ostree commit cannot be imported")
 }
 

@@ -304,7 +304,8 @@ impl Edge {
     /// All that an upgrade could leave behind.
     pub fn footprint(&self) -> String {
         self.run(
-            "ostree admin status; ostree refs | sed 's|^ostree/[01]/[01]/||' | sort; ls /ostree/deploy /boot/ostree; podman images --quiet
+            "ostree admin status; ostree refs | sed 's|^ostree/[01]/[01]/||' | sort; ls /ostree/deploy; podman images --quiet
+             find /boot/ostree -type f | sort
              find /ostree/repo/objects -type f | wc -l; cat /boot/grub2/{user.cfg,grubenv}; ls /ostree/sluice/*/ 2>/dev/null || true",
         )
     }
@@ -341,7 +342,13 @@ impl Drop for Edge {
             );
             eprintln!(
                 "{}\n{}",
-                console.lines().rev().take(40).collect::<Vec<_>>().join("\n"),
+                console
+                    .lines()
+                    .filter(|line| !line.contains("OK"))
+                    .rev()
+                    .take(15)
+                    .collect::<Vec<_>>()
+                    .join("\n"),
                 log.unwrap_or_else(|error| error)
             );
         }
