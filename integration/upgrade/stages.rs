@@ -126,11 +126,15 @@ fn root_upgrades_a_node_with_no_coordinator_and_no_agent() {
 
 fn without_a_fallback_prep_says_so_and_the_supervisor_still_rolls_back() {
     let mut edge = Edge::start(Kind::Container);
+    let owner = Seed::new(&edge, "good");
+    let config = r#"{"spec": {"config": {"storage": {"files": [{"path": "/boot/grub2/user.cfg"}]}}}}"#;
+    let image = owner.write("/etc/machine-config-daemon/currentconfig", config).pack().push(&edge, "seed");
+    edge.fails(&format!("prep --pools a {image}"), "a MachineConfig owns /boot/grub2/user.cfg");
     sh(&edge.dir, "echo blscfg >sysroot/boot/grub2/grub.cfg");
     let seed = Seed::new(&edge, "good");
     let image = seed.write("/etc/first-boot-hook", "false").pack().push(&edge, "seed");
     edge.fails(
-        &format!("prep --pools a {image}"),
+        &format!("prep --failed {image}"),
         "no fallback can be armed, since /boot/grub2/grub.cfg does not source",
     );
     edge.succeeds(&format!("prep --failed {image} --allow-no-fallback"));

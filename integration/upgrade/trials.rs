@@ -3,14 +3,15 @@
 use crate::harness::Test;
 use crate::ostree::openshift::{self, SECRET};
 use crate::ostree::seed::{STATEROOT, Seed};
-use crate::ostree::{Edge, Kind, PROGRAMS, USER_CFG, assert_says};
+use crate::ostree::{Edge, Kind, PROGRAMS, USER_CFG, assert_says, sh};
 use crate::{BRIEF, tests};
 
 pub fn all() -> Vec<Test> {
     tests![PROGRAMS;
         a_failed_trial_rolls_back_once_and_is_kept_until_it_is_retried,
+        a_trial_that_fills_the_disk_can_be_aborted,
         every_kind_of_failure_ends_in_the_old_stateroot,
-        a_trial_needs_no_coordinator_and_may_reboot,
+        a_trial_may_reboot_and_if_allowed_pass_offline,
     ]
 }
 
@@ -31,8 +32,7 @@ fn a_failed_trial_rolls_back_once_and_is_kept_until_it_is_retried() {
     assert_eq!(edge.run("cat /boot/grub2/user.cfg"), USER_CFG);
 
     // Neither a reboot nor a stage for the whole pool touches it.
-    edge.run("systemctl --no-block reboot");
-    edge.until("it has rebooted", |edge| edge.reboots == 3);
+    edge.reboot_after("true");
     edge.until_node("sluice status | grep -q 'Coordinator: connected'");
     for stage in ["finalize", "start", "prep"] {
         let error = edge.lab.run(&format!("upgrade {stage} --pools a --yes")).unwrap_err();
@@ -40,11 +40,17 @@ fn a_failed_trial_rolls_back_once_and_is_kept_until_it_is_retried() {
     }
     edge.run(&format!("test -e /ostree/deploy/{STATEROOT}/var/dirty; touch /var/lib/containers/mended"));
 
+    // Nor is it deleted under someone who has booted it to have a look.
+    edge.reboot_after("ostree admin set-default 1");
+    edge.until_node("test -e /var/dirty; systemctl is-active systemd-logind");
+    assert_says(&edge.machine.try_run("sluice upgrade abort --local --yes").unwrap_err(), "booted by hand");
+    edge.reboot_after("ostree admin set-default 1");
+
     edge.sluice(&format!("rollout retry {start}"));
     assert_eq!(edge.outcome(start)["state"], "succeeded");
     edge.assert_at("upgraded", STATEROOT);
     edge.run("test ! -e /var/dirty");
-    assert_eq!(edge.reboots, 4);
+    assert_eq!(edge.reboots, 6);
 }
 
 fn every_kind_of_failure_ends_in_the_old_stateroot() {
@@ -62,6 +68,7 @@ fn every_kind_of_failure_ends_in_the_old_stateroot() {
             "the deadline of 6s passed: the agent is not running",
             1,
         ),
+        (&agent, "[Service]\nPrivateNetwork=yes", 6, "the agent has not reached the coordinator", 1),
         (&hook, "sleep infinity", 3, "passed: the first boot's configuration has not finished", 1),
         (&hook, "sleep 2; systemctl reboot; sleep infinity", 60, "more often than the 1 times", 2),
         (
@@ -88,16 +95,18 @@ fn every_kind_of_failure_ends_in_the_old_stateroot() {
     }
 }
 
-fn a_trial_needs_no_coordinator_and_may_reboot() {
+fn a_trial_may_reboot_and_if_allowed_pass_offline() {
     let mut edge = Edge::start(Kind::Container);
     let seed = Seed::new(&edge, "good");
-    let hook = "[ -e /var/rebooted ] || { touch /var/rebooted; systemctl reboot; sleep infinity; }";
+    // It also fails many times after recert, as it does while webhooks are down.
+    let hook = "[ -e /var/rebooted ] || { touch /var/rebooted; systemctl reboot; sleep infinity; }
+        touch /opt/openshift/recert.done; echo >>/var/tries; [ $(wc -l </var/tries) -gt 5 ]";
     edge.succeeds(&format!(
         "prep --pools a {}",
         seed.write("/etc/first-boot-hook", hook).pack().push(&edge, "seed")
     ));
     edge.arm("rebooting");
-    let start = edge.order("start --pools a --healthy-for 8s --timeout 3m");
+    let start = edge.order("start --pools a --healthy-for 8s --timeout 3m --allow-offline");
     edge.until_stopped();
     edge.lab.coordinator = None;
     edge.resume();
@@ -116,4 +125,15 @@ fn a_trial_needs_no_coordinator_and_may_reboot() {
 
     edge.lab.start_coordinator().unwrap();
     assert_eq!((&edge.outcome(start)["state"], edge.reboots), (&"succeeded".into(), 2));
+}
+
+fn a_trial_that_fills_the_disk_can_be_aborted() {
+    let mut edge = Edge::start(Kind::Container);
+    let (before, seed) = (edge.footprint(), Seed::new(&edge, "good"));
+    seed.write("/etc/first-boot-hook", "sleep 2; cat /dev/zero >/var/large || systemctl reboot --force");
+    edge.succeeds(&format!("prep --pools a {}", seed.pack().push(&edge, "seed")));
+    sh(&edge.dir, "mount -o remount,size=$(($(df -m --output=used . | tail -1) + 400))m .");
+    edge.fails("start --pools a", "rolled back");
+    edge.succeeds("abort --failed");
+    assert_eq!(edge.footprint(), before);
 }

@@ -15,6 +15,7 @@ pub fn all() -> Vec<Test> {
         a_panicking_image_falls_back_and_a_good_one_commits,
         a_staged_reboot_is_a_further_trial_and_rollback_works_until_finalize,
         a_boot_that_hangs_or_is_unhealthy_falls_back,
+        an_update_that_takes_the_default_during_a_trial_does_not_take_the_fallback,
         a_power_cut_in_prep_resumes_and_one_after_the_switch_falls_back,
     ]
 }
@@ -114,4 +115,17 @@ fn a_power_cut_in_prep_resumes_and_one_after_the_switch_falls_back() {
     edge.assert_at("fell_back", "rhcos");
     assert_eq!(boots(&edge), ["old", "old", "new", "old"]);
     edge.run("ostree fsck --quiet");
+}
+
+fn an_update_that_takes_the_default_during_a_trial_does_not_take_the_fallback() {
+    let mut edge = Edge::start(Kind::Guest);
+    let seed = Seed::new(&edge, "good");
+    let hook = format!(
+        "ostree admin deploy --karg-append=updated {}; sync; systemctl reboot --force --force",
+        seed.commit
+    );
+    let image = seed.write("/etc/first-boot-hook", &hook).pack().push(&edge, "seed");
+    edge.fails(&format!("run --pools a {image} {TERMS}"), "a crash or a power cut");
+    assert_eq!(boots(&edge), ["old", "new", "old"]);
+    assert!(edge.run("ostree admin status").starts_with("* rhcos "));
 }

@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, ensure};
 use serde::Deserialize;
 
-use crate::client::Endpoint;
+use crate::client::{AGENT_SOCKET, Endpoint};
 use crate::host::file;
 use crate::model::name::{ClusterName, Labels, NodeName};
 use crate::mtu::NetworkConfig;
 
 pub const DEFAULT_PATH: &str = "/etc/sluice/agent.toml";
-pub const DEFAULT_SOCKET: &str = "/run/sluice/agent.sock";
 
 #[derive(Debug)]
 pub struct Config {
@@ -86,7 +85,7 @@ impl Config {
             cluster: last!(cluster),
             node: last!(node),
             state_dir: last!(state_dir).unwrap_or("/var/lib/sluice".into()),
-            socket: last!(socket).unwrap_or(DEFAULT_SOCKET.into()),
+            socket: last!(socket).unwrap_or(AGENT_SOCKET.into()),
             root: last!(root).unwrap_or("/".into()),
             labels: labels.map_err(|error| anyhow!("{}: {error}", path.display()))?,
             network: NetworkConfig {

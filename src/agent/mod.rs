@@ -19,7 +19,7 @@ use tokio::sync::watch;
 
 pub use self::boot::early_boot;
 use self::config::Config;
-pub use self::config::{DEFAULT_PATH as DEFAULT_CONFIG, DEFAULT_SOCKET};
+pub use self::config::DEFAULT_PATH as DEFAULT_CONFIG;
 use self::identity::Identity;
 use self::uplink::{Connection, Uplink};
 use crate::host::monitor::Monitor;

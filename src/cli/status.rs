@@ -7,27 +7,22 @@ use clap::Args;
 
 use super::output::fields;
 use super::{Global, Outcome, node};
+use crate::client;
 use crate::model::api::{AgentStatus, StepView};
 use crate::model::protocol::StepState;
-use crate::{agent, client};
 
 #[derive(Args)]
 pub struct Status {
     /// The agent's socket
-    #[arg(long, default_value = agent::DEFAULT_SOCKET, value_name = "PATH")]
+    #[arg(long, default_value = client::AGENT_SOCKET, value_name = "PATH")]
     socket: PathBuf,
 }
 
 impl Status {
     pub async fn run(self, global: &Global) -> Result<Outcome> {
-        let http =
-            client::http(rustls::RootCertStore::empty(), None)?.unix_socket(self.socket.as_path()).build()?;
-        let ask = async { http.get("http://agent/v1/status").send().await?.error_for_status()?.json().await };
-        let status: AgentStatus = ask.await.map_err(|error| {
-            let (socket, error) = (self.socket.display(), anyhow!(error));
-            let hint = "Start the agent, run this as root, or name its socket with --socket.";
-            anyhow!("no answer from an agent at {socket}: {}\n  {hint}", error.root_cause())
-        })?;
+        let hint = "Start the agent, run this as root, or name its socket with --socket.";
+        let status =
+            client::agent_status(&self.socket).await.map_err(|error| anyhow!("{error}\n  {hint}"))?;
         global.output.print(&status, describe).map(|()| Outcome::Done)
     }
 }

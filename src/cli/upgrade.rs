@@ -152,6 +152,9 @@ pub struct Trial {
     /// How many clean reboots the new system may ask for during its trial
     #[arg(long, value_name = "N", default_value_t = Terms::default().reboots)]
     reboots: u8,
+    /// Keep a healthy new system even if its agent cannot reach the coordinator
+    #[arg(long)]
+    allow_offline: bool,
 }
 
 impl Seed {
@@ -175,6 +178,7 @@ impl Trial {
             healthy_for: self.healthy_for.unwrap_or(usual.healthy_for),
             timeout: self.timeout.unwrap_or(usual.timeout),
             reboots: self.reboots,
+            allow_offline: self.allow_offline,
         }
     }
 }

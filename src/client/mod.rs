@@ -2,6 +2,7 @@
 
 mod admin;
 pub mod context;
+mod local;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,6 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+pub use self::local::{AGENT_SOCKET, agent_status};
 use crate::model::protocol::{EnrolReply, EnrolRequest, SyncReply, SyncRequest};
 use crate::model::refusal::{Refusal, RefusalKind};
 

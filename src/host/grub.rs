@@ -13,8 +13,12 @@ use super::{file, mounts};
 /// A kernel argument that GRUB expands to the trial's arguments on a trial boot, and to nothing otherwise.
 pub const TRIAL_VARIABLE: &str = "$sluice_trial";
 
+/// Under the root.
+pub const USER_CFG: &str = "boot/grub2/user.cfg";
+
 const ENTRY: &str = "sluice_entry=";
 const ARGUMENTS: &str = "sluice_arguments=";
+const HOME: &str = "sluice_home=";
 const ENVIRONMENT_SIZE: usize = 1024;
 const HEADER: &str = "# GRUB Environment Block\n";
 
@@ -22,7 +26,10 @@ const HEADER: &str = "# GRUB Environment Block\n";
 /// would otherwise boot a broken system for ever.
 const HOOK: &str = r#"
 # BEGIN sluice
-load_env -f "${prefix}/grubenv" sluice_entry sluice_arguments
+load_env -f "${prefix}/grubenv" sluice_entry sluice_arguments sluice_home
+if [ -n "${sluice_home}" ]; then
+  set default="${sluice_home}"
+fi
 if [ -n "${sluice_entry}" ]; then
   set sluice_wanted="${sluice_entry}"
   set sluice_entry=
@@ -37,6 +44,10 @@ if [ -n "${sluice_entry}" ]; then
 fi
 # END sluice
 "#;
+
+fn is_own(variable: &str) -> bool {
+    [ENTRY, ARGUMENTS, HOME].iter().any(|name| variable.starts_with(name))
+}
 
 pub struct Grub<'a>(pub &'a Path);
 
@@ -75,7 +86,7 @@ impl Grub<'_> {
     /// In place, because GRUB does not replay the file system's journal and would miss a rename.
     fn set_variables(&self, own: &[String]) -> Result<()> {
         let mut lines = self.variables()?;
-        lines.retain(|line| !line.starts_with(ENTRY) && !line.starts_with(ARGUMENTS));
+        lines.retain(|line| !is_own(line));
         let text: String = lines.iter().chain(own).map(|line| format!("{line}\n")).collect();
         let mut block = format!("{HEADER}{text}").into_bytes();
         ensure!(block.len() <= ENVIRONMENT_SIZE, "/boot/grub2/grubenv has no room left");
@@ -108,7 +119,8 @@ impl Grub<'_> {
     }
 
     /// The next boot alone takes the entry. By title, since a stale index would boot some other system.
-    pub fn arm(&self, title: &str, arguments: &str) -> Result<()> {
+    /// Later boots take `home` while an entry has that title, and otherwise the first.
+    pub fn arm(&self, title: &str, arguments: &str, home: &str) -> Result<()> {
         self.check()?;
         ensure!(
             !title.is_empty() && !title.contains(['>', '\\']),
@@ -117,7 +129,11 @@ impl Grub<'_> {
         mounts::writable(self.0, || {
             self.set_hook(HOOK)?;
             mounts::flush(&self.path(""))?;
-            self.set_variables(&[format!("{ENTRY}{title}"), format!("{ARGUMENTS}{arguments}")])?;
+            self.set_variables(&[
+                format!("{ENTRY}{title}"),
+                format!("{ARGUMENTS}{arguments}"),
+                format!("{HOME}{home}"),
+            ])?;
             mounts::flush(&self.path(""))
         })
     }
@@ -132,7 +148,7 @@ impl Grub<'_> {
 
     pub fn disarm(&self) -> Result<()> {
         mounts::writable(self.0, || {
-            if self.variables()?.iter().any(|line| line.starts_with(ENTRY) || line.starts_with(ARGUMENTS)) {
+            if self.variables()?.iter().any(|line| is_own(line)) {
                 self.set_variables(&[])?;
             }
             self.set_hook("")?;
@@ -160,8 +176,8 @@ mod tests {
         fs::write(grub.path("grubenv"), &environment).unwrap();
         for user in [&b"GRUB2_PASSWORD=x\n"[..], b"# caf\xe9\r\nset a=b", b"\n"] {
             fs::write(grub.path("user.cfg"), user).unwrap();
-            grub.arm("first", "a").unwrap();
-            grub.arm("RHCOS (ostree:new:1)", "panic=10").unwrap();
+            grub.arm("first", "a", "").unwrap();
+            grub.arm("RHCOS (ostree:new:1)", "panic=10", "old").unwrap();
             assert!(grub.is_armed().unwrap());
             assert_eq!(fs::read(grub.path("user.cfg")).unwrap(), [user, HOOK.as_bytes()].concat());
             grub.disarm().unwrap();
@@ -173,6 +189,6 @@ mod tests {
     #[test]
     fn a_configuration_without_the_hook_cannot_be_armed() {
         let root = boot("# source user.cfg\nblscfg\n");
-        assert!(Grub(root.path()).arm("a", "").unwrap_err().to_string().contains("does not source"));
+        assert!(Grub(root.path()).arm("a", "", "").unwrap_err().to_string().contains("does not source"));
     }
 }

@@ -155,6 +155,20 @@ impl Ostree<'_> {
         self.admin(&["undeploy", &self.index(deployment)?])
     }
 
+    /// rpm-ostree prunes its own, and knows whether the running system has come to need one.
+    pub fn delete_refs(&self, refs: &[String]) -> Result<()> {
+        if !refs.is_empty() && !self.has_rpm_ostree() {
+            let arguments: Vec<&str> =
+                ["refs", "--delete"].into_iter().chain(refs.iter().map(String::as_str)).collect();
+            self.in_repo(&self.repo(), &arguments)?;
+        }
+        Ok(())
+    }
+
+    fn has_rpm_ostree(&self) -> bool {
+        self.0.join("usr/bin/rpm-ostree").exists()
+    }
+
     /// For a stateroot with no deployment left.
     pub fn delete_stateroot(&self, stateroot: &str) -> Result<()> {
         // This takes its objects, and a deployment that a crash left with no boot entry.
@@ -171,7 +185,7 @@ impl Ostree<'_> {
 
     /// Has rpm-ostree name the commits beneath layered deployments again, so that no pruning takes them.
     pub fn refresh_base_refs(&self) -> Result<()> {
-        if self.0.join("usr/bin/rpm-ostree").exists() {
+        if self.has_rpm_ostree() {
             program::run(Command::new("rpm-ostree").args(["cleanup", "--base"]))?;
         }
         Ok(())

@@ -15,6 +15,7 @@ use crate::host::{file, mounts};
 use crate::model::upgrade::{ImageRef, State, Target, Terms};
 
 const VERSION: u32 = 1;
+const RESERVE: &str = "reserve";
 const LOCK_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -85,8 +86,17 @@ impl UpgradeJournal<'_> {
         Ok(file::read_versioned(&self.dir().join("upgrade.json"), VERSION)?.unwrap_or_default())
     }
 
+    /// On a full disk it takes the room that was set aside, which also lets the agent take the order to clean up.
     pub fn write(&self, record: &Record) -> Result<()> {
-        self.put("upgrade.json", &serde_json::to_vec_pretty(&Record { version: VERSION, ..record.clone() })?)
+        let text = serde_json::to_vec_pretty(&Record { version: VERSION, ..record.clone() })?;
+        self.put("upgrade.json", &text).or_else(|_| {
+            mounts::writable(self.0, || file::remove(&self.dir().join(RESERVE)))?;
+            self.put("upgrade.json", &text)
+        })
+    }
+
+    pub fn set_room_aside(&self) -> Result<()> {
+        self.put(RESERVE, &vec![0; 4 << 20])
     }
 
     pub fn put(&self, name: &str, contents: &[u8]) -> Result<()> {

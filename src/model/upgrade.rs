@@ -120,11 +120,18 @@ pub struct Terms {
     pub timeout: Duration,
     /// Further trials, after clean reboots.
     pub reboots: u8,
+    /// A trial that a coordinator has ordered passes even if the agent never reaches one.
+    pub allow_offline: bool,
 }
 
 impl Default for Terms {
     fn default() -> Self {
-        Self { healthy_for: Duration::from_mins(5), timeout: Duration::from_mins(45), reboots: 2 }
+        Self {
+            healthy_for: Duration::from_mins(5),
+            timeout: Duration::from_mins(45),
+            reboots: 2,
+            allow_offline: false,
+        }
     }
 }
 
@@ -175,7 +182,7 @@ impl UpgradeAction {
     }
 
     pub fn check(&self) -> Result<(), Refusal> {
-        let Terms { healthy_for, timeout, reboots } = self.terms;
+        let Terms { healthy_for, timeout, reboots, .. } = self.terms;
         let refuse = |error: &str, hint: &str| Err(Refusal::invalid(error, hint));
         if healthy_for >= timeout {
             return refuse(
@@ -324,7 +331,7 @@ impl UpgradeFacts {
             (Verb::Soak, Upgraded) => Go,
             (Verb::Soak, _) => Barred("only an upgraded node can soak"),
 
-            (Verb::Rollback, OnTrial) if is_switched => Go,
+            (Verb::Rollback, OnTrial | FellBack | RolledBack) if is_switched => Go,
             (Verb::Rollback, Upgraded | RollingBack) => Go,
             (Verb::Rollback, FellBack | RolledBack) => AlreadyThere,
             (Verb::Rollback, Idle) => Barred("there is no old stateroot to go back to"),

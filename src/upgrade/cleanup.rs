@@ -66,12 +66,6 @@ pub async fn discard_new(session: &mut Session<'_>) -> Result<()> {
     mounts::writable(session.root, || work.iter().try_for_each(|path| file::remove(path)))?;
     discard_seed(session)?;
     if let Some(name) = session.record.made.stateroot.clone() {
-        let refs = &session.record.made.refs;
-        if !refs.is_empty() {
-            let arguments: Vec<&str> =
-                ["refs", "--delete"].into_iter().chain(refs.iter().map(String::as_str)).collect();
-            session.ostree.in_repo(&session.ostree.repo(), &arguments)?;
-        }
         super::session::fail_point("deleting the new stateroot");
         delete(session, &name, |_| true)?;
         (session.record.made.stateroot, session.record.made.refs) = Default::default();
@@ -127,6 +121,9 @@ fn delete(session: &mut Session, stateroot: &str, is_recorded: impl Fn(&Deployme
         is_needed = true;
     }
     if !is_needed {
+        if session.record.made.stateroot.as_deref() == Some(stateroot) {
+            session.ostree.delete_refs(&session.record.made.refs)?;
+        }
         session.ostree.delete_stateroot(stateroot)?;
     }
     session.ostree.refresh_base_refs()

@@ -92,7 +92,10 @@ pub fn arm(session: &mut Session) -> Result<()> {
          systemd.crash_reboot systemd.crash_action=reboot systemd.watchdog_sec=300",
         deadline(&trial.terms).as_secs()
     );
-    Grub(session.root).arm(&session.ostree.first_in(&stateroot)?.title, &arguments)
+    // An update made during the trial becomes the first entry, and the old deployment then has this title.
+    let old = session.ostree.first_in(&trial.old.stateroot)?.title;
+    let displaced = old.strip_suffix(":0)").map(|head| format!("{head}:1)")).unwrap_or_default();
+    Grub(session.root).arm(&session.ostree.first_in(&stateroot)?.title, &arguments, &displaced)
 }
 
 pub fn disarm(session: &Session) -> Result<()> {
@@ -136,7 +139,9 @@ pub fn settle(session: &mut Session) -> Result<()> {
                 Ok(lines) => session.record.failed_boot_log = lines,
                 Err(error) => session.warn(format!("the failed boot left no log: {error:#}")),
             }
-            session.enter(State::FellBack)
+            // A trial may have filled the disk, and the abort that mends that has to get past here.
+            session.enter(State::FellBack).unwrap_or_else(|error| tracing::error!("{error:#}"));
+            Ok(())
         }
         State::RollingBack => return_to_old(session).and_then(|()| session.enter(State::RolledBack)),
         // Someone has gone back by hand.

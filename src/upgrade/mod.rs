@@ -89,6 +89,16 @@ impl Machine {
     pub async fn perform(&self, action: &UpgradeAction, order: Option<u64>) -> Result<()> {
         action.check()?;
         let mut session = Session::open(self)?;
+        let is_expected =
+            matches!(session.record.state, State::OnTrial | State::Upgraded | State::RollingBack);
+        if session.is_switched()
+            && !is_expected
+            && !session.record.keeps_new
+            && !matches!(action.verb, Verb::Rollback | Verb::Settle)
+        {
+            let hint = "Sluice will neither delete nor replace a system that is running. Boot the old stateroot first.";
+            return Err(Refusal::conflict("the new stateroot has been booted by hand", hint).into());
+        }
         let is_resumed = order.is_some() && session.record.trial.as_ref().is_some_and(|it| it.order == order);
         let needs_reboot = match action.verb {
             // It was begun, and has ended.

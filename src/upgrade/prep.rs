@@ -7,12 +7,12 @@ use indicatif::HumanBytes;
 use tempfile::NamedTempFile;
 
 use super::backups::Backups;
-use super::seed::{self, Seed};
+use super::seed::{self, MachineConfig, Seed};
 use super::session::Session;
 use super::site::{self, Site};
 use super::{carry, cleanup, manifests, precache, stateroot};
 use crate::cluster::objects::{Objects, secret_text};
-use crate::host::grub::Grub;
+use crate::host::grub::{Grub, USER_CFG};
 use crate::host::images::{self, Images};
 use crate::host::{file, mounts};
 use crate::journal::upgrade::Record;
@@ -88,6 +88,7 @@ async fn build(session: &mut Session<'_>, target: &Target) -> Result<()> {
     drop(secret);
     let built = Seed::open(images::mount(&image)?).and_then(|seed| {
         seed.info.check(target, &site, session.root)?;
+        check_fallback(session, target, &seed.config)?;
         let list = precache::localise(&seed.images, &seed.info, &site);
         precache::parse(&list)?;
         session.journal.put(IMAGES, list.as_bytes())?;
@@ -96,6 +97,7 @@ async fn build(session: &mut Session<'_>, target: &Target) -> Result<()> {
     });
     built.and(images::unmount(&image))?;
     carry::check(session)?;
+    session.journal.set_room_aside()?;
     session.record.is_built = true;
     session.begin("removing the seed image")
 }
@@ -113,9 +115,20 @@ fn check_node(session: &mut Session, target: &Target) -> Result<()> {
         "this ostree has no `admin set-default`, so no switch could be undone"
     );
     carry::check_paths(session.machine)?;
-    let fallback = Grub(session.root).check();
-    session.record.has_fallback = fallback.is_ok();
-    if let Err(error) = fallback {
+    session.record.has_fallback = true;
+    check_fallback(session, target, &MachineConfig::current(session.root)?)
+}
+
+fn check_fallback(session: &mut Session, target: &Target, config: &MachineConfig) -> Result<()> {
+    let check = || {
+        ensure!(
+            !config.owned_paths().iter().any(|path| path == USER_CFG),
+            "a MachineConfig owns /{USER_CFG}"
+        );
+        Grub(session.root).check()
+    };
+    if let Err(error) = check() {
+        session.record.has_fallback = false;
         let problem = format!("no fallback can be armed, since {error:#}");
         if !target.allow_no_fallback {
             bail!(

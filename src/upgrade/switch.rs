@@ -127,19 +127,23 @@ pub async fn roll_back(session: &mut Session<'_>, force: bool) -> Result<bool> {
         .into());
     }
     if !session.ostree.entries()?.iter().any(|entry| entry.deployment == trial.old) {
+        if is_begun {
+            session.enter(State::Upgraded)?;
+        }
         let error = format!("the old deployment {} is gone", trial.old);
         return Err(
             Refusal::conflict(error, "There is nothing to go back to. Run `upgrade finalize`.").into()
         );
     }
-    session.enter(State::RollingBack)?;
     if session.is_switched() {
         mounts::writable(session.root, || {
             carry::copy_state(machine, &Tree::of(&session.ostree, &trial.old))
         })?;
     }
+    let before = session.record.state;
+    session.enter(State::RollingBack)?;
     session.begin("making the old stateroot the default")?;
-    fallback::return_to_old(session)?;
+    fallback::return_to_old(session).map_err(|error| session.fail(before, error))?;
     fallback::settle(session)?;
     Ok(session.is_switched())
 }

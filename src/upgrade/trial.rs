@@ -1,6 +1,7 @@
-//! The supervisor in the new stateroot. It needs neither the agent nor the network, and if it fails, systemd
-//! reboots into the old stateroot.
+//! The supervisor in the new stateroot. Rolling back needs neither the agent nor the network, and if the
+//! supervisor itself fails, systemd reboots into the old stateroot.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -13,6 +14,7 @@ use super::carry::AGENT_UNIT;
 use super::manifests::Waves;
 use super::session::Session;
 use super::{Machine, cleanup, fallback, handoff, health, seed, site};
+use crate::client;
 use crate::cluster::objects::Objects;
 use crate::host::systemd::Systemd;
 use crate::host::{file, kernel};
@@ -20,6 +22,7 @@ use crate::journal::upgrade::{Trial, UpgradeJournal};
 use crate::model::upgrade::State;
 
 const FIRST_BOOT_UNIT: &str = "installation-configuration.service";
+const RECERT_DONE: &str = "var/opt/openshift/recert.done";
 /// systemd restarts both that unit and the agent for ever.
 const MAX_RESTARTS: u32 = 3;
 /// An operator that is briefly progressing does not fail a soak.
@@ -104,8 +107,9 @@ pub fn shutting_down(machine: &Machine) -> Result<()> {
 async fn judge(machine: &Machine, trial: &Trial) -> Result<()> {
     let restores: Waves = seed::read_json(&UpgradeJournal(&machine.root).dir().join(backups::RESTORES))?;
     let (terms, deadline) = (&trial.terms, Instant::now() + trial.terms.timeout);
-    let (mut healthy_since, mut restarts, mut last) = (None, 0, "nothing had answered".to_owned());
-    while let Ok(seen) = timeout_at(deadline, observe(machine, trial, &restores, &mut restarts)).await {
+    let (mut healthy_since, mut agent, mut last) =
+        (None, AgentSeen::default(), "nothing had answered".to_owned());
+    while let Ok(seen) = timeout_at(deadline, observe(machine, trial, &restores, &mut agent)).await {
         last = match seen.unwrap_or_else(|error| Standing::Waiting(format!("{error:#}"))) {
             Standing::Failed(reason) => bail!(reason),
             Standing::Done
@@ -131,18 +135,26 @@ async fn judge(machine: &Machine, trial: &Trial) -> Result<()> {
     bail!("the deadline of {} passed: {last}", format_duration(terms.timeout))
 }
 
+#[derive(Default)]
+struct AgentSeen {
+    restarts: u32,
+    has_connected: bool,
+}
+
 /// An error is something to wait for.
 async fn observe(
     machine: &Machine,
     trial: &Trial,
     restores: &Waves,
-    agent_restarts: &mut u32,
+    agent: &mut AgentSeen,
 ) -> Result<Standing> {
     let root = &machine.root;
     let systemd = Systemd::connect(root).await?;
     let is_configuring = root.join(handoff::CLUSTER).exists();
     let (state, restarts) = systemd.standing(FIRST_BOOT_UNIT).await?;
-    if is_configuring && (state == "failed" || restarts >= MAX_RESTARTS) {
+    // Once the certificates are made, it fails and restarts as a matter of course until operators' webhooks are up.
+    let is_stuck = restarts >= MAX_RESTARTS && !root.join(RECERT_DONE).exists();
+    if is_configuring && (state == "failed" || is_stuck) {
         return Ok(Standing::Failed(format!(
             "the first boot's configuration failed; see the log of {FIRST_BOOT_UNIT}"
         )));
@@ -150,11 +162,16 @@ async fn observe(
     ensure!(!is_configuring, "the first boot's configuration has not finished");
     if trial.has_agent {
         let (state, restarts) = systemd.standing(AGENT_UNIT).await?;
-        let has_crashed = std::mem::replace(agent_restarts, restarts) != restarts;
+        let has_crashed = std::mem::replace(&mut agent.restarts, restarts) != restarts;
         if (has_crashed || state != "running") && restarts >= MAX_RESTARTS || state == "failed" {
             return Ok(Standing::Failed("the agent keeps crashing".into()));
         }
         ensure!(state == "running" && !has_crashed, "the agent is not running");
+    }
+    // A system that is well by its own lights and cannot be reached is as stranded as one that does not boot.
+    if trial.order.is_some() && !trial.terms.allow_offline && !agent.has_connected {
+        agent.has_connected = client::agent_status(Path::new(client::AGENT_SOCKET)).await?.connected;
+        ensure!(agent.has_connected, "the agent has not reached the coordinator");
     }
 
     let api = Objects::connect(root).await?;

@@ -262,6 +262,15 @@ impl Edge {
         self.until(script, |edge| edge.machine.try_run(script).is_ok());
     }
 
+    /// Of a container. Returns when its next boot has begun.
+    pub fn reboot_after(&mut self, script: &str) {
+        let before = self.reboots;
+        self.run(script);
+        // The shutdown may end the command itself.
+        self.machine.try_run("systemctl reboot").ok();
+        self.until("it has rebooted", |edge| edge.reboots > before);
+    }
+
     /// Starts `sluice upgrade ARGUMENTS`, and returns its rollout's id.
     #[track_caller]
     pub fn order(&self, arguments: &str) -> u64 {

@@ -31,6 +31,7 @@ fn step(name: &str) -> Step {
         disruptive: matches!(name, "move" | "move back"),
         drain: false,
         after_pool: name == "verify",
+        at_once: None,
         deadline: DEADLINE,
         revert_after: (name == "move").then_some(Duration::from_secs(60)),
         undoes: match name {
@@ -115,7 +116,6 @@ fn pool(name: &str, max_unavailable: usize, max_failures: usize, paused: bool) -
         max_unavailable: Limit::Count(max_unavailable),
         max_failures: Limit::Count(max_failures),
         pause: paused.then(|| Pause {
-            takes_over: false,
             by: "admin".into(),
             reason: Some("night one".into()),
             at: Timestamp::UNIX_EPOCH,

@@ -256,3 +256,48 @@ fn a_node_that_goes_silent_in_a_disruptive_step_holds_later_pools() {
     fleet.finish(&["a1"]);
     assert_eq!(fleet.in_flight(), "b1 move");
 }
+
+#[test]
+fn a_harmless_step_keeps_to_its_own_limit_and_a_failure_frees_its_place() {
+    let mut fleet = Fleet::new(&["a1", "a2", "a3", "a4"]);
+    fleet.send(Event::SetPool(pool("a", 1, 1, false)));
+    let mut plan = vec![phase(&["prepare"], false, &[])];
+    plan[0].steps[0].at_once = Some(2);
+    fleet.start(plan);
+    assert_eq!(fleet.in_flight(), "a1 prepare, a2 prepare");
+    fleet.finish(&["a2"]);
+    fleet.answer("a1", failed());
+    assert_eq!(fleet.in_flight(), "a3 prepare, a4 prepare");
+}
+
+fn take_over(fleet: &mut Fleet, names: &[&str]) {
+    let whole = proposal(&fleet.gate, vec![phase(&["move back"], false, &[])], "node");
+    let nodes = names.iter().map(|name| id(name)).collect();
+    fleet.send(Event::Start(Proposal { nodes, takes_over: true, ..whole }));
+}
+
+#[test]
+fn a_node_that_is_taken_over_brings_its_slot() {
+    let mut fleet = Fleet::new(&["a1", "a2"]);
+    fleet.start(move_only());
+    take_over(&mut fleet, &["a1"]);
+    assert_eq!(fleet.in_flight(), "a1 move back");
+    fleet.finish(&["a1"]);
+    assert_eq!(fleet.in_flight(), "a2 move");
+}
+
+#[test]
+fn taking_over_a_failed_node_does_not_lift_the_halt() {
+    let mut fleet = Fleet::new(&["a1", "a2"]);
+    let state = |fleet: &Fleet| fleet.gate.rollout_view(fleet.gate.rollout(1).unwrap()).state;
+    fleet.start(move_only());
+    fleet.answer("a1", failed());
+    take_over(&mut fleet, &["a1"]);
+    fleet.finish(&["a1"]);
+    assert_eq!((fleet.in_flight().as_str(), state(&fleet)), ("", RolloutState::Halted));
+    fleet.send(Event::Retry(1));
+    assert_eq!(fleet.in_flight(), "a2 move");
+    fleet.answer("a2", failed());
+    take_over(&mut fleet, &["a2"]);
+    assert_eq!(state(&fleet), RolloutState::Failed);
+}
