@@ -151,7 +151,8 @@ impl Grub<'_> {
             if self.variables()?.iter().any(|line| is_own(line)) {
                 self.set_variables(&[])?;
             }
-            self.set_hook("")?;
+            // Without its variables the hook does nothing, so a full /boot must not hold up a rollback.
+            self.set_hook("").unwrap_or_else(|error| tracing::warn!("{error:#}"));
             mounts::flush(&self.0.join("boot"))
         })
     }

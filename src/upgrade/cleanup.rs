@@ -56,6 +56,7 @@ async fn discard_old(session: &mut Session<'_>) -> Result<()> {
     let trial = session.trial()?.clone();
     delete(session, &trial.old.stateroot, |it| trial.old_deployments.contains(it))?;
     discard_backups(session).await;
+    fallback::disarm(session)?;
     mounts::writable(session.root, || fallback::remove(&Tree::of(&session.ostree, &session.booted)))
 }
 

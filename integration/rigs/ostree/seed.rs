@@ -13,7 +13,7 @@ use crate::tree::{add_unit, cache, put};
 pub const VERSION: &str = "4.19.0-0.nightly-7";
 pub const STATEROOT: &str = "rhcos_4.19.0_0.nightly_7";
 pub const TAR: &str = "tar --selinux --xattrs --xattrs-include=* --acls";
-const FIRST_BOOT: &str = "[Service]\nType=oneshot\nExecStart=/usr/local/bin/lca-cli post-pivot\n\
+const FIRST_BOOT: &str = "[Unit]\nStartLimitIntervalSec=0\n[Service]\nType=oneshot\nExecStart=/usr/local/bin/lca-cli post-pivot\n\
     Restart=on-failure\nRestartSec=1\n[Install]\nWantedBy=multi-user.target\n";
 
 /// Change its fields and its `system`, then `pack` it, change its `image`, and `push` it.

@@ -271,7 +271,7 @@ fn a_harmless_step_keeps_to_its_own_limit_and_a_failure_frees_its_place() {
 }
 
 fn take_over(fleet: &mut Fleet, names: &[&str]) {
-    let whole = proposal(&fleet.gate, vec![phase(&["move back"], false, &[])], "node");
+    let whole = proposal(&fleet.gate, move_only(), "node");
     let nodes = names.iter().map(|name| id(name)).collect();
     fleet.send(Event::Start(Proposal { nodes, takes_over: true, ..whole }));
 }
@@ -281,7 +281,7 @@ fn a_node_that_is_taken_over_brings_its_slot() {
     let mut fleet = Fleet::new(&["a1", "a2"]);
     fleet.start(move_only());
     take_over(&mut fleet, &["a1"]);
-    assert_eq!(fleet.in_flight(), "a1 move back");
+    assert_eq!((fleet.in_flight().as_str(), fleet.order("a1").unwrap().rollout), ("a1 move", 2));
     fleet.finish(&["a1"]);
     assert_eq!(fleet.in_flight(), "a2 move");
 }
