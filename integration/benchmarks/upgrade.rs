@@ -17,7 +17,7 @@ mod tree;
 
 use std::fs;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -79,7 +79,7 @@ fn baseline(edge: &Edge, seed: &Seed) -> f64 {
     let started = Instant::now();
     writable(&format!(
         "mkdir /var/tmp/ostree; {TAR} -xzf /sysroot/{image}/ostree.tgz -C /var/tmp/ostree
-         ostree pull-local /var/tmp/ostree
+         ostree pull-local --disable-verify-bindings /var/tmp/ostree
          ostree admin os-init theirs
          ostree admin deploy --os theirs --no-prune --karg ibu=1 {commit} --not-as-default
          {TAR} -xzf /sysroot/{image}/var.tgz -C /ostree/deploy/theirs
@@ -101,10 +101,10 @@ fn logged_at(log: &str, words: &str) -> f64 {
 /// The highest sum of the peaks of Sluice's own processes in the agent's unit, while `work` runs.
 fn peak_memory(edge: &mut Edge, work: impl FnOnce(&mut Edge)) -> f64 {
     let Machine::Container(container) = &edge.machine else { unreachable!() };
-    let (members, is_over) = (container.members(tree::AGENT), AtomicBool::new(false));
-    let watch = || {
+    let (members, (working, over)) = (container.members(tree::AGENT), mpsc::channel::<()>());
+    let watch = move || {
         let mut peak: f64 = 0.0;
-        while !is_over.load(Ordering::Relaxed) {
+        while over.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
             let pids = fs::read_to_string(&members).unwrap_or_default();
             let is_sluice =
                 |pid: &&str| fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| it.ends_with("sluice"));
@@ -112,14 +112,13 @@ fn peak_memory(edge: &mut Edge, work: impl FnOnce(&mut Edge)) -> f64 {
             peak = peak.max(
                 pids.lines().filter(is_sluice).filter_map(|pid| mib(pid.parse().ok()?, "VmHWM").ok()).sum(),
             );
-            std::thread::sleep(Duration::from_millis(100));
         }
         peak
     };
     std::thread::scope(|scope| {
         let watcher = scope.spawn(watch);
         work(edge);
-        is_over.store(true, Ordering::Relaxed);
+        drop(working);
         rounded(watcher.join().unwrap())
     })
 }
@@ -167,8 +166,7 @@ fn main() -> anyhow::Result<()> {
     }));
     anyhow::ensure!(start["state"] == "succeeded", "{start:#}");
     let ordered_at: jiff::Timestamp = serde_json::from_value(start["started_at"].clone())?;
-    let switch_s =
-        logged_at(&edge.run(log), "The system will reboot now") - ordered_at.as_duration().as_secs_f64();
+    let switch_s = logged_at(&edge.run(log), "System is rebooting") - ordered_at.as_duration().as_secs_f64();
 
     let (setup_s, baseline_s) = (percentile(ours.into_iter(), 50), percentile(theirs.into_iter(), 50));
     let figures = json!({

@@ -23,7 +23,7 @@ pub fn all() -> Vec<Test> {
 /// The stateroot of each entry that GRUB has booted.
 fn boots(edge: &Edge) -> Vec<&'static str> {
     let console = edge.console();
-    let lines = console.lines().filter(|line| line.contains("GRUB boots"));
+    let lines = console.lines().filter(|line| line.contains("GRUB boots Debian"));
     lines.map(|line| if line.contains(STATEROOT) { "new" } else { "old" }).collect()
 }
 

@@ -201,7 +201,10 @@ pub async fn soak(machine: &Machine, span: Duration) -> Result<()> {
         ensure!(state == State::Upgraded, "the soak was ended: the node is {}", state.in_words());
         let ends_at = session.record.since.context("the journal has no time")?.checked_add(span)?;
         match health {
-            Ok(()) if Timestamp::now() >= ends_at => return session.enter(state),
+            Ok(()) if Timestamp::now() >= ends_at => {
+                session.record.reason = None;
+                return session.enter(state);
+            }
             Ok(()) => {
                 healthy_at = Instant::now();
                 session.show(format!("soaking until {ends_at:.0}"));

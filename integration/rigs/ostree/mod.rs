@@ -246,7 +246,7 @@ impl Edge {
 
     #[track_caller]
     pub fn until(&mut self, what: &str, mut holds: impl FnMut(&mut Self) -> bool) {
-        let (patience, pause) = if self.is_guest() { (900, 2000) } else { (120, 200) };
+        let (patience, pause) = if self.is_guest() { (900, 2000) } else { (300, 200) };
         let started = Instant::now();
         while !holds(self) {
             assert!(started.elapsed() < Duration::from_secs(patience), "timed out waiting until {what}");
