@@ -54,6 +54,8 @@ fn an_unsuitable_seed_fails_prep_before_it_is_pulled() {
     let refused = object("Subscription", "default/a", json!({})).to_string();
     openshift::create(&edge.api, [object("ConfigMap", "default/extra", json!({"data": {"a": refused}}))]);
     edge.fails(&format!("{prep} --extra-manifests default/extra"), "is a Subscription");
+    openshift::create(&edge.api, [object("ConfigMap", "default/empty", json!({"data": {"a": ""}}))]);
+    edge.fails(&format!("{prep} --oadp-content default/empty"), "holds no object");
     edge.api.register_node("n2");
     edge.fails(&prep, "the cluster has 2 nodes");
 

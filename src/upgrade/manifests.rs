@@ -19,23 +19,29 @@ pub async fn read(api: &Objects, maps: &[ObjectRef]) -> Result<Vec<Value>> {
     let mut objects = Vec::new();
     for map in maps {
         let found = api.get(&site::core(&map.namespace, "configmaps"), &map.name).await?;
+        let before = objects.len();
         for (key, documents) in found["data"].as_object().into_iter().flatten() {
             objects.extend(
                 parse(text(documents)).with_context(|| format!("cannot use {key} in the ConfigMap {map}"))?,
             );
         }
+        // An export that went wrong must not pass for an application that needs no backup.
+        ensure!(objects.len() > before, "the ConfigMap {map} holds no object");
     }
     Ok(objects)
 }
 
 fn parse(documents: &str) -> Result<Vec<Value>> {
+    // As kubectl does, so that a file mode of 0644 means what it says.
+    let options = serde_saphyr::options! { legacy_octal_numbers: true };
     // The parser's own message would quote lines that may hold a secret.
-    let documents: Vec<Value> = serde_saphyr::from_multiple(documents).map_err(|error| {
-        anyhow!(
-            "it is not YAML{}",
-            error.location().map(|it| format!(" at line {}", it.line())).unwrap_or_default()
-        )
-    })?;
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(documents, options).map_err(|error| {
+            anyhow!(
+                "it is not YAML{}",
+                error.location().map(|it| format!(" at line {}", it.line())).unwrap_or_default()
+            )
+        })?;
     let unlisted = |mut document: Value| match document.get_mut("items").map(Value::take) {
         Some(Value::Array(items)) => items,
         _ => vec![document],
@@ -109,6 +115,16 @@ mod tests {
             assert_eq!(waves.iter().map(|wave| name(&wave[0])).collect::<Vec<_>>(), ["two", "ten", "last"]);
             assert_eq!(waves[0][0]["metadata"]["annotations"][WAVE], "2");
         }
+    }
+
+    #[test]
+    fn numbers_mean_what_they_do_to_kubectl() {
+        let objects =
+            parse(&(object("a", "1") + "spec: {mode: 0644, port: 644, zero: 0, text: \"0644\"}")).unwrap();
+        assert_eq!(
+            objects[0]["spec"],
+            serde_json::json!({"mode": 420, "port": 644, "zero": 0, "text": "0644"})
+        );
     }
 
     #[test]
