@@ -110,7 +110,7 @@ fn root_upgrades_a_node_with_no_coordinator_and_no_agent() {
     let error = edge.machine.try_run(&local("start --yes")).unwrap_err();
     ["Unix line ends", "exit status: 1"].iter().for_each(|words| assert_says(&error, words));
     edge.run("sed -i 's/\\r//' /etc/sluice/upgrade-checks.d/ptp");
-    edge.machine.try_run(&local("start --yes --healthy-for 1s --timeout 6s")).ok();
+    edge.machine.try_run(&local("start --yes --healthy-for 1s --timeout 15s")).ok();
     edge.until_node(&format!(
         "{} | grep -q 'the check ptp failed: no lock'; test ! -e /usr/share/new-release",
         local("status")

@@ -14,7 +14,8 @@ pub fn all() -> Vec<Test> {
     tests![PROGRAMS;
         a_panicking_image_falls_back_and_a_good_one_commits,
         a_staged_reboot_is_a_further_trial_and_rollback_works_until_finalize,
-        a_boot_that_hangs_or_is_unhealthy_falls_back,
+        a_boot_that_hangs_falls_back,
+        an_unhealthy_system_falls_back,
         an_update_that_takes_the_default_during_a_trial_does_not_take_the_fallback,
         a_power_cut_in_prep_resumes_and_one_after_the_switch_falls_back,
     ]
@@ -65,7 +66,7 @@ fn a_staged_reboot_is_a_further_trial_and_rollback_works_until_finalize() {
     assert_eq!((boots(&edge), edge.footprint()), (vec!["old", "new", "new", "new", "old"], before));
 }
 
-fn a_boot_that_hangs_or_is_unhealthy_falls_back() {
+fn a_boot_that_hangs_falls_back() {
     let mut edge = Edge::start(Kind::Guest);
     let in_initramfs = Seed::new(&edge, "stalls");
     let in_real_root = Seed::new(&edge, "good");
@@ -75,16 +76,20 @@ fn a_boot_that_hangs_or_is_unhealthy_falls_back() {
         let image = seed.pack().push(&edge, "seed");
         edge.fails(&format!("run --nodes n1 {image} --healthy-for 1s --timeout 40s"), NEVER_BEGAN);
     }
+    assert_eq!(boots(&edge), ["old", "new", "old", "new", "old"]);
+}
 
+fn an_unhealthy_system_falls_back() {
+    let mut edge = Edge::start(Kind::Guest);
     let image = Seed::new(&edge, "good").pack().push(&edge, "seed");
-    edge.succeeds(&format!("prep --failed {image}"));
+    edge.succeeds(&format!("prep --pools a {image}"));
     openshift::set_degraded(&edge.api, true);
     edge.fails(
         "start --pools a --force --healthy-for 5s --timeout 3m",
         "cluster operators are not settled: dns",
     );
     edge.assert_at("fell_back", "rhcos");
-    assert_eq!(boots(&edge), ["old", "new", "old", "new", "old", "new", "old"]);
+    assert_eq!(boots(&edge), ["old", "new", "old"]);
 }
 
 fn a_power_cut_in_prep_resumes_and_one_after_the_switch_falls_back() {

@@ -1,8 +1,10 @@
 //! What the running kernel says about itself.
 
 use std::path::Path;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use nix::time::{ClockId, clock_gettime};
 
 use super::file;
 
@@ -19,4 +21,14 @@ pub fn split_arguments(line: &str) -> impl Iterator<Item = &str> {
         c.is_whitespace() && !is_quoted
     };
     line.split(ends_argument).filter(|it| !it.is_empty())
+}
+
+/// How long init has been running. Unlike the uptime, that is this boot's age in a container too.
+pub fn boot_age(root: &Path) -> Result<Duration> {
+    let stat = file::read_text(&root.join("proc/1/stat"))?;
+    // The 22nd field, in hundredths of a second. The second is a name, which may have spaces.
+    let started =
+        stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19)?.parse::<u64>().ok());
+    let started = Duration::from_millis(started.context("init has no start time")? * 10);
+    Ok(Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME)?).saturating_sub(started))
 }

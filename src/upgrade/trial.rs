@@ -106,7 +106,9 @@ pub fn shutting_down(machine: &Machine) -> Result<()> {
 
 async fn judge(machine: &Machine, trial: &Trial) -> Result<()> {
     let restores: Waves = seed::read_json(&UpgradeJournal(&machine.root).dir().join(backups::RESTORES))?;
-    let (terms, deadline) = (&trial.terms, Instant::now() + trial.terms.timeout);
+    // From the boot, as the fallback timer counts, so that a slow start does not let that win and lose the reason.
+    let left = trial.terms.timeout.saturating_sub(kernel::boot_age(&machine.root)?);
+    let (terms, deadline) = (&trial.terms, Instant::now() + left);
     let (mut healthy_since, mut agent, mut last) =
         (None, AgentSeen::default(), "nothing had answered".to_owned());
     while let Ok(seen) = timeout_at(deadline, observe(machine, trial, &restores, &mut agent)).await {
