@@ -31,6 +31,26 @@ need_kubernetes() {
   touch "$env/complete"
 }
 
+# unpack PROGRAM DEBIAN-PACKAGE: puts one program on the PATH. Installing its package would start a daemon.
+unpack() {
+  local bin=$SLUICE_RIGS/debian scratch
+  export PATH=$bin:$PATH
+  [ ! -x "$bin/$1" ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null || return 0
+  [ -n "${apt_is_updated:-}" ] || apt-get -qq -o DPkg::Lock::Timeout=600 update >&2
+  apt_is_updated=1
+  scratch=$(mktemp -d)
+  (cd "$scratch" && apt-get -qq -o APT::Sandbox::User=root download "$2" && dpkg -x ./*.deb .) >&2
+  install -D "$scratch/usr/bin/$1" "$bin/$1"
+  rm -rf "$scratch"
+}
+
+need_fleet() {
+  need ip iproute2
+  need curl curl
+  unpack etcd etcd-server
+  unpack promtool prometheus
+}
+
 # build_system NAME PACKAGES [MMDEBSTRAP OPTION]...: Debian 12, which has systemd 252 as RHEL 9 does, or else $suite.
 # Daemons that tests need are installed in there, so that none is ever enabled on this machine.
 build_system() {

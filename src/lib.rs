@@ -22,4 +22,4 @@ mod upgrade;
 pub use cli::main;
 #[cfg(feature = "rig")]
 #[doc(hidden)]
-pub use demo::lab;
+pub use {coordinator::check_store, demo::lab};

@@ -30,13 +30,16 @@ pub fn mib(pid: u32, field: &str) -> Result<f64> {
     Ok(rounded(kib.with_context(|| format!("no {field}"))? / 1024.0))
 }
 
+pub fn cpu_time(pid: u32) -> Result<Duration> {
+    Ok(nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid.cast_signed()))?.now()?.into())
+}
+
 /// Leaves the agent alone, and adds what that cost to the figures.
 pub fn add_idle_cost(figures: &mut Value, agent: u32) -> Result<()> {
-    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(agent.cast_signed()))?;
     sleep(Duration::from_secs(2));
-    let before = Duration::from(clock.now()?);
+    let before = cpu_time(agent)?;
     sleep(IDLE);
-    let busy = Duration::from(clock.now()?) - before;
+    let busy = cpu_time(agent)? - before;
     figures["agent_cpu_percent"] = json!(rounded(100.0 * busy.div_duration_f64(IDLE)));
     figures["agent_rss_mib"] = json!(mib(agent, "VmRSS")?);
     figures["agent_anonymous_mib"] = json!(mib(agent, "RssAnon")?);

@@ -11,23 +11,16 @@ use tokio::time::{sleep, timeout};
 use super::Agent;
 use super::config::Config;
 use super::identity::Identity;
+use crate::client::outage::{Outage, QUICK_STEP};
 use crate::client::{self, Client};
 use crate::cluster::{access, node};
 use crate::host::{file, kubelet, memory};
 use crate::journal::{Entry, StepRecord};
 use crate::model::mtu::NetworkFacts;
-use crate::model::protocol::{EnrolReply, EnrolRequest, HOLD, Order, Report, StepState, SyncRequest};
+use crate::model::protocol::{EnrolReply, EnrolRequest, LONGEST_REST, Order, Report, StepState, SyncRequest};
 use crate::model::refusal::{Refusal, RefusalKind};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(200);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(8);
-/// While the undo timer runs, every try counts.
-const ARMED_BACKOFF: Duration = Duration::from_secs(1);
-/// How long a reply that is due at once may take.
-const PROMPT: Duration = Duration::from_secs(10);
 const REPUBLISH: Duration = Duration::from_mins(1);
-/// Most steps are over by then, which saves reporting that they have begun.
-const QUICK_STEP: Duration = Duration::from_millis(500);
 /// The kernel makes a few changes with no event.
 const SURVEY_LIFE: Duration = Duration::from_mins(5);
 
@@ -83,7 +76,7 @@ impl<'a> Uplink<'a> {
 
     pub async fn run(mut self) -> Result<()> {
         let mut journal = self.agent.journal.watch();
-        let mut backoff = FIRST_BACKOFF;
+        let mut outage = Outage::default();
         loop {
             let entry = journal.borrow_and_update().clone();
             let is_stale = |now: &Entry| now.step != entry.step;
@@ -94,27 +87,21 @@ impl<'a> Uplink<'a> {
                 _ = journal.wait_for(is_stale) => continue,
             };
             self.note(&result);
-            if result.is_ok() {
-                backoff = FIRST_BACKOFF;
-                drop(
-                    timeout(
-                        QUICK_STEP,
-                        journal.wait_for(|now| now.step_state() != Some(&StepState::Running)),
-                    )
-                    .await,
-                );
+            let Ok(rest) = result else {
+                sleep(outage.pause(entry.step_state() == Some(&StepState::Armed))).await;
                 continue;
-            }
-            let longest =
-                if entry.step_state() == Some(&StepState::Armed) { ARMED_BACKOFF } else { LONGEST_BACKOFF };
-            backoff = backoff.min(longest);
-            sleep(backoff.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
-            backoff *= 2;
+            };
+            outage.end();
+            let is_over = |now: &Entry| now.step_state() != Some(&StepState::Running);
+            drop(match rest {
+                Some(rest) => timeout(rest.min(LONGEST_REST), journal.wait_for(is_stale)).await,
+                None => timeout(QUICK_STEP, journal.wait_for(is_over)).await,
+            });
         }
     }
 
     /// Logs a change in the connection once, not at every try.
-    fn note(&mut self, result: &Result<()>) {
+    fn note<T>(&mut self, result: &Result<T>) {
         let error = result.as_ref().err();
         let refusal = error.and_then(|error| error.downcast_ref::<Refusal>());
         self.must_enrol |= refusal.is_some_and(|refusal| refusal.kind == RefusalKind::Unauthenticated);
@@ -132,7 +119,8 @@ impl<'a> Uplink<'a> {
         }
     }
 
-    async fn exchange(&mut self, entry: &Entry) -> Result<()> {
+    /// Gives the time to stay away for, if the coordinator is short of connections.
+    async fn exchange(&mut self, entry: &Entry) -> Result<Option<Duration>> {
         if self.must_enrol || self.identity.is_due() {
             self.enrol().await?;
         }
@@ -141,10 +129,11 @@ impl<'a> Uplink<'a> {
         let wait = self.agent.connection.borrow().connected && step != Some(StepState::Armed);
         let facts = self.agent.facts(self.network_facts(entry).await).await;
         let report = Report { generation: entry.generation(), step, facts: facts.into() };
-        let request = SyncRequest { session: self.session, sequence: self.sequence, wait, report };
+        let request =
+            SyncRequest { session: self.session, sequence: self.sequence, wait, can_rest: true, report };
         memory::release();
         let sent_at = uptime()?;
-        let reply = self.client.sync(&request, if wait { HOLD + PROMPT } else { PROMPT }).await?;
+        let reply = self.client.sync(&request).await?;
 
         if reply.roll_call {
             self.survey = None;
@@ -162,8 +151,8 @@ impl<'a> Uplink<'a> {
             Some(order) if uptime()? - sent_at > reply.start_within => {
                 bail!("order {} came too late to start", order.generation)
             }
-            Some(order) => self.take(order),
-            None => Ok(()),
+            Some(order) => self.take(order).map(|()| None),
+            None => Ok(reply.come_back_in),
         }
     }
 

@@ -26,7 +26,10 @@ pub struct Coordinator {
     /// A name or address by which agents and the CLI reach it; may be repeated
     #[arg(long, value_name = "HOST")]
     advertise: Vec<String>,
-    /// A TOML file of timeouts
+    /// Also serve /metrics here, over plain HTTP and to anyone
+    #[arg(long, value_name = "ADDR:PORT")]
+    metrics_listen: Option<SocketAddr>,
+    /// A TOML file of timeouts and limits, and of where etcd is
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -82,10 +85,10 @@ fn priorities() -> PriorityMappings {
 
 impl Coordinator {
     pub fn run(self) -> Result<Outcome> {
-        let Self { state_dir, listen, advertise, config, logging } = self;
+        let Self { state_dir, listen, advertise, metrics_listen, config, logging } = self;
         logging.start();
-        let serve = coordinator::run(coordinator::Options { state_dir, listen, advertise, config });
-        tokio::runtime::Runtime::new()?.block_on(serve).map(|()| Outcome::Done)
+        let options = coordinator::Options { state_dir, listen, advertise, metrics_listen, config };
+        coordinator::run(options).map(|()| Outcome::Done)
     }
 }
 

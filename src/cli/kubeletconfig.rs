@@ -1,9 +1,9 @@
 //! `sluice kubeletconfig`, with the flags and habits of the rosa CLI.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Subcommand};
 
-use super::output::{ask, fields, is_yes, joined, note, or_dash, table};
+use super::output::{ask, fields, is_yes, joined, node_in, note, or_dash, table};
 use super::{Global, Outcome, rollout};
 use crate::client::Client;
 use crate::model::api::{
@@ -17,7 +17,8 @@ use crate::model::pids::{KubeletConfig, PidLimit, PidsFacts};
 pub enum Command {
     /// Set the pod PID limit of a cluster's workers, or of some pools
     #[command(
-        after_help = "Example:\n  sluice kubeletconfig create --cluster edge-7 --pod-pids-limit 16384 --wait"
+        after_help = "Examples:\n  sluice kubeletconfig create --cluster edge-7 --pod-pids-limit 16384 --wait\n  \
+                      sluice kubeletconfig create snos --pools snos-east,snos-west --pod-pids-limit 16384"
     )]
     Create(Set),
     /// Change a config's limit or its pools
@@ -45,9 +46,9 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Which {
-    /// The cluster, which need have no nodes yet
+    /// The cluster, which need have no nodes yet. Without one, a config covers its --pools in every cluster
     #[arg(short, long)]
-    cluster: ClusterName,
+    cluster: Option<ClusterName>,
     /// The config's name; needed only where a cluster has several
     #[arg(long)]
     name: Option<ConfigName>,
@@ -88,6 +89,8 @@ pub struct How {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
+    pacing: rollout::PacingFlags,
+    #[command(flatten)]
     start: rollout::StartFlags,
 }
 
@@ -101,14 +104,16 @@ impl Command {
                 return how.run(which.request(Verb::Delete), &client, global).await;
             }
             Self::Describe(Which { cluster, name, positional_name }) => {
-                output.print(
-                    &client.kubelet_config(&cluster, name.or(positional_name).as_ref()).await?,
-                    describe,
-                )?;
+                let name = name.or(positional_name);
+                ensure!(
+                    cluster.is_some() || name.is_some(),
+                    "no config was chosen\n  Give --cluster, --name or both."
+                );
+                output.print(&client.kubelet_config(cluster.as_ref(), name.as_ref()).await?, describe)?;
             }
             Self::List { cluster } => {
                 let mut configs = client.kubelet_configs().await?;
-                configs.retain(|config| cluster.iter().all(|it| *it == config.cluster));
+                configs.retain(|config| cluster.is_none() || cluster == config.cluster);
                 output.print(&configs, |configs| list(configs))?;
             }
         }
@@ -155,9 +160,10 @@ impl How {
         client: &Client,
         global: &Global,
     ) -> Result<Outcome> {
-        let Self { reboot, force, start } = self;
+        let Self { reboot, force, pacing, start } = self;
         let asks = (reboot || request.verb == Verb::Delete) && !start.yes && !start.dry_run;
-        request.options = RolloutOptions { reboot, force, dry_run: start.dry_run || asks };
+        request.options =
+            RolloutOptions { reboot, force, pacing: pacing.into(), dry_run: start.dry_run || asks };
         let mut reply = client.change_kubelet_config(&request).await?;
         reply.plan.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
         if asks {
@@ -198,7 +204,7 @@ fn describe_plan(plan: &KubeletConfigPlan) -> String {
     let row = |it: &LimitChange| {
         vec![
             it.pool.to_string(),
-            it.node.to_string(),
+            node_in(it.cluster.as_ref(), &it.node),
             it.pods.to_string(),
             or_dash(it.old_limit),
             or_dash(it.new_limit),
@@ -212,7 +218,7 @@ fn describe_plan(plan: &KubeletConfigPlan) -> String {
 
 fn list(configs: &[KubeletConfig]) -> String {
     let row = |it: &KubeletConfig| {
-        vec![it.cluster.to_string(), it.name.to_string(), it.pod_pids_limit.to_string(), scope(it)]
+        vec![or_dash(it.cluster.as_ref()), it.name.to_string(), it.pod_pids_limit.to_string(), scope(it)]
     };
     table(["cluster", "name", "pod pids limit", "pools"], configs.iter().map(row))
 }
@@ -225,13 +231,13 @@ fn ceilings(facts: &PidsFacts) -> String {
 fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) -> String {
     let head = [
         ("Name", config.name.to_string()),
-        ("Cluster", config.cluster.to_string()),
+        ("Cluster", config.cluster.as_ref().map_or("every one".into(), ToString::to_string)),
         ("PID limit", config.pod_pids_limit.to_string()),
         ("Pools", scope(config)),
     ];
-    let row = |CoveredNode { node, pool, pids }: &CoveredNode| {
+    let row = |CoveredNode { cluster, node, pool, pids }: &CoveredNode| {
         vec![
-            node.to_string(),
+            node_in(cluster.as_ref(), node),
             or_dash(pool.as_ref()),
             or_dash(pids.wanted),
             or_dash(pids.loaded),

@@ -1,6 +1,10 @@
 //! The command line: one file a noun. Each parses, calls and prints.
 
+mod apply;
+mod audit;
+mod backup;
 mod cluster;
+mod context;
 mod daemon;
 mod demo;
 mod inventory;
@@ -13,6 +17,7 @@ mod node_pool;
 mod output;
 mod pool;
 mod progress;
+mod report;
 mod rollout;
 mod skew;
 mod status;
@@ -24,7 +29,7 @@ mod upgrade_status;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use clap::{Args, Parser, Subcommand};
 
 use self::output::Format;
@@ -62,6 +67,14 @@ enum Command {
         after_help = "Example:\n  sluice coordinator --state-dir /var/lib/sluice-coordinator --advertise sluice.example.com"
     )]
     Coordinator(daemon::Coordinator),
+    /// Copy a coordinator's store and CA into one file, even while it runs
+    #[command(after_help = "Example:\n  sluice backup fleet.backup --state-dir /var/lib/sluice-coordinator")]
+    Backup(backup::Place),
+    /// Fill an empty store, SQLite or etcd, from a backup
+    #[command(
+        after_help = "Example:\n  sluice restore fleet.backup --state-dir /var/lib/sluice-coordinator --config /etc/sluice/coordinator.toml"
+    )]
+    Restore(backup::Place),
     /// Run this node's agent
     #[command(after_help = "Example:\n  sluice agent --config /etc/sluice/agent.toml")]
     Agent(daemon::Agent),
@@ -71,6 +84,12 @@ enum Command {
     /// Make join tokens
     #[command(subcommand, after_help = "Example:\n  sluice token create --ttl 1h")]
     Token(token::Command),
+    /// Issue and revoke read-only and admin contexts
+    #[command(subcommand, after_help = "Example:\n  sluice context create noc --role read-only")]
+    Context(context::Command),
+    /// Show who did what
+    #[command(after_help = "Example:\n  sluice audit --since 24h")]
+    Audit(audit::Audit),
     /// List, approve, label and remove nodes
     #[command(subcommand, after_help = "Example:\n  sluice node list")]
     Node(node::Command),
@@ -92,6 +111,11 @@ enum Command {
     /// Upgrade single-node clusters from a seed image, with automatic rollback
     #[command(subcommand, after_help = "Example:\n  sluice upgrade status")]
     Upgrade(upgrade::Command),
+    /// Bring pools, kubelet configs and rollouts to what TOML or YAML files say
+    #[command(
+        after_help = "Examples:\n  sluice apply -f fleet/ --dry-run\n  sluice apply -f upgrade.yaml --yes --wait"
+    )]
+    Apply(apply::Apply),
     /// Follow and steer rollouts
     #[command(subcommand, after_help = "Example:\n  sluice rollout watch 1")]
     Rollout(rollout::Command),
@@ -129,6 +153,10 @@ enum Outcome {
 
 impl Global {
     fn client(&self) -> Result<Client> {
+        self.context()?.client()
+    }
+
+    fn context(&self) -> Result<Context> {
         let config_home =
             std::env::var_os("XDG_CONFIG_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
         let usual = config_home.or(std::env::home_dir().map(|home| home.join(".config")));
@@ -137,7 +165,7 @@ impl Global {
             "no context says where the coordinator is\n  Take admin.toml from its state folder, and give it with \
              --context or SLUICE_CONTEXT, or save it as ~/.config/sluice/context.toml.",
         )?;
-        Context::load(&path)?.client()
+        Context::load(&path)
     }
 }
 
@@ -155,7 +183,14 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command, global: &Global) -> Result<Outcome> {
+    let has_rows = matches!(command, Command::Audit(_) | Command::Rollout(rollout::Command::Report { .. }));
+    ensure!(has_rows || global.output != Format::Csv, "{}", output::NO_CSV);
     match command {
+        Command::Backup(place) => place.back_up(global),
+        Command::Restore(place) => place.restore(global),
+        Command::Context(context) => block_on(context.run(global)),
+        Command::Audit(audit) => block_on(audit.run(global)),
+        Command::Apply(apply) => block_on(apply.run(global)),
         Command::Demo(demo) => demo.run(global),
         Command::Coordinator(coordinator) => coordinator.run(),
         Command::Agent(agent) => block_on(agent.run()),
@@ -200,7 +235,11 @@ mod tests {
             let help =
                 command.get_after_help().unwrap_or_else(|| panic!("{command} has no example")).to_string();
             for example in help.lines().filter(|line| line.starts_with("  sluice ")) {
-                assert!(Cli::try_parse_from(example.split_whitespace()).is_ok(), "{example}");
+                let words = example.split('\'').enumerate().flat_map(|(at, part)| match at % 2 {
+                    0 => part.split_whitespace().collect(),
+                    _ => vec![part],
+                });
+                assert!(Cli::try_parse_from(words).is_ok(), "{example}");
             }
             commands.extend(command.get_subcommands().cloned());
         }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum};
 
-use super::output::{confirm, joined, note, or_dash, table};
+use super::output::{confirm, joined, node_in, note, or_dash, table};
 use super::{Global, Outcome, rollout};
 use crate::client::Client;
 use crate::model::api::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView};
@@ -15,7 +15,8 @@ pub enum Command {
     /// Change a cluster's MTU live, pool by pool
     #[command(
         after_help = "Examples:\n  sluice mtu set --cluster edge-7 --machine 9100 --pools apps,gateways,masters --wait\n  \
-                            sluice mtu set --cluster edge-7 --machine 9100 --overlay 8900 --dry-run"
+                            sluice mtu set --cluster edge-7 --machine 9100 --overlay 8900 --dry-run\n  \
+                            sluice mtu set --pools snos-east,snos-west --machine 9000 --stagger 15m"
     )]
     Set(Set),
     /// List the MTUs that joining and returning nodes are brought to
@@ -32,9 +33,9 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Set {
-    /// The cluster to change
-    #[arg(long)]
-    cluster: ClusterName,
+    /// The cluster to change [default: every cluster that has a node in --pools]
+    #[arg(long, required_unless_present = "pools")]
+    cluster: Option<ClusterName>,
     /// The MTU of the nodes' own network
     #[arg(long, value_name = "N", required_unless_present = "overlay")]
     machine: Option<Mtu>,
@@ -53,6 +54,8 @@ pub struct Set {
     /// How to make the change
     #[arg(long, value_enum, default_value_t = Strategy::Live)]
     strategy: Strategy,
+    #[command(flatten)]
+    pacing: rollout::PacingFlags,
     #[command(flatten)]
     start: rollout::StartFlags,
 }
@@ -79,8 +82,17 @@ impl Command {
 
 impl Set {
     async fn run(self, client: &Client, global: &Global) -> Result<Outcome> {
-        let Self { cluster, machine, overlay, pools, pause_before, skip, strategy: Strategy::Live, start } =
-            self;
+        let Self {
+            cluster,
+            machine,
+            overlay,
+            pools,
+            pause_before,
+            skip,
+            strategy: Strategy::Live,
+            pacing,
+            start,
+        } = self;
         let request = MtuRequest {
             cluster,
             machine,
@@ -88,6 +100,7 @@ impl Set {
             pools,
             pause_before,
             skip,
+            pacing: pacing.into(),
             dry_run: start.dry_run || !start.yes,
         };
         let mut reply = client.set_mtu(&request).await?;
@@ -107,8 +120,9 @@ impl Set {
 }
 
 fn describe(plan: &MtuPlanView) -> String {
+    let scope = plan.cluster.as_ref().map_or("each cluster".into(), |cluster| format!("cluster {cluster}"));
     if plan.phases.is_empty() {
-        return format!("cluster {} already has this MTU; there is nothing to do", plan.cluster);
+        return format!("{scope} already has this MTU; there is nothing to do");
     }
     let phase = |phase: &PhaseView| {
         vec![
@@ -121,11 +135,16 @@ fn describe(plan: &MtuPlanView) -> String {
     let interface = |it: &InterfaceChange| {
         let new =
             if it.new_mtu == it.old_mtu { format!("{} (same)", it.new_mtu) } else { it.new_mtu.to_string() };
-        vec![it.pool.to_string(), it.node.to_string(), it.interface.clone(), it.old_mtu.to_string(), new]
+        vec![
+            it.pool.to_string(),
+            node_in(it.cluster.as_ref(), &it.node),
+            it.interface.clone(),
+            it.old_mtu.to_string(),
+            new,
+        ]
     };
     format!(
-        "Each phase goes through the pools of {} in this order: {}\n\n{}\n\n{}",
-        plan.cluster,
+        "Each phase goes through the pools of {scope} in this order: {}\n\n{}\n\n{}",
         joined(&plan.pools),
         table(["phase", "steps", "nodes of a pool", "ends in"], plan.phases.iter().map(phase)),
         table(["pool", "node", "interface", "old mtu", "new mtu"], plan.interfaces.iter().map(interface)),

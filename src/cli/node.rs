@@ -7,10 +7,11 @@ use clap::{Args, Subcommand};
 
 use super::output::{fields, joined, note, or_dash, table};
 use super::{Global, Outcome, inventory};
-use crate::model::api::{ApproveRequest, InventoryReply, LabelRequest, NodeState, NodeView};
+use crate::model::api::{ApproveRequest, InventoryReply, LabelRequest, NodeFilter, NodeState, NodeView};
 use crate::model::mtu::{Layer, Network, describe};
 use crate::model::name::{ClusterName, Labels, NodeRef, PoolName};
 use crate::model::protocol::Facts;
+use crate::model::refusal::some_of;
 use crate::model::trust::Fingerprint;
 
 #[derive(Subcommand)]
@@ -58,6 +59,16 @@ pub enum Command {
         #[arg(required = true)]
         changes: Vec<String>,
     },
+    /// After a restore, go on without hearing from nodes that you know are in no step
+    #[command(after_help = "Examples:\n  sluice node confirm edge-7/sno\n  sluice node confirm --all")]
+    Confirm {
+        /// Each as CLUSTER/NAME or NAME
+        #[arg(required_unless_present = "all")]
+        nodes: Vec<NodeRef>,
+        /// All that have not reported yet
+        #[arg(long, conflicts_with = "nodes")]
+        all: bool,
+    },
     /// Revoke a node's key, and free its name for a replacement
     #[command(after_help = "Example:\n  sluice node remove edge-7/worker-0")]
     Remove(Target),
@@ -86,7 +97,8 @@ impl Command {
         let (client, output) = (global.client()?, global.output);
         match self {
             Self::List { cluster, pool } => {
-                let mut nodes = client.nodes().await?;
+                let mut nodes = client.nodes(&NodeFilter { cluster: cluster.clone(), pool: pool.clone() }).await?;
+                // An older coordinator gives them all.
                 nodes.retain(|node| {
                     cluster.iter().all(|it| *it == node.cluster) && (pool.is_none() || pool == node.pool)
                 });
@@ -127,6 +139,9 @@ impl Command {
                     },
                 )?;
             }
+            Self::Confirm { nodes, all: _ } => output.print(&client.confirm_nodes(nodes).await?, |nodes| {
+                if nodes.is_empty() { "none was waited for".into() } else { format!("no longer waiting for {}", some_of(nodes)) }
+            })?,
             Self::Remove(target) => {
                 output.print(&client.remove_node(&target.name()?).await?, |node| {
                     format!("node {} is removed", node.id())

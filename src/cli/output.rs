@@ -3,17 +3,23 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use comfy_table::{Table, presets};
 use serde::Serialize;
+
+use crate::model::name::{ClusterName, NodeName};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
     Table,
     Json,
     Yaml,
+    /// For `rollout report` and `audit`
+    Csv,
 }
+
+pub const NO_CSV: &str = "only `rollout report` and `audit` print CSV\n  Use -o json.";
 
 impl Format {
     /// `for_people` makes the text of the table format.
@@ -22,6 +28,7 @@ impl Format {
             Self::Table => inert(&for_people(value)),
             Self::Json => serde_json::to_string_pretty(value)?,
             Self::Yaml => serde_saphyr::to_string(value)?,
+            Self::Csv => bail!(NO_CSV),
         };
         match writeln!(io::stdout(), "{}", text.trim_end()) {
             // The reader, such as `head`, has seen enough.
@@ -29,6 +36,21 @@ impl Format {
             result => result.context("cannot write the result"),
         }
     }
+}
+
+/// No cell can be taken for a formula by a spreadsheet.
+pub fn print_csv<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    let as_text = |cell: String| match cell.trim_start().starts_with(['=', '+', '-', '@']) {
+        true => format!("'{cell}"),
+        false => cell,
+    };
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(header)?;
+    rows.into_iter().try_for_each(|row| writer.write_record(row.map(as_text)))?;
+    Format::Table.print(&String::from_utf8(writer.into_inner()?)?, Clone::clone)
 }
 
 /// Text from nodes and colleagues must not drive the terminal.
@@ -63,6 +85,11 @@ pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String
 
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
+}
+
+/// With its cluster, in a table that has several.
+pub fn node_in(cluster: Option<&ClusterName>, node: &NodeName) -> String {
+    cluster.map_or(node.to_string(), |cluster| format!("{cluster}/{node}"))
 }
 
 pub fn joined(items: impl IntoIterator<Item = impl Display>) -> String {

@@ -1,14 +1,17 @@
 //! `sluice pool`.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use clap::Subcommand;
 
-use super::output::{or_dash, table};
+use super::output::{joined, or_dash, table};
 use super::{Global, Outcome};
 use crate::model::api::{PoolRequest, PoolView};
 use crate::model::limit::Limit;
 use crate::model::name::{Labels, PoolName};
-use crate::model::pool::Pause;
+use crate::model::pool::{Pause, Pool};
+use crate::model::window::Window;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -16,7 +19,10 @@ pub enum Command {
     #[command(after_help = "Example:\n  sluice pool list")]
     List,
     /// Make a pool, or change the given options of one
-    #[command(after_help = "Example:\n  sluice pool set apps --selector role=app --max-unavailable 25%")]
+    #[command(
+        after_help = "Examples:\n  sluice pool set apps --selector role=app --max-unavailable 25% --canaries 1\n  \
+                      sluice pool set apps --window 'Mon-Fri 22:00-04:00 Europe/Paris' --window 'Sun 00:00-24:00'"
+    )]
     Set {
         name: PoolName,
         /// The labels that its nodes all have
@@ -31,6 +37,21 @@ pub enum Command {
         /// Cordon each node and evict its pods before a disruptive step; needs `sluice cluster add`
         #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
         drain: Option<bool>,
+        /// How many nodes take a change before the rest; if one fails, the rollout halts [default: 0]
+        #[arg(long, value_name = "N")]
+        canaries: Option<usize>,
+        /// When disruptive steps may run, in UTC unless a zone is given; may be repeated, and replaces the old ones
+        #[arg(long, value_name = "[DAYS] HH:MM-HH:MM [ZONE]")]
+        window: Option<Vec<Window>>,
+        /// Let disruptive steps run at any time again
+        #[arg(long, conflicts_with = "window")]
+        no_windows: bool,
+        /// How long the next pool waits after this one has taken a change [default: 0s]
+        #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
+        soak: Option<Duration>,
+        /// Wait for `sluice rollout approve` before each change
+        #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+        require_approval: Option<bool>,
     },
     /// Delete a pool. Its nodes fall to the pool "default"
     #[command(after_help = "Example:\n  sluice pool delete apps")]
@@ -55,10 +76,30 @@ impl Command {
             |view: PoolView, what| output.print(&view, |view| format!("pool {} is {what}", view.pool.name));
         match self {
             Self::List => output.print(&client.pools().await?, |pools| list(pools)),
-            Self::Set { name, selector, max_unavailable, max_failures, drain } => {
-                let view = client
-                    .set_pool(&name, &PoolRequest { selector, max_unavailable, max_failures, drain })
-                    .await?;
+            Self::Set {
+                name,
+                selector,
+                max_unavailable,
+                max_failures,
+                drain,
+                canaries,
+                window,
+                no_windows,
+                soak,
+                require_approval,
+            } => {
+                let windows = window.or(no_windows.then(Vec::new));
+                let request = PoolRequest {
+                    selector,
+                    max_unavailable,
+                    max_failures,
+                    drain,
+                    canaries,
+                    windows,
+                    soak,
+                    require_approval,
+                };
+                let view = client.set_pool(&name, &request).await?;
                 output.print(&view, |view| list(std::slice::from_ref(view)))
             }
             Self::Delete { name } => say(client.delete_pool(&name).await?, "deleted"),
@@ -75,6 +116,15 @@ impl Command {
         }
         .map(|()| Outcome::Done)
     }
+}
+
+fn pacing(pool: &Pool) -> String {
+    let parts = [
+        pool.require_approval.then(|| "approval".into()),
+        (pool.canaries > 0).then(|| format!("canaries {}", pool.canaries)),
+        (!pool.soak.is_zero()).then(|| format!("soak {}", humantime::format_duration(pool.soak))),
+    ];
+    joined(parts.into_iter().flatten().chain(pool.windows.iter().map(ToString::to_string)))
 }
 
 fn list(pools: &[PoolView]) -> String {
@@ -95,13 +145,24 @@ fn list(pools: &[PoolView]) -> String {
             pool.max_unavailable.to_string(),
             pool.max_failures.to_string(),
             if pool.drain { "yes" } else { "no" }.into(),
+            or_dash(Some(pacing(pool)).filter(|it| !it.is_empty())),
             or_dash(
                 pool.pause.as_ref().map(pause).or(pool.paused_in_cluster.then(|| "in its cluster".into())),
             ),
         ]
     };
     table(
-        ["name", "selector", "nodes", "unavailable", "max unavailable", "max failures", "drain", "paused"],
+        [
+            "name",
+            "selector",
+            "nodes",
+            "unavailable",
+            "max unavailable",
+            "max failures",
+            "drain",
+            "pacing",
+            "paused",
+        ],
         pools.iter().map(row),
     )
 }

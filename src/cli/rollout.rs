@@ -1,14 +1,18 @@
 //! `sluice rollout`, and the flags of every command that starts one.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
 use super::output::{fields, joined, note, or_dash, table};
-use super::{Global, Outcome, progress};
+use super::{Global, Outcome, progress, report};
 use crate::client::Client;
 use crate::model::api::{RolloutState, RolloutView};
-use crate::model::name::NodeRef;
-use crate::model::rollout::{PoolProgress, RolloutId};
+use crate::model::name::{NodeRef, PoolName};
+use crate::model::rollout::{Pacing, PoolProgress, RolloutId};
+
+const SHOWN_FAILURES: usize = 10;
 
 #[derive(Args)]
 pub struct StartFlags {
@@ -23,6 +27,22 @@ pub struct StartFlags {
     pub wait: bool,
 }
 
+#[derive(Args)]
+pub struct PacingFlags {
+    /// Let each pool begin this long after the one before it began, even if that one has not finished
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
+    stagger: Option<Duration>,
+    /// A step with no result after this long has failed [default: each step's own]
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
+    step_deadline: Option<Duration>,
+}
+
+impl From<PacingFlags> for Pacing {
+    fn from(PacingFlags { stagger, step_deadline }: PacingFlags) -> Self {
+        Self { stagger, step_deadline, now: false }
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// List rollouts, oldest first
@@ -34,9 +54,27 @@ pub enum Command {
     /// Show progress until a rollout ends or halts
     #[command(after_help = "Example:\n  sluice rollout watch 1")]
     Watch { id: RolloutId },
+    /// Show counts and times by stage and pool, and failures by cause
+    #[command(after_help = "Examples:\n  sluice rollout report 1\n  sluice rollout report 1 -o csv")]
+    Report { id: RolloutId },
+    /// Let pools that need approval go on
+    #[command(after_help = "Example:\n  sluice rollout approve 1 gateways")]
+    Approve {
+        #[command(flatten)]
+        steer: Steer,
+        /// They need not be waiting yet [default: those that are waiting now]
+        #[arg(value_delimiter = ',')]
+        pools: Vec<PoolName>,
+    },
     /// Undo a rollout, from wherever it has got to
     #[command(after_help = "Example:\n  sluice rollout abort 1 --wait")]
-    Abort(Steer),
+    Abort {
+        #[command(flatten)]
+        steer: Steer,
+        /// Do not wait for maintenance windows
+        #[arg(long)]
+        now: bool,
+    },
     /// Give failed nodes their step again
     #[command(after_help = "Example:\n  sluice rollout retry 1 --wait")]
     Retry(Steer),
@@ -73,6 +111,13 @@ impl Command {
             Self::Show { id } => {
                 return global.output.print(&client.rollout(id).await?, show).map(|()| Outcome::Done);
             }
+            Self::Report { id } => {
+                return report::print(&client.rollout_report(id).await?, global.output)
+                    .map(|()| Outcome::Done);
+            }
+            Self::Approve { steer: Steer { id, wait, .. }, pools } => {
+                (client.approve_pools(id, pools).await?, wait)
+            }
             Self::Watch { id } => (client.rollout(id).await?, true),
             Self::Retry(Steer { id, wait, .. }) => (client.retry_rollout(id).await?, wait),
             Self::Skip { steer: Steer { id, wait, .. }, node } => {
@@ -82,8 +127,8 @@ impl Command {
                 ));
                 (view, wait)
             }
-            Self::Abort(Steer { id, wait, .. }) => {
-                let view = client.abort_rollout(id).await?;
+            Self::Abort { steer: Steer { id, wait, .. }, now } => {
+                let view = client.abort_rollout(id, now).await?;
                 return conclude(
                     &client,
                     global,
@@ -127,7 +172,7 @@ async fn conclude(
     Ok(Outcome::Done)
 }
 
-fn in_words(state: RolloutState) -> String {
+pub fn in_words(state: RolloutState) -> String {
     state.to_string().replace('_', " ")
 }
 
@@ -149,6 +194,7 @@ fn list(rollouts: &[RolloutView]) -> String {
 fn show(view: &RolloutView) -> String {
     let head = fields([
         ("Rollout", view.id.to_string()),
+        ("Name", view.name.as_ref().map(ToString::to_string).unwrap_or_default()),
         ("Change", view.change.to_string()),
         ("State", in_words(view.state)),
         ("Started", format!("{:.0} by {}", view.started_at, view.started_by)),
@@ -169,7 +215,12 @@ fn show(view: &RolloutView) -> String {
         .progress
         .failures
         .iter()
+        .take(SHOWN_FAILURES)
         .map(|it| format!("Failed: {} at \"{}\": {}", it.node, it.step, it.reason));
+    let failed: usize = view.progress.pools.iter().map(|pool| pool.failed).sum();
+    let rest =
+        format!("{failed} have failed in all; `sluice rollout report {}` groups them by cause.", view.id);
+    let failures = failures.chain((failed > SHOWN_FAILURES).then_some(rest));
     let notes: Vec<String> = failures.chain(view.waiting_for.iter().map(progress::describe_wait)).collect();
     format!("{head}\n{pools}\n\n{}", notes.join("\n"))
 }

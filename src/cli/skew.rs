@@ -135,7 +135,7 @@ impl Command {
             }
             Self::Fleet { cluster, pool, rules } => block_on(async {
                 let rules = Rules::load(&rules)?;
-                let mut nodes = global.client()?.nodes().await?;
+                let mut nodes = global.client()?.nodes(&Default::default()).await?;
                 nodes.retain(|node| {
                     !matches!(node.state, NodeState::Pending | NodeState::Approved)
                         && cluster.iter().all(|it| *it == node.cluster)

@@ -15,6 +15,7 @@ use super::{Global, Outcome, daemon, rollout};
 use crate::host::origin;
 use crate::model::name::{NodeRef, PoolName};
 use crate::model::refusal::Refusal;
+use crate::model::rollout::Pacing;
 use crate::model::upgrade::{
     ImageRef, ObjectRef, PlannedNode, Target, Terms, UpgradeAction, UpgradePlan, UpgradeRequest, Verb,
 };
@@ -52,6 +53,9 @@ pub enum Command {
         /// Go back even if the old stateroot's certificates have expired
         #[arg(long)]
         force: bool,
+        /// Do not wait for maintenance windows
+        #[arg(long)]
+        now: bool,
     },
     /// Delete the stateroot that an upgrade or a rollback has left behind
     #[command(after_help = "Example:\n  sluice upgrade finalize --pools wave-1")]
@@ -112,6 +116,8 @@ pub struct Choice {
 pub struct Scope {
     #[command(flatten)]
     choice: Choice,
+    #[command(flatten)]
+    pacing: rollout::PacingFlags,
     #[command(flatten)]
     start: rollout::StartFlags,
 }
@@ -186,6 +192,7 @@ impl Trial {
 impl Command {
     pub async fn run(self, global: &Global) -> Result<Outcome> {
         let bare = UpgradeAction::bare;
+        let now = matches!(self, Self::Rollback { now: true, .. });
         let (scope, concurrency, action) = match self {
             Self::Status(status) => return status.run(global).await,
             Self::Prep { scope, seed } => {
@@ -194,7 +201,9 @@ impl Command {
             Self::Start { scope, trial, force } => {
                 (scope, None, UpgradeAction { terms: trial.terms(), force, ..bare(Verb::Start) })
             }
-            Self::Rollback { scope, force } => (scope, None, UpgradeAction { force, ..bare(Verb::Rollback) }),
+            Self::Rollback { scope, force, .. } => {
+                (scope, None, UpgradeAction { force, ..bare(Verb::Rollback) })
+            }
             Self::Finalize { scope, force } => (scope, None, UpgradeAction { force, ..bare(Verb::Finalize) }),
             Self::Abort { scope } => (scope, None, bare(Verb::Abort)),
             Self::Run { scope, seed, trial, soak } => (
@@ -204,8 +213,10 @@ impl Command {
             ),
         };
         action.check()?;
-        let Scope { choice: Choice { pools, nodes, failed, local, config }, start } = scope;
+        let Scope { choice: Choice { pools, nodes, failed, local, config }, pacing, start } = scope;
+        let pacing = Pacing::from(pacing);
         if local {
+            ensure!(pacing.is_usual(), "--stagger and --step-deadline need a coordinator\n  Leave them out.");
             return run_here(global, &config, &action, &start).await;
         }
 
@@ -216,6 +227,7 @@ impl Command {
             nodes,
             failed,
             concurrency,
+            pacing: Pacing { now, ..pacing },
             dry_run: start.dry_run || !start.yes,
         };
         let mut reply = client.upgrade(&request).await?;

@@ -47,7 +47,7 @@ impl Status {
             return global.output.print(&here(&config).await?.1, describe).map(|()| Outcome::Done);
         }
         let client = global.client()?;
-        let (all, known) = (client.nodes().await?, client.pools().await?);
+        let (all, known) = (client.nodes(&Default::default()).await?, client.pools().await?);
         if let Some(pool) = pools.iter().find(|pool| !known.iter().any(|it| it.pool.name == **pool)) {
             return Err(Refusal::unknown("pool", pool).into());
         }

@@ -1,30 +1,71 @@
-//! The calls that need an admin context.
+//! The calls that need a context.
 
 use anyhow::Result;
-use reqwest::Method;
+use reqwest::{Method, RequestBuilder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Client, REQUEST_TIMEOUT};
+use super::{Client, read};
 use crate::model::api::{
-    ApproveRequest, ClusterRequest, ClusterView, InventoryReply, KubeletConfigReply, KubeletConfigRequest,
-    KubeletConfigView, LabelRequest, MtuReply, MtuRequest, NewToken, NodeView, PauseRequest, PoolRequest,
-    PoolView, RolloutView, SkipRequest, TokenRequest, UpgradeReply,
+    AbortOptions, ApproveRequest, ClusterRequest, ClusterView, ConfirmRequest, ContextRequest, ContextView,
+    InventoryReply, KubeletConfigReply, KubeletConfigRequest, KubeletConfigView, LabelRequest, MtuReply,
+    MtuRequest, NEXT_PAGE, NewContext, NewToken, NodeFilter, NodeView, PauseRequest, PoolApproval,
+    PoolRequest, PoolView, RolloutReport, RolloutView, SkipRequest, TokenRequest, UpgradeReply,
 };
+use crate::model::apply::{ApplyRequest, ItemOutcome};
+use crate::model::audit::AuditEntry;
 use crate::model::mtu::MtuSetting;
-use crate::model::name::{ClusterName, ConfigName, NodeRef, PoolName};
+use crate::model::name::{ClusterName, ConfigName, ContextName, NodeId, NodeRef, PoolName};
 use crate::model::pids::KubeletConfig;
 use crate::model::rollout::RolloutId;
 use crate::model::trust::Approval;
 use crate::model::upgrade::UpgradeRequest;
 
+/// Small enough that making one page does not hold up the nodes' orders.
+const PAGE: usize = 500;
+
 impl Client {
     async fn call<T: DeserializeOwned>(&self, method: Method, path: &[&str]) -> Result<T> {
-        self.send(method, path, None::<&()>, REQUEST_TIMEOUT).await
+        read(self.send(method, path, |request| request).await?).await
     }
 
-    async fn post<T: DeserializeOwned>(&self, path: &[&str], body: &impl Serialize) -> Result<T> {
-        self.send(Method::POST, path, Some(body), REQUEST_TIMEOUT).await
+    async fn list<T: DeserializeOwned>(&self, noun: &str, filter: &impl Serialize) -> Result<Vec<T>> {
+        let (mut all, mut after) = (Vec::new(), None::<String>);
+        loop {
+            let page =
+                |it: RequestBuilder| it.query(filter).query(&[("limit", PAGE)]).query(&[("after", &after)]);
+            let response = self.send(Method::GET, &[noun], page).await?;
+            after =
+                response.headers().get(NEXT_PAGE).map(|next| next.to_str().map(String::from)).transpose()?;
+            all.extend(read::<Vec<T>>(response).await?);
+            if after.is_none() {
+                return Ok(all);
+            }
+        }
+    }
+
+    pub async fn apply(&self, request: &ApplyRequest) -> Result<Vec<ItemOutcome>> {
+        self.post(&["apply"], request).await
+    }
+
+    pub async fn audit(&self) -> Result<Vec<AuditEntry>> {
+        self.list("audit", &()).await
+    }
+
+    pub async fn contexts(&self) -> Result<Vec<ContextView>> {
+        self.list("contexts", &()).await
+    }
+
+    pub async fn create_context(&self, request: &ContextRequest) -> Result<NewContext> {
+        self.post(&["contexts"], request).await
+    }
+
+    pub async fn revoke_context(&self, name: &ContextName) -> Result<ContextView> {
+        self.call(Method::DELETE, &["contexts", &name.to_string()]).await
+    }
+
+    pub async fn confirm_nodes(&self, nodes: Vec<NodeRef>) -> Result<Vec<NodeId>> {
+        self.post(&["confirmations"], &ConfirmRequest { nodes }).await
     }
 
     pub async fn create_token(&self, request: &TokenRequest) -> Result<NewToken> {
@@ -35,8 +76,8 @@ impl Client {
         self.post(&["upgrades"], request).await
     }
 
-    pub async fn nodes(&self) -> Result<Vec<NodeView>> {
-        self.call(Method::GET, &["nodes"]).await
+    pub async fn nodes(&self, filter: &NodeFilter) -> Result<Vec<NodeView>> {
+        self.list("nodes", filter).await
     }
 
     pub async fn node(&self, node: &NodeRef) -> Result<NodeView> {
@@ -60,7 +101,7 @@ impl Client {
     }
 
     pub async fn clusters(&self) -> Result<Vec<ClusterView>> {
-        self.call(Method::GET, &["clusters"]).await
+        self.list("clusters", &()).await
     }
 
     pub async fn add_cluster(&self, name: &ClusterName, request: &ClusterRequest) -> Result<ClusterView> {
@@ -72,7 +113,7 @@ impl Client {
     }
 
     pub async fn pools(&self) -> Result<Vec<PoolView>> {
-        self.call(Method::GET, &["pools"]).await
+        self.list("pools", &()).await
     }
 
     pub async fn set_pool(&self, pool: &PoolName, request: &PoolRequest) -> Result<PoolView> {
@@ -96,7 +137,7 @@ impl Client {
     }
 
     pub async fn mtu_settings(&self) -> Result<Vec<MtuSetting>> {
-        self.call(Method::GET, &["mtu"]).await
+        self.list("mtu", &()).await
     }
 
     pub async fn unset_mtu(&self, cluster: &ClusterName) -> Result<MtuSetting> {
@@ -104,15 +145,16 @@ impl Client {
     }
 
     pub async fn kubelet_configs(&self) -> Result<Vec<KubeletConfig>> {
-        self.call(Method::GET, &["kubeletconfigs"]).await
+        self.list("kubeletconfigs", &()).await
     }
 
     pub async fn kubelet_config(
         &self,
-        cluster: &ClusterName,
+        cluster: Option<&ClusterName>,
         name: Option<&ConfigName>,
     ) -> Result<KubeletConfigView> {
-        let (cluster, name) = (cluster.to_string(), name.map(ToString::to_string));
+        let cluster = cluster.map_or(KubeletConfig::EVERY_CLUSTER.into(), ToString::to_string);
+        let name = name.map(ToString::to_string);
         let path: Vec<&str> = ["kubeletconfigs", &cluster].into_iter().chain(name.as_deref()).collect();
         self.call(Method::GET, &path).await
     }
@@ -122,15 +164,24 @@ impl Client {
     }
 
     pub async fn rollouts(&self) -> Result<Vec<RolloutView>> {
-        self.call(Method::GET, &["rollouts"]).await
+        self.list("rollouts", &()).await
     }
 
     pub async fn rollout(&self, id: RolloutId) -> Result<RolloutView> {
         self.call(Method::GET, &["rollouts", &id.to_string()]).await
     }
 
-    pub async fn abort_rollout(&self, id: RolloutId) -> Result<RolloutView> {
-        self.call(Method::POST, &["rollouts", &id.to_string(), "abort"]).await
+    pub async fn rollout_report(&self, id: RolloutId) -> Result<RolloutReport> {
+        self.call(Method::GET, &["rollouts", &id.to_string(), "report"]).await
+    }
+
+    pub async fn approve_pools(&self, id: RolloutId, pools: Vec<PoolName>) -> Result<RolloutView> {
+        self.post(&["rollouts", &id.to_string(), "approve"], &PoolApproval { pools }).await
+    }
+
+    pub async fn abort_rollout(&self, id: RolloutId, now: bool) -> Result<RolloutView> {
+        let path = ["rollouts", &id.to_string(), "abort"];
+        read(self.send(Method::POST, &path, |request| request.query(&AbortOptions { now })).await?).await
     }
 
     pub async fn retry_rollout(&self, id: RolloutId) -> Result<RolloutView> {

@@ -36,6 +36,7 @@ impl Context {
 
     pub fn client(&self) -> Result<Client> {
         let credentials = Credentials { certificate: &self.certificate, key: &self.key };
-        Client::new(self.coordinators.clone(), &self.ca, Some(credentials)).context("the context is unusable")
+        let client = Client::new(self.coordinators.clone(), &self.ca, Some(credentials));
+        Ok(client.context("the context is unusable")?.patient())
     }
 }

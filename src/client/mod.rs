@@ -3,13 +3,15 @@
 mod admin;
 pub mod context;
 mod local;
+pub mod outage;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use reqwest::Method;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use reqwest::{Method, RequestBuilder, Response};
+use rustls::SupportedProtocolVersion;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::de::DeserializeOwned;
@@ -17,14 +19,19 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 pub use self::local::{AGENT_SOCKET, agent_status};
-use crate::model::protocol::{EnrolReply, EnrolRequest, SyncReply, SyncRequest};
+use crate::model::protocol::{EnrolReply, EnrolRequest, HOLD, PROMPT, SyncReply, SyncRequest};
 use crate::model::refusal::{Refusal, RefusalKind};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
+const PROBE_AFTER: Duration = Duration::from_secs(3);
+/// A few seconds more than a standby takes to become active.
+const FAILOVER: Duration = Duration::from_secs(15);
+pub const TLS_13: &[&SupportedProtocolVersion] = &[&rustls::version::TLS13];
+
 /// An `https://HOST[:PORT]` URL.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Endpoint(Url);
 
@@ -33,8 +40,7 @@ impl TryFrom<String> for Endpoint {
 
     fn try_from(text: String) -> Result<Self, String> {
         let url = Url::parse(&text).ok().filter(|url| url.scheme() == "https");
-        url.map(Self)
-            .ok_or(format!("{text:?} is not a coordinator's address, such as https://192.0.2.254:7443"))
+        url.map(Self).ok_or(format!("{text:?} is not an https address, such as https://192.0.2.254:7443"))
     }
 }
 
@@ -56,6 +62,8 @@ pub struct Client {
     http: reqwest::Client,
     endpoints: Vec<Endpoint>,
     current: AtomicUsize,
+    /// How long to go on trying while none can be reached.
+    patience: Duration,
 }
 
 /// Whether asking again would be of no use.
@@ -81,16 +89,16 @@ pub fn roots(pem: &str) -> Result<rustls::RootCertStore> {
 pub fn http(
     roots: rustls::RootCertStore,
     credentials: Option<Credentials>,
+    versions: &[&'static SupportedProtocolVersion],
 ) -> Result<reqwest::ClientBuilder> {
     let tls = rustls::ClientConfig::builder_with_provider(crypto())
-        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_protocol_versions(versions)?
         .with_root_certificates(roots);
     let tls = match credentials {
         None => tls.with_no_client_auth(),
         Some(Credentials { certificate, key }) => {
-            let chain = vec![
-                CertificateDer::from_pem_slice(certificate.as_bytes()).context("unreadable certificate")?,
-            ];
+            let chain = CertificateDer::pem_slice_iter(certificate.as_bytes()).collect::<Result<Vec<_>, _>>();
+            let chain = chain.ok().filter(|chain| !chain.is_empty()).context("unreadable certificate")?;
             tls.with_client_auth_cert(
                 chain,
                 PrivateKeyDer::from_pem_slice(key.as_bytes()).context("unreadable key")?,
@@ -108,57 +116,74 @@ pub fn http(
 impl Client {
     pub fn new(endpoints: Vec<Endpoint>, ca: &str, credentials: Option<Credentials>) -> Result<Self> {
         ensure!(!endpoints.is_empty(), "`coordinators` lists no address");
-        let http = http(roots(ca).context("the coordinator's CA is unreadable")?, credentials)?.build()?;
-        Ok(Self { http, endpoints, current: AtomicUsize::new(0) })
+        let mut http = http(roots(ca).context("the coordinator's CA is unreadable")?, credentials, TLS_13)?;
+        if endpoints.len() > 1 {
+            // A coordinator that loses power closes no connection, and a long poll would not notice for long.
+            http = http
+                .tcp_keepalive(PROBE_AFTER)
+                .tcp_keepalive_interval(PROBE_AFTER / 3)
+                .tcp_user_timeout(2 * PROBE_AFTER);
+        }
+        Ok(Self { http: http.build()?, endpoints, current: AtomicUsize::new(0), patience: Duration::ZERO })
+    }
+
+    /// Where there are several coordinators, it waits for a standby to take over.
+    fn patient(self) -> Self {
+        Self { patience: if self.endpoints.len() > 1 { FAILOVER } else { Duration::ZERO }, ..self }
     }
 
     pub async fn enrol(&self, request: &EnrolRequest) -> Result<EnrolReply> {
-        self.send(Method::POST, &["agent", "enrol"], Some(request), REQUEST_TIMEOUT).await
+        self.post(&["agent", "enrol"], request).await
     }
 
-    pub async fn sync(&self, request: &SyncRequest, timeout: Duration) -> Result<SyncReply> {
-        self.send(Method::POST, &["agent", "sync"], Some(request), timeout).await
+    pub async fn sync(&self, request: &SyncRequest) -> Result<SyncReply> {
+        let timeout = if request.wait { HOLD + PROMPT } else { PROMPT };
+        read(self.send(Method::POST, &["agent", "sync"], |it| it.json(request).timeout(timeout)).await?).await
     }
 
-    /// Moves on to the next address after any failure, but sends again only if nothing can have arrived.
-    async fn send<T: DeserializeOwned>(
+    async fn post<T: DeserializeOwned>(&self, path: &[&str], body: &impl Serialize) -> Result<T> {
+        read(self.send(Method::POST, path, |it| it.json(body)).await?).await
+    }
+
+    /// Moves on to the next address after any failure, but sends a change again only if nothing can have arrived.
+    async fn send(
         &self,
         method: Method,
         path: &[&str],
-        body: Option<&impl Serialize>,
-        timeout: Duration,
-    ) -> Result<T> {
-        let mut untried = self.endpoints.len();
+        complete: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response> {
+        let (began, mut failures) = (Instant::now(), Vec::new());
         loop {
-            untried -= 1;
-            let endpoint = &self.endpoints[self.current.load(Ordering::Relaxed) % self.endpoints.len()];
+            let at = self.current.load(Ordering::Relaxed);
+            let endpoint = &self.endpoints[at % self.endpoints.len()];
             let mut url = endpoint.0.clone();
             url.path_segments_mut()
                 .map_err(|()| anyhow!("unusable address"))?
                 .pop_if_empty()
                 .push("v1")
                 .extend(path);
-            let mut request = self.http.request(method.clone(), url).timeout(timeout);
-            if let Some(body) = body {
-                request = request.json(body);
-            }
-            let error = match request.send().await {
-                Ok(response) => return read(response).await,
+            let error = match complete(self.http.request(method.clone(), url)).send().await {
+                Ok(response) => return Ok(response),
                 Err(error) => error,
             };
-            self.current.fetch_add(1, Ordering::Relaxed);
-            if !error.is_connect() || untried == 0 {
-                let cause = anyhow!(error).root_cause().to_string();
-                return Err(anyhow!(
-                    "no answer from the coordinator at {}: {cause}",
-                    String::from(endpoint.clone())
-                ));
+            self.current.store(at + 1, Ordering::Relaxed);
+            let may_repeat = error.is_connect() || method == Method::GET;
+            failures.push(format!("{}: {}", String::from(endpoint.clone()), anyhow!(error).root_cause()));
+            let has_tried_all = failures.len() == self.endpoints.len();
+            if !may_repeat || (has_tried_all && began.elapsed() >= self.patience) {
+                // Sorted, so that the same trouble always reads the same.
+                failures.sort();
+                bail!("no answer from the coordinator at {}", failures.join("; nor at "));
+            }
+            if has_tried_all {
+                failures.clear();
+                tokio::time::sleep(Duration::from_millis(250)).await;
             }
         }
     }
 }
 
-async fn read<T: DeserializeOwned>(response: reqwest::Response) -> Result<T> {
+async fn read<T: DeserializeOwned>(response: Response) -> Result<T> {
     let status = response.status();
     let body = response.bytes().await.context("the coordinator's answer was cut short")?;
     if status.is_success() {

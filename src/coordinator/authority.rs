@@ -3,21 +3,25 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyPair, KeyUsagePurpose, PublicKeyData, SerialNumber,
 };
+use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use crate::host::file;
-use crate::model::name::NodeId;
+use crate::model::name::{ContextName, NodeId};
 use crate::model::trust::Fingerprint;
 
 /// Replacing a CA at thousands of remote sites is a greater risk than its age.
 const LONG_LIFE: Duration = Duration::from_hours(30 * 365 * 24);
 /// Edge nodes' clocks can be a time zone or two off.
 const BACKDATE: Duration = Duration::from_hours(48);
+
+/// The name in the certificate of a coordinator's own admin.toml, which no request can get.
+pub const FOUNDER: &str = "admin";
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
@@ -39,41 +43,56 @@ fn params(name: &str, lifetime: Duration) -> CertificateParams {
     params
 }
 
+/// The CA as it is stored. Has no `Debug`, since it holds the key.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct CaPem {
+    pub certificate: String,
+    key: String,
+}
+
+impl CaPem {
+    pub fn generate() -> Result<Self> {
+        Self::for_key(&KeyPair::generate()?)
+    }
+
+    fn for_key(key: &KeyPair) -> Result<Self> {
+        let mut params = params("Sluice CA", LONG_LIFE);
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        Ok(Self { certificate: params.self_signed(key)?.pem(), key: key.serialize_pem() })
+    }
+
+    /// A lost certificate is made again, and those that agents hold stay good.
+    pub fn read(dir: &Path) -> Result<Option<Self>> {
+        let path = dir.join("ca.key");
+        match (file::read_if_present(&path)?, file::read_if_present(&dir.join("ca.crt"))?) {
+            (None, None) => Ok(None),
+            (Some(key), Some(certificate)) => Ok(Some(Self { certificate, key })),
+            (Some(key), None) => {
+                let key =
+                    KeyPair::from_pem(&key).with_context(|| format!("{} is damaged", path.display()))?;
+                Self::for_key(&key).map(Some)
+            }
+            (None, Some(_)) => bail!(
+                "{} is missing\n  If this fleet is kept in etcd, give --config. Otherwise restore the file: with a \
+                 new CA, no node would connect.",
+                path.display()
+            ),
+        }
+    }
+
+    pub fn write(&self, dir: &Path) -> Result<()> {
+        file::replace(&dir.join("ca.key"), self.key.as_bytes(), file::SECRET)?;
+        file::replace(&dir.join("ca.crt"), self.certificate.as_bytes(), file::PUBLIC)
+    }
+}
+
 impl Authority {
-    pub fn open(dir: &Path) -> Result<Self> {
-        let (key_path, certificate_path) = (dir.join("ca.key"), dir.join("ca.crt"));
-        let stored = file::read_if_present(&certificate_path)?;
-        let key = match file::read_if_present(&key_path)? {
-            Some(pem) => {
-                KeyPair::from_pem(&pem).with_context(|| format!("{} is damaged", key_path.display()))?
-            }
-            None => {
-                let path = key_path.display();
-                ensure!(
-                    stored.is_none(),
-                    "{path} is missing\n  Restore it: with a new CA, no node would connect."
-                );
-                let key = KeyPair::generate()?;
-                file::replace(&key_path, key.serialize_pem().as_bytes(), file::SECRET)?;
-                key
-            }
-        };
-        let certificate = match stored {
-            Some(pem) => pem,
-            None => {
-                let mut params = params("Sluice CA", LONG_LIFE);
-                params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-                params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-                let pem = params.self_signed(&key)?.pem();
-                file::replace(&certificate_path, pem.as_bytes(), file::PUBLIC)?;
-                pem
-            }
-        };
-        let issuer = Issuer::from_ca_cert_pem(&certificate, key);
-        Ok(Self {
-            issuer: issuer.with_context(|| format!("{} is damaged", certificate_path.display()))?,
-            certificate,
-        })
+    pub fn new(ca: &CaPem) -> Result<Self> {
+        let key = KeyPair::from_pem(&ca.key).context("the CA's key is damaged")?;
+        let issuer =
+            Issuer::from_ca_cert_pem(&ca.certificate, key).context("the CA's certificate is damaged")?;
+        Ok(Self { issuer, certificate: ca.certificate.clone() })
     }
 
     pub fn certificate(&self) -> &str {
@@ -85,7 +104,16 @@ impl Authority {
     }
 
     pub fn issue_admin(&self, key: &KeyPair) -> Result<String> {
-        self.issue(params("admin", LONG_LIFE), key, ExtendedKeyUsagePurpose::ClientAuth)
+        self.issue(params(FOUNDER, LONG_LIFE), key, ExtendedKeyUsagePurpose::ClientAuth)
+    }
+
+    pub fn issue_context(
+        &self,
+        key: &impl PublicKeyData,
+        name: &ContextName,
+        lifetime: Duration,
+    ) -> Result<String> {
+        self.issue(params(&format!("context:{name}"), lifetime), key, ExtendedKeyUsagePurpose::ClientAuth)
     }
 
     pub fn issue_server(&self, key: &KeyPair, names: Vec<String>) -> Result<String> {

@@ -1,29 +1,138 @@
 //! The points at which each kind of change meets the coordinator. A new kind adds an arm to each.
 
+use std::time::Duration;
+
+use humantime::format_duration;
+
 use super::state::State;
-use crate::gate::{Event, Node, Proposal};
-use crate::model::api::RolloutView;
-use crate::model::name::{ClusterName, NodeId};
+use crate::gate::{self, Event, Node, ORDER_LIFETIME, Proposal};
+use crate::model::api::{RolloutView, UpgradeReply};
+use crate::model::name::{ClusterName, NodeId, RolloutName};
 use crate::model::protocol::Order;
-use crate::model::refusal::Refusal;
-use crate::model::rollout::{Action, Change, Rollout};
-use crate::{mtu, pids};
+use crate::model::refusal::{Refusal, some_of};
+use crate::model::rollout::{Action, Change, Pacing, Rollout, Step};
+use crate::model::upgrade::{UpgradeRequest, Verb};
+use crate::model::window;
+use crate::{mtu, pids, upgrade};
+
+/// Leaves room for the rollout's end, in a record that etcd takes in one request.
+const MAX_PLAN: usize = 640 << 10;
+const LONGEST_WAIT: Duration = Duration::from_hours(30 * 24);
+
+/// Who asks for a rollout, and under which name if it comes from a file.
+#[derive(Clone, Copy)]
+pub struct Origin<'a> {
+    pub by: &'a str,
+    pub name: Option<&'a RolloutName>,
+}
+
+fn set_deadline(step: &mut Step, deadline: Duration) -> Result<(), Refusal> {
+    let least = step.revert_after.map_or(Duration::from_secs(1), |timer| timer + ORDER_LIFETIME);
+    if deadline <= least {
+        return Err(Refusal::invalid(
+            format!("step \"{}\" needs a deadline above {}", step.name, format_duration(least)),
+            "Raise --step-deadline, or leave it out.",
+        ));
+    }
+    step.deadline = match &step.action {
+        Action::Upgrade(action) if action.verb == Verb::Soak => deadline + action.soak,
+        _ => deadline,
+    };
+    Ok(())
+}
 
 impl State {
+    /// Makes a plan ready to start, and warns of what will hold it up.
+    pub fn pace(
+        &self,
+        proposal: &mut Proposal,
+        pacing: Pacing,
+        origin: Origin,
+    ) -> Result<Vec<String>, Refusal> {
+        if pacing.stagger.max(pacing.step_deadline) > Some(LONGEST_WAIT) {
+            return Err(Refusal::invalid("a stagger or a step deadline is too long", "The limit is 30d."));
+        }
+        (proposal.pacing, proposal.name) = (pacing, origin.name.cloned());
+        let Proposal { change, claim, phases, pools, .. } = proposal;
+        let mut warnings = Vec::new();
+        if let Some(deadline) = pacing.step_deadline {
+            for step in phases.iter_mut().flat_map(|phase| &mut phase.steps) {
+                set_deadline(step, deadline)?;
+                if matches!(&step.action, Action::Upgrade(it) if it.verb == Verb::Start && it.terms.timeout >= deadline)
+                {
+                    warnings.push(
+                        "a node can miss the step deadline while it is still on trial; lower --timeout"
+                            .into(),
+                    );
+                }
+            }
+        }
+        // A pool is in the record twice, the second time with its counts.
+        let size = serde_json::to_vec(&(&change, &claim, &phases, &pools, &pools)).map_or(0, |it| it.len());
+        if size + 80 * pools.len() > MAX_PLAN {
+            return Err(Refusal::invalid(
+                format!(
+                    "this rollout names too many clusters or pools: its plan is above {} KiB",
+                    MAX_PLAN >> 10
+                ),
+                "Make the change to some of its pools at a time.",
+            ));
+        }
+
+        let pools = || pools.iter().filter_map(|name| self.gate.pool(name).ok());
+        let steps = phases.iter().flat_map(|phase| &phase.steps);
+        if let Some(needs) = steps.filter(|step| step.disruptive && !pacing.now).map(gate::time_needed).max()
+        {
+            let closed =
+                pools().filter(|pool| !pool.windows.is_empty()).filter_map(|pool| match window::next_starts(
+                    &pool.windows,
+                    self.now,
+                    needs,
+                ) {
+                    Some(starts) if starts.start <= self.now => None,
+                    Some(starts) => Some(format!("{} (until {:.0})", pool.name, starts.start)),
+                    None => Some(format!("{} (none is as long as {})", pool.name, format_duration(needs))),
+                });
+            let closed = some_of(closed);
+            warnings.extend(
+                (!closed.is_empty()).then(|| format!("these pools will wait for a window: {closed}")),
+            );
+        }
+        let guarded = some_of(pools().filter(|pool| pool.require_approval).map(|pool| &pool.name));
+        if !guarded.is_empty() && phases.iter().any(|phase| phase.paced) {
+            warnings.push(format!("these pools will wait for `sluice rollout approve`: {guarded}"));
+        }
+        Ok(warnings)
+    }
+
     pub fn start(&mut self, proposal: Proposal) -> Result<RolloutView, Refusal> {
         let id = self.gate.next_rollout_id();
         self.decide(Event::Start(proposal))?;
         Ok(self.gate.rollout_view(self.gate.rollout(id)?))
     }
 
+    pub fn upgrade(&mut self, request: &UpgradeRequest, origin: Origin) -> Result<UpgradeReply, Refusal> {
+        self.find_host()?;
+        let named = self.resolve_all(&request.nodes)?;
+        let (proposal, mut plan) = upgrade::plan::plan(&self.gate, request, &named, origin.by)?;
+        let Some(mut proposal) = proposal else { return Ok(UpgradeReply { plan, rollout: None }) };
+        plan.warnings.extend(self.pace(&mut proposal, request.pacing, origin)?);
+        Ok(UpgradeReply { plan, rollout: (!request.dry_run).then(|| self.start(proposal)).transpose()? })
+    }
+
     /// The order with the details that are known only when it is sent.
     pub fn brief(&self, node: &Node, stored: &Order) -> Order {
         let mut order = stored.clone();
         match &mut order.action {
-            Action::Mtu(action) => action.peers = mtu::peers::peers(&self.gate, stored, node, action),
-            Action::Pids(action) => {
-                action.limit = pids::plan::wanted(self.kubelet_configs(&node.record.id.cluster), node)
+            Action::Mtu(action) => {
+                action.peers = mtu::peers::peers(&self.gate, stored, node, action);
+                if let Ok(Rollout { change: Change::Mtu(change), .. }) = self.gate.rollout(stored.rollout)
+                    && let Some(group) = change.group_of(&node.record.id.cluster)
+                {
+                    action.clamp = group.clamp.clone();
+                }
             }
+            Action::Pids(action) => action.limit = self.kubelet_configs.wanted(node),
             Action::Upgrade(_) | Action::Unknown => (),
         }
         order
@@ -35,7 +144,7 @@ impl State {
             Change::Mtu(change) if rollout.end.is_some() => self.leave_mtu_setting(rollout, change),
             Change::Pids(change) if rollout.undo.is_some() && rollout.end.is_none() => {
                 if let Some(name) = &change.config {
-                    self.put_kubelet_config(&change.cluster, name, change.previous.clone());
+                    self.put_kubelet_config(change.cluster.as_ref(), name, change.previous.clone());
                 }
             }
             Change::Mtu(_) | Change::Pids(_) | Change::Upgrade(_) => (),
@@ -47,7 +156,7 @@ impl State {
         let cluster = &node.record.id.cluster;
         let proposals = [
             mtu::settings::catch_up(node, self.mtu_settings.get(cluster), self.config.mtu_timing()),
-            pids::plan::catch_up(&self.gate, node, self.kubelet_configs(cluster), self.config.step_deadline),
+            pids::plan::catch_up(&self.gate, node, &self.kubelet_configs, self.config.step_deadline),
         ];
         proposals
             .into_iter()

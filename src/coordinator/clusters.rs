@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tokio::sync::{broadcast, watch};
+use tokio::sync::{mpsc, watch};
 
 use super::state::State;
 use super::store::Write;
@@ -16,25 +16,15 @@ use crate::model::protocol::{Order, Report, StepState};
 use crate::model::refusal::Refusal;
 
 /// From the engine to the cluster tasks. It carries only what is already durable.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Channels {
     pub clusters: watch::Sender<BTreeMap<ClusterName, ClusterRecord>>,
     pub drains: watch::Sender<BTreeMap<NodeId, DrainStage>>,
     /// Events are a courtesy, and are dropped when an API cannot keep up.
-    pub notices: broadcast::Sender<(ClusterName, Notice)>,
+    pub notices: watch::Sender<BTreeMap<ClusterName, mpsc::Sender<Notice>>>,
 }
 
-impl Channels {
-    pub fn new() -> Self {
-        Self {
-            clusters: Default::default(),
-            drains: Default::default(),
-            notices: broadcast::Sender::new(1024),
-        }
-    }
-}
-
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Clusters {
     pub records: BTreeMap<ClusterName, ClusterRecord>,
     drains: BTreeMap<NodeId, DrainStage>,
@@ -99,7 +89,9 @@ impl Clusters {
             channels.clusters.send_replace(self.records.clone());
         }
         // With no task listening, there is no API to tell.
-        self.notices.drain(..).for_each(|notice| drop(channels.notices.send(notice)));
+        for (cluster, notice) in self.notices.drain(..) {
+            drop(channels.notices.borrow().get(&cluster).map(|task| task.try_send(notice)));
+        }
     }
 }
 

@@ -1,16 +1,19 @@
 //! The coordinator's optional configuration file.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use humantime::format_duration;
 use serde::Deserialize;
 
+use crate::client::Endpoint;
 use crate::gate::ORDER_LIFETIME;
 use crate::host::file;
 use crate::model::name::NodeId;
-use crate::mtu::plan::Timing;
+use crate::model::number;
+use crate::model::protocol::{HOLD, LONGEST_REST, PROMPT};
+use crate::mtu::phases::Timing;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -25,6 +28,41 @@ pub struct Config {
     pub revert_after: Duration,
     /// The managed node that the coordinator runs on. By default, the one that shares its kernel's boot id.
     pub own_node: Option<NodeId>,
+    /// How many agents may stay connected. By default, nearly as many as the open-file limit allows.
+    #[serde(deserialize_with = "number::lenient")]
+    pub max_connections: usize,
+    /// How long the others stay away between reports.
+    #[serde(with = "humantime_serde")]
+    pub rest_for: Duration,
+    #[serde(deserialize_with = "number::lenient")]
+    pub keep_rollouts: usize,
+    #[serde(deserialize_with = "number::lenient")]
+    pub keep_audit_entries: usize,
+    /// The other coordinators, for admin.toml.
+    pub peers: Vec<Endpoint>,
+    pub etcd: Option<EtcdConfig>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EtcdConfig {
+    pub endpoints: Vec<Endpoint>,
+    pub ca_file: PathBuf,
+    pub certificate_file: PathBuf,
+    pub key_file: PathBuf,
+    #[serde(default = "usual_prefix")]
+    pub prefix: String,
+    /// How long a silent coordinator stays the active one.
+    #[serde(default = "usual_lease", with = "humantime_serde")]
+    pub lease: Duration,
+}
+
+fn usual_prefix() -> String {
+    "/sluice".into()
+}
+
+fn usual_lease() -> Duration {
+    Duration::from_secs(4)
 }
 
 impl Default for Config {
@@ -35,6 +73,12 @@ impl Default for Config {
             step_deadline: Duration::from_mins(5),
             revert_after: Duration::from_mins(1),
             own_node: None,
+            max_connections: usize::MAX,
+            rest_for: Duration::from_mins(2),
+            keep_rollouts: 500,
+            keep_audit_entries: 10_000,
+            peers: Vec::new(),
+            etcd: None,
         }
     }
 }
@@ -42,7 +86,12 @@ impl Default for Config {
 impl Config {
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let Some(path) = path else { return Ok(Self::default()) };
-        let config: Self = file::read_toml(path)?;
+        let mut config: Self = file::read_toml(path)?;
+        if let Some(EtcdConfig { ca_file, certificate_file, key_file, .. }) = &mut config.etcd {
+            [ca_file, certificate_file, key_file]
+                .into_iter()
+                .for_each(|it| *it = path.with_file_name("").join(&it));
+        }
         let path = path.display();
         for (key, span) in [
             ("node_certificate_lifetime", config.node_certificate_lifetime),
@@ -60,7 +109,37 @@ impl Config {
              Raise step_deadline, or lower revert_after.",
             format_duration(least)
         );
+        let rests = Duration::from_secs(1)..=LONGEST_REST;
+        ensure!(rests.contains(&config.rest_for), "{path}: rest_for must be from 1 second to 10 minutes");
+        for (key, count) in [
+            ("max_connections", config.max_connections),
+            ("keep_rollouts", config.keep_rollouts),
+            ("keep_audit_entries", config.keep_audit_entries),
+        ] {
+            ensure!(count > 0, "{path}: {key} must be 1 or more");
+        }
+        if let Some(etcd) = &config.etcd {
+            ensure!(!etcd.endpoints.is_empty(), "{path}: etcd's `endpoints` lists no address");
+            ensure!(
+                etcd.lease >= Duration::from_secs(2) && etcd.lease + PROMPT < config.revert_after,
+                "{path}: etcd's lease must be at least 2s, and more than 10s below revert_after\n  \
+                 Otherwise nodes would undo their steps before another coordinator could take over."
+            );
+        }
         Ok(config)
+    }
+
+    /// How long a coordinator that has just taken over waits before it calls a node offline. An agent may be
+    /// resting, or waiting for a coordinator that has frozen.
+    pub fn time_to_gather(&self, nodes: usize) -> Duration {
+        let frozen = self.etcd.as_ref().map(|_| HOLD + PROMPT);
+        let resting = (nodes > self.idle_connections()).then_some(self.rest_for);
+        self.offline_after + frozen.max(resting).unwrap_or_default()
+    }
+
+    /// A tenth are kept free for nodes that are next in line.
+    pub fn idle_connections(&self) -> usize {
+        self.max_connections - self.max_connections / 10
     }
 
     pub fn mtu_timing(&self) -> Timing {

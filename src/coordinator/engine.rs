@@ -1,8 +1,10 @@
 //! The one thread that owns the state and the store. Requests that arrive together share a commit,
 //! and none is answered before it.
 
+use std::mem::take;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
@@ -10,14 +12,18 @@ use tokio::sync::oneshot;
 
 use super::clusters::Channels;
 use super::config::Config;
+use super::metrics::Metrics;
 use super::state::State;
-use super::store::Store;
+use super::store::{Deposed, Store};
 use crate::model::refusal::{Refusal, RefusalKind};
 
 /// Keeps the first request of a burst from waiting long for the last.
 const MAX_JOBS: usize = 256;
 /// Also bounds how late a deadline can be noticed after the clock is stepped.
 const MAX_SLEEP: Duration = Duration::from_secs(10);
+
+/// Reading the whole store again after every failed request would leave time for nothing else.
+const AFTER_FAILURE: Duration = Duration::from_millis(250);
 
 type Answer = Box<dyn FnOnce(Result<(), Refusal>) + Send>;
 type Job = Box<dyn FnOnce(&mut State) -> Option<Answer> + Send>;
@@ -26,23 +32,24 @@ type Job = Box<dyn FnOnce(&mut State) -> Option<Answer> + Send>;
 pub struct Engine(mpsc::Sender<Job>);
 
 pub fn unavailable(cause: impl std::fmt::Display) -> Refusal {
-    let hint = "Look at its log and its disk, then try again.";
+    let hint = "Look at its log and its store. Then see whether the change was kept, and try again.";
     Refusal::new(RefusalKind::Unavailable, format!("the coordinator cannot go on: {cause}"), hint)
 }
 
 impl Engine {
     /// The future ends only if the engine dies.
     pub fn start(
-        store: Store,
+        mut store: Box<dyn Store>,
         config: Config,
         channels: Channels,
+        metrics: Arc<Metrics>,
     ) -> Result<(Self, impl Future<Output = anyhow::Error>)> {
-        let state = State::load(&store, config, Timestamp::now())?;
+        let state = State::load(store.read()?, config, Timestamp::now())?;
         let (jobs, queue) = mpsc::channel();
         let (died, death) = oneshot::channel();
         let thread = std::thread::Builder::new().name("engine".into());
         thread
-            .spawn(move || died.send(run(state, store, &queue, &channels)))
+            .spawn(move || died.send(run(state, store, &queue, &channels, &metrics)))
             .context("cannot start a thread")?;
         let crashed =
             async { death.await.ok().and_then(Result::err).unwrap_or(anyhow!("the engine stopped")) };
@@ -73,7 +80,13 @@ impl Engine {
     }
 }
 
-fn run(mut state: State, mut store: Store, queue: &Receiver<Job>, channels: &Channels) -> Result<()> {
+fn run(
+    mut state: State,
+    mut store: Box<dyn Store>,
+    queue: &Receiver<Job>,
+    channels: &Channels,
+    metrics: &Metrics,
+) -> Result<()> {
     loop {
         let due =
             state.next_tick().map(|at| Timestamp::now().duration_until(at).try_into().unwrap_or_default());
@@ -87,20 +100,35 @@ fn run(mut state: State, mut store: Store, queue: &Receiver<Job>, channels: &Cha
         let answers: Vec<Answer> = jobs.filter_map(|job| job(&mut state)).collect();
         state.tick()?;
 
-        let committed = store
-            .commit(std::mem::take(&mut state.writes))
-            .map_err(|error| unavailable(format!("{error:#}")));
-        match &committed {
+        let replies = state.take_replies();
+        // An order that was stored earlier may since have been withdrawn by another coordinator.
+        let grants = replies.iter().any(|(_, reply)| reply.order.is_some() || reply.acknowledged.is_some());
+        let (writes, must_fence) = (take(&mut state.writes), take(&mut state.must_fence) || grants);
+        let mut committed = Ok(());
+        if must_fence || !writes.is_empty() {
+            let started = Instant::now();
+            committed = store.commit(writes);
+            metrics.note_commit(started.elapsed(), committed.is_ok());
+        }
+        match committed {
             Ok(()) => {
-                state.answer_agents();
+                // If a poll has just ended, the next one gets the same reply.
+                replies.into_iter().for_each(|(poll, reply)| drop(poll.send(reply)));
+                answers.into_iter().for_each(|answer| answer(Ok(())));
                 state.clusters.publish(channels);
+                state.steps_ended.drain(..).for_each(|step| metrics.note_step(&step));
             }
-            // Memory is now ahead of the store. Starting again from the store is the same as a restart.
-            Err(refusal) => {
+            Err(error) => {
+                let refusal = unavailable(format!("{error:#}"));
+                answers.into_iter().for_each(|answer| answer(Err(refusal.clone())));
+                if error.is::<Deposed>() {
+                    return Err(error);
+                }
                 tracing::error!("{}", refusal.error);
-                state = State::load(&store, state.config.clone(), Timestamp::now())?;
+                std::thread::sleep(AFTER_FAILURE);
+                // Memory is now ahead of the store. Starting again from the store is the same as a restart.
+                state = State::load(store.read()?, state.config.clone(), Timestamp::now())?;
             }
         }
-        answers.into_iter().for_each(|answer| answer(committed.clone()));
     }
 }

@@ -11,7 +11,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 use super::approvals::merged;
 use super::engine::unavailable;
 use super::state::State;
-use super::store::{Store, Write};
+use super::store::{Snapshot, Write};
 use crate::gate::{Event, Gate, after};
 use crate::model::api::{NewToken, TokenRequest};
 use crate::model::name::{Labels, NodeId};
@@ -29,9 +29,10 @@ pub struct Pending {
     asked_at: Timestamp,
 }
 
+#[derive(Default)]
 pub struct Trust {
     tokens: BTreeMap<Fingerprint, Token>,
-    keys: BTreeMap<Fingerprint, KnownKey>,
+    pub keys: BTreeMap<Fingerprint, KnownKey>,
     nodes: BTreeMap<Fingerprint, NodeId>,
     pub approvals: BTreeMap<NodeId, Approval>,
     pending: BTreeMap<(NodeId, Fingerprint), Pending>,
@@ -41,16 +42,18 @@ pub struct Trust {
 #[derive(Debug, Clone, Copy)]
 pub struct Caller {
     pub key: Fingerprint,
+    /// It has a coordinator's own admin.toml.
+    pub is_founder: bool,
     pub expires_at: Timestamp,
 }
 
 impl Trust {
-    pub fn load(store: &Store, gate: &Gate) -> Result<Self> {
+    pub fn load(store: &mut Snapshot, gate: &Gate) -> Result<Self> {
         Ok(Self {
-            tokens: store.load::<Token>()?.into_iter().map(|token| (token.hash, token)).collect(),
-            keys: store.load::<KnownKey>()?.into_iter().map(|known| (known.key, known)).collect(),
+            tokens: store.take::<Token>()?.into_iter().map(|token| (token.hash, token)).collect(),
+            keys: store.take::<KnownKey>()?.into_iter().map(|known| (known.key, known)).collect(),
             nodes: gate.nodes().map(|node| (node.record.key, node.record.id.clone())).collect(),
-            approvals: store.load::<Approval>()?.into_iter().map(|it| (it.node.clone(), it)).collect(),
+            approvals: store.take::<Approval>()?.into_iter().map(|it| (it.node.clone(), it)).collect(),
             pending: BTreeMap::new(),
         })
     }
@@ -70,6 +73,11 @@ impl Trust {
     fn check_not_revoked(&self, key: &Fingerprint) -> Result<(), Refusal> {
         match self.keys.get(key).filter(|known| known.role == Role::Revoked) {
             None => Ok(()),
+            Some(known) if known.name.parse::<NodeId>().is_err() => Err(Refusal::new(
+                RefusalKind::Forbidden,
+                format!("the context \"{}\" has been revoked", known.name),
+                "Ask an admin for another. A coordinator makes a new admin.toml when it starts without one.",
+            )),
             Some(known) => Err(Refusal::new(
                 RefusalKind::Forbidden,
                 format!("the key of {} was revoked when the node was removed", known.name),
@@ -96,7 +104,7 @@ impl Trust {
 }
 
 impl State {
-    fn check_caller(&self, caller: Caller) -> Result<(), Refusal> {
+    pub fn check_caller(&self, caller: Caller) -> Result<(), Refusal> {
         self.trust.check_not_revoked(&caller.key)?;
         let is_known =
             self.trust.nodes.contains_key(&caller.key) || self.trust.keys.contains_key(&caller.key);
@@ -105,22 +113,8 @@ impl State {
             (false, _) => "this coordinator does not know the client's key",
             (true, false) => "the client's certificate has expired",
         };
-        let hint =
-            "An agent renews by itself. For the CLI, take admin.toml from the coordinator's state folder.";
+        let hint = "An agent renews by itself. For the CLI, ask an admin for a context, or take the coordinator's admin.toml.";
         Err(Refusal::new(RefusalKind::Unauthenticated, problem, hint))
-    }
-
-    /// The name to record for what the caller does.
-    pub fn require_admin(&self, caller: Caller) -> Result<String, Refusal> {
-        self.check_caller(caller)?;
-        let admin = self.trust.keys.get(&caller.key).filter(|known| known.role == Role::Admin);
-        admin.map(|known| known.name.clone()).ok_or_else(|| {
-            Refusal::new(
-                RefusalKind::Forbidden,
-                "only an admin may do this",
-                "Use the coordinator's admin.toml.",
-            )
-        })
     }
 
     /// A request never says which node it is from. Its key does.
@@ -135,13 +129,7 @@ impl State {
         })
     }
 
-    pub fn add_admin(&mut self, key: Fingerprint) {
-        if !self.trust.keys.contains_key(&key) {
-            self.put_key(KnownKey { key, name: "admin".into(), role: Role::Admin });
-        }
-    }
-
-    fn put_key(&mut self, known: KnownKey) {
+    pub fn put_key(&mut self, known: KnownKey) {
         self.writes.push(Write::put(&known));
         self.trust.keys.insert(known.key, known);
     }
@@ -261,7 +249,7 @@ impl State {
     pub fn remove_node(&mut self, node: &NodeId) -> Result<(), Refusal> {
         self.drop_requests(node);
         let Ok(key) = self.gate.node(node).map(|found| found.record.key) else { return Ok(()) };
-        self.put_key(KnownKey { key, name: node.to_string(), role: Role::Revoked });
+        self.put_key(KnownKey::new(key, node.to_string(), Role::Revoked));
         self.trust.nodes.remove(&key);
         self.sessions.forget(node);
         tracing::info!("node {node} is removed, and its key {key} revoked");

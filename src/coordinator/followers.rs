@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use futures_util::future::join_all;
 use kube::Client;
-use tokio::sync::broadcast::error::RecvError;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
@@ -21,6 +20,7 @@ use crate::model::name::{ClusterName, NodeId, NodeName};
 use crate::model::node::DrainStage;
 
 const RECONNECT: Duration = Duration::from_secs(2);
+const NOTICES: usize = 1024;
 const DRAIN_ROUND: Duration = Duration::from_secs(1);
 
 pub async fn run(engine: Engine, channels: Channels) -> Result<()> {
@@ -98,11 +98,22 @@ impl Follower {
                     .map(|(id, stage)| (id.name.clone(), *stage)),
             );
             stages.retain(|_, stage| *stage != DrainStage::Drained);
-            join_all(stages.into_iter().map(|(name, stage)| self.drain_round(client, name, stage))).await;
+            if !stages.is_empty() && self.may_act().await {
+                join_all(stages.into_iter().map(|(name, stage)| self.drain_round(client, name, stage))).await;
+            }
             if let Ok(changed) = timeout(DRAIN_ROUND, wanted.changed()).await {
                 changed?;
             }
         }
+    }
+
+    /// Not if another coordinator has taken over, nor while a restore leaves in doubt which cordons are needed.
+    async fn may_act(&self) -> bool {
+        let ask = self.engine.call(|state| {
+            state.must_fence = true;
+            Ok(state.gate.unconfirmed().len() == 0)
+        });
+        ask.await.unwrap_or(false)
     }
 
     async fn drain_round(&self, client: &Client, name: NodeName, stage: DrainStage) {
@@ -118,17 +129,13 @@ impl Follower {
     }
 
     async fn record_events(&self, client: &Client) -> Result<()> {
-        let mut notices = self.channels.notices.subscribe();
-        loop {
-            match notices.recv().await {
-                Ok((cluster, notice)) if cluster == self.record.name => {
-                    if let Err(error) = node::record_event(client, &notice).await {
-                        tracing::warn!("cannot record an Event on {cluster}/{}: {error:#}", notice.node);
-                    }
-                }
-                Ok(_) | Err(RecvError::Lagged(_)) => (),
-                Err(closed) => return Err(closed.into()),
+        let (cluster, (sender, mut notices)) = (&self.record.name, mpsc::channel(NOTICES));
+        self.channels.notices.send_modify(|tasks| drop(tasks.insert(cluster.clone(), sender)));
+        while let Some(notice) = notices.recv().await {
+            if let Err(error) = node::record_event(client, &notice).await {
+                tracing::warn!("cannot record an Event on {cluster}/{}: {error:#}", notice.node);
             }
         }
+        bail!("another task now follows it")
     }
 }

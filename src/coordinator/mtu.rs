@@ -1,5 +1,6 @@
 //! Starts MTU rollouts, and keeps the settings that they leave.
 
+use super::changes::Origin;
 use super::state::State;
 use super::store::Write;
 use crate::gate::Node;
@@ -11,21 +12,26 @@ use crate::model::rollout::Rollout;
 use crate::mtu::{plan, settings};
 
 impl State {
-    pub fn set_mtu(&mut self, request: &MtuRequest, by: &str) -> Result<MtuReply, Refusal> {
+    pub fn set_mtu(&mut self, request: &MtuRequest, origin: Origin) -> Result<MtuReply, Refusal> {
         self.find_host()?;
-        let plan::Plan { proposal, view } = plan::plan(&self.gate, request, self.config.mtu_timing(), by)?;
-        let rollout = match proposal {
-            _ if request.dry_run => None,
-            Some(proposal) => Some(self.start(proposal)?),
-            None => {
-                // The nodes got here by other means. An older setting must not pull them back.
-                if let Some(mut setting) = self.mtu_settings.get(&request.cluster).cloned() {
-                    setting.mtu.extend(plan::targets(request));
-                    self.put_mtu_setting(setting);
-                }
-                None
+        let plan::Plan { mut proposal, settled, mut view } =
+            plan::plan(&self.gate, request, self.config.mtu_timing(), origin.by)?;
+        if let Some(proposal) = &mut proposal {
+            view.warnings.extend(self.pace(proposal, request.pacing, origin)?);
+        }
+        if request.dry_run {
+            return Ok(MtuReply { plan: view, rollout: None });
+        }
+        let rollout = proposal.map(|proposal| self.start(proposal)).transpose()?;
+        // Their nodes got here by other means. An older setting must not pull them back.
+        for cluster in settled {
+            let Some(old) = self.mtu_settings.get(&cluster) else { continue };
+            let mut setting = old.clone();
+            setting.mtu.extend(plan::targets(request));
+            if setting != *old {
+                self.put_mtu_setting(setting);
             }
-        };
+        }
         Ok(MtuReply { plan: view, rollout })
     }
 
@@ -39,8 +45,11 @@ impl State {
     }
 
     pub fn leave_mtu_setting(&mut self, rollout: &Rollout, change: &MtuChange) {
-        if let Some(setting) = settings::left_by(rollout, change, self.mtu_settings.get(&change.cluster)) {
-            self.put_mtu_setting(setting);
+        for cluster in &rollout.claim.clusters {
+            if let Some(setting) = settings::left_by(rollout, change, cluster, self.mtu_settings.get(cluster))
+            {
+                self.put_mtu_setting(setting);
+            }
         }
     }
 

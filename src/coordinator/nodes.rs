@@ -4,11 +4,23 @@ use std::collections::BTreeSet;
 
 use super::state::State;
 use crate::gate::Node;
-use crate::model::api::{NodeState, NodeView};
-use crate::model::name::{Labels, NodeId, NodeRef};
+use crate::model::api::{NodeFilter, NodeState, NodeView};
+use crate::model::name::{Labels, NodeId, NodeRef, PoolName};
 use crate::model::node::{Presence, RunState};
 use crate::model::refusal::{Refusal, some_of};
 use crate::model::trust::Fingerprint;
+
+/// Where a node comes in the list: enrolled ones, then approved, then pending.
+pub type Place = (u8, NodeId, Fingerprint);
+
+pub fn place(view: &NodeView) -> Place {
+    let rank = match view.state {
+        NodeState::Approved => 1,
+        NodeState::Pending => 2,
+        NodeState::Unknown | NodeState::Online | NodeState::Offline => 0,
+    };
+    (rank, view.id(), view.fingerprint)
+}
 
 impl State {
     /// A name that is enrolled is never made ambiguous by a stranger's request.
@@ -31,8 +43,21 @@ impl State {
         }
     }
 
-    pub fn node_views(&self) -> Vec<NodeView> {
-        self.gate.nodes().map(|node| self.enrolled_view(node)).chain(self.applicants()).collect()
+    pub fn resolve_all(&self, names: &[NodeRef]) -> Result<Vec<NodeId>, Refusal> {
+        names.iter().map(|name| self.resolve(name)).collect()
+    }
+
+    /// In the order of their places. Views are made only for those past `after`, and only as they are taken.
+    pub fn node_views(&self, filter: &NodeFilter, after: Option<&Place>) -> impl Iterator<Item = NodeView> {
+        let is_wanted = move |id: &NodeId, pool: Option<&PoolName>| {
+            filter.cluster.iter().all(|it| *it == id.cluster) && filter.pool.iter().all(|it| Some(it) == pool)
+        };
+        let is_past = move |id: &NodeId| after.is_none_or(|(rank, last, _)| *rank == 0 && id > last);
+        let enrolled =
+            self.gate.nodes().filter(move |it| is_past(&it.record.id) && is_wanted(&it.record.id, it.pool()));
+        let applicants =
+            self.applicants().filter(move |it| Some(&place(it)) > after && is_wanted(&it.id(), None));
+        enrolled.map(|node| self.enrolled_view(node)).chain(applicants)
     }
 
     pub fn node_view(&self, id: &NodeId) -> Result<NodeView, Refusal> {
@@ -67,6 +92,12 @@ impl State {
             ));
         }
         problems.extend(node.unavailable.map(|why| format!("it counts as unavailable, since it is {why}")));
+        if record.unconfirmed {
+            problems.push(
+                "it has not reported since the restore, so no node gets an order; see `sluice node confirm`"
+                    .into(),
+            );
+        }
         if record.diverged {
             problems.push("it has run orders that the store does not hold, so it is left as it is until you start or retry a rollout".into());
         }

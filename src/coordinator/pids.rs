@@ -1,45 +1,47 @@
 //! Keeps kubelet configs, and starts the rollouts that bring nodes to them.
 
+use super::changes::Origin;
 use super::state::State;
 use super::store::Write;
 use crate::gate::Node;
-use crate::model::api::{
-    CoveredNode, KubeletConfigPlan, KubeletConfigReply, KubeletConfigRequest, KubeletConfigView,
-    RolloutOptions, Verb,
-};
+use crate::model::api::{CoveredNode, KubeletConfigReply, KubeletConfigRequest, KubeletConfigView, Verb};
 use crate::model::name::{ClusterName, ConfigName, PoolName};
 use crate::model::pids::{KubeletConfig, PidLimit, PidsChange};
 use crate::model::refusal::{Refusal, RefusalKind, some_of};
-use crate::pids::plan::{self, Configs};
+use crate::model::rollout::RolloutId;
+use crate::pids::configs::Configs;
+use crate::pids::plan;
 
-static NONE: Configs = Configs::new();
+fn scope(cluster: Option<&ClusterName>) -> String {
+    cluster.map_or("the fleet as a whole".into(), |cluster| format!("cluster \"{cluster}\""))
+}
 
 impl State {
-    pub fn kubelet_configs(&self, cluster: &ClusterName) -> &Configs {
-        self.kubelet_configs.get(cluster).unwrap_or(&NONE)
-    }
-
     /// The name may be left out where the cluster has only one config.
     pub fn find_kubelet_config(
         &self,
-        cluster: &ClusterName,
+        cluster: Option<&ClusterName>,
         name: Option<&ConfigName>,
     ) -> Result<&KubeletConfig, Refusal> {
-        let all = self.kubelet_configs(cluster);
-        match name {
-            Some(name) => all.get(name),
-            None if all.len() > 1 => {
-                let error = format!("cluster \"{cluster}\" has several configs: {}", some_of(all.keys()));
+        let all = self.kubelet_configs.of(cluster);
+        match (name, cluster) {
+            (Some(name), _) => all.get(name),
+            (None, None) => {
+                let hint = "Give --cluster, or the --name of a config that spans clusters.";
+                return Err(Refusal::invalid("no config was chosen", hint));
+            }
+            (None, _) if all.len() > 1 => {
+                let error = format!("{} has several configs: {}", scope(cluster), some_of(all.keys()));
                 return Err(Refusal::invalid(error, "Choose one with --name."));
             }
-            None => all.values().next(),
+            (None, _) => all.values().next(),
         }
         .ok_or_else(|| {
             let which = name.map(|name| format!(" called \"{name}\"")).unwrap_or_default();
             let hint = "`sluice kubeletconfig list` shows those that exist, and `create` makes one.";
             Refusal::new(
                 RefusalKind::NotFound,
-                format!("cluster \"{cluster}\" has no kubelet config{which}"),
+                format!("{} has no kubelet config{which}", scope(cluster)),
                 hint,
             )
         })
@@ -50,7 +52,7 @@ impl State {
         &self,
         request: &KubeletConfigRequest,
     ) -> Result<(ConfigName, Option<KubeletConfig>), Refusal> {
-        let cluster = &request.cluster;
+        let cluster = request.cluster.as_ref();
         let pools =
             request.pools.as_ref().map(|pools| self.gate.resolve_pools(cluster, pools)).transpose()?;
         let config = match (request.verb, request.pod_pids_limit) {
@@ -63,15 +65,13 @@ impl State {
             (Verb::Create, Some(pod_pids_limit)) => {
                 let pools = pools.unwrap_or_default();
                 let name = request.name.clone().unwrap_or_else(|| ConfigName::after(pools.first()));
-                if self.kubelet_configs(cluster).contains_key(&name) {
+                if let Some(other) = self.kubelet_configs.of(cluster).get(&name) {
                     return Err(Refusal::conflict(
-                        format!("cluster \"{cluster}\" already has the config \"{name}\""),
-                        format!(
-                            "Change it with `sluice kubeletconfig edit --cluster {cluster} --name {name}`."
-                        ),
+                        format!("{} already has the config \"{name}\"", scope(cluster)),
+                        format!("Change it with `sluice kubeletconfig edit {}`.", other.flags()),
                     ));
                 }
-                KubeletConfig { cluster: cluster.clone(), name, pod_pids_limit, pools }
+                KubeletConfig { cluster: cluster.cloned(), name, pod_pids_limit, pools }
             }
             (Verb::Edit, limit) => {
                 let old = self.find_kubelet_config(cluster, request.name.as_ref())?.clone();
@@ -90,8 +90,40 @@ impl State {
                 "A few such pods can use up a node's PIDs. If that is acceptable, add --allow-high-limit.",
             ));
         }
-        plan::check_overlap(self.kubelet_configs(cluster), &config)?;
+        if cluster.is_none() && config.pools.is_empty() {
+            return Err(Refusal::invalid("no nodes were chosen", "Give --cluster, --pools or both."));
+        }
+        self.kubelet_configs.check_overlap(&config)?;
         Ok((config.name.clone(), Some(config)))
+    }
+
+    /// The change, with all configs as they would then be, and the one that it makes.
+    fn pids_change(
+        &self,
+        request: &KubeletConfigRequest,
+    ) -> Result<(PidsChange, Configs, ConfigName), Refusal> {
+        let (name, config) = self.edited_config(request)?;
+        let (limit, mut after) =
+            (config.as_ref().map(|config| config.pod_pids_limit), self.kubelet_configs.clone());
+        let previous = after.set(request.cluster.as_ref(), &name, config);
+        Ok((
+            PidsChange { cluster: request.cluster.clone(), limit, config: Some(name.clone()), previous },
+            after,
+            name,
+        ))
+    }
+
+    /// The nodes that the request would claim.
+    pub fn pids_scope(&self, request: &KubeletConfigRequest) -> Result<Vec<&Node>, Refusal> {
+        let (change, after, _) = self.pids_change(request)?;
+        Ok(plan::scope(&self.gate, &change, [&self.kubelet_configs, &after]))
+    }
+
+    /// A rollout that has to end before the request can be made.
+    pub fn pids_rival(&self, request: &KubeletConfigRequest) -> Result<Option<RolloutId>, Refusal> {
+        let mut runs =
+            self.pids_scope(request)?.into_iter().flat_map(|node| node.record.runs.keys().copied());
+        Ok(runs.find(|id| self.gate.rollout(*id).is_ok_and(|it| it.claim.resource == plan::RESOURCE)))
     }
 
     pub fn change_kubelet_config(
@@ -100,52 +132,43 @@ impl State {
         by: &str,
     ) -> Result<KubeletConfigReply, Refusal> {
         self.find_host()?;
-        let (cluster, options): (_, &RolloutOptions) = (&request.cluster, &request.options);
-        let (name, config) = self.edited_config(request)?;
-        let (before, mut after) = (self.kubelet_configs(cluster), self.kubelet_configs(cluster).clone());
-        let previous = after.remove(&name);
-        after.extend(config.clone().map(|config| (name.clone(), config)));
-        let limit = config.as_ref().map(|config| config.pod_pids_limit);
-        let change = PidsChange { cluster: cluster.clone(), limit, config: Some(name.clone()), previous };
-        let (proposal, plan) =
-            plan::plan(&self.gate, change, [before, &after], options, self.config.step_deadline, by)?;
-
-        let mut reply =
-            KubeletConfigReply { plan: KubeletConfigPlan { config: config.clone(), ..plan }, rollout: None };
-        if !options.dry_run {
-            // The config goes first: if the rollout is lost in a crash, its nodes still catch up.
-            self.put_kubelet_config(cluster, &name, config);
-            if let Some(proposal) = proposal {
-                reply.rollout = Some(self.start(proposal)?);
-            }
+        let (cluster, options) = (request.cluster.as_ref(), &request.options);
+        let (change, after, name) = self.pids_change(request)?;
+        let configs = [&self.kubelet_configs, &after];
+        let (mut proposal, mut plan) =
+            plan::plan(&self.gate, change, configs, options, self.config.step_deadline, by)?;
+        plan.config = after.of(cluster).get(&name).cloned();
+        if let Some(proposal) = &mut proposal {
+            plan.warnings.extend(self.pace(proposal, options.pacing, Origin { by, name: None })?);
         }
-        Ok(reply)
+        if options.dry_run {
+            return Ok(KubeletConfigReply { plan, rollout: None });
+        }
+        // The config goes first: if the rollout is lost in a crash, its nodes still catch up.
+        self.put_kubelet_config(cluster, &name, plan.config.clone());
+        Ok(KubeletConfigReply { plan, rollout: proposal.map(|it| self.start(it)).transpose()? })
     }
 
     pub fn put_kubelet_config(
         &mut self,
-        cluster: &ClusterName,
+        cluster: Option<&ClusterName>,
         name: &ConfigName,
         config: Option<KubeletConfig>,
     ) {
-        let configs = self.kubelet_configs.entry(cluster.clone()).or_default();
-        configs.remove(name);
-        self.writes.push(
-            config.as_ref().map_or(Write::delete::<KubeletConfig>(&format!("{cluster}/{name}")), Write::put),
-        );
-        configs.extend(config.map(|config| (name.clone(), config)));
+        let deletion = Write::delete::<KubeletConfig>(&KubeletConfig::path(cluster, name));
+        self.writes.push(config.as_ref().map_or(deletion, Write::put));
+        self.kubelet_configs.set(cluster, name, config);
     }
 
     /// A pool that went away would take its limit off running pods unasked.
     pub fn check_no_config_names(&self, is_leaving: impl Fn(&PoolName) -> bool) -> Result<(), Refusal> {
-        for KubeletConfig { cluster, name, pools, .. } in
-            self.kubelet_configs.values().flat_map(Configs::values)
-        {
-            if let Some(pool) = pools.iter().find(|pool| is_leaving(pool)) {
+        for config in self.kubelet_configs.all() {
+            if let Some(pool) = config.pools.iter().find(|pool| is_leaving(pool)) {
                 return Err(Refusal::conflict(
-                    format!("pool \"{pool}\" has its pod PID limit from the config \"{name}\""),
+                    format!("pool \"{pool}\" has its pod PID limit from the config \"{}\"", config.name),
                     format!(
-                        "Give that other pools, or run `sluice kubeletconfig delete --cluster {cluster} --name {name}`."
+                        "Give that other pools, or run `sluice kubeletconfig delete {}`.",
+                        config.flags()
                     ),
                 ));
             }
@@ -153,14 +176,14 @@ impl State {
         Ok(())
     }
 
+    pub fn covered_by(&self, config: &KubeletConfig) -> Vec<&Node> {
+        self.gate.nodes().filter(|node| self.kubelet_configs.covering(node) == Some(config)).collect()
+    }
+
     pub fn kubelet_config_view(&self, config: &KubeletConfig) -> KubeletConfigView {
-        let all = self.kubelet_configs(&config.cluster);
-        let covered: Vec<&Node> = self
-            .gate
-            .cluster(&config.cluster)
-            .filter(|node| plan::covering(all, node) == Some(config))
-            .collect();
+        let covered = self.covered_by(config);
         let node = |node: &&Node| CoveredNode {
+            cluster: config.cluster.is_none().then(|| node.record.id.cluster.clone()),
             node: node.record.id.name.clone(),
             pool: node.pool().cloned(),
             pids: node.record.facts.as_ref().map(|facts| facts.pids.clone()).unwrap_or_default(),
@@ -174,7 +197,7 @@ impl State {
 
     pub fn pids_problem(&self, node: &Node) -> Option<String> {
         let facts = &node.record.facts.as_ref()?.pids;
-        let wanted = plan::wanted(self.kubelet_configs(&node.record.id.cluster), node);
+        let wanted = self.kubelet_configs.wanted(node);
         if facts.withdrawn {
             return Some(
                 "its kubelet would not start with the pod PID limit, and has its old configuration back"

@@ -1,7 +1,6 @@
 //! The HTTPS listener. It proves which key a connection holds, and leaves what that key may do to the API.
 
-use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,11 +18,13 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, SignatureScheme};
 use socket2::{Domain, Socket, Type};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::authority::Authority;
+use super::authority::{Authority, FOUNDER};
 use super::enrolment::Caller;
 use crate::client;
 use crate::model::trust::Fingerprint;
@@ -33,20 +34,40 @@ use crate::model::trust::Fingerprint;
 const SEGMENT_SIZE: u32 = 536;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// For scrapers, which prove nothing.
+const PLAIN_CONNECTIONS: usize = 16;
+
+/// How the open-file limit is shared out. The rest is for the store and for clusters' APIs.
+pub struct Files {
+    pub for_agents: usize,
+    /// The agents that stay, those that come and go, and admins.
+    pub for_connections: usize,
+}
+
+impl Files {
+    pub fn claim() -> Result<Self> {
+        let claim = || {
+            getrlimit(Resource::RLIMIT_NOFILE)
+                .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most).map(|()| most))
+        };
+        let limit = usize::try_from(claim().context("cannot raise the open-file limit")?.min(1 << 24))?;
+        let spare = (limit / 20).max(200).min(limit / 2);
+        Ok(Self { for_agents: limit - spare, for_connections: limit - spare / 4 })
+    }
+}
 
 pub fn listen(address: SocketAddr) -> Result<TcpListener> {
     let listen = || -> std::io::Result<TcpListener> {
-        // Each node keeps one connection open.
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
         socket.set_tcp_mss(SEGMENT_SIZE)?;
         socket.set_tcp_nodelay(true)?;
+        // A client that stops reading is let go too.
+        socket.set_tcp_user_timeout(Some(IDLE_TIMEOUT))?;
         socket.set_nonblocking(true)?;
         socket.bind(&address.into())?;
         socket.listen(4096)?;
-        TcpListener::from_std(socket.into())
+        Ok(socket.into())
     };
     listen().with_context(|| format!("cannot listen on {address}"))
 }
@@ -68,15 +89,41 @@ pub fn tls(authority: &Authority, names: Vec<String>) -> Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
-pub async fn serve(listener: TcpListener, tls: TlsAcceptor, router: Router) -> Infallible {
+pub async fn serve(listener: TcpListener, tls: TlsAcceptor, router: Router, most: usize) -> Result<()> {
+    accept(listener, most, move |stream| {
+        let (tls, router) = (tls.clone(), router.clone());
+        async move {
+            // On the heap, so that thousands of open connections do not each keep room for it.
+            let stream = Box::pin(timeout(HANDSHAKE_TIMEOUT, tls.accept(stream))).await??;
+            let caller = stream.get_ref().1.peer_certificates().and_then(|chain| caller(chain.first()?));
+            converse(stream, router, caller).await
+        }
+    })
+    .await
+}
+
+pub async fn serve_plain(listener: TcpListener, router: Router) {
+    let served = accept(listener, PLAIN_CONNECTIONS, |stream| converse(stream, router.clone(), None));
+    served.await.unwrap_or_else(|error| tracing::error!("cannot serve metrics: {error:#}"));
+}
+
+/// Past the `most` connections, new ones wait in the kernel's queue.
+async fn accept<F: Future<Output = Result<()>> + Send + 'static>(
+    listener: TcpListener,
+    most: usize,
+    handle: impl Fn(TcpStream) -> F,
+) -> Result<()> {
+    let (listener, places) = (tokio::net::TcpListener::from_std(listener)?, Arc::new(Semaphore::new(most)));
     loop {
+        let place = places.clone().acquire_owned().await?;
         match listener.accept().await {
             Ok((stream, peer)) => {
-                let connection = connection(stream, tls.clone(), router.clone());
+                let connection = Box::pin(handle(stream));
                 tokio::spawn(async move {
                     if let Err(error) = connection.await {
                         tracing::debug!("the connection from {peer} ended: {error:#}");
                     }
+                    drop(place);
                 });
             }
             Err(error) => {
@@ -87,16 +134,23 @@ pub async fn serve(listener: TcpListener, tls: TlsAcceptor, router: Router) -> I
     }
 }
 
-async fn connection(stream: TcpStream, tls: TlsAcceptor, router: Router) -> Result<()> {
-    let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
-    let caller = stream.get_ref().1.peer_certificates().and_then(|chain| caller(chain.first()?));
+/// A caller with no certificate gets one request, and little time to make it.
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    router: Router,
+    caller: Option<Caller>,
+) -> Result<()> {
     let api = TowerToHyperService::new(router);
     let service = hyper::service::service_fn(move |mut request| {
         request.extensions_mut().insert(caller);
         api.call(request)
     });
     let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(64 << 10);
+    let patience = if caller.is_some() { IDLE_TIMEOUT } else { HANDSHAKE_TIMEOUT };
+    http.timer(TokioTimer::new())
+        .header_read_timeout(patience)
+        .keep_alive(caller.is_some())
+        .max_buf_size(64 << 10);
     Ok(http.serve_connection(TokioIo::new(stream), service).await?)
 }
 
@@ -104,6 +158,7 @@ fn caller(certificate: &CertificateDer) -> Option<Caller> {
     let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
     Some(Caller {
         key: Fingerprint::of(certificate.public_key().raw),
+        is_founder: certificate.subject().iter_common_name().any(|name| name.as_str() == Ok(FOUNDER)),
         expires_at: Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?,
     })
 }

@@ -1,12 +1,14 @@
 //! Agents' long polls: who is connected, and what to tell each one. None of it is stored.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
+use super::metrics::EndedStep;
 use super::state::State;
-use crate::gate::{Event, Gate, ORDER_LIFETIME, after};
+use crate::gate::{Event, Gate, Node, ORDER_LIFETIME, after};
 use crate::model::name::NodeId;
 use crate::model::node::Presence;
 use crate::model::protocol::{HOLD, StepState, SyncReply, SyncRequest};
@@ -21,12 +23,25 @@ struct Poll {
     is_called_on: bool,
     generation: u64,
     step: Option<StepState>,
+    /// How long the node is told to stay away.
+    rest: Option<Duration>,
     reply: Option<oneshot::Sender<SyncReply>>,
+}
+
+impl Poll {
+    fn has_news(&self, node: &Node) -> bool {
+        node.record.order.as_ref().is_some_and(|order| {
+            order.generation > self.generation
+                && (self.step != Some(StepState::Running) || order.action.interrupts())
+        })
+    }
 }
 
 #[derive(Default)]
 pub struct Sessions {
     polls: BTreeMap<NodeId, Poll>,
+    /// Those that are neither resting nor offline.
+    connected: BTreeSet<NodeId>,
     /// Nodes that may have something to hear after the next commit.
     woken: BTreeSet<NodeId>,
     offline_at: BTreeMap<NodeId, Timestamp>,
@@ -50,9 +65,14 @@ impl Sessions {
 
     pub fn forget(&mut self, node: &NodeId) {
         self.polls.remove(node);
+        self.connected.remove(node);
         if let Some(was) = self.offline_at.remove(node) {
             self.expiries.remove(&(was, node.clone()));
         }
+    }
+
+    pub fn connected(&self) -> usize {
+        self.connected.len()
     }
 
     pub fn wake(&mut self, node: &NodeId) {
@@ -77,7 +97,9 @@ impl Sessions {
 
     pub fn pop_expired(&mut self, now: Timestamp) -> Option<NodeId> {
         self.next_expiry().filter(|at| *at <= now)?;
-        self.expiries.pop_first().map(|(_, node)| node)
+        let (_, node) = self.expiries.pop_first()?;
+        self.connected.remove(&node);
+        Some(node)
     }
 }
 
@@ -88,7 +110,7 @@ impl State {
         node: &NodeId,
         request: SyncRequest,
     ) -> Result<oneshot::Receiver<SyncReply>, Refusal> {
-        let SyncRequest { session, sequence, wait, report } = request;
+        let SyncRequest { session, sequence, wait, can_rest, report } = request;
         let (sender, reply) = oneshot::channel();
         // A delayed request could say "not started" of an order that is running by now.
         if self
@@ -103,10 +125,12 @@ impl State {
             tracing::info!("node {node} is online");
         }
         let (generation, step) = (report.generation, report.step.clone());
-        self.clusters.note_report(&self.gate.node(node)?.record, &report);
+        let before = &self.gate.node(node)?.record;
+        self.clusters.note_report(before, &report);
+        self.steps_ended.extend(EndedStep::of(before, &report, self.now));
         self.decide(Event::Report(node.clone(), report))?;
         self.catch_up(node)?;
-        let poll = Poll {
+        let mut poll = Poll {
             session,
             sequence,
             received_at: self.now,
@@ -114,12 +138,29 @@ impl State {
             is_called_on: false,
             generation,
             step,
+            rest: None,
             reply: Some(sender),
         };
+        self.sessions.connected.insert(node.clone());
+        if can_rest && self.must_rest(self.gate.node(node)?, &poll) {
+            // At random, so that agents that came together drift apart.
+            poll.rest = Some(self.config.rest_for.mul_f32(1.0 - fastrand::f32() / 2.0));
+            self.sessions.connected.remove(node);
+            self.decide(Event::Rest(node.clone()))?;
+        }
+        self.sessions.expect(node, after(self.now, poll.rest.unwrap_or(HOLD) + self.config.offline_after));
         self.sessions.polls.insert(node.clone(), poll);
-        self.sessions.expect(node, after(self.now, HOLD + self.config.offline_after));
         self.sessions.wake(node);
         Ok(reply)
+    }
+
+    /// When connections run short, idle nodes give theirs up first. The gate gives orders only to those that stay.
+    fn must_rest(&self, node: &Node, poll: &Poll) -> bool {
+        let connected = self.sessions.connected();
+        connected > self.config.idle_connections()
+            && !poll.has_news(node)
+            && poll.step != Some(StepState::Armed)
+            && (connected > self.config.max_connections || !self.gate.is_in_line(node))
     }
 
     /// The request was answered or its connection closed, so the next is due soon.
@@ -128,21 +169,20 @@ impl State {
             .sessions
             .polls
             .get(node)
-            .is_some_and(|poll| (poll.session, poll.sequence) == (session, sequence))
+            .is_some_and(|poll| (poll.session, poll.sequence) == (session, sequence) && poll.rest.is_none())
         {
             self.sessions.expect(node, after(self.now, self.config.offline_after));
         }
     }
 
-    /// Runs only after a commit, so an order is durable before it is sent.
-    pub fn answer_agents(&mut self) {
-        for node in std::mem::take(&mut self.sessions.woken) {
-            let Some(reply) = self.reply_for(&node) else { continue };
-            if let Some(sender) = self.sessions.polls.get_mut(&node).and_then(|poll| poll.reply.take()) {
-                // If the poll has just ended, the next one gets the same reply.
-                drop(sender.send(reply));
-            }
-        }
+    /// They are to be sent only after a commit, so that an order is durable first.
+    pub fn take_replies(&mut self) -> Vec<(oneshot::Sender<SyncReply>, SyncReply)> {
+        let woken = std::mem::take(&mut self.sessions.woken).into_iter();
+        let replies = woken.filter_map(|node| {
+            let reply = self.reply_for(&node)?;
+            Some((self.sessions.polls.get_mut(&node)?.reply.take()?, reply))
+        });
+        replies.collect()
     }
 
     fn reply_for(&self, id: &NodeId) -> Option<SyncReply> {
@@ -152,11 +192,10 @@ impl State {
         if poll.step == Some(StepState::Armed) {
             return Some(SyncReply { acknowledged: Some(poll.generation), ..SyncReply::default() });
         }
-        let has_news = node.record.order.as_ref().is_some_and(|order| {
-            order.generation > poll.generation
-                && (poll.step != Some(StepState::Running) || order.action.interrupts())
-        });
-        if !has_news {
+        if poll.rest.is_some() {
+            return Some(SyncReply { come_back_in: poll.rest, ..SyncReply::default() });
+        }
+        if !poll.has_news(node) {
             return (!poll.wait || poll.is_called_on)
                 .then(|| SyncReply { roll_call: poll.is_called_on, ..SyncReply::default() });
         }

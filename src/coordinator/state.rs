@@ -3,24 +3,28 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
+use super::backup::UNFINISHED;
 use super::clusters::Clusters;
 use super::config::Config;
 use super::enrolment::Trust;
+use super::history::History;
+use super::metrics::EndedStep;
 use super::sessions::Sessions;
-use super::store::{Store, Write};
+use super::store::{Snapshot, Write};
 use crate::gate::{self, Event, Gate};
 use crate::host::kernel;
+use crate::model::apply::Applied;
 use crate::model::mtu::MtuSetting;
-use crate::model::name::{ClusterName, NodeId};
+use crate::model::name::{ClusterName, NodeId, RolloutName};
 use crate::model::node::NodeRecord;
 use crate::model::pids::KubeletConfig;
 use crate::model::pool::Pool;
 use crate::model::refusal::Refusal;
 use crate::model::rollout::Rollout;
-use crate::pids::plan::Configs;
+use crate::pids::configs::Configs;
 
 pub struct State {
     pub config: Config,
@@ -29,39 +33,72 @@ pub struct State {
     pub trust: Trust,
     pub sessions: Sessions,
     pub clusters: Clusters,
+    pub history: History,
     boot_id: String,
+    is_rehearsal: bool,
     pub mtu_settings: BTreeMap<ClusterName, MtuSetting>,
-    pub kubelet_configs: BTreeMap<ClusterName, Configs>,
+    pub kubelet_configs: Configs,
+    pub applied: BTreeMap<RolloutName, Applied>,
     /// Nothing is answered until these are committed.
     pub writes: Vec<Write>,
+    /// Even with nothing to write, nothing is answered until the store has shown that this coordinator is active.
+    pub must_fence: bool,
+    pub steps_ended: Vec<EndedStep>,
 }
 
 impl State {
-    pub fn load(store: &Store, config: Config, now: Timestamp) -> Result<Self> {
-        let (gate, writes) = Gate::take_over(store.load()?, store.load()?, store.load()?, now);
-        let settings = store.load::<MtuSetting>()?.into_iter();
+    pub fn load(mut store: Snapshot, config: Config, now: Timestamp) -> Result<Self> {
+        ensure!(
+            !store.0.contains_key(UNFINISHED),
+            "a restore into this store did not finish\n  Run `sluice restore` again."
+        );
+        let (gate, writes) = Gate::take_over(store.take()?, store.take()?, store.take()?, now);
+        let settings = store.take::<MtuSetting>()?.into_iter();
+        let gathered_at = gate::after(now, config.time_to_gather(gate.nodes().count()));
         let mut state = Self {
             now,
             clusters: Clusters::default(),
+            history: History::load(&gate, store.take()?),
             boot_id: kernel::boot_id(Path::new("/"))?,
-            trust: Trust::load(store, &gate)?,
-            sessions: Sessions::expecting(&gate, gate::after(now, config.offline_after)),
+            is_rehearsal: false,
+            trust: Trust::load(&mut store, &gate)?,
+            sessions: Sessions::expecting(&gate, gathered_at),
             mtu_settings: settings.map(|setting| (setting.cluster.clone(), setting)).collect(),
-            kubelet_configs: BTreeMap::new(),
+            kubelet_configs: Configs::default(),
+            applied: store.take::<Applied>()?.into_iter().map(|it| (it.spec.name.clone(), it)).collect(),
             writes: Vec::new(),
+            must_fence: false,
+            steps_ended: Vec::new(),
             gate,
             config,
         };
-        for config in store.load::<KubeletConfig>()? {
-            state
-                .kubelet_configs
-                .entry(config.cluster.clone())
-                .or_default()
-                .insert(config.name.clone(), config);
+        for config in store.take::<KubeletConfig>()? {
+            state.kubelet_configs.set(config.cluster.as_ref(), &config.name, Some(config.clone()));
         }
         state.keep(writes);
-        state.load_clusters(store.load()?)?;
+        state.load_clusters(store.take()?)?;
         Ok(state)
+    }
+
+    /// A copy to try several changes on, so that they can be refused as a whole. It reaches no store and no node.
+    pub fn rehearsal(&self) -> Self {
+        Self {
+            config: self.config.clone(),
+            now: self.now,
+            gate: self.gate.clone(),
+            trust: Trust::default(),
+            sessions: Sessions::default(),
+            clusters: self.clusters.clone(),
+            history: History::default(),
+            boot_id: self.boot_id.clone(),
+            is_rehearsal: true,
+            mtu_settings: self.mtu_settings.clone(),
+            kubelet_configs: self.kubelet_configs.clone(),
+            applied: self.applied.clone(),
+            writes: Vec::new(),
+            must_fence: false,
+            steps_ended: Vec::new(),
+        }
     }
 
     pub fn decide(&mut self, event: Event) -> Result<(), Refusal> {
@@ -73,6 +110,7 @@ impl State {
     fn keep(&mut self, writes: Vec<gate::Write>) {
         for write in writes {
             let write = match write {
+                gate::Write::Node(_) if self.is_rehearsal => continue,
                 gate::Write::Node(record) => {
                     self.sessions.wake(&record.id);
                     self.clusters.note_drain(&record.id, record.drain.as_ref().map(|drain| drain.stage));
@@ -86,12 +124,14 @@ impl State {
                 gate::Write::PoolRemoved(name) => Write::delete::<Pool>(&name),
                 gate::Write::Rollout(rollout) => {
                     self.log(&rollout);
+                    self.history.note(&rollout);
                     self.leave_settings(&rollout);
                     for cluster in rollout.claim.clusters.iter().filter(|_| rollout.end.is_some()) {
                         self.call_on_laggards(cluster);
                     }
-                    Write::put(&rollout)
+                    Write::put(&*rollout)
                 }
+                gate::Write::RolloutRemoved(id) => Write::delete::<Rollout>(&id),
             };
             self.writes.push(write);
         }
@@ -110,7 +150,10 @@ impl State {
     }
 
     fn log(&self, rollout: &Rollout) {
-        let state = self.gate.rollout_view(rollout).state;
+        if self.is_rehearsal {
+            return;
+        }
+        let state = self.gate.state_of(rollout);
         let why = rollout.undo.as_ref().map(|undo| format!(": {}", undo.reason)).unwrap_or_default();
         tracing::info!(
             "rollout {} ({}), by {}: {state}{why}",
@@ -132,6 +175,6 @@ impl State {
         if self.gate.next_tick().is_some_and(|at| at <= self.now) {
             self.decide(Event::Tick)?;
         }
-        Ok(())
+        self.forget_old_rollouts()
     }
 }

@@ -8,7 +8,7 @@ use crate::model::name::{ClusterName, NodeId, PoolName};
 use crate::model::pool::Pool;
 
 /// The last that was seen of a cluster. It is never stored.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Sight {
     pub seen: Observation,
     /// Why it may no longer be true.
@@ -39,6 +39,7 @@ impl Gate {
     }
 
     pub(super) fn lose_sight(&mut self, cluster: ClusterName, problem: String) {
+        self.wake_cluster(&cluster);
         self.sights.entry(cluster).or_default().problem = Some(problem);
     }
 
@@ -57,6 +58,7 @@ impl Gate {
             if pool.cluster.is_some() && self.pools.get(&pool.name) != Some(&pool) {
                 self.writes.push(Write::Pool(pool.clone()));
                 self.pools.insert(pool.name.clone(), pool);
+                self.wake_all();
             }
         }
         let live: BTreeSet<PoolName> = seen.pools.iter().map(|pool| pool.name.clone()).collect();
@@ -69,7 +71,13 @@ impl Gate {
 
         let is_gone =
             |name: &PoolName, pool: &mut Pool| pool.cluster.as_ref() == Some(cluster) && !live.contains(name);
-        self.writes.extend(self.pools.extract_if(.., is_gone).map(|(name, _)| Write::PoolRemoved(name)));
+        let gone: Vec<PoolName> = self.pools.extract_if(.., is_gone).map(|(name, _)| name).collect();
+        if gone.is_empty() {
+            self.wake_cluster(cluster)
+        } else {
+            self.wake_all()
+        }
+        self.writes.extend(gone.into_iter().map(Write::PoolRemoved));
     }
 
     /// Pools and role are stored, so that they hold while the API is away.

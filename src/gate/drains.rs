@@ -24,6 +24,10 @@ pub(super) fn align(record: &mut NodeRecord) {
     }
 }
 
+pub(super) fn begin(record: &mut NodeRecord, rollout: RolloutId, undoing: bool, position: usize) {
+    record.drain = Some(Drain { rollout, undoing, position, stage: DrainStage::Evicting });
+}
+
 impl Gate {
     /// Whether the node has yet to be drained for the step.
     pub(super) fn must_drain(&self, node: &Node, pool: &PoolName, step: &Step) -> Result<bool, Hold> {
@@ -41,15 +45,25 @@ impl Gate {
         Ok(sight.problem.is_some() || sight.seen.nodes.len() > 1)
     }
 
-    pub(super) fn begin_drain(&mut self, rollout: RolloutId, id: &NodeId) {
-        self.edit(id, |node| {
-            node.record.drain = node.record.runs.get(&rollout).map(|run| Drain {
-                rollout,
-                undoing: run.undoing,
-                position: run.position,
-                stage: DrainStage::Evicting,
-            });
+    /// A node whose window closes during its drain gets its pods back, and is not left empty until the next.
+    pub(super) fn lift_late_drains(&mut self, id: RolloutId) {
+        let Some((rollout, tally)) = self.open(id) else { return };
+        let verdicts = tally.draining.iter().filter_map(|((pool, position), nodes)| {
+            Some((self.check_window(rollout, rollout.steps().nth(*position)?, pool, self.now), nodes))
         });
+        let (mut late, mut last_starts) = (Vec::new(), Vec::new());
+        for (verdict, nodes) in verdicts {
+            match verdict {
+                Ok(last_start) => last_starts.extend(last_start),
+                Err(_) => late.extend(nodes.iter().cloned()),
+            }
+        }
+        last_starts.into_iter().for_each(|at| self.agenda.set_alarm(at, id));
+        for node in late {
+            self.edit(&node, |node| {
+                node.record.drain.iter_mut().for_each(|it| it.stage = DrainStage::Uncordoning)
+            });
+        }
     }
 
     /// News of a stage that has been overtaken is dropped.

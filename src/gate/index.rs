@@ -1,17 +1,18 @@
 //! Counts derived from the node records, kept current so that a report costs the same in any size of fleet.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 
 use jiff::Timestamp;
 
 use super::{Node, after};
 use crate::model::cluster::SeenNode;
 use crate::model::name::{ClusterName, NodeId, PoolName};
-use crate::model::node::{Failure, NodeRecord, Presence, Run, RunState};
+use crate::model::node::{DrainStage, Failure, NodeRecord, Presence, Run, RunState};
 use crate::model::rollout::RolloutId;
 
 /// How many times each key has been added.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Counts<K>(BTreeMap<K, usize>);
 
 impl<K> Default for Counts<K> {
@@ -44,6 +45,10 @@ impl<G: Ord + Clone> Counts<(G, usize)> {
         let positions = (group.clone(), 0)..=(group.clone(), usize::MAX);
         self.0.range(positions).next().map_or(usize::MAX, |((_, position), _)| *position)
     }
+
+    fn at_or_past(&self, group: &G, position: usize) -> usize {
+        self.0.range((group.clone(), position)..=(group.clone(), usize::MAX)).map(|(_, count)| count).sum()
+    }
 }
 
 fn mark<T: Ord>(set: &mut BTreeSet<T>, item: T, present: bool) {
@@ -70,19 +75,36 @@ pub struct Queue {
     /// It has a slot for this step already, from an earlier try or from its drain.
     pub has_slot: bool,
     pub is_down: bool,
+    pub is_canary: bool,
+    pub is_resting: bool,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Line {
+    pub nodes: BTreeSet<NodeId>,
+    /// The clusters of those nodes, less any that was found held and has not changed since.
+    awake: BTreeSet<ClusterName>,
 }
 
 impl Queue {
     pub fn of(node: &Node, run: &Run) -> Self {
         let has_slot = run.holds_slot || node.record.drain.is_some();
-        Self { position: run.position, pool: run.pool.clone(), has_slot, is_down: node.is_down() }
+        Self {
+            position: run.position,
+            pool: run.pool.clone(),
+            has_slot,
+            is_down: node.is_down(),
+            is_canary: run.is_canary,
+            is_resting: node.is_resting,
+        }
     }
 }
 
-/// One open rollout. Skipped nodes appear only among its members.
-#[derive(Debug, Default)]
+/// One open rollout. Skipped nodes are in none of its counts.
+#[derive(Debug, Clone, Default)]
 pub struct Tally {
     pub members: BTreeSet<NodeId>,
+    pub skipped: BTreeSet<NodeId>,
     pub sizes: Counts<PoolName>,
     /// Positions, failed nodes included: a barrier waits for them too.
     pub by_cluster: Counts<(ClusterName, usize)>,
@@ -91,53 +113,97 @@ pub struct Tally {
     pub offline: Counts<(PoolName, usize)>,
     pub failed: Counts<(PoolName, usize)>,
     pub failures: Counts<PoolName>,
-    pub diverged: BTreeSet<NodeId>,
+    /// Failures that no budget covers: a canary's, or an order that the store does not hold.
+    pub fatal: BTreeSet<NodeId>,
+    pub canaries: Counts<PoolName>,
     /// Positions of the steps in flight.
     pub in_flight: Counts<usize>,
     /// Online nodes with no step in flight.
-    pub queues: BTreeMap<Queue, BTreeSet<NodeId>>,
+    pub queues: BTreeMap<Queue, Line>,
+    /// The other members, less skipped ones that are not drained.
+    pub unqueued: BTreeSet<NodeId>,
+    /// Nodes that are cordoned for a step that has yet to be ordered.
+    pub draining: BTreeMap<(PoolName, usize), BTreeSet<NodeId>>,
+    /// When a pool's first node began each forward step, and when its last one so far finished it.
+    pub began: BTreeMap<(PoolName, usize), Timestamp>,
+    pub ended: BTreeMap<(PoolName, usize), Timestamp>,
     /// When a node last reached each position.
     arrivals: BTreeMap<(ClusterName, usize), Timestamp>,
 }
 
 impl Tally {
+    /// How many of the pool's nodes have reached the position.
+    pub fn past(&self, pool: &PoolName, position: usize) -> usize {
+        [&self.present, &self.offline, &self.failed].iter().map(|it| it.at_or_past(pool, position)).sum()
+    }
+
     fn mark(&mut self, rollout: RolloutId, node: &Node, run: &Run, present: bool) {
         let id = &node.record.id;
         mark(&mut self.members, id.clone(), present);
         let place = (run.pool.clone(), run.position);
-        // A node that this rollout has taken down, as by a reboot, is waited for.
-        let is_disrupted =
-            node.record.order.as_ref().is_some_and(|it| it.rollout == rollout && it.disruptive);
+        let order = node.record.order.as_ref().filter(|order| order.rollout == rollout);
+        let drain = node.record.drain.as_ref();
+        let is_queued = run.state == RunState::Active
+            && node.presence == Presence::Online
+            && node.record.order.is_none()
+            && drain.is_none_or(|drain| drain.is_ready_for(rollout));
+        if is_queued {
+            self.mark_queued(Queue::of(node, run), id, present);
+        } else if run.state != RunState::Skipped || drain.is_some() {
+            mark(&mut self.unqueued, id.clone(), present);
+        }
         match &run.state {
-            RunState::Skipped => return,
+            RunState::Skipped => return mark(&mut self.skipped, id.clone(), present),
             RunState::Failed(failure) => {
                 self.failed.mark(place, present);
                 self.failures.mark(run.pool.clone(), present);
-                if *failure == Failure::UnknownGeneration {
-                    mark(&mut self.diverged, id.clone(), present);
+                if *failure == Failure::UnknownGeneration || run.is_canary {
+                    mark(&mut self.fatal, id.clone(), present);
                 }
             }
-            RunState::Active if node.presence == Presence::Offline && !is_disrupted => {
-                self.offline.mark(place, present)
-            }
             RunState::Active => {
-                self.present.mark(place, present);
-                let is_free = node.record.drain.as_ref().is_none_or(|drain| drain.is_ready_for(rollout));
-                if node.presence == Presence::Online && node.record.order.is_none() && is_free {
-                    mark_in(&mut self.queues, &Queue::of(node, run), id, present);
+                if order.is_some() {
+                    self.in_flight.mark(run.position, present);
+                } else if !run.holds_slot
+                    && drain.is_some_and(|it| it.rollout == rollout && it.stage != DrainStage::Uncordoning)
+                {
+                    mark_in(&mut self.draining, &place, id, present);
+                }
+                // A node that this rollout has taken down, as by a reboot, is waited for. So is a canary.
+                let is_awaited = order.is_some_and(|order| order.disruptive) || run.is_canary;
+                match node.presence == Presence::Offline && !is_awaited {
+                    true => self.offline.mark(place, present),
+                    false => self.present.mark(place, present),
                 }
             }
         }
-        if run.state == RunState::Active && node.record.order.as_ref().is_some_and(|it| it.rollout == rollout)
-        {
-            self.in_flight.mark(run.position, present);
+        if run.is_canary {
+            self.canaries.mark(run.pool.clone(), present);
         }
         self.sizes.mark(run.pool.clone(), present);
         self.by_cluster.mark((id.cluster.clone(), run.position), present);
+        for attempt in run.attempts.iter().filter(|attempt| present && !attempt.undoing) {
+            let place = (run.pool.clone(), attempt.position);
+            let began = self.began.entry(place.clone()).or_insert(attempt.started_at);
+            *began = attempt.started_at.min(*began);
+            if let Some(at) = attempt.ended_at {
+                let ended = self.ended.entry(place).or_insert(at);
+                *ended = at.max(*ended);
+            }
+        }
+    }
+
+    fn mark_queued(&mut self, queue: Queue, id: &NodeId, present: bool) {
+        let line = self.queues.entry(queue.clone()).or_default();
+        mark(&mut line.nodes, id.clone(), present);
+        line.awake.insert(id.cluster.clone());
+        if line.nodes.is_empty() {
+            self.queues.remove(&queue);
+        }
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Index {
     took_over_at: Timestamp,
     tallies: BTreeMap<RolloutId, Tally>,
@@ -145,6 +211,9 @@ pub struct Index {
     /// Busy and unavailable nodes, under their present pool and under any that a rollout has fixed for them.
     pub down: BTreeMap<PoolName, BTreeSet<NodeId>>,
     pub control_plane_down: BTreeSet<NodeId>,
+    /// Pools whose size or unavailable nodes may have changed since the agenda last looked.
+    pub recounted: BTreeSet<PoolName>,
+    pub unconfirmed: BTreeSet<NodeId>,
     deadlines: BTreeSet<(Timestamp, NodeId)>,
 }
 
@@ -156,6 +225,8 @@ impl Index {
             sizes: Counts::default(),
             down: BTreeMap::new(),
             control_plane_down: BTreeSet::new(),
+            recounted: BTreeSet::new(),
+            unconfirmed: BTreeSet::new(),
             deadlines: BTreeSet::new(),
         }
     }
@@ -174,6 +245,33 @@ impl Index {
 
     pub fn tally(&self, rollout: RolloutId) -> Option<&Tally> {
         self.tallies.get(&rollout)
+    }
+
+    /// With no cluster, all of them.
+    pub fn wake(&mut self, rollout: RolloutId, cluster: Option<&ClusterName>) {
+        let Some(tally) = self.tallies.get_mut(&rollout) else { return };
+        let range = cluster.map(NodeId::all_in);
+        for Line { nodes, awake } in tally.queues.values_mut() {
+            match range.clone() {
+                Some(range) => awake.extend(nodes.range(range).next().map(|id| id.cluster.clone())),
+                None => *awake = nodes.iter().map(|id| id.cluster.clone()).collect(),
+            }
+        }
+    }
+
+    pub fn next_awake(
+        &self,
+        rollout: RolloutId,
+        queue: &Queue,
+        from: Bound<&ClusterName>,
+    ) -> Option<ClusterName> {
+        self.tallies.get(&rollout)?.queues.get(queue)?.awake.range((from, Bound::Unbounded)).next().cloned()
+    }
+
+    pub fn put_to_sleep(&mut self, rollout: RolloutId, queue: &Queue, cluster: &ClusterName) {
+        if let Some(line) = self.tallies.get_mut(&rollout).and_then(|tally| tally.queues.get_mut(queue)) {
+            line.awake.remove(cluster);
+        }
     }
 
     pub fn first_deadline(&self) -> Option<&(Timestamp, NodeId)> {
@@ -198,6 +296,7 @@ impl Index {
 
     pub fn mark_stranger(&mut self, id: &NodeId, seen: &SeenNode, present: bool) {
         for pool in &seen.pools {
+            self.recounted.insert(pool.clone());
             self.sizes.mark(pool.clone(), present);
             mark_in(&mut self.down, pool, id, present && seen.unavailable.is_some());
         }
@@ -221,6 +320,8 @@ impl Index {
         for pool in &node.pools {
             self.sizes.mark(pool.clone(), present);
         }
+        self.recounted.extend(node.pools.iter().chain(record.runs.values().map(|run| &run.pool)).cloned());
+        mark(&mut self.unconfirmed, record.id.clone(), present && record.unconfirmed);
         if node.is_down() {
             for pool in node.pools.iter().chain(record.runs.values().map(|run| &run.pool)) {
                 mark_in(&mut self.down, pool, &record.id, present);

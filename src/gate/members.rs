@@ -34,9 +34,15 @@ impl Gate {
     }
 
     /// Within a cluster, `worker` also names the pool `CLUSTER/worker`.
-    pub fn resolve_pools(&self, cluster: &ClusterName, names: &[PoolName]) -> Result<Vec<PoolName>, Refusal> {
+    pub fn resolve_pools(
+        &self,
+        cluster: Option<&ClusterName>,
+        names: &[PoolName],
+    ) -> Result<Vec<PoolName>, Refusal> {
         let resolve = |name: &PoolName| {
-            let own = format!("{cluster}/{name}").parse().ok().and_then(|own| self.pools.get(&own));
+            let own = cluster
+                .and_then(|cluster| format!("{cluster}/{name}").parse().ok())
+                .and_then(|own| self.pools.get(&own));
             Ok(self.pool(name).or_else(|unknown| own.ok_or(unknown))?.name.clone())
         };
         names.iter().map(resolve).collect()
@@ -46,6 +52,7 @@ impl Gate {
         let node = Node {
             pools: self.pools_of(&record.labels, &record.cluster_pools),
             presence: Presence::Unknown,
+            is_resting: false,
             unavailable: self.seen(&record.id).and_then(|seen| seen.unavailable),
             drain_obstacle: None,
             record,
@@ -84,6 +91,7 @@ impl Gate {
         }
         super::rollouts::align(&mut record, &self.rollouts);
         self.writes.push(Write::Node(record.clone()));
+        self.wake_for(&record);
         self.insert(record);
         Ok(())
     }
@@ -101,6 +109,7 @@ impl Gate {
         let node = self.nodes.remove(id).ok_or_else(|| Refusal::unknown("node", id))?;
         self.index.remove(&node);
         self.mark_stranger(id, true);
+        self.wake_for(&node.record);
         self.writes.push(Write::NodeRemoved(id.clone()));
         Ok(())
     }
@@ -111,6 +120,7 @@ impl Gate {
         if self.pools.insert(pool.name.clone(), pool).is_none_or(|old| old.selector != selector) {
             self.regroup();
         }
+        self.wake_all();
     }
 
     pub(super) fn delete_pool(&mut self, name: &PoolName) -> Result<(), Refusal> {
@@ -138,6 +148,7 @@ impl Gate {
         self.pools.remove(name);
         self.writes.push(Write::PoolRemoved(name.clone()));
         self.regroup();
+        self.wake_all();
         Ok(())
     }
 

@@ -2,13 +2,17 @@
 //! and knows nothing of what a step does. `docs/gate.md` states its rules.
 
 mod admit;
+mod agenda;
 mod clusters;
 mod drains;
 mod index;
 mod members;
+mod orders;
+mod pacing;
 mod report;
 mod rollouts;
 mod status;
+mod summary;
 #[cfg(test)]
 mod tests;
 
@@ -17,15 +21,17 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use self::agenda::Agenda;
 use self::clusters::Sight;
 use self::index::Index;
+pub use self::pacing::time_needed;
 use crate::model::cluster::{Observation, Unavailable};
-use crate::model::name::{ClusterName, Labels, NodeId, PoolName};
+use crate::model::name::{ClusterName, Labels, NodeId, PoolName, RolloutName};
 use crate::model::node::{DrainStage, NodeRecord, Presence};
 use crate::model::pool::Pool;
 use crate::model::protocol::Report;
 use crate::model::refusal::Refusal;
-use crate::model::rollout::{Change, Claim, Phase, Rollout, RolloutId};
+use crate::model::rollout::{Change, Claim, Pacing, Phase, Rollout, RolloutId};
 
 /// An order that has not started by then is withdrawn.
 pub const ORDER_LIFETIME: Duration = Duration::from_secs(30);
@@ -37,6 +43,10 @@ pub enum Event {
     Remove(NodeId),
     Report(NodeId, Report),
     Offline(NodeId),
+    /// The node has been told to close its connection and come back later. Until then it gets no order.
+    Rest(NodeId),
+    /// An admin vouches for nodes that have not reported since a restore.
+    Confirm(Vec<NodeId>),
     Observe(ClusterName, Observation),
     /// The cluster's API cannot be read, for the reason given.
     LoseSight(ClusterName, String),
@@ -51,9 +61,15 @@ pub enum Event {
     Abort {
         rollout: RolloutId,
         by: String,
+        /// Even outside maintenance windows.
+        now: bool,
     },
+    /// With no pool named, those that are waiting.
+    Approve(RolloutId, Vec<PoolName>),
     Retry(RolloutId),
     Skip(RolloutId, NodeId),
+    /// Drops an ended rollout from the history.
+    Forget(RolloutId),
     /// Only time has passed.
     Tick,
 }
@@ -61,6 +77,8 @@ pub enum Event {
 /// A rollout that has yet to start.
 #[derive(Debug, Clone)]
 pub struct Proposal {
+    pub name: Option<RolloutName>,
+    pub pacing: Pacing,
     pub change: Change,
     pub claim: Claim,
     pub phases: Vec<Phase>,
@@ -73,6 +91,25 @@ pub struct Proposal {
     pub by: String,
 }
 
+impl Proposal {
+    /// With no nodes yet.
+    pub fn new(change: Change, claim: Claim, phases: Vec<Phase>, by: &str) -> Self {
+        Self {
+            name: None,
+            pacing: Pacing::default(),
+            change,
+            claim,
+            phases,
+            pools: Vec::new(),
+            pause_before: Vec::new(),
+            nodes: Vec::new(),
+            skipped: Vec::new(),
+            takes_over: false,
+            by: by.into(),
+        }
+    }
+}
+
 /// A change to the stored state. Writes are listed in an order in which every prefix is a valid state.
 #[derive(Debug, Clone)]
 pub enum Write {
@@ -80,13 +117,15 @@ pub enum Write {
     NodeRemoved(NodeId),
     Pool(Pool),
     PoolRemoved(PoolName),
-    Rollout(Rollout),
+    Rollout(Box<Rollout>),
+    RolloutRemoved(RolloutId),
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Node {
     pub record: NodeRecord,
     pub presence: Presence,
+    pub is_resting: bool,
     /// The pools that select it. With more than one, it gets no orders.
     pub pools: Vec<PoolName>,
     /// As its cluster's API last showed it.
@@ -106,12 +145,13 @@ impl Node {
     fn is_down(&self) -> bool {
         let excused = self.record.excused && !self.record.is_control_plane();
         ((self.presence != Presence::Online || self.unavailable.is_some()) && !excused)
+            || self.record.in_unknown_step
             || self.record.drain.is_some()
             || self.record.runs.values().any(|run| run.holds_slot)
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Gate {
     nodes: BTreeMap<NodeId, Node>,
     pools: BTreeMap<PoolName, Pool>,
@@ -120,8 +160,7 @@ pub struct Gate {
     host: Option<NodeId>,
     index: Index,
     now: Timestamp,
-    /// When the first barrier that is only settling will open.
-    settles_at: Option<Timestamp>,
+    agenda: Agenda,
     writes: Vec<Write>,
 }
 
@@ -142,7 +181,7 @@ impl Gate {
             host: None,
             index: Index::new(now),
             now,
-            settles_at: None,
+            agenda: Agenda::default(),
             writes: Vec::new(),
         };
         for rollout in gate.rollouts.values().filter(|rollout| rollout.end.is_none()) {
@@ -153,6 +192,7 @@ impl Gate {
             gate.insert(record);
             gate.edit(&id, |_| ());
         }
+        gate.wake_all();
         gate.advance();
         let writes = std::mem::take(&mut gate.writes);
         (gate, writes)
@@ -167,6 +207,10 @@ impl Gate {
             Event::Remove(id) => self.remove(&id)?,
             Event::Report(id, report) => self.report(&id, report)?,
             Event::Offline(id) => self.edit(&id, |node| node.presence = Presence::Offline),
+            Event::Rest(id) => self.edit(&id, |node| node.is_resting = true),
+            Event::Confirm(ids) => {
+                ids.iter().for_each(|id| self.edit(id, |it| it.record.unconfirmed = false))
+            }
             Event::Observe(cluster, seen) => self.observe(&cluster, seen),
             Event::LoseSight(cluster, problem) => self.lose_sight(cluster, problem),
             Event::ForgetCluster(cluster) => self.forget_cluster(&cluster),
@@ -175,9 +219,11 @@ impl Gate {
             Event::SetPool(pool) => self.set_pool(pool),
             Event::DeletePool(name) => self.delete_pool(&name)?,
             Event::Start(proposal) => self.start(proposal)?,
-            Event::Abort { rollout, by } => self.abort(rollout, &by)?,
+            Event::Abort { rollout, by, now } => self.abort(rollout, &by, now)?,
+            Event::Approve(rollout, pools) => self.approve(rollout, pools)?,
             Event::Retry(rollout) => self.retry(rollout)?,
             Event::Skip(rollout, id) => self.skip(rollout, &id)?,
+            Event::Forget(rollout) => self.forget(rollout),
             Event::Tick => (),
         }
         self.advance();
@@ -186,7 +232,7 @@ impl Gate {
 
     /// When a `Tick` could next change something.
     pub fn next_tick(&self) -> Option<Timestamp> {
-        self.index.first_deadline().map(|(at, _)| *at).into_iter().chain(self.settles_at).min()
+        self.index.first_deadline().map(|(at, _)| *at).into_iter().chain(self.agenda.next_alarm()).min()
     }
 
     pub fn node(&self, id: &NodeId) -> Result<&Node, Refusal> {
@@ -199,6 +245,11 @@ impl Gate {
 
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.nodes.values()
+    }
+
+    /// Until there are none, nothing is granted.
+    pub fn unconfirmed(&self) -> impl ExactSizeIterator<Item = &NodeId> {
+        self.index.unconfirmed.iter()
     }
 
     pub fn cluster(&self, cluster: &ClusterName) -> impl Iterator<Item = &Node> + use<'_> {
@@ -221,38 +272,32 @@ impl Gate {
         self.rollouts.values()
     }
 
-    fn advance(&mut self) {
-        self.fail_overdue();
-        self.settles_at = None;
-        let open: Vec<RolloutId> = self.index.open_rollouts().collect();
-        // Ending one rollout can free slots that another is waiting for.
-        for id in &open {
-            self.end_if_finished(*id);
-        }
-        for id in open {
-            self.issue_orders(id);
-        }
-    }
-
     /// The one way to change a node: it keeps the index true, and writes the record if it changed.
     fn edit(&mut self, id: &NodeId, change: impl FnOnce(&mut Node)) {
         let Some(node) = self.nodes.get_mut(id) else { return };
-        let before = node.record.clone();
-        self.index.remove(node);
+        let before = node.clone();
         change(node);
         rollouts::align(&mut node.record, &self.rollouts);
         drains::align(&mut node.record);
+        if *node == before {
+            return;
+        }
+        self.index.remove(&before);
         self.index.add(node);
-        if node.record != before {
-            self.index.note_arrivals(&before, &node.record, self.now);
+        if node.record != before.record {
+            self.index.note_arrivals(&before.record, &node.record, self.now);
             self.writes.push(Write::Node(node.record.clone()));
         }
+        let runs: Vec<RolloutId> = node.record.runs.keys().copied().collect();
+        runs.into_iter().for_each(|rollout| self.wake(rollout, &id.cluster));
+        self.wake_for(&before.record);
     }
 
     fn edit_rollout(&mut self, id: RolloutId, change: impl FnOnce(&mut Rollout)) {
         if let Some(rollout) = self.rollouts.get_mut(&id) {
             change(rollout);
-            self.writes.push(Write::Rollout(rollout.clone()));
+            self.writes.push(Write::Rollout(rollout.clone().into()));
+            self.wake_rollout(id);
         }
     }
 }

@@ -1,10 +1,19 @@
 //! What a node's report, or its silence, means for the step in flight.
 
+use jiff::Timestamp;
+
 use super::Gate;
 use crate::model::name::NodeId;
 use crate::model::node::{Failure, NodeRecord, Presence, RunState};
 use crate::model::protocol::{Order, Report, StepState};
 use crate::model::refusal::Refusal;
+
+/// A node's reason is kept with its rollout, whose record must stay small.
+const MAX_REASON: usize = 1000;
+
+fn abridged(reason: &str) -> String {
+    reason[..reason.floor_char_boundary(MAX_REASON)].replace(|c: char| c.is_control() && c != '\n', " ")
+}
 
 impl Gate {
     pub(super) fn report(&mut self, id: &NodeId, report: Report) -> Result<(), Refusal> {
@@ -14,8 +23,11 @@ impl Gate {
         if node.record.facts.as_ref().is_some_and(|facts| !facts.differs_lastingly(&report.facts)) {
             node.record.facts = Some(report.facts.clone());
         }
+        let is_busy = matches!(report.step, Some(StepState::Running | StepState::Armed));
         self.edit(id, |node| {
-            node.presence = Presence::Online;
+            (node.presence, node.is_resting) = (Presence::Online, false);
+            node.record.unconfirmed = false;
+            node.record.in_unknown_step = is_busy && (diverged || node.record.in_unknown_step);
             node.record.excused = false;
             node.record.facts = Some(report.facts);
             node.record.generation = node.record.generation.max(report.generation);
@@ -30,14 +42,19 @@ impl Gate {
 
         let node = self.node(id)?;
         let Some(order) = node.record.order.clone() else { return Ok(()) };
+        let now = self.now;
         match report.step.filter(|_| report.generation == order.generation) {
             None if self.order_to_send(node, self.now).is_none() => self.withdraw(id, &order),
             None | Some(StepState::Running | StepState::Armed) => (),
-            Some(StepState::Done) => self.edit(id, |node| finish(&mut node.record, &order)),
-            Some(StepState::Failed { reason }) => self.fail(id, &order, Failure::Reported(reason)),
+            Some(StepState::Done) => self.edit(id, |node| finish(&mut node.record, &order, now)),
+            Some(StepState::Failed { reason }) => self.fail(id, &order, Failure::Reported(abridged(&reason))),
             Some(StepState::Rejected { reason }) => {
+                let reason = abridged(&reason);
+                // What does not work at one site is no reason to undo the others.
+                let is_one_site =
+                    self.rollouts.get(&order.rollout).is_some_and(|it| it.change.is_of_one_cluster());
                 // The undo is written first: the failure alone would only halt.
-                if node.record.runs.get(&order.rollout).is_some_and(|run| !run.joined_late) {
+                if is_one_site && node.record.runs.get(&order.rollout).is_some_and(|run| !run.joined_late) {
                     self.undo(order.rollout, format!("{id}: {reason}"), Some(id.clone()));
                 }
                 self.fail(id, &order, Failure::Reported(reason));
@@ -71,7 +88,7 @@ impl Gate {
         let within_budget = run.zip(self.index.tally(order.rollout)).is_some_and(|(run, tally)| {
             let others =
                 tally.failures.get(&run.pool) - usize::from(matches!(run.state, RunState::Failed(_)));
-            others < self.budget(tally, &run.pool)
+            !run.is_canary && others < self.budget(tally, &run.pool)
         });
         self.edit(id, |node| {
             let Some(run) = node.record.runs.get_mut(&order.rollout) else { return };
@@ -79,6 +96,9 @@ impl Gate {
             let overtaken = run.undoing != order.undoing;
             if overtaken || failure != Failure::Silent {
                 node.record.order = None;
+            }
+            if let Some(attempt) = run.last_attempt(order.undoing) {
+                attempt.failure = Some(failure.reason().into());
             }
             if !overtaken {
                 run.state = RunState::Failed(failure);
@@ -88,11 +108,14 @@ impl Gate {
     }
 }
 
-fn finish(record: &mut NodeRecord, order: &Order) {
+fn finish(record: &mut NodeRecord, order: &Order, now: Timestamp) {
     record.order = None;
     let Some(run) = record.runs.get_mut(&order.rollout) else { return };
     // A harmless step does not mend the failed disruptive one that the slot was kept for.
     run.holds_slot &= !order.disruptive;
+    if let Some(attempt) = run.last_attempt(order.undoing) {
+        attempt.ended_at = Some(now);
+    }
     if run.undoing == order.undoing {
         run.position += 1;
         run.boot_id = record.facts.as_ref().map(|facts| facts.boot_id.clone()).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! A rollout's life: start, undo, retry, skip and end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::index::Tally;
 use super::{Gate, Node, Proposal, Write};
@@ -25,9 +25,10 @@ pub(super) fn align(record: &mut NodeRecord, rollouts: &BTreeMap<RolloutId, Roll
                 (false, true) => facts.as_ref().map(|facts| facts.boot_id.clone()),
                 (false, false) => None,
             };
-            served.extend(
-                boot_id.map(|boot_id| (rollout.claim.resource.clone(), Served { rollout: *id, boot_id })),
-            );
+            if let Some(boot_id) = boot_id {
+                let catch_up = rollout.is_catch_up().then(|| rollout.change.clone());
+                served.insert(rollout.claim.resource.clone(), Served { rollout: *id, boot_id, catch_up });
+            }
             return false;
         }
         if rollout.undo.is_some() && !run.undoing {
@@ -40,6 +41,7 @@ pub(super) fn align(record: &mut NodeRecord, rollouts: &BTreeMap<RolloutId, Roll
         let needless =
             rollout.steps().skip(run.position).take_while(|step| step.undoes > run.reached).count();
         run.position += needless;
+        run.is_canary &= rollout.canary_steps().is_some_and(|steps| run.position < steps.end);
         true
     });
     order.take_if(|order| !runs.contains_key(&order.rollout));
@@ -56,24 +58,37 @@ fn take_over(record: &mut NodeRecord, rollout: RolloutId, steps: usize) -> bool 
     std::mem::take(&mut run.holds_slot)
 }
 
+/// How many failed and how many skipped nodes an ended rollout names. Its counts cover them all.
+const LISTED: usize = 200;
+
 impl Gate {
     pub(super) fn open(&self, id: RolloutId) -> Option<(&Rollout, &Tally)> {
         self.rollouts.get(&id).zip(self.index.tally(id))
     }
 
-    fn require_open(&self, id: RolloutId) -> Result<(), Refusal> {
-        match self.rollout(id)?.end {
-            None => Ok(()),
-            Some(_) => Err(Refusal::conflict(
-                format!("rollout {id} has already ended"),
-                "To change the nodes again, start a new rollout.",
-            )),
-        }
+    pub(super) fn require_open(&self, id: RolloutId) -> Result<(&Rollout, &Tally), Refusal> {
+        self.rollout(id)?;
+        self.open(id).ok_or_else(|| {
+            let hint = "To change the nodes again, start a new rollout.";
+            Refusal::conflict(format!("rollout {id} has already ended"), hint)
+        })
     }
 
-    pub(super) fn members(&self, id: RolloutId) -> impl Iterator<Item = (&Node, &Run)> {
-        let ids = self.index.tally(id).into_iter().flat_map(|tally| &tally.members);
-        ids.filter_map(|node| self.nodes.get(node))
+    pub fn members(&self, id: RolloutId) -> impl Iterator<Item = (&Node, &Run)> {
+        self.runs_of(id, self.index.tally(id).into_iter().flat_map(|tally| &tally.members))
+    }
+
+    pub(super) fn unqueued(&self, id: RolloutId) -> impl Iterator<Item = (&Node, &Run)> {
+        self.runs_of(id, self.index.tally(id).into_iter().flat_map(|tally| &tally.unqueued))
+    }
+
+    fn runs_of<'a>(
+        &'a self,
+        id: RolloutId,
+        nodes: impl Iterator<Item = &'a NodeId>,
+    ) -> impl Iterator<Item = (&'a Node, &'a Run)> {
+        nodes
+            .filter_map(|node| self.nodes.get(node))
             .filter_map(move |node| Some((node, node.record.runs.get(&id)?)))
     }
 
@@ -115,15 +130,28 @@ impl Gate {
     }
 
     pub(super) fn start(&mut self, proposal: Proposal) -> Result<(), Refusal> {
-        let Proposal { change, claim, phases, mut pools, pause_before, nodes, skipped, takes_over, by } =
-            proposal;
+        let Proposal {
+            name,
+            pacing,
+            change,
+            claim,
+            phases,
+            mut pools,
+            pause_before,
+            nodes,
+            skipped,
+            takes_over,
+            by,
+        } = proposal;
+        let skipped = BTreeSet::from_iter(skipped);
         let nodes = nodes.iter().map(|id| self.node(id)).collect::<Result<Vec<_>, _>>()?;
         if !takes_over {
             self.check_claim(&claim, nodes.iter().copied())?;
         }
         // Each with the length of its plan.
-        let rivals = self.index.open_rollouts().filter_map(|id| self.rollouts.get(&id));
-        let rivals = rivals.filter(|other| takes_over && other.claim.resource == claim.resource);
+        let rivals =
+            self.index.open_rollouts().take_while(|_| takes_over).filter_map(|id| self.rollouts.get(&id));
+        let rivals = rivals.filter(|other| other.claim.resource == claim.resource);
         let rivals: Vec<(RolloutId, usize)> = rivals.map(|other| (other.id, other.steps().count())).collect();
         let runs: Vec<(NodeId, Run)> = nodes
             .into_iter()
@@ -143,6 +171,9 @@ impl Gate {
         let started_at = self.now;
         let rollout = Rollout {
             id,
+            name,
+            pacing,
+            approved: Vec::new(),
             change,
             claim,
             pools,
@@ -167,16 +198,20 @@ impl Gate {
             });
         }
         // Last, because a rollout that lacked some of its nodes would open its barriers too early.
-        self.writes.push(Write::Rollout(rollout));
+        self.writes.push(Write::Rollout(rollout.into()));
+        self.wake_rollout(id);
         Ok(())
     }
 
-    pub(super) fn abort(&mut self, id: RolloutId, by: &str) -> Result<(), Refusal> {
-        self.require_open(id)?;
-        if self.rollout(id)?.undo.is_some() {
+    pub(super) fn abort(&mut self, id: RolloutId, by: &str, now: bool) -> Result<(), Refusal> {
+        if self.require_open(id)?.0.undo.is_some() {
             self.clear_failures(id);
         }
         self.undo(id, format!("aborted by {by}"), None);
+        // After the turn, so that no prefix lets the change itself out of its windows.
+        if now {
+            self.edit_rollout(id, |rollout| rollout.pacing.now = true);
+        }
         Ok(())
     }
 
@@ -255,20 +290,26 @@ impl Gate {
         let last_barrier = rollout.phase_ends().filter(|(phase, _)| phase.barrier.is_some()).last();
         let unfinished = tally.present.iter().chain(tally.offline.iter()).any(|((_, at), _)| *at < steps)
             || tally.failed.iter().any(|((_, at), _)| last_barrier.is_some_and(|(_, end)| *at < end));
-        if unfinished
-            || self.is_halted(tally)
-                && self
-                    .members(id)
-                    .any(|(_, run)| matches!(run.state, RunState::Failed(_)) && !run.taken_over)
-            || self
-                .members(id)
-                .any(|(node, _)| node.record.drain.as_ref().is_some_and(|drain| drain.rollout == id))
-        {
+        let holds_open = |(node, run): (&Node, &Run)| {
+            node.record.drain.as_ref().is_some_and(|drain| drain.rollout == id)
+                || matches!(run.state, RunState::Failed(_)) && !run.taken_over && self.is_halted(tally)
+        };
+        if unfinished || !self.index.unconfirmed.is_empty() || self.unqueued(id).any(holds_open) {
             return;
         }
-        let end = End { at: self.now, progress: self.progress(rollout) };
+        let mut progress = self.progress(rollout, tally);
+        progress.failures.truncate(LISTED);
+        progress.skipped.truncate(LISTED);
+        let end = End { at: self.now, progress, summary: Some(self.summarise(rollout)) };
         self.edit_rollout(id, |rollout| rollout.end = Some(end));
         self.edit_members(id, |_| ());
         self.index.close(id);
+    }
+
+    /// The newest is kept, since the next id follows from it.
+    pub(super) fn forget(&mut self, id: RolloutId) {
+        if id + 1 < self.next_rollout_id() && self.open(id).is_none() && self.rollouts.remove(&id).is_some() {
+            self.writes.push(Write::RolloutRemoved(id));
+        }
     }
 }

@@ -2,25 +2,42 @@
 
 use std::collections::BTreeMap;
 
+use humantime::format_duration;
+
 use super::admit::Hold;
-use super::index::{Queue, Tally};
+use super::index::Tally;
 use super::{Gate, Node};
 use crate::model::api::{PoolView, RolloutState, RolloutView, Wait};
-use crate::model::name::NodeId;
+use crate::model::name::{NodeId, PoolName};
 use crate::model::node::{DrainStage, Failure, Presence, Run, RunState};
 use crate::model::pool::Pool;
-use crate::model::refusal::some_of;
+use crate::model::refusal::{SHOWN, first_of};
 use crate::model::rollout::{NodeFailure, PoolProgress, Progress, Rollout, RolloutId};
 
 /// What one unfinished node is doing. Sorted with what most needs a person first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Standing {
-    Failed { silent: bool },
+    Failed { silent: bool, canary: bool },
     Draining { stage: DrainStage, obstacle: Option<String> },
     Offline,
     Held(Hold),
+    Resting,
     Working(String),
     InOtherRollout(RolloutId),
+}
+
+/// The first few nodes that stand alike, and how many there are.
+#[derive(Default)]
+struct Group<'a> {
+    first: Vec<&'a NodeId>,
+    count: usize,
+}
+
+impl<'a> Group<'a> {
+    fn add(&mut self, nodes: impl ExactSizeIterator<Item = &'a NodeId>) {
+        self.count += nodes.len();
+        self.first.extend(nodes.take(SHOWN - self.first.len()));
+    }
 }
 
 impl Gate {
@@ -33,26 +50,32 @@ impl Gate {
         }
     }
 
+    pub fn state_of(&self, rollout: &Rollout) -> RolloutState {
+        match (&rollout.end, &rollout.undo) {
+            (None, _) if self.index.tally(rollout.id).is_some_and(|it| self.is_halted(it)) => {
+                RolloutState::Halted
+            }
+            (None, None) => RolloutState::Running,
+            (None, Some(_)) => RolloutState::Undoing,
+            (Some(end), _) if !end.progress.failures.is_empty() => RolloutState::Failed,
+            (Some(_), None) => RolloutState::Succeeded,
+            (Some(_), Some(undo)) if undo.node.is_some() => RolloutState::RolledBack,
+            (Some(_), Some(_)) => RolloutState::Aborted,
+        }
+    }
+
     pub fn rollout_view(&self, rollout: &Rollout) -> RolloutView {
-        let progress =
-            rollout.end.as_ref().map_or_else(|| self.progress(rollout), |end| end.progress.clone());
         let tally = self.index.tally(rollout.id);
-        let state = match (tally, &rollout.undo) {
-            (Some(tally), _) if self.is_halted(tally) => RolloutState::Halted,
-            (Some(_), None) => RolloutState::Running,
-            (Some(_), Some(_)) => RolloutState::Undoing,
-            (None, _) if !progress.failures.is_empty() => RolloutState::Failed,
-            (None, None) => RolloutState::Succeeded,
-            (None, Some(undo)) if undo.node.is_some() => RolloutState::RolledBack,
-            (None, Some(_)) => RolloutState::Aborted,
-        };
+        let ended = rollout.end.as_ref().map(|end| end.progress.clone());
+        let progress = ended.or_else(|| Some(self.progress(rollout, tally?))).unwrap_or_default();
         let phases: Vec<String> = rollout.plan().iter().map(|phase| phase.name.clone()).collect();
         let is_open =
             |at: &usize| progress.pools.iter().any(|pool| pool.finished.get(*at) < Some(&pool.nodes));
         RolloutView {
             id: rollout.id,
+            name: rollout.name.clone(),
             change: rollout.change.clone(),
-            state,
+            state: self.state_of(rollout),
             phase: tally.and_then(|_| phases.get((0..phases.len()).find(is_open)?).cloned()),
             phases,
             progress,
@@ -64,43 +87,30 @@ impl Gate {
         }
     }
 
-    pub(super) fn progress(&self, rollout: &Rollout) -> Progress {
-        let ends: Vec<usize> = rollout.phase_ends().map(|(_, end)| end).collect();
-        let mut progress = Progress::default();
-        progress.pools.extend(rollout.pools.iter().map(|name| PoolProgress {
-            name: name.clone(),
-            nodes: 0,
-            finished: vec![0; ends.len()],
-            in_flight: 0,
-            failed: 0,
-        }));
-        for (Node { record, .. }, run) in self.members(rollout.id) {
-            if run.state == RunState::Skipped {
-                progress.skipped.push(record.id.clone());
-                continue;
-            }
-            let Some(pool) = progress.pools.iter_mut().find(|pool| pool.name == run.pool) else { continue };
-            pool.nodes += 1;
-            for (finished, end) in pool.finished.iter_mut().zip(&ends) {
-                *finished += usize::from(run.position >= *end);
-            }
+    /// From the counts, and the few nodes that are in no queue, since every watcher asks for it all the time.
+    pub(super) fn progress(&self, rollout: &Rollout, tally: &Tally) -> Progress {
+        let (mut failures, mut in_flight) = (Vec::new(), BTreeMap::<&PoolName, usize>::new());
+        for (Node { record, .. }, run) in self.unqueued(rollout.id) {
             if let RunState::Failed(failure) = &run.state {
-                pool.failed += 1;
                 let step =
                     rollout.steps().nth(run.position).map(|step| step.name.clone()).unwrap_or_default();
-                progress.failures.push(NodeFailure {
-                    node: record.id.clone(),
-                    step,
-                    reason: failure.reason().into(),
-                });
+                failures.push(NodeFailure { node: record.id.clone(), step, reason: failure.reason().into() });
             } else if record.order.as_ref().is_some_and(|order| order.rollout == rollout.id) {
-                pool.in_flight += 1;
+                *in_flight.entry(&run.pool).or_default() += 1;
             }
         }
-        progress
+        let pools = rollout.pools.iter().map(|name| PoolProgress {
+            name: name.clone(),
+            nodes: tally.sizes.get(name),
+            finished: rollout.phase_ends().map(|(_, end)| tally.past(name, end)).collect(),
+            in_flight: in_flight.get(name).copied().unwrap_or_default(),
+            failed: tally.failures.get(name),
+        });
+        Progress { pools: pools.collect(), failures, skipped: tally.skipped.iter().cloned().collect() }
     }
 
-    fn standing(&self, rollout: &Rollout, tally: &Tally, node: &Node, run: &Run) -> Option<Standing> {
+    /// Of a node that is in no queue.
+    fn standing(rollout: &Rollout, node: &Node, run: &Run) -> Option<Standing> {
         let drain = node.record.drain.as_ref().filter(|drain| !drain.is_ready_for(rollout.id));
         if let Some(drain) =
             drain.filter(|drain| drain.rollout == rollout.id && !matches!(run.state, RunState::Failed(_)))
@@ -109,36 +119,57 @@ impl Gate {
         }
         match (&run.state, &node.record.order) {
             (RunState::Skipped, _) => None,
-            (RunState::Failed(failure), _) => Some(Standing::Failed { silent: *failure == Failure::Silent }),
+            (RunState::Failed(failure), _) => {
+                Some(Standing::Failed { silent: *failure == Failure::Silent, canary: run.is_canary })
+            }
             _ if run.position >= rollout.steps().count() => None,
             _ if node.presence != Presence::Online => Some(Standing::Offline),
             (_, Some(order)) if order.rollout == rollout.id => Some(Standing::Working(order.step.clone())),
             (_, Some(order)) => Some(Standing::InOtherRollout(order.rollout)),
-            (_, None) => match drain {
-                Some(drain) => Some(Standing::InOtherRollout(drain.rollout)),
-                None => self.admit(rollout, tally, node, &Queue::of(node, run)).err().map(Standing::Held),
-            },
+            (_, None) => drain.map(|drain| Standing::InOtherRollout(drain.rollout)),
         }
     }
 
     fn waiting_for(&self, rollout: &Rollout, tally: &Tally) -> Vec<Wait> {
-        let mut groups: BTreeMap<Standing, Vec<&NodeId>> = BTreeMap::new();
-        for (node, run) in self.members(rollout.id) {
-            if let Some(standing) = self.standing(rollout, tally, node, run) {
-                groups.entry(standing).or_default().push(&node.record.id);
+        let mut groups: BTreeMap<Standing, Group> = BTreeMap::new();
+        for (node, run) in self.unqueued(rollout.id) {
+            if let Some(standing) = Self::standing(rollout, node, run) {
+                groups.entry(standing).or_default().add([&node.record.id].into_iter());
             }
         }
-        groups.iter().filter_map(|(standing, nodes)| self.explain(rollout.id, standing, nodes)).collect()
+        for (queue, line) in &tally.queues {
+            let Some(step) = rollout.steps().nth(queue.position) else { continue };
+            let held = self.admit_queue(rollout, tally, queue, step).err().map(Standing::Held);
+            if let Some(standing) = held.or(queue.is_resting.then_some(Standing::Resting)) {
+                groups.entry(standing).or_default().add(line.nodes.iter());
+                continue;
+            }
+            for node in line.nodes.iter().filter_map(|id| self.nodes.get(id)) {
+                if let Err(hold) = self.admit(rollout, tally, node, queue) {
+                    groups.entry(Standing::Held(hold)).or_default().add([&node.record.id].into_iter());
+                }
+            }
+        }
+        let waits = groups.iter().filter_map(|(standing, nodes)| self.explain(rollout.id, standing, nodes));
+        self.restore_wait().into_iter().chain(waits).collect()
     }
 
-    fn explain(&self, id: RolloutId, standing: &Standing, nodes: &[&NodeId]) -> Option<Wait> {
-        let (names, first) = (some_of(nodes), nodes.first()?);
+    fn restore_wait(&self) -> Option<Wait> {
+        let unheard = &self.index.unconfirmed;
+        (!unheard.is_empty()).then(|| Wait {
+            reason: format!("not heard from since the restore: {}", first_of(unheard, unheard.len())),
+            command: Some("sluice node confirm --all  (once you know that none of them is in a step)".into()),
+        })
+    }
+
+    fn explain(&self, id: RolloutId, standing: &Standing, nodes: &Group) -> Option<Wait> {
+        let (names, first) = (first_of(&nodes.first, nodes.count), nodes.first.first()?);
         let (reason, command) = match standing {
-            Standing::Failed { silent } => (
+            Standing::Failed { silent, canary } => (
                 match silent {
                     true => format!("no result in time from {names}; a late one still counts"),
                     false => format!("a step failed on {names}"),
-                },
+                } + if *canary { "; no budget covers a canary" } else { "" },
                 Some(format!("sluice rollout retry {id}  (or: skip {id} {first}, or: abort {id})")),
             ),
             Standing::Draining { stage, obstacle } => {
@@ -154,17 +185,31 @@ impl Gate {
                 format!("not connected: {names}"),
                 Some(format!("sluice rollout skip {id} {first}  (if its agent will not come back soon)")),
             ),
+            Standing::Resting => (format!("resting between connections: {names}"), None),
             Standing::Working(step) => (format!("step \"{step}\" is running on {names}"), None),
             Standing::InOtherRollout(other) => {
                 (format!("rollout {other} has a step in flight on {names}"), None)
             }
-            Standing::Held(hold) => self.explain_hold(hold, &names, first)?,
+            Standing::Held(hold) => self.explain_hold(id, hold, &names, first)?,
         };
         Some(Wait { reason, command })
     }
 
+    fn way_past_windows(&self, id: RolloutId, pool: &PoolName) -> String {
+        match self.rollouts.get(&id).is_some_and(|rollout| rollout.undo.is_some()) {
+            true => format!("sluice rollout abort {id} --now"),
+            false => format!("sluice pool set {pool} --window WINDOW  (or: --no-windows)"),
+        }
+    }
+
     /// Waiting for other nodes is left unsaid, since those nodes are listed with their own reasons.
-    fn explain_hold(&self, hold: &Hold, names: &str, first: &NodeId) -> Option<(String, Option<String>)> {
+    fn explain_hold(
+        &self,
+        id: RolloutId,
+        hold: &Hold,
+        names: &str,
+        first: &NodeId,
+    ) -> Option<(String, Option<String>)> {
         Some(match hold {
             Hold::Halted
             | Hold::EarlierPool
@@ -172,10 +217,11 @@ impl Gate {
             | Hold::Crowded
             | Hold::Barrier
             | Hold::PauseDue
+            | Hold::Restored
             | Hold::GoesLast => {
                 return None;
             }
-            Hold::Moved(hold) => return self.explain_hold(hold, names, first),
+            Hold::Moved(hold) => return self.explain_hold(id, hold, names, first),
             Hold::Paused(pool) => {
                 let Some(pause) = &self.pools.get(pool)?.pause else {
                     let own_name = pool.to_string().split_once('/')?.1.to_owned();
@@ -190,6 +236,29 @@ impl Gate {
                     Some(format!("sluice pool resume {pool}")),
                 )
             }
+            Hold::Approval(pool) => (
+                format!("pool \"{pool}\" needs approval"),
+                Some(format!("sluice rollout approve {id} {pool}")),
+            ),
+            Hold::Staggered(pool, at) => {
+                (format!("the next pool starts when \"{pool}\" has finished, or at {at:.0}"), None)
+            }
+            Hold::Soaking(pool, until) => (
+                format!("pool \"{pool}\" is soaking until {until:.0}"),
+                Some(format!("sluice pool set {pool} --soak 0s")),
+            ),
+            Hold::Canaries(pool) => (format!("the rest of pool \"{pool}\" waits for its canaries"), None),
+            Hold::Window(pool, at) => (
+                format!("the step next fits a maintenance window of pool \"{pool}\" at {at:.0}"),
+                Some(self.way_past_windows(id, pool)),
+            ),
+            Hold::ShortWindows(pool, needs) => (
+                format!(
+                    "no window of pool \"{pool}\" is as long as the {} that the step needs",
+                    format_duration(*needs)
+                ),
+                Some(self.way_past_windows(id, pool)),
+            ),
             Hold::NoSlot(pool) => {
                 let down = self.index.down.get(pool)?;
                 let describe = |id| match self.seen(id).and_then(|seen| seen.unavailable) {
@@ -203,7 +272,7 @@ impl Gate {
                 (
                     format!(
                         "pool \"{pool}\" has no free slot; busy or unavailable: {}",
-                        some_of(down.iter().map(describe))
+                        first_of(down.iter().map(describe), down.len())
                     ),
                     Some(command),
                 )

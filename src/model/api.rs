@@ -5,34 +5,45 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::cluster::{Access, NodePoolSource};
 use super::limit::Limit;
 use super::mtu::{Layer, Mtu};
-use super::name::{ClusterName, ConfigName, Labels, NodeId, NodeName, NodeRef, PoolName};
+use super::name::{
+    ClusterName, ConfigName, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName, RolloutName,
+};
 use super::pids::{Cap, KubeletConfig, PidLimit, PidsFacts};
 use super::pool::Pool;
 use super::protocol::{Facts, StepState};
-use super::rollout::{Change, Progress, RolloutId, Undo};
-use super::trust::Fingerprint;
+use super::rollout::{Change, Pacing, Progress, RolloutId, Undo};
+use super::schema::{Moment, Span};
+use super::summary::Summary;
+use super::trust::{Fingerprint, Role};
 use super::upgrade::{self, UpgradePlan};
+use super::window::Window;
 
-#[derive(Debug, Serialize, Deserialize)]
+/// The header that holds a list's cursor, while there is more.
+pub const NEXT_PAGE: &str = "sluice-next";
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TokenRequest {
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
     pub ttl: Duration,
     pub uses: Option<u32>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct NewToken {
     pub token: String,
+    #[schemars(with = "Moment")]
     pub expires_at: Timestamp,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ApproveRequest {
     pub fingerprint: Option<Fingerprint>,
@@ -40,14 +51,14 @@ pub struct ApproveRequest {
     pub labels: Labels,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LabelRequest {
     pub set: Labels,
     pub remove: Vec<String>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct InventoryReply {
     /// They were waiting.
     pub enrolled: usize,
@@ -56,14 +67,14 @@ pub struct InventoryReply {
     pub already_enrolled: usize,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ClusterRequest {
     pub access: Access,
     pub node_pools: Option<NodePoolSource>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterView {
     pub name: ClusterName,
     pub connected: bool,
@@ -71,36 +82,119 @@ pub struct ClusterView {
     pub nodes: usize,
     pub without_agent: Vec<NodeName>,
     pub pools: Vec<PoolName>,
+    #[schemars(with = "Moment")]
     pub added_at: Timestamp,
     pub warnings: Vec<String>,
 }
 
 /// What is left out stays as it is.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PoolRequest {
     pub selector: Option<Labels>,
     pub max_unavailable: Option<Limit>,
     pub max_failures: Option<Limit>,
     pub drain: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canaries: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub windows: Option<Vec<Window>>,
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Span>")]
+    pub soak: Option<Duration>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub require_approval: Option<bool>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ContextRequest {
+    pub name: ContextName,
+    pub role: Role,
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
+    pub ttl: Duration,
+    /// Proves that the caller holds the key. Nothing else in it is used.
+    pub csr: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NewContext {
+    #[serde(flatten)]
+    pub context: ContextView,
+    pub certificate: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ContextView {
+    pub name: String,
+    pub role: Role,
+    pub fingerprint: Fingerprint,
+    /// Both are absent for a coordinator's own admin.toml.
+    pub issued_by: Option<String>,
+    #[schemars(with = "Option<Moment>")]
+    pub expires_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ConfirmRequest {
+    /// With none, all that have not reported since the restore.
+    pub nodes: Vec<NodeRef>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct NodeFilter {
+    pub cluster: Option<ClusterName>,
+    pub pool: Option<PoolName>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct AbortOptions {
+    /// Undo even outside maintenance windows.
+    pub now: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PoolApproval {
+    /// With none, those that are waiting now.
+    #[serde(default)]
+    pub pools: Vec<PoolName>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RolloutReport {
+    pub id: RolloutId,
+    pub change: String,
+    pub state: RolloutState,
+    #[schemars(with = "Moment")]
+    pub started_at: Timestamp,
+    #[schemars(with = "Option<Moment>")]
+    pub ended_at: Option<Timestamp>,
+    #[serde(flatten)]
+    pub summary: Summary,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PauseRequest {
     pub reason: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SkipRequest {
     pub node: NodeRef,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MtuRequest {
-    pub cluster: ClusterName,
+    /// With none, the change covers every cluster that has a node in `pools`.
+    pub cluster: Option<ClusterName>,
     pub machine: Option<Mtu>,
     pub overlay: Option<Mtu>,
     #[serde(default)]
@@ -109,20 +203,22 @@ pub struct MtuRequest {
     pub pause_before: Vec<PoolName>,
     #[serde(default)]
     pub skip: Vec<NodeRef>,
+    #[serde(default, skip_serializing_if = "Pacing::is_usual")]
+    pub pacing: Pacing,
     #[serde(default)]
     pub dry_run: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MtuReply {
     pub plan: MtuPlanView,
     /// Absent for a dry run, and when there is nothing to do.
     pub rollout: Option<RolloutView>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MtuPlanView {
-    pub cluster: ClusterName,
+    pub cluster: Option<ClusterName>,
     /// Empty when there is nothing to do.
     pub phases: Vec<PhaseView>,
     pub pools: Vec<PoolName>,
@@ -130,7 +226,7 @@ pub struct MtuPlanView {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PhaseView {
     pub name: String,
     pub steps: Vec<String>,
@@ -138,9 +234,12 @@ pub struct PhaseView {
     pub barrier: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct InterfaceChange {
     pub pool: PoolName,
+    /// Only in a change that spans clusters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterName>,
     pub node: NodeName,
     pub interface: String,
     pub layer: Layer,
@@ -148,8 +247,9 @@ pub struct InterfaceChange {
     pub new_mtu: u32,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "ConfigVerb")]
 pub enum Verb {
     Create,
     Edit,
@@ -157,11 +257,12 @@ pub enum Verb {
 }
 
 /// In an edit, what is left out stays as it is.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KubeletConfigRequest {
     pub verb: Verb,
-    pub cluster: ClusterName,
+    /// With none, the config covers its pools in every cluster.
+    pub cluster: Option<ClusterName>,
     pub name: Option<ConfigName>,
     pub pod_pids_limit: Option<PidLimit>,
     #[serde(default)]
@@ -172,22 +273,24 @@ pub struct KubeletConfigRequest {
     pub options: RolloutOptions,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RolloutOptions {
     pub reboot: bool,
     pub force: bool,
+    #[serde(skip_serializing_if = "Pacing::is_usual")]
+    pub pacing: Pacing,
     pub dry_run: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct KubeletConfigReply {
     pub plan: KubeletConfigPlan,
     /// Absent for a dry run, and when no node has to change.
     pub rollout: Option<RolloutView>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct KubeletConfigPlan {
     /// Absent for a deletion.
     pub config: Option<KubeletConfig>,
@@ -196,16 +299,19 @@ pub struct KubeletConfigPlan {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct LimitChange {
     pub pool: PoolName,
+    /// Only for a config that spans clusters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterName>,
     pub node: NodeName,
     pub pods: usize,
     pub old_limit: Option<Cap>,
     pub new_limit: Option<Cap>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct KubeletConfigView {
     #[serde(flatten)]
     pub config: KubeletConfig,
@@ -213,22 +319,25 @@ pub struct KubeletConfigView {
     pub conflicts: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CoveredNode {
+    /// Only for a config that spans clusters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterName>,
     pub node: NodeName,
     pub pool: Option<PoolName>,
     #[serde(flatten)]
     pub pids: PidsFacts,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct UpgradeReply {
     pub plan: UpgradePlan,
     /// Absent for a dry run, and when every node is there already.
     pub rollout: Option<RolloutView>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
     /// It has asked to enrol, and waits for `node approve`.
@@ -240,7 +349,7 @@ pub enum NodeState {
     Offline,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct NodeView {
     pub cluster: ClusterName,
     pub name: NodeName,
@@ -255,7 +364,7 @@ pub struct NodeView {
     pub problems: Vec<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct PoolView {
     #[serde(flatten)]
     pub pool: Pool,
@@ -265,7 +374,7 @@ pub struct PoolView {
     pub unavailable: usize,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RolloutState {
     Running,
@@ -278,9 +387,11 @@ pub enum RolloutState {
     Aborted,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RolloutView {
     pub id: RolloutId,
+    #[serde(default)]
+    pub name: Option<RolloutName>,
     pub change: Change,
     pub state: RolloutState,
     /// The earliest phase that a node has yet to finish.
@@ -292,11 +403,13 @@ pub struct RolloutView {
     pub waiting_for: Vec<Wait>,
     pub undo: Option<Undo>,
     pub started_by: String,
+    #[schemars(with = "Moment")]
     pub started_at: Timestamp,
+    #[schemars(with = "Option<Moment>")]
     pub ended_at: Option<Timestamp>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Wait {
     pub reason: String,
     /// What would move the rollout on. Absent when it will move by itself.
@@ -344,4 +457,15 @@ macro_rules! shown_as_sent {
     )*};
 }
 
-shown_as_sent!(NodeState, RolloutState, Layer, upgrade::Stage, upgrade::State, upgrade::Verb);
+shown_as_sent!(
+    super::apply::Kind,
+    super::apply::Effect,
+    Role,
+    Verb,
+    NodeState,
+    RolloutState,
+    Layer,
+    upgrade::Stage,
+    upgrade::State,
+    upgrade::Verb
+);

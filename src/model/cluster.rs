@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::limit::Limit;
@@ -11,7 +12,7 @@ use super::name::{ClusterName, Labels, NodeName, PoolName};
 use super::trust::Fingerprint;
 
 /// Has no `Debug`, since it holds credentials.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Access {
     /// One context, with every file that it names embedded.
@@ -29,7 +30,7 @@ pub struct ClusterRecord {
     pub added_at: Timestamp,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NodePoolSource {
     /// To the management cluster.
     pub access: Access,

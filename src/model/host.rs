@@ -1,9 +1,10 @@
 //! What a node keeps from the image that it first booted. No must-gather holds all of it.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// `None` is a fact that the host does not record, or that could not be read.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct HostFacts {
     /// The RHCOS build that the disk was written from.

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::name::as_text;
+use serde::{Serialize, Serializer};
+
+use super::number::read_leniently;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Limit {
@@ -42,4 +44,10 @@ impl fmt::Display for Limit {
     }
 }
 
-as_text!(Limit);
+impl Serialize for Limit {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+read_leniently!(Limit);

@@ -1,16 +1,22 @@
 //! Plain data that is stored or sent. Released fields keep their names; new ones get defaults.
 
 pub mod api;
+pub mod apply;
+pub mod audit;
 pub mod cluster;
 pub mod host;
 pub mod limit;
 pub mod mtu;
 pub mod name;
 pub mod node;
+pub mod number;
 pub mod pids;
 pub mod pool;
 pub mod protocol;
 pub mod refusal;
 pub mod rollout;
+mod schema;
+pub mod summary;
 pub mod trust;
 pub mod upgrade;
+pub mod window;

@@ -5,15 +5,18 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::name::{ClusterName, NodeName};
+use super::number::read_leniently;
 use super::rollout::RolloutId;
 
 /// An MTU that may be asked for. What a link happens to have is a plain number.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "u32")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 pub struct Mtu(u32);
+
+read_leniently!(Mtu);
 
 impl Mtu {
     pub const MIN: u32 = 576;
@@ -58,7 +61,7 @@ impl fmt::Display for Mtu {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Network {
     Machine,
@@ -82,23 +85,48 @@ pub fn describe<T: fmt::Display>(sizes: &PerNetwork<T>) -> String {
     sizes.iter().map(|(network, size)| format!("{network} {size}")).collect::<Vec<_>>().join(", ")
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MtuChange {
-    pub cluster: ClusterName,
+    /// Absent for a change to the clusters of some pools, which `groups` lists.
+    pub cluster: Option<ClusterName>,
     pub to: PerNetwork<Mtu>,
     /// What the nodes had at the start, for each network on which they all agreed.
     pub from: PerNetwork<u32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<MtuGroup>,
+}
+
+/// Clusters that start from the same sizes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct MtuGroup {
+    pub clusters: BTreeSet<ClusterName>,
+    pub from: PerNetwork<u32>,
+    pub clamp: PerNetwork<u32>,
+}
+
+impl MtuChange {
+    pub fn group_of(&self, cluster: &ClusterName) -> Option<&MtuGroup> {
+        self.groups.iter().find(|group| group.clusters.contains(cluster))
+    }
+}
+
+impl fmt::Display for MtuChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count: usize = self.groups.iter().map(|group| group.clusters.len()).sum();
+        let scope = self.cluster.as_ref().map_or_else(|| format!("{count} clusters"), ToString::to_string);
+        write!(f, "MTU of {scope}: {}", describe(&self.to))
+    }
 }
 
 /// The MTUs that a cluster's late nodes are brought to.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MtuSetting {
     pub cluster: ClusterName,
     pub mtu: PerNetwork<Mtu>,
     pub rollout: RolloutId,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum MtuStep {
     Check,
@@ -112,7 +140,7 @@ pub enum MtuStep {
     Unknown,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MtuAction {
     pub step: MtuStep,
     pub to: PerNetwork<Mtu>,
@@ -123,14 +151,14 @@ pub struct MtuAction {
     pub peers: Vec<Peer>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Peer {
     pub name: NodeName,
     pub addresses: PerNetwork<Vec<IpAddr>>,
 }
 
 /// In order from the wire up to the pods.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Layer {
     Nic,
@@ -151,7 +179,7 @@ impl Layer {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Interface {
     pub name: String,
     pub layer: Layer,
@@ -161,7 +189,7 @@ pub struct Interface {
 }
 
 /// A node's network as the kernel shows it.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct NetworkFacts {
     pub interfaces: Vec<Interface>,
@@ -179,7 +207,7 @@ pub struct NetworkFacts {
     pub problem: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PodCount {
     pub mtu: u32,
     pub count: usize,

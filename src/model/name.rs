@@ -73,6 +73,8 @@ name!(NodeName, "node name", "-._");
 name!(PoolName, "pool name", "-._/");
 
 name!(ConfigName, "config name", "-._");
+name!(RolloutName, "rollout name", "-._");
+name!(ContextName, "context name", "-._@");
 
 impl ConfigName {
     /// The name of a config that was given none.

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::name::{Labels, NodeId, PoolName};
 use super::protocol::{Facts, Order};
-use super::rollout::RolloutId;
+use super::rollout::{Change, RolloutId};
+use super::summary::Attempt;
 use super::trust::Fingerprint;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -33,6 +34,12 @@ pub struct NodeRecord {
     pub excused: bool,
     /// It has run an order that the store does not hold, and no admin has dealt with that yet.
     pub diverged: bool,
+    /// That order is still running, and may be disruptive.
+    #[serde(default)]
+    pub in_unknown_step: bool,
+    /// The record comes from a backup, and the node has not reported since.
+    #[serde(default)]
+    pub unconfirmed: bool,
     /// By claimed resource, the last rollout that had its turn here. It keeps catch-ups from looping.
     pub served: BTreeMap<String, Served>,
 }
@@ -53,6 +60,8 @@ impl NodeRecord {
             facts: None,
             excused: false,
             diverged: false,
+            in_unknown_step: false,
+            unconfirmed: false,
             served: BTreeMap::new(),
         }
     }
@@ -66,6 +75,9 @@ impl NodeRecord {
 pub struct Served {
     pub rollout: RolloutId,
     pub boot_id: String,
+    /// What a catch-up was for. The rollout itself may have left the history.
+    #[serde(default)]
+    pub catch_up: Option<Change>,
 }
 
 /// A node's way through one unfinished rollout.
@@ -87,6 +99,11 @@ pub struct Run {
     /// A later rollout has the node's claim, so this one gives it no more orders.
     #[serde(default)]
     pub taken_over: bool,
+    /// It is trying the change before the rest of its pool, and has yet to pass.
+    #[serde(default)]
+    pub is_canary: bool,
+    #[serde(default)]
+    pub attempts: Vec<Attempt>,
     /// The boot in which it last finished a step.
     pub boot_id: String,
     pub state: RunState,
@@ -103,9 +120,15 @@ impl Run {
             held_slot_before: false,
             joined_late: false,
             taken_over: false,
+            is_canary: false,
+            attempts: Vec::new(),
             boot_id: String::new(),
             state,
         }
+    }
+
+    pub fn last_attempt(&mut self, undoing: bool) -> Option<&mut Attempt> {
+        self.attempts.iter_mut().rfind(|attempt| attempt.undoing == undoing)
     }
 }
 

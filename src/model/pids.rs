@@ -3,14 +3,17 @@
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::name::{ClusterName, ConfigName, PoolName};
+use super::number::read_leniently;
 
 /// The most processes and threads that one pod may have.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "u32")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 pub struct PidLimit(u32);
+
+read_leniently!(PidLimit);
 
 impl PidLimit {
     const MIN: u32 = 4096;
@@ -87,18 +90,36 @@ impl fmt::Display for Cap {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct KubeletConfig {
-    pub cluster: ClusterName,
+    /// Absent for a config that covers its pools in every cluster.
+    pub cluster: Option<ClusterName>,
     pub name: ConfigName,
     pub pod_pids_limit: PidLimit,
     /// With none, it covers all of the cluster's workers.
     pub pools: Vec<PoolName>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+impl KubeletConfig {
+    /// Stands for the cluster in a path or a key, where a config has none.
+    pub const EVERY_CLUSTER: &str = "-";
+
+    pub fn path(cluster: Option<&ClusterName>, name: &ConfigName) -> String {
+        format!("{}/{name}", cluster.map_or(Self::EVERY_CLUSTER.into(), ToString::to_string))
+    }
+
+    /// The flags that choose it on the command line.
+    pub fn flags(&self) -> String {
+        let cluster =
+            self.cluster.as_ref().map(|cluster| format!("--cluster {cluster} ")).unwrap_or_default();
+        format!("{cluster}--name {}", self.name)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PidsChange {
-    pub cluster: ClusterName,
+    /// Absent for a config that spans clusters.
+    pub cluster: Option<ClusterName>,
     /// Absent for a return to the platform's own value.
     pub limit: Option<PidLimit>,
     /// The config that was made, edited or deleted. Absent for a node's catch-up.
@@ -107,7 +128,16 @@ pub struct PidsChange {
     pub previous: Option<KubeletConfig>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+impl fmt::Display for PidsChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let scope =
+            self.cluster.as_ref().map(ToString::to_string).or(self.config.as_ref().map(ToString::to_string));
+        let limit = self.limit.map_or("unset".into(), |limit| limit.to_string());
+        write!(f, "pod PID limit of {}: {limit}", scope.unwrap_or_default())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PidsStep {
     Apply,
@@ -117,7 +147,7 @@ pub enum PidsStep {
     Unknown,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PidsAction {
     pub step: PidsStep,
     /// Filled in when the order is sent, from the config that then covers the node. Absent for the platform's value.
@@ -126,7 +156,7 @@ pub struct PidsAction {
     pub force: bool,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct PidsFacts {
     /// What Sluice has set here.
@@ -144,7 +174,7 @@ pub struct PidsFacts {
 }
 
 /// Read from the cgroups.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct PidsUsage {
     pub pods: usize,
@@ -161,7 +191,7 @@ pub struct PidsUsage {
     pub busiest: Vec<PodUsage>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PodUsage {
     pub pod: String,
     pub current: u64,

@@ -1,18 +1,35 @@
 //! A pool: nodes that pass the gate together.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::limit::Limit;
 use super::name::{ClusterName, Labels, PoolName};
+use super::schema::{Moment, Span};
+use super::window::Window;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Pool {
     pub name: PoolName,
     pub selector: Labels,
     pub max_unavailable: Limit,
     pub max_failures: Limit,
     pub drain: bool,
+    /// How many nodes take a change first, alone.
+    #[serde(default)]
+    pub canaries: usize,
+    /// With none, disruptive steps may start at any time.
+    #[serde(default)]
+    pub windows: Vec<Window>,
+    /// How long the next pool waits after this one has taken a change.
+    #[serde(default, with = "humantime_serde")]
+    #[schemars(with = "Span")]
+    pub soak: Duration,
+    #[serde(default)]
+    pub require_approval: bool,
     pub pause: Option<Pause>,
     /// The cluster that it is taken from, if it was not set by hand.
     pub cluster: Option<ClusterName>,
@@ -27,6 +44,10 @@ impl Pool {
             max_unavailable: Limit::Count(1),
             max_failures: Limit::Count(0),
             drain: false,
+            canaries: 0,
+            windows: Vec::new(),
+            soak: Duration::ZERO,
+            require_approval: false,
             pause: None,
             cluster: None,
             paused_in_cluster: false,
@@ -38,9 +59,10 @@ impl Pool {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Pause {
     pub by: String,
     pub reason: Option<String>,
+    #[schemars(with = "Moment")]
     pub at: Timestamp,
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::host::HostFacts;
@@ -11,13 +12,19 @@ use super::mtu::NetworkFacts;
 use super::name::{Labels, NodeId};
 use super::pids::PidsFacts;
 use super::rollout::{Action, RolloutId};
+use super::schema::{Moment, Span};
 use super::upgrade::UpgradeFacts;
 
 /// The longest that the coordinator holds a sync request open.
 pub const HOLD: Duration = Duration::from_secs(30);
 
+/// How long a reply that is due at once may take.
+pub const PROMPT: Duration = Duration::from_secs(10);
+/// No agent stays away for longer, whatever it is told.
+pub const LONGEST_REST: Duration = Duration::from_mins(10);
+
 /// Enrols a key, or renews the certificate of one that is enrolled.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct EnrolRequest {
     pub node: NodeId,
     /// Proves that the caller holds the key. Nothing else in it is used.
@@ -26,14 +33,14 @@ pub struct EnrolRequest {
     pub token: Option<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "state", rename_all = "snake_case")]
 pub enum EnrolReply {
     Enrolled { certificate: String },
     Pending { reason: String },
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Order {
     pub generation: u64,
     pub rollout: RolloutId,
@@ -41,14 +48,17 @@ pub struct Order {
     pub step: String,
     pub action: Action,
     pub disruptive: bool,
+    #[schemars(with = "Moment")]
     pub issued_at: Timestamp,
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
     pub deadline: Duration,
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
     pub revert_after: Option<Duration>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "state", rename_all = "snake_case")]
 pub enum StepState {
     Running,
@@ -65,7 +75,7 @@ pub enum StepState {
     },
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Facts {
     pub agent_version: String,
@@ -87,12 +97,12 @@ impl Facts {
             facts.upgrade.progress = None;
             facts
         };
-        lasting(self) != lasting(other)
+        self != other && lasting(self) != lasting(other)
     }
 }
 
 /// A node's whole state.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     /// That of the last order taken, or 0.
     pub generation: u64,
@@ -100,25 +110,33 @@ pub struct Report {
     pub facts: Arc<Facts>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct SyncRequest {
     /// Random for each run of the agent. With `sequence`, it tells a delayed request from a current one.
     pub session: u32,
     pub sequence: u64,
     /// Whether the coordinator may hold the request until it has something to say.
     pub wait: bool,
+    /// Whether the agent understands `come_back_in`.
+    #[serde(default)]
+    pub can_rest: bool,
     pub report: Report,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct SyncReply {
     pub order: Option<Order>,
     /// The order may start this long after the request was sent, so no two clocks need agree.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
     pub start_within: Duration,
     /// The generation whose undo timer the node may now disarm.
     pub acknowledged: Option<u64>,
     /// The next report is to be made at once, with nothing taken from a cache.
     pub roll_call: bool,
+    /// The coordinator is short of connections. The next report is due then, or sooner if a step moves on.
+    #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Span>")]
+    pub come_back_in: Option<Duration>,
 }

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RefusalKind {
     Invalid,
@@ -19,7 +20,7 @@ pub enum RefusalKind {
 }
 
 /// Names the thing and the cause in `error`, and the way out in `hint`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Refusal {
     pub kind: RefusalKind,
     pub error: String,
@@ -54,12 +55,19 @@ impl fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {}
 
+pub const SHOWN: usize = 5;
+
 /// Lists the first few items, so that a message stays short at any fleet size.
 pub fn some_of<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
-    const SHOWN: usize = 5;
     let mut items = items.into_iter();
-    let shown: Vec<String> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
-    match items.count() {
+    let shown: Vec<T> = items.by_ref().take(SHOWN).collect();
+    first_of(&shown, shown.len() + items.count())
+}
+
+/// The same, given only the first items of `count`.
+pub fn first_of<T: fmt::Display>(items: impl IntoIterator<Item = T>, count: usize) -> String {
+    let shown: Vec<String> = items.into_iter().take(SHOWN).map(|item| item.to_string()).collect();
+    match count.saturating_sub(shown.len()) {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }

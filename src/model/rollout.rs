@@ -2,19 +2,26 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::ops::Range;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::mtu::{MtuAction, MtuChange, describe};
-use super::name::{ClusterName, NodeId, PoolName};
+use super::mtu::{MtuAction, MtuChange};
+use super::name::{ClusterName, NodeId, PoolName, RolloutName};
 use super::pids::{PidsAction, PidsChange};
+use super::schema::Span;
+use super::summary::Summary;
 use super::upgrade::UpgradeAction;
 
 pub type RolloutId = u64;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+/// Who starts the rollouts that bring one node to its settings. No context may have this name.
+pub const CATCH_UP: &str = "sluice";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Change {
     Mtu(MtuChange),
@@ -22,23 +29,28 @@ pub enum Change {
     Upgrade(Box<UpgradeAction>),
 }
 
+impl Change {
+    pub fn is_of_one_cluster(&self) -> bool {
+        match self {
+            Self::Mtu(change) => change.cluster.is_some(),
+            Self::Pids(change) => change.cluster.is_some(),
+            Self::Upgrade(_) => true,
+        }
+    }
+}
+
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Mtu(change) => write!(f, "MTU of {}: {}", change.cluster, describe(&change.to)),
-            Self::Pids(PidsChange { cluster, limit: Some(limit), .. }) => {
-                write!(f, "pod PID limit of {cluster}: {limit}")
-            }
-            Self::Pids(PidsChange { cluster, limit: None, .. }) => {
-                write!(f, "pod PID limit of {cluster}: unset")
-            }
+            Self::Mtu(change) => change.fmt(f),
+            Self::Pids(change) => change.fmt(f),
             Self::Upgrade(action) => action.fmt(f),
         }
     }
 }
 
 /// What a step does. The gate carries it and never looks inside.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Action {
     Mtu(MtuAction),
@@ -70,11 +82,32 @@ pub struct Step {
     pub at_once: Option<usize>,
     #[serde(with = "humantime_serde")]
     pub deadline: Duration,
+    /// How much of a window must be left for it to start, where that is less than its deadline.
+    #[serde(default, with = "humantime_serde")]
+    pub needs: Option<Duration>,
     /// For a step that can cut the node off: when the node undoes it, unless acknowledged.
     #[serde(with = "humantime_serde")]
     pub revert_after: Option<Duration>,
     /// In an undo: the forward step that this one answers. Nodes that never got so far pass it by.
     pub undoes: Option<usize>,
+}
+
+impl Step {
+    /// A harmless one.
+    pub fn new(name: impl Into<String>, action: Action, deadline: Duration) -> Self {
+        Self {
+            name: name.into(),
+            action,
+            disruptive: false,
+            drain: false,
+            after_pool: false,
+            at_once: None,
+            deadline,
+            needs: None,
+            revert_after: None,
+            undoes: None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -89,8 +122,41 @@ pub struct Phase {
     pub name: String,
     pub steps: Vec<Step>,
     pub barrier: Option<Barrier>,
+    /// The one phase that workloads can feel. Approvals, canaries and soaks apply to it.
+    #[serde(default)]
+    pub paced: bool,
     /// The whole way back, when this is the furthest phase that any node was sent into.
     pub undo: Vec<Phase>,
+}
+
+impl Phase {
+    /// Named after its first step, with no barrier.
+    pub fn new(steps: Vec<Step>, undo: Vec<Self>) -> Self {
+        let name = steps.first().map(|step| step.name.clone()).unwrap_or_default();
+        Self { name, steps, barrier: None, paced: false, undo }
+    }
+}
+
+/// How a rollout is to move, whatever it changes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pacing {
+    /// A pool may begin this long after the one before it began, even if that one has not finished.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
+    pub stagger: Option<Duration>,
+    /// In place of each step's own.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
+    pub step_deadline: Option<Duration>,
+    /// Maintenance windows are ignored.
+    pub now: bool,
+}
+
+impl Pacing {
+    pub fn is_usual(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// Two rollouts conflict when they claim the same resource of the same node.
@@ -104,11 +170,18 @@ pub struct Claim {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Rollout {
     pub id: RolloutId,
+    /// Its name in the file that it was applied from.
+    #[serde(default)]
+    pub name: Option<RolloutName>,
     pub change: Change,
     pub claim: Claim,
     pub pools: Vec<PoolName>,
     /// Pools that have yet to be paused, each when its first disruptive step is due.
     pub pause_before: Vec<PoolName>,
+    #[serde(default)]
+    pub approved: Vec<PoolName>,
+    #[serde(default)]
+    pub pacing: Pacing,
     /// The node that the coordinator runs on. It takes each disruptive step last in its pool.
     pub last: Option<NodeId>,
     pub phases: Vec<Phase>,
@@ -139,9 +212,20 @@ impl Rollout {
             Some((phase, *end))
         })
     }
+
+    pub fn is_catch_up(&self) -> bool {
+        self.started_by == CATCH_UP
+    }
+
+    /// The positions that a canary has to pass: those of the paced phase, as far as a node can go without its pool.
+    pub fn canary_steps(&self) -> Option<Range<usize>> {
+        let (phase, end) = self.phase_ends().find(|(phase, _)| phase.paced && !self.is_catch_up())?;
+        let start = end - phase.steps.len();
+        Some(start..phase.steps.iter().position(|step| step.after_pool).map_or(end, |at| start + at))
+    }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Undo {
     /// Absent when no order had been given.
     pub from_phase: Option<usize>,
@@ -155,16 +239,19 @@ pub struct Undo {
 pub struct End {
     pub at: Timestamp,
     pub progress: Progress,
+    /// Absent for a rollout that ended under store format 1.
+    #[serde(default)]
+    pub summary: Option<Summary>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Progress {
     pub pools: Vec<PoolProgress>,
     pub failures: Vec<NodeFailure>,
     pub skipped: Vec<NodeId>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PoolProgress {
     pub name: PoolName,
     /// Skipped nodes are left out.
@@ -175,7 +262,7 @@ pub struct PoolProgress {
     pub failed: usize,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NodeFailure {
     pub node: NodeId,
     pub step: String,

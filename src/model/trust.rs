@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use jiff::Timestamp;
 use ring::digest::{SHA256, digest};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::name::{Labels, NodeId, as_text};
@@ -52,7 +53,7 @@ pub struct Token {
 }
 
 /// An admin's leave for one key to enrol under one name.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Approval {
     pub node: NodeId,
     pub key: Fingerprint,
@@ -65,11 +66,22 @@ pub struct KnownKey {
     pub key: Fingerprint,
     pub name: String,
     pub role: Role,
+    #[serde(default)]
+    pub issued_by: Option<String>,
+    #[serde(default)]
+    pub expires_at: Option<Timestamp>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+impl KnownKey {
+    pub fn new(key: Fingerprint, name: impl Into<String>, role: Role) -> Self {
+        Self { key, name: name.into(), role, issued_by: None, expires_at: None }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     Admin,
+    ReadOnly,
     Revoked,
 }

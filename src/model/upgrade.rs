@@ -5,11 +5,14 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
 use super::name::{NodeId, NodeRef, PoolName, as_text};
 use super::refusal::Refusal;
+use super::rollout::Pacing;
+use super::schema::{Moment, Span};
 
 /// An image in a registry. Nothing in it can pass for a flag or for another transport.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,7 +91,7 @@ impl fmt::Display for ObjectRef {
 as_text!(ObjectRef);
 
 /// What prep builds. It cannot change until the node is idle again, or has failed.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Target {
     pub image: ImageRef,
     pub version: Version,
@@ -110,13 +113,15 @@ impl Target {
 }
 
 /// The terms on which a new stateroot becomes the default.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Terms {
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
     pub healthy_for: Duration,
     /// For each trial boot.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
     pub timeout: Duration,
     /// Further trials, after clean reboots.
     pub reboots: u8,
@@ -135,7 +140,7 @@ impl Default for Terms {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Verb {
     Prep,
@@ -162,7 +167,7 @@ impl Verb {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct UpgradeAction {
     pub verb: Verb,
     /// Without one, prep repeats the node's last.
@@ -171,12 +176,15 @@ pub struct UpgradeAction {
     #[serde(default)]
     pub terms: Terms,
     #[serde(default, with = "humantime_serde")]
+    #[schemars(with = "Span")]
     pub soak: Duration,
     #[serde(default)]
     pub force: bool,
 }
 
 impl UpgradeAction {
+    pub const USUAL_SOAK: Duration = Duration::from_hours(1);
+
     pub fn bare(verb: Verb) -> Self {
         Self { verb, target: None, terms: Terms::default(), soak: Duration::ZERO, force: false }
     }
@@ -208,7 +216,7 @@ impl fmt::Display for UpgradeAction {
 }
 
 /// The lifecycle agent's stages.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Stage {
     #[default]
     Idle,
@@ -217,7 +225,7 @@ pub enum Stage {
     Rollback,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     #[default]
@@ -272,11 +280,12 @@ impl State {
 }
 
 /// A node's part in an upgrade, as it reports it.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct UpgradeFacts {
     pub stage: Stage,
     pub state: State,
+    #[schemars(with = "Option<Moment>")]
     pub since: Option<Timestamp>,
     /// The stateroot that is running. Absent on a host with no ostree.
     pub booted: Option<String>,
@@ -289,6 +298,7 @@ pub struct UpgradeFacts {
     pub reason: Option<String>,
     /// The last warnings and errors of the boot that failed, with credentials masked.
     pub failed_boot_log: Vec<String>,
+    #[schemars(with = "Option<Moment>")]
     pub rollback_expires_at: Option<Timestamp>,
     pub warnings: Vec<String>,
 }
@@ -352,7 +362,7 @@ impl UpgradeFacts {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct UpgradeRequest {
     pub action: UpgradeAction,
@@ -365,11 +375,13 @@ pub struct UpgradeRequest {
     pub failed: bool,
     /// How many nodes may prep at once.
     pub concurrency: Option<std::num::NonZeroUsize>,
+    #[serde(default, skip_serializing_if = "Pacing::is_usual")]
+    pub pacing: Pacing,
     #[serde(default)]
     pub dry_run: bool,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct UpgradePlan {
     pub steps: Vec<String>,
     pub pools: Vec<PoolName>,
@@ -377,7 +389,7 @@ pub struct UpgradePlan {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PlannedNode {
     pub node: NodeId,
     pub pool: PoolName,

@@ -10,7 +10,7 @@ pub fn fits(node: &NodeId, facts: &NetworkFacts, to: &PerNetwork<Mtu>) -> Result
     if let Some(problem) = &facts.problem {
         return Err(Refusal::invalid(
             format!("the MTU of node {node} cannot be changed: {problem}"),
-            format!("Correct that on the node, or leave it out with --skip {}.", node.name),
+            format!("Correct that on the node, or leave it out with --skip {node}."),
         ));
     }
     for (network, mtu) in to {

@@ -3,7 +3,9 @@
 mod check;
 mod clamp;
 mod keeper;
+pub mod members;
 pub mod peers;
+pub mod phases;
 pub mod plan;
 mod probe;
 pub mod settings;

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::plan::{LAST_PROBE, network_of};
+use super::members::network_of;
+use super::phases::LAST_PROBE;
 use crate::gate::{Gate, Node};
 use crate::model::mtu::{MtuAction, MtuStep, Peer};
 use crate::model::node::{Presence, RunState};

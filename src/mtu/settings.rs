@@ -1,29 +1,37 @@
 //! What a finished MTU change leaves behind, and how a late node is brought to it.
 
-use super::plan::{self, RESOURCE, Timing};
+use super::phases::{Sizes, Timing, phases};
+use super::plan::RESOURCE;
 use crate::gate::{Node, Proposal};
 use crate::model::mtu::{Mtu, MtuChange, MtuSetting, PerNetwork};
+use crate::model::name::ClusterName;
 use crate::model::node::Presence;
-use crate::model::rollout::{Claim, Rollout};
+use crate::model::rollout::{CATCH_UP, Change, Claim, Rollout};
 
 /// The cluster's setting once `rollout` has ended, if that changes it. An undone change leaves the old sizes,
 /// for the sake of a node that was skipped half way.
-pub fn left_by(rollout: &Rollout, change: &MtuChange, before: Option<&MtuSetting>) -> Option<MtuSetting> {
+pub fn left_by(
+    rollout: &Rollout,
+    change: &MtuChange,
+    cluster: &ClusterName,
+    before: Option<&MtuSetting>,
+) -> Option<MtuSetting> {
     let left: PerNetwork<Mtu> = match &rollout.undo {
         None => change.to.clone(),
         Some(_) if rollout.plan().is_empty() => return None,
         Some(_) => change
-            .from
+            .group_of(cluster)
+            .map_or(&change.from, |group| &group.from)
             .iter()
             .filter_map(|(network, mtu)| Some((*network, (*mtu).try_into().ok()?)))
             .collect(),
     };
-    if left.is_empty() || !rollout.claim.clusters.contains(&change.cluster) {
+    if left.is_empty() {
         return None;
     }
     let mut mtu = before.map(|setting| setting.mtu.clone()).unwrap_or_default();
     mtu.extend(left);
-    Some(MtuSetting { cluster: change.cluster.clone(), mtu, rollout: rollout.id })
+    Some(MtuSetting { cluster: cluster.clone(), mtu, rollout: rollout.id })
 }
 
 /// A one-node rollout, for a node that joined, was skipped, or lost its MTU in a reboot.
@@ -48,16 +56,13 @@ pub fn catch_up(node: &Node, setting: Option<&MtuSetting>, timing: Timing) -> Op
     if had_its_turn || record.diverged || !ready || to.is_empty() || network.settled_at(&to) {
         return None;
     }
-    let (change, phases) = plan::change(&record.id.cluster, to, &[network], timing);
+    let Sizes { from, clamp } = Sizes::of(&[network], &to);
+    let phases = phases(&to, &clamp, true, timing);
+    let change = MtuChange { cluster: Some(record.id.cluster.clone()), to, from, groups: Vec::new() };
+    let claim = Claim { resource: RESOURCE.into(), clusters: Default::default() };
     Some(Proposal {
-        change,
-        claim: Claim { resource: RESOURCE.into(), clusters: Default::default() },
-        phases,
         pools: vec![node.pool()?.clone()],
-        pause_before: Vec::new(),
         nodes: vec![record.id.clone()],
-        skipped: Vec::new(),
-        takes_over: false,
-        by: "sluice".into(),
+        ..Proposal::new(Change::Mtu(change), claim, phases, CATCH_UP)
     })
 }

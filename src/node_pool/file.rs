@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::cluster::capi::is_dns_name;
-use crate::host::file::read_text;
+use crate::host::file::{parse_yaml, read_text};
 
 const LABEL_RULE: &str =
     "Use at most 63 letters, digits, dashes, dots and underscores, with a letter or digit at each end.";
@@ -130,11 +130,7 @@ impl FromStr for PoolFile {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let options = serde_saphyr::options! { with_snippet: false };
-        let documents: Vec<Document> =
-            serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-                anyhow!("{}", error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
-            })?;
+        let documents: Vec<Document> = parse_yaml(text)?;
         let [mut document] = <[Document; 1]>::try_from(documents).map_err(|all| {
             anyhow!("it holds {} YAML documents\n  Describe one node pool in each file.", all.len())
         })?;

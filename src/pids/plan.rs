@@ -1,91 +1,48 @@
-//! Which config covers which node, and the rollouts that bring nodes to it.
+//! The rollouts that bring nodes to their configs.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::check;
+use super::configs::Configs;
 use crate::gate::{Gate, Node, Proposal};
 use crate::model::api::{KubeletConfigPlan, LimitChange, RolloutOptions};
-use crate::model::name::ConfigName;
+use crate::model::name::ClusterName;
 use crate::model::node::Presence;
-use crate::model::pids::{Cap, KubeletConfig, PidLimit, PidsAction, PidsChange, PidsStep};
+use crate::model::pids::{Cap, PidsAction, PidsChange, PidsStep};
 use crate::model::refusal::{Refusal, some_of};
-use crate::model::rollout::{Action, Change, Claim, Phase, Step};
+use crate::model::rollout::{Action, CATCH_UP, Change, Claim, Phase, Step};
 
-const RESOURCE: &str = "pids";
+pub const RESOURCE: &str = "pids";
 /// Servers with much memory spend many minutes in firmware.
 const REBOOT_DEADLINE: Duration = Duration::from_mins(45);
 
-/// Those of one cluster.
-pub type Configs = BTreeMap<ConfigName, KubeletConfig>;
-
-/// A pool's own config wins. The cluster's covers workers only.
-/// A node keeps the config of its cluster's pool when a hand-set pool takes it only to pace rollouts.
-pub fn covering<'a>(configs: &'a Configs, node: &Node) -> Option<&'a KubeletConfig> {
-    let mut pools = node.pool().into_iter().chain(&node.record.cluster_pools);
-    let own = pools.find_map(|pool| configs.values().find(|config| config.pools.contains(pool)));
-    own.or(configs.values().find(|config| config.pools.is_empty() && !node.record.is_control_plane()))
-}
-
-pub fn wanted(configs: &Configs, node: &Node) -> Option<PidLimit> {
-    covering(configs, node).map(|config| config.pod_pids_limit)
-}
-
-/// One config a pool, and one for the cluster.
-pub fn check_overlap(configs: &Configs, config: &KubeletConfig) -> Result<(), Refusal> {
-    for other in configs.values().filter(|other| other.name != config.name) {
-        let shared = match config.pools.iter().find(|pool| other.pools.contains(pool)) {
-            Some(pool) => format!("pool \"{pool}\""),
-            None if config.pools.is_empty() && other.pools.is_empty() => {
-                format!("cluster \"{}\"", config.cluster)
-            }
-            None => continue,
-        };
-        return Err(Refusal::conflict(
-            format!("{shared} already has the config \"{}\"", other.name),
-            format!(
-                "Change it with `sluice kubeletconfig edit --cluster {} --name {}`.",
-                other.cluster, other.name
-            ),
-        ));
-    }
-    Ok(())
-}
-
 fn step(name: &str, step: PidsStep, force: bool, deadline: Duration) -> Step {
-    Step {
-        name: name.into(),
-        action: Action::Pids(PidsAction { step, limit: None, force }),
-        disruptive: false,
-        drain: false,
-        after_pool: false,
-        at_once: None,
-        deadline,
-        revert_after: None,
-        undoes: None,
-    }
-}
-
-fn phase(steps: Vec<Step>, undo: Vec<Phase>) -> Phase {
-    Phase { name: steps[0].name.clone(), steps, barrier: None, undo }
+    Step::new(name, Action::Pids(PidsAction { step, limit: None, force }), deadline)
 }
 
 fn proposal(gate: &Gate, change: PidsChange, phases: Vec<Phase>, nodes: &[&Node], by: &str) -> Proposal {
     Proposal {
-        change: Change::Pids(change),
-        claim: claim(),
-        phases,
         pools: gate.usual_order(nodes.iter().copied()),
-        pause_before: Vec::new(),
         nodes: nodes.iter().map(|node| node.record.id.clone()).collect(),
-        skipped: Vec::new(),
-        takes_over: false,
-        by: by.into(),
+        ..Proposal::new(Change::Pids(change), claim(), phases, by)
     }
 }
 
 fn claim() -> Claim {
     Claim { resource: RESOURCE.into(), clusters: Default::default() }
+}
+
+/// The nodes that a change to a config must have to itself: its cluster's, or else those that it covers.
+pub fn scope<'a>(gate: &'a Gate, change: &PidsChange, configs: [&Configs; 2]) -> Vec<&'a Node> {
+    match &change.cluster {
+        Some(cluster) => gate.cluster(cluster).collect(),
+        None => gate.nodes().filter(|node| is_touched(change, configs, node)).collect(),
+    }
+}
+
+fn is_touched(change: &PidsChange, configs: [&Configs; 2], node: &Node) -> bool {
+    let mut covering = configs.into_iter().filter_map(|configs| configs.covering(node));
+    covering.any(|it| it.cluster == change.cluster && Some(&it.name) == change.config.as_ref())
 }
 
 /// The way from the configs `before` a change to those `after` it. Offline nodes catch up when they return.
@@ -97,20 +54,18 @@ pub fn plan(
     deadline: Duration,
     by: &str,
 ) -> Result<(Option<Proposal>, KubeletConfigPlan), Refusal> {
-    let cluster = &change.cluster;
-    gate.check_claim(&claim(), gate.cluster(cluster))?;
-    let is_touched = |node: &&Node| {
-        [before, after]
-            .iter()
-            .any(|configs| covering(configs, node).is_some_and(|it| Some(&it.name) == change.config.as_ref()))
-    };
+    let mut touched = scope(gate, &change, [before, after]);
+    gate.check_claim(&claim(), touched.iter().copied())?;
+    touched.retain(|node| is_touched(&change, [before, after], node));
+    let is_wide = change.cluster.is_none();
     let mut plan = KubeletConfigPlan { reboot: options.reboot, ..Default::default() };
     let (mut nodes, mut away) = (Vec::new(), Vec::new());
-    for node in gate.cluster(cluster).filter(is_touched) {
-        let (id, limit) = (&node.record.id, wanted(after, node));
+    for &node in &touched {
+        let (id, limit) = (&node.record.id, after.wanted(node));
+        let name = if is_wide { id.to_string() } else { id.name.to_string() };
         let facts = node.record.facts.as_ref().filter(|_| node.presence == Presence::Online);
         let Some((facts, pool)) = facts.map(|facts| &facts.pids).zip(node.pool()) else {
-            away.push(&id.name);
+            away.push(name);
             continue;
         };
         let target = limit.map(Cap::from).or(facts.platform);
@@ -119,11 +74,11 @@ pub fn plan(
         }
         check::fits(id, facts, limit, options.force)?;
         for (source, ceiling) in target.into_iter().flat_map(|target| facts.ceilings_below(target)) {
-            plan.warnings
-                .push(format!("on {}, the {source} of {ceiling} is lower, and is met first", id.name));
+            plan.warnings.push(format!("on {name}, the {source} of {ceiling} is lower, and is met first"));
         }
         plan.nodes.push(LimitChange {
             pool: pool.clone(),
+            cluster: is_wide.then(|| id.cluster.clone()),
             node: id.name.clone(),
             pods: facts.usage.pods,
             old_limit: facts.effective(),
@@ -137,24 +92,19 @@ pub fn plan(
             "these will get the limit, with no reboot, once they can take orders: {}",
             some_of(away)
         ));
-    } else if !gate.cluster(cluster).any(|node| is_touched(&node)) {
-        plan.warnings.push(format!("it covers no enrolled node of \"{cluster}\"; control-plane nodes need their pool named with --pools"));
+    } else if touched.is_empty() {
+        plan.warnings.push(match &change.cluster {
+            Some(cluster) => format!(
+                "it covers no enrolled node of \"{cluster}\"; control-plane nodes need their pool named with --pools"
+            ),
+            None => "it covers no enrolled node".into(),
+        });
     }
     plan.warnings.extend(conflicts(gate, &nodes));
 
     let mut steps = vec![step("apply", PidsStep::Apply, options.force, deadline)];
     if options.reboot {
-        let drain = gate.sight(cluster).is_some();
-        let is_control_plane = |node: &&Node| node.record.is_control_plane();
-        if !drain
-            && nodes.iter().any(is_control_plane)
-            && gate.cluster(cluster).filter(is_control_plane).count() > 1
-        {
-            return Err(Refusal::invalid(
-                "rebooting a control plane could cost etcd its quorum, since only the cluster's API says when a node is back",
-                format!("Run `sluice cluster add {cluster}` first, or leave out --reboot."),
-            ));
-        }
+        let drain = can_drain(gate, &nodes)?;
         plan.warnings.extend((!drain).then(|| "nodes will reboot without a drain, since the cluster has not been added with `sluice cluster add`".into()));
         steps.push(Step {
             disruptive: true,
@@ -163,16 +113,46 @@ pub fn plan(
         });
     }
     let restore = Step { undoes: Some(0), ..step("restore", PidsStep::Apply, true, deadline) };
-    let phases = vec![phase(steps, vec![phase(vec![restore], Vec::new())])];
+    let phases =
+        vec![Phase { paced: true, ..Phase::new(steps, vec![Phase::new(vec![restore], Vec::new())]) }];
     Ok(((!nodes.is_empty()).then(|| proposal(gate, change, phases, &nodes, by)), plan))
 }
 
-/// The cluster's own KubeletConfigs that set the limit on these nodes. Sluice's value silently outranks theirs.
+fn by_cluster<'a, 'b>(nodes: &'a [&'b Node]) -> impl Iterator<Item = (&'b ClusterName, &'a [&'b Node])> {
+    nodes.chunk_by(|a, b| a.record.id.cluster == b.record.id.cluster).map(|it| (&it[0].record.id.cluster, it))
+}
+
+/// Refuses a reboot that is not safe without the cluster's API, or that could drain only some of those that need it.
+fn can_drain(gate: &Gate, nodes: &[&Node]) -> Result<bool, Refusal> {
+    let is_control_plane = |node: &&Node| node.record.is_control_plane();
+    let (seen, unseen): (Vec<_>, Vec<_>) = by_cluster(nodes).partition(|(it, _)| gate.sight(it).is_some());
+    let must_drain =
+        seen.iter().any(|(it, _)| gate.sight(it).is_some_and(|sight| sight.seen.nodes.len() > 1));
+    for (cluster, nodes) in &unseen {
+        let hint = format!("Run `sluice cluster add {cluster}` first, or leave out --reboot.");
+        if nodes.iter().any(is_control_plane) && gate.cluster(cluster).filter(is_control_plane).count() > 1 {
+            return Err(Refusal::invalid(
+                "rebooting a control plane could cost etcd its quorum, since only the cluster's API says when a node is back",
+                hint,
+            ));
+        }
+        if must_drain {
+            return Err(Refusal::invalid(
+                format!("these nodes are to be drained, and those of \"{cluster}\" cannot be"),
+                hint,
+            ));
+        }
+    }
+    Ok(unseen.is_empty())
+}
+
+/// The clusters' own KubeletConfigs that set the limit on these nodes. Sluice's value silently outranks theirs.
 pub fn conflicts(gate: &Gate, nodes: &[&Node]) -> Vec<String> {
-    let sight = nodes.first().and_then(|node| gate.sight(&node.record.id.cluster));
-    let configs = sight.into_iter().flat_map(|sight| &sight.seen.pid_configs);
-    let clashing = configs.filter(|(_, pools)| {
-        nodes.iter().any(|node| node.record.cluster_pools.iter().any(|it| pools.contains(it)))
+    let clashing = by_cluster(nodes).flat_map(|(cluster, nodes)| {
+        let configs = gate.sight(cluster).into_iter().flat_map(|sight| &sight.seen.pid_configs);
+        configs.filter(|(_, pools)| {
+            nodes.iter().any(|node| node.record.cluster_pools.iter().any(|it| pools.contains(it)))
+        })
     });
     clashing
         .map(|(name, pools)| {
@@ -186,11 +166,14 @@ pub fn conflicts(gate: &Gate, nodes: &[&Node]) -> Vec<String> {
 
 /// A one-node rollout for a node that joined, returned or changed pools. It gets one for each limit and boot.
 pub fn catch_up(gate: &Gate, node: &Node, configs: &Configs, deadline: Duration) -> Option<Proposal> {
-    let (facts, limit) = (node.record.facts.as_ref()?, wanted(configs, node));
+    let (facts, limit) = (node.record.facts.as_ref()?, configs.wanted(node));
     let last = node.record.served.get(RESOURCE).filter(|served| served.boot_id == facts.boot_id);
-    let last = last.and_then(|served| gate.rollout(served.rollout).ok());
-    let had_its_turn =
-        last.is_some_and(|last| matches!(&last.change, Change::Pids(change) if change.config.is_none() && change.limit == limit));
+    let last = last.and_then(|served| {
+        served.catch_up.as_ref().or(gate.rollout(served.rollout).ok().map(|it| &it.change))
+    });
+    let had_its_turn = last.is_some_and(
+        |last| matches!(last, Change::Pids(change) if change.config.is_none() && change.limit == limit),
+    );
     // Until its cluster's API has been read, a node's pool and role may not be known.
     let is_placed = node.pool().is_some()
         && gate.sight(&node.record.id.cluster).is_none_or(|sight| sight.problem.is_none());
@@ -199,10 +182,13 @@ pub fn catch_up(gate: &Gate, node: &Node, configs: &Configs, deadline: Duration)
         || had_its_turn
         || node.record.diverged
         || !is_placed
+        // A config is stored before its rollout starts, and must not reach a pool by this back door.
+        || gate.is_unapproved(node.pool()?, RESOURCE)
     {
         return None;
     }
-    let change = PidsChange { cluster: node.record.id.cluster.clone(), limit, config: None, previous: None };
-    let phases = vec![phase(vec![step("apply", PidsStep::Apply, false, deadline)], Vec::new())];
-    Some(proposal(gate, change, phases, &[node], "sluice"))
+    let change =
+        PidsChange { cluster: Some(node.record.id.cluster.clone()), limit, config: None, previous: None };
+    let phases = vec![Phase::new(vec![step("apply", PidsStep::Apply, false, deadline)], Vec::new())];
+    Some(proposal(gate, change, phases, &[node], CATCH_UP))
 }

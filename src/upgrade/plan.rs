@@ -151,17 +151,13 @@ pub fn plan(
         }
     }
     plan.steps = phases.iter().flat_map(|phase| &phase.steps).map(|step| step.name.clone()).collect();
+    let claim = Claim { resource: RESOURCE.into(), clusters: Default::default() };
     let proposal = Proposal {
-        change: Change::Upgrade(action.clone().into()),
-        claim: Claim { resource: RESOURCE.into(), clusters: Default::default() },
-        phases,
         pools: plan.pools.clone(),
-        pause_before: Vec::new(),
         nodes: taken.iter().map(|node| node.record.id.clone()).collect(),
-        skipped: Vec::new(),
         // `part_of` has refused the nodes that another rollout is not yet done with.
         takes_over: true,
-        by: by.into(),
+        ..Proposal::new(Change::Upgrade(action.clone().into()), claim, phases, by)
     };
     Ok((Some(proposal), plan))
 }
@@ -184,30 +180,21 @@ pub fn born_in_risks<'a>(hosts: impl Iterator<Item = (String, &'a HostFacts)>) -
 fn phases(request: &UpgradeRequest, has_failed_nodes: bool) -> Result<Vec<Phase>, Refusal> {
     let action = &request.action;
     let step = |verb: Verb, deadline| Step {
-        name: verb.to_string(),
-        action: Action::Upgrade(UpgradeAction { verb, ..action.clone() }.into()),
         disruptive: matches!(verb, Verb::Start | Verb::Rollback),
-        drain: false,
-        after_pool: false,
         at_once: (verb == Verb::Prep).then(|| request.concurrency.map_or(CONCURRENCY, Into::into)),
-        deadline,
-        revert_after: None,
-        undoes: None,
+        // One trial that fails at the last moment, and the way back.
+        needs: (verb == Verb::Start).then(|| action.terms.timeout + TURNAROUND),
+        ..Step::new(
+            verb.to_string(),
+            Action::Upgrade(UpgradeAction { verb, ..action.clone() }.into()),
+            deadline,
+        )
     };
     // Aborting a rollout lets the steps in flight end, and takes back only the preps that it ordered.
     let back = if matches!(action.verb, Verb::Prep | Verb::Run) { Verb::Withdraw } else { Verb::Settle };
-    let undo = Phase {
-        name: back.to_string(),
-        steps: vec![Step { undoes: Some(0), ..step(back, TURNAROUND) }],
-        barrier: None,
-        undo: Vec::new(),
-    };
-    let phase = |steps: Vec<Step>| Phase {
-        name: steps[0].name.clone(),
-        steps,
-        barrier: None,
-        undo: vec![undo.clone()],
-    };
+    let undo = Phase::new(vec![Step { undoes: Some(0), ..step(back, TURNAROUND) }], Vec::new());
+    let phase = |steps: Vec<Step>| Phase::new(steps, vec![undo.clone()]);
+    let paced = |steps: Vec<Step>| Phase { paced: true, ..phase(steps) };
 
     // The backups and each trial may take the whole timeout.
     let start =
@@ -215,11 +202,11 @@ fn phases(request: &UpgradeRequest, has_failed_nodes: bool) -> Result<Vec<Phase>
     let prep = phase(vec![step(Verb::Prep, PREP_DEADLINE)]);
     Ok(match action.verb {
         Verb::Prep => vec![prep],
-        Verb::Start if has_failed_nodes => vec![prep, phase(vec![start])],
-        Verb::Start => vec![phase(vec![start])],
+        Verb::Start if has_failed_nodes => vec![prep, paced(vec![start])],
+        Verb::Start => vec![paced(vec![start])],
         Verb::Run => {
             let soak = step(Verb::Soak, action.soak + TURNAROUND);
-            vec![prep, phase(vec![start, soak]), phase(vec![step(Verb::Finalize, TURNAROUND)])]
+            vec![prep, paced(vec![start, soak]), phase(vec![step(Verb::Finalize, TURNAROUND)])]
         }
         Verb::Rollback | Verb::Finalize | Verb::Abort => vec![phase(vec![step(action.verb, 2 * TURNAROUND)])],
         other => {

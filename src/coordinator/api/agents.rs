@@ -2,7 +2,9 @@
 
 use axum::Json;
 use axum::extract::State;
-use rcgen::CertificateSigningRequestParams;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use rcgen::{CertificateSigningRequestParams, PublicKey};
 
 use super::{Api, Body, Reply};
 use crate::coordinator::authority::fingerprint;
@@ -12,18 +14,21 @@ use crate::model::name::NodeId;
 use crate::model::protocol::{EnrolReply, EnrolRequest, HOLD, SyncReply, SyncRequest};
 use crate::model::refusal::Refusal;
 
+pub fn requested_key(csr: &str) -> Result<PublicKey, Refusal> {
+    let request = CertificateSigningRequestParams::from_pem(csr).map_err(|error| {
+        Refusal::invalid(
+            format!("the certificate request is invalid: {error}"),
+            "Sign it with the key that it is for.",
+        )
+    })?;
+    Ok(request.public_key)
+}
+
 /// Needs no certificate, so an expired one can be renewed. A replayed request gets only
 /// a certificate for a key that the sender does not hold.
 pub async fn enrol(State(api): State<Api>, Body(request): Body<EnrolRequest>) -> Reply<EnrolReply> {
     let EnrolRequest { node, csr, labels, token } = request;
-    let key = CertificateSigningRequestParams::from_pem(&csr)
-        .map_err(|error| {
-            Refusal::invalid(
-                format!("the certificate request is invalid: {error}"),
-                "Sign it with the node's key.",
-            )
-        })?
-        .public_key;
+    let key = requested_key(&csr)?;
     let (id, print) = (node.clone(), fingerprint(&key));
     let enrol = api.engine.call(move |state| {
         Ok((state.enrol(id, print, labels, token.as_deref())?, state.config.node_certificate_lifetime))
@@ -40,7 +45,7 @@ pub async fn sync(
     State(api): State<Api>,
     caller: Caller,
     Body(request): Body<SyncRequest>,
-) -> Reply<SyncReply> {
+) -> Result<Synced, Refusal> {
     let (session, sequence, engine) = (request.session, request.sequence, api.engine.clone());
     let taken = api.engine.call(move |state| {
         let node = state.require_node(caller)?;
@@ -49,7 +54,16 @@ pub async fn sync(
     let (reply, _open) = taken.await?;
     // Each poll ends a little early at random, so that agents that came together drift apart.
     let reply = tokio::time::timeout(HOLD.mul_f32(1.0 - fastrand::f32() / 10.0), reply).await;
-    Ok(Json(reply.ok().and_then(Result::ok).unwrap_or_default()))
+    Ok(Synced(reply.ok().and_then(Result::ok).unwrap_or_default()))
+}
+
+/// Closes the connection of a node that is to rest.
+pub struct Synced(SyncReply);
+
+impl IntoResponse for Synced {
+    fn into_response(self) -> Response {
+        (self.0.come_back_in.map(|_| [(header::CONNECTION, "close")]), Json(self.0)).into_response()
+    }
 }
 
 /// Tells the engine when a poll ends, which it also does when the agent's connection closes.

@@ -1,31 +1,29 @@
-//! The routes, and the checks that every request passes.
+//! The routes. `docs/openapi.json` is generated from this table and from the handlers' own types.
 
 mod agents;
 mod clusters;
+mod extract;
 mod fleet;
+#[cfg(test)]
+mod openapi;
+mod paging;
+mod people;
 mod pids;
 mod rollouts;
-mod upgrades;
+mod starts;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Request};
-use axum::http::{StatusCode, request::Parts};
+use axum::extract::State;
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post};
-use axum::{Json, Router};
-use serde::de::DeserializeOwned;
+use axum::{Json, Router, routing};
 
+use self::extract::{Body, Path, Query, User};
 use super::authority::Authority;
 use super::engine::Engine;
-use super::enrolment::Caller;
-use super::state::State;
+use super::metrics::Metrics;
 use crate::model::refusal::{Refusal, RefusalKind};
-
-const MAX_BODY: usize = 256 << 10;
-const MAX_INVENTORY: usize = 16 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Reply<T> = Result<Json<T>, Refusal>;
 
@@ -33,44 +31,103 @@ type Reply<T> = Result<Json<T>, Refusal>;
 struct Api {
     engine: Engine,
     authority: Arc<Authority>,
+    metrics: Arc<Metrics>,
 }
 
-pub fn router(engine: Engine, authority: Arc<Authority>) -> Router {
-    Router::new()
-        .route("/v1/agent/enrol", post(agents::enrol))
-        .route("/v1/agent/sync", post(agents::sync))
-        .route("/v1/tokens", post(fleet::create_token))
-        .route("/v1/nodes", get(fleet::nodes))
-        .route("/v1/nodes/{node}", get(fleet::node).delete(fleet::remove_node))
-        .route("/v1/nodes/{node}/approve", post(fleet::approve_node))
-        .route("/v1/nodes/{node}/labels", post(fleet::label_node))
-        .route("/v1/approvals", post(fleet::approve_all).layer(DefaultBodyLimit::max(MAX_INVENTORY)))
-        .route("/v1/clusters", get(clusters::list))
-        .route("/v1/clusters/{cluster}", post(clusters::add).delete(clusters::remove))
-        .route("/v1/pools", get(fleet::pools))
-        .route("/v1/pools/{pool}", post(fleet::set_pool).delete(fleet::delete_pool))
-        .route("/v1/pools/{pool}/pause", post(fleet::pause_pool))
-        .route("/v1/pools/{pool}/resume", post(fleet::resume_pool))
-        .route("/v1/mtu", get(rollouts::mtu_settings).post(rollouts::set_mtu))
-        .route("/v1/mtu/{cluster}", delete(rollouts::unset_mtu))
-        .route("/v1/kubeletconfigs", get(pids::list).post(pids::change))
-        .route("/v1/kubeletconfigs/{cluster}", get(pids::describe_only))
-        .route("/v1/kubeletconfigs/{cluster}/{name}", get(pids::describe_named))
-        .route("/v1/upgrades", post(upgrades::start))
-        .route("/v1/rollouts", get(rollouts::list))
-        .route("/v1/rollouts/{id}", get(rollouts::show))
-        .route("/v1/rollouts/{id}/abort", post(rollouts::abort))
-        .route("/v1/rollouts/{id}/retry", post(rollouts::retry))
-        .route("/v1/rollouts/{id}/skip", post(rollouts::skip))
-        .fallback(async || {
-            Refusal::new(
-                RefusalKind::NotFound,
-                "the coordinator has no such route",
-                "It may be older than this client.",
-            )
-        })
-        .layer(DefaultBodyLimit::max(MAX_BODY))
-        .with_state(Api { engine, authority })
+macro_rules! routes {
+    ($($method:ident $path:literal $handler:path: $summary:literal,)*) => {
+        fn routes() -> Router<Api> {
+            Router::new()$(.route($path, routing::$method($handler)))*
+        }
+
+        #[cfg(test)]
+        fn describe(document: &mut openapi::Document) {
+            $(document.add(stringify!($method), $path, stringify!($handler), $summary, $handler);)*
+        }
+    };
+}
+
+routes! {
+    post "/v1/agent/enrol" agents::enrol: "Enrol a node's key, or renew its certificate",
+    post "/v1/agent/sync" agents::sync: "Report a node's state, and wait for its next order",
+    post "/v1/tokens" people::create_token: "Make a join token",
+    get "/v1/contexts" people::contexts: "List contexts",
+    post "/v1/contexts" people::create_context: "Issue a context's certificate",
+    delete "/v1/contexts/{name}" people::revoke_context: "Revoke a context",
+    get "/v1/audit" people::audit: "List who did what, oldest first",
+    get "/v1/nodes" fleet::nodes: "List nodes, with those that wait for approval",
+    get "/v1/nodes/{node}" fleet::node: "Show a node",
+    delete "/v1/nodes/{node}" fleet::remove_node: "Revoke a node's key, and free its name",
+    post "/v1/nodes/{node}/approve" fleet::approve_node: "Let a node enrol",
+    post "/v1/nodes/{node}/labels" fleet::label_node: "Set or remove a node's labels",
+    post "/v1/approvals" fleet::approve_all: "Let the nodes of an inventory enrol",
+    post "/v1/confirmations" fleet::confirm_nodes: "Go on without hearing from nodes after a restore",
+    get "/v1/clusters" clusters::list: "List added clusters",
+    post "/v1/clusters/{cluster}" clusters::add: "Add a cluster, or replace its credentials",
+    delete "/v1/clusters/{cluster}" clusters::remove: "Stop following a cluster's API",
+    get "/v1/pools" fleet::pools: "List pools",
+    post "/v1/pools/{pool}" fleet::set_pool: "Make or change a pool",
+    delete "/v1/pools/{pool}" fleet::delete_pool: "Delete a pool",
+    post "/v1/pools/{pool}/pause" fleet::pause_pool: "Pause a pool",
+    post "/v1/pools/{pool}/resume" fleet::resume_pool: "Resume a pool",
+    get "/v1/mtu" starts::mtu_settings: "List the MTUs that late nodes are brought to",
+    post "/v1/mtu" starts::set_mtu: "Plan or start an MTU change",
+    delete "/v1/mtu/{cluster}" starts::unset_mtu: "Forget a cluster's MTU",
+    get "/v1/kubeletconfigs" pids::list: "List kubelet configs",
+    post "/v1/kubeletconfigs" pids::change: "Plan or make a change to a kubelet config",
+    get "/v1/kubeletconfigs/{cluster}" pids::describe_only: "Show a cluster's only config",
+    get "/v1/kubeletconfigs/{cluster}/{name}" pids::describe_named: "Show a config; the cluster is - if it has none",
+    post "/v1/upgrades" starts::upgrade: "Plan or start a stage of an upgrade",
+    post "/v1/apply" starts::apply: "Plan or apply pools, kubelet configs and rollouts together",
+    get "/v1/rollouts" rollouts::list: "List rollouts, oldest first",
+    get "/v1/rollouts/{id}" rollouts::show: "Show a rollout, and what it is waiting for",
+    get "/v1/rollouts/{id}/report" rollouts::report: "Give a rollout's times and causes of failure",
+    post "/v1/rollouts/{id}/approve" rollouts::approve: "Let pools that need approval go on",
+    post "/v1/rollouts/{id}/abort" rollouts::abort: "Undo a rollout",
+    post "/v1/rollouts/{id}/retry" rollouts::retry: "Give failed nodes their step again",
+    post "/v1/rollouts/{id}/skip" rollouts::skip: "Go on without a node",
+    get "/v1/openapi.json" document: "Give this document",
+    get "/metrics" metrics: "Give Prometheus metrics",
+}
+
+pub fn router(engine: Engine, authority: Arc<Authority>, metrics: Arc<Metrics>) -> Router {
+    let unknown = || {
+        Refusal::new(
+            RefusalKind::NotFound,
+            "the coordinator has no such route",
+            "It may be older than this client.",
+        )
+    };
+    routes()
+        .fallback(async move || unknown())
+        .method_not_allowed_fallback(async move || (StatusCode::METHOD_NOT_ALLOWED, unknown()))
+        .with_state(Api { engine, authority, metrics })
+}
+
+/// For a scraper that has no certificate.
+pub fn metrics_router(metrics: Arc<Metrics>) -> Router {
+    Router::new().route("/metrics", routing::get(async move || scrape(&metrics).await))
+}
+
+/// A body of the media type given.
+struct Text<T>(&'static str, T);
+
+impl<T: IntoResponse> IntoResponse for Text<T> {
+    fn into_response(self) -> Response {
+        ([(header::CONTENT_TYPE, self.0)], self.1).into_response()
+    }
+}
+
+async fn document(_: User) -> Result<Text<&'static str>, Refusal> {
+    Ok(Text("application/json", include_str!("../../../docs/openapi.json")))
+}
+
+async fn metrics(State(api): State<Api>, _: User) -> Result<Text<String>, Refusal> {
+    scrape(&api.metrics).await
+}
+
+async fn scrape(metrics: &Metrics) -> Result<Text<String>, Refusal> {
+    Ok(Text("application/openmetrics-text; version=1.0.0; charset=utf-8", metrics.encode().await?))
 }
 
 impl IntoResponse for Refusal {
@@ -84,69 +141,5 @@ impl IntoResponse for Refusal {
             RefusalKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         };
         (status, Json(self)).into_response()
-    }
-}
-
-impl FromRequestParts<Api> for Caller {
-    type Rejection = Refusal;
-
-    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self, Refusal> {
-        parts.extensions.get::<Option<Self>>().copied().flatten().ok_or_else(|| {
-            Refusal::new(
-                RefusalKind::Unauthenticated,
-                "no client certificate was given",
-                "Use a context, such as admin.toml.",
-            )
-        })
-    }
-}
-
-/// An administrator's only way to the state. The role is checked in the same turn as the work.
-struct Admin {
-    engine: Engine,
-    caller: Caller,
-}
-
-impl FromRequestParts<Api> for Admin {
-    type Rejection = Refusal;
-
-    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, Refusal> {
-        let admin =
-            Self { engine: api.engine.clone(), caller: Caller::from_request_parts(parts, api).await? };
-        // Checked here too, so that nobody else's body is ever read.
-        admin.run(|_, _| Ok(())).await.map(|_| admin)
-    }
-}
-
-impl Admin {
-    /// `work` also gets the caller's name.
-    async fn run<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&mut State, String) -> Result<T, Refusal> + Send + 'static,
-    ) -> Reply<T> {
-        let caller = self.caller;
-        self.engine
-            .call(move |state| state.require_admin(caller).and_then(|by| work(state, by)))
-            .await
-            .map(Json)
-    }
-}
-
-/// A JSON body, within the limits of size and time.
-struct Body<T>(T);
-
-impl<T: DeserializeOwned> FromRequest<Api> for Body<T> {
-    type Rejection = Response;
-
-    async fn from_request(request: Request, api: &Api) -> Result<Self, Response> {
-        let (status, error) = match tokio::time::timeout(BODY_TIMEOUT, Json::from_request(request, api)).await
-        {
-            Ok(Ok(Json(body))) => return Ok(Self(body)),
-            Ok(Err(rejection)) => (rejection.status(), rejection.body_text()),
-            Err(_) => (StatusCode::REQUEST_TIMEOUT, "the request's body came too slowly".into()),
-        };
-        let hint =
-            format!("Send JSON of at most {} KiB within {} s.", MAX_BODY >> 10, BODY_TIMEOUT.as_secs());
-        Err((status, Json(Refusal::invalid(error, hint))).into_response())
     }
 }

@@ -1,42 +1,59 @@
 //! Routes for kubelet configs.
 
-use axum::extract::Path;
-
-use super::rollouts::roll_call;
-use super::{Admin, Body, Reply};
+use super::paging::{Listing, Paging};
+use super::starts::roll_call;
+use super::{Body, Path, Query, Reply, User};
+use crate::coordinator::history::Deed;
 use crate::model::api::{KubeletConfigReply, KubeletConfigRequest, KubeletConfigView};
 use crate::model::name::{ClusterName, ConfigName};
 use crate::model::pids::KubeletConfig;
+use crate::model::refusal::Refusal;
 
-pub async fn list(admin: Admin) -> Reply<Vec<KubeletConfig>> {
-    admin
-        .run(|state, _| {
-            Ok(state.kubelet_configs.values().flat_map(|configs| configs.values().cloned()).collect())
-        })
-        .await
+pub async fn list(user: User, paging: Query<Paging>) -> Listing<KubeletConfig> {
+    user.list(paging, |state, paging| {
+        paging.page(
+            state.kubelet_configs.all(),
+            |it| (it.cluster.clone(), it.name.clone()),
+            |it| Ok(it.clone()),
+        )
+    })
+    .await
 }
 
-pub async fn change(admin: Admin, Body(request): Body<KubeletConfigRequest>) -> Reply<KubeletConfigReply> {
-    roll_call(&admin, &request.cluster, &[]).await?;
-    admin.run(move |state, by| state.change_kubelet_config(&request, &by)).await
+pub async fn change(user: User, Body(request): Body<KubeletConfigRequest>) -> Reply<KubeletConfigReply> {
+    let asked = request.clone();
+    roll_call(&user, &[], move |state| state.pids_scope(&asked)).await?;
+    let target =
+        request.cluster.as_ref().map(ToString::to_string).or(request.name.as_ref().map(ToString::to_string));
+    let deed =
+        Deed::new(format!("kubeletconfig {}", request.verb), target.unwrap_or_default()).with(&request);
+    user.plan_or_change(request.options.dry_run, deed, move |state, by| {
+        state.change_kubelet_config(&request, by)
+    })
+    .await
 }
 
-async fn describe(admin: Admin, cluster: ClusterName, name: Option<ConfigName>) -> Reply<KubeletConfigView> {
-    roll_call(&admin, &cluster, &[]).await?;
-    admin
-        .run(move |state, _| {
-            Ok(state.kubelet_config_view(state.find_kubelet_config(&cluster, name.as_ref())?))
-        })
-        .await
+async fn describe(
+    user: User,
+    cluster: Option<ClusterName>,
+    name: Option<ConfigName>,
+) -> Reply<KubeletConfigView> {
+    let config =
+        user.read(move |state| state.find_kubelet_config(cluster.as_ref(), name.as_ref()).cloned()).await?.0;
+    let asked = config.clone();
+    roll_call(&user, &[], move |state| Ok(state.covered_by(&asked))).await?;
+    user.read(move |state| Ok(state.kubelet_config_view(&config))).await
 }
 
-pub async fn describe_only(admin: Admin, Path(cluster): Path<ClusterName>) -> Reply<KubeletConfigView> {
-    describe(admin, cluster, None).await
+pub async fn describe_only(user: User, Path(cluster): Path<ClusterName>) -> Reply<KubeletConfigView> {
+    describe(user, Some(cluster), None).await
 }
 
 pub async fn describe_named(
-    admin: Admin,
-    Path((cluster, name)): Path<(ClusterName, ConfigName)>,
+    user: User,
+    Path((cluster, name)): Path<(String, ConfigName)>,
 ) -> Reply<KubeletConfigView> {
-    describe(admin, cluster, Some(name)).await
+    let cluster = (cluster != KubeletConfig::EVERY_CLUSTER).then(|| cluster.parse()).transpose();
+    let hint = "Write - for a config that spans clusters.";
+    describe(user, cluster.map_err(|error: String| Refusal::invalid(error, hint))?, Some(name)).await
 }

@@ -1,112 +1,91 @@
-//! Routes that start rollouts, and that follow and steer them.
+//! Routes that follow and steer rollouts.
 
-use std::time::Duration;
-
-use axum::Json;
-use axum::extract::Path;
-use tokio::time::{Instant, sleep};
-
-use super::{Admin, Body, Reply};
+use super::paging::{Listing, Paging};
+use super::{Body, Path, Query, Reply, User};
+use crate::coordinator::history::Deed;
 use crate::coordinator::state::State;
 use crate::gate::Event;
-use crate::model::api::{MtuReply, MtuRequest, RolloutView, SkipRequest};
-use crate::model::mtu::MtuSetting;
-use crate::model::name::{ClusterName, NodeId, NodeRef};
-use crate::model::node::Presence;
-use crate::model::refusal::Refusal;
+use crate::model::api::{AbortOptions, PoolApproval, RolloutReport, RolloutView, SkipRequest};
+use crate::model::name::NodeId;
+use crate::model::refusal::{Refusal, RefusalKind};
 use crate::model::rollout::RolloutId;
 
-/// How long a connected node gets to answer.
-const ROLL_CALL: Duration = Duration::from_secs(5);
-
-/// Has the cluster's nodes report afresh, so that a plan rests on what is true now. Those that do not are offline.
-pub async fn roll_call(admin: &Admin, cluster: &ClusterName, excused: &[NodeRef]) -> Result<(), Refusal> {
-    let cluster = cluster.clone();
-    let members =
-        move |state: &State| state.gate.cluster(&cluster).map(|node| node.record.id.clone()).collect();
-    roll_call_of(admin, members, excused).await
-}
-
-pub async fn roll_call_of(
-    admin: &Admin,
-    choose: impl FnOnce(&State) -> Vec<NodeId> + Send + 'static,
-    excused: &[NodeRef],
-) -> Result<(), Refusal> {
-    let call = move |state: &mut State, _| {
-        let mut nodes = choose(state);
-        nodes.retain(|id| state.gate.node(id).is_ok_and(|node| node.presence != Presence::Offline));
-        nodes.iter().for_each(|node| state.sessions.call_on(node));
-        Ok((nodes, state.now))
-    };
-    let Json((mut silent, since)) = admin.run(call).await?;
-    let give_up_at = Instant::now() + ROLL_CALL;
-    let mut is_over = silent.is_empty();
-    while !is_over {
-        sleep(Duration::from_millis(10)).await;
-        let is_late = Instant::now() >= give_up_at;
-        let check = move |state: &mut State, _| {
-            silent.retain(|node| !state.sessions.heard_since(node, since));
-            for node in silent.iter().filter(|_| is_late) {
-                state.decide(Event::Offline(node.clone()))?;
-            }
-            Ok(silent)
-        };
-        Json(silent) = admin.run(check).await?;
-        is_over = is_late || silent.iter().all(|node| excused.iter().any(|name| name.matches(node)));
-    }
-    Ok(())
-}
-
-pub async fn set_mtu(admin: Admin, Body(request): Body<MtuRequest>) -> Reply<MtuReply> {
-    roll_call(&admin, &request.cluster, &request.skip).await?;
-    admin.run(move |state, by| state.set_mtu(&request, &by)).await
-}
-
-pub async fn mtu_settings(admin: Admin) -> Reply<Vec<MtuSetting>> {
-    admin.run(|state, _| Ok(state.mtu_settings.values().cloned().collect())).await
-}
-
-pub async fn unset_mtu(admin: Admin, Path(cluster): Path<ClusterName>) -> Reply<MtuSetting> {
-    admin.run(move |state, _| state.unset_mtu(&cluster)).await
-}
-
-pub async fn list(admin: Admin) -> Reply<Vec<RolloutView>> {
-    admin
-        .run(|state, _| Ok(state.gate.rollouts().map(|rollout| state.gate.rollout_view(rollout)).collect()))
-        .await
+pub async fn list(user: User, paging: Query<Paging>) -> Listing<RolloutView> {
+    user.list(paging, |state, paging| {
+        paging.page(state.gate.rollouts(), |it| it.id, |it| Ok(state.gate.rollout_view(it)))
+    })
+    .await
 }
 
 fn view(state: &State, id: RolloutId) -> Result<RolloutView, Refusal> {
     Ok(state.gate.rollout_view(state.gate.rollout(id)?))
 }
 
-pub async fn show(admin: Admin, Path(id): Path<RolloutId>) -> Reply<RolloutView> {
-    admin.run(move |state, _| view(state, id)).await
+pub async fn show(user: User, Path(id): Path<RolloutId>) -> Reply<RolloutView> {
+    user.read(move |state| view(state, id)).await
 }
 
-pub async fn abort(admin: Admin, Path(id): Path<RolloutId>) -> Reply<RolloutView> {
-    admin
-        .run(move |state, by| state.decide(Event::Abort { rollout: id, by }).and_then(|()| view(state, id)))
+pub async fn report(user: User, Path(id): Path<RolloutId>) -> Reply<RolloutReport> {
+    user.read(move |state| {
+        let rollout = state.gate.rollout(id)?;
+        let summary = state.gate.summary(rollout).ok_or_else(|| {
+            let error = format!("rollout {id} ended under a coordinator that kept no times");
+            Refusal::new(RefusalKind::NotFound, error, format!("`sluice rollout show {id}` has its counts."))
+        })?;
+        Ok(RolloutReport {
+            id,
+            change: rollout.change.to_string(),
+            state: state.gate.state_of(rollout),
+            started_at: rollout.started_at,
+            ended_at: rollout.end.as_ref().map(|end| end.at),
+            summary,
+        })
+    })
+    .await
+}
+
+async fn steer(
+    user: User,
+    id: RolloutId,
+    deed: Deed,
+    event: impl FnOnce(&State, &str) -> Result<Event, Refusal> + Send + 'static,
+) -> Reply<RolloutView> {
+    user.change(deed, move |state, by| state.decide(event(state, by)?).and_then(|()| view(state, id))).await
+}
+
+pub async fn approve(
+    user: User,
+    Path(id): Path<RolloutId>,
+    Body(request): Body<PoolApproval>,
+) -> Reply<RolloutView> {
+    let deed = Deed::new("rollout approve", id).with(&request);
+    steer(user, id, deed, move |_, _| Ok(Event::Approve(id, request.pools))).await
+}
+
+pub async fn abort(
+    user: User,
+    Path(id): Path<RolloutId>,
+    Query(options): Query<AbortOptions>,
+) -> Reply<RolloutView> {
+    let deed = Deed::new("rollout abort", id).with(&options);
+    steer(user, id, deed, move |_, by| Ok(Event::Abort { rollout: id, by: by.into(), now: options.now }))
         .await
 }
 
-pub async fn retry(admin: Admin, Path(id): Path<RolloutId>) -> Reply<RolloutView> {
-    admin.run(move |state, _| state.decide(Event::Retry(id)).and_then(|()| view(state, id))).await
+pub async fn retry(user: User, Path(id): Path<RolloutId>) -> Reply<RolloutView> {
+    steer(user, id, Deed::new("rollout retry", id), move |_, _| Ok(Event::Retry(id))).await
 }
 
 pub async fn skip(
-    admin: Admin,
+    user: User,
     Path(id): Path<RolloutId>,
     Body(request): Body<SkipRequest>,
 ) -> Reply<RolloutView> {
-    let skip = move |state: &mut State, _| {
+    steer(user, id, Deed::new("rollout skip", id).with(&request), move |state, _| {
         // Other clusters may have a node of the same name.
-        let members = state.gate.nodes().filter(|node| node.record.runs.contains_key(&id));
-        let named: Vec<&NodeId> =
-            members.map(|node| &node.record.id).filter(|it| request.node.matches(it)).collect();
-        let node = if let [only] = named[..] { only.clone() } else { state.resolve(&request.node)? };
-        state.decide(Event::Skip(id, node))?;
-        view(state, id)
-    };
-    admin.run(skip).await
+        let members = state.gate.members(id).map(|(node, _)| &node.record.id);
+        let named: Vec<&NodeId> = members.filter(|it| request.node.matches(it)).collect();
+        Ok(Event::Skip(id, if let [only] = named[..] { only.clone() } else { state.resolve(&request.node)? }))
+    })
+    .await
 }

@@ -1,11 +1,20 @@
 //! Durable state, as JSON records under a kind and a key.
 
-mod sqlite;
+#[cfg(feature = "rig")]
+pub mod conformance;
+pub mod etcd;
+mod gateway;
+pub mod sqlite;
 
+use std::collections::BTreeMap;
+use std::fmt;
+
+use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::sqlite::Store;
+use crate::model::apply::Applied;
+use crate::model::audit::AuditEntry;
 use crate::model::cluster::ClusterRecord;
 use crate::model::mtu::MtuSetting;
 use crate::model::node::NodeRecord;
@@ -14,8 +23,75 @@ use crate::model::pool::Pool;
 use crate::model::rollout::Rollout;
 use crate::model::trust::{Approval, KnownKey, Token};
 
-/// The most writes in one transaction.
+/// Records of format 1 are valid as they are. The number keeps out a coordinator that would ignore windows.
+pub const VERSION: u32 = 2;
+/// The most in one transaction. etcd's own limits are 128 writes and 1.5 MiB.
 const BATCH: usize = 100;
+const BATCH_BYTES: usize = 1 << 20;
+
+/// By kind and key. A deletion has no value.
+pub type Batch = BTreeMap<(String, String), Option<String>>;
+
+pub trait Store: Send {
+    /// Every record, as of one moment.
+    fn read(&mut self) -> Result<Snapshot>;
+
+    /// All or nothing, and only while this is the active coordinator. An empty batch checks just that.
+    fn write(&mut self, batch: &Batch) -> Result<()>;
+
+    /// In order. After an error, some prefix of the writes has been stored.
+    fn commit(&mut self, writes: Vec<Write>) -> Result<()> {
+        let (mut batch, mut bytes) = (Batch::new(), 0);
+        for Write { kind, key, value } in writes {
+            let value = value.transpose()?;
+            let size = key.len() + value.as_ref().map_or(0, String::len);
+            if !batch.is_empty() && (batch.len() == BATCH || bytes + size > BATCH_BYTES) {
+                self.write(&std::mem::take(&mut batch))?;
+                bytes = 0;
+            }
+            bytes += size;
+            batch.insert((kind, key), value);
+        }
+        self.write(&batch)
+    }
+}
+
+/// This coordinator is no longer the active one, or can no longer show that it is.
+#[derive(Debug)]
+pub struct Deposed(pub String);
+
+impl fmt::Display for Deposed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Deposed {}
+
+/// JSON text, by kind and key.
+#[derive(Debug, Default, PartialEq)]
+pub struct Snapshot(pub BTreeMap<String, BTreeMap<String, String>>);
+
+impl Snapshot {
+    fn insert(&mut self, kind: String, key: String, value: String) {
+        self.0.entry(kind).or_default().insert(key, value);
+    }
+
+    pub fn deletions(&self) -> Vec<Write> {
+        self.0
+            .iter()
+            .flat_map(|(kind, records)| records.keys().map(|key| Write::raw(kind, key, None)))
+            .collect()
+    }
+
+    pub fn take<R: Record>(&mut self) -> Result<Vec<R>> {
+        let decode = |(key, value): (String, String)| {
+            serde_json::from_str(&value)
+                .with_context(|| format!("the record of {} {key} is damaged", R::KIND))
+        };
+        self.0.remove(R::KIND).into_iter().flatten().map(decode).collect()
+    }
+}
 
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &'static str;
@@ -24,12 +100,12 @@ pub trait Record: Serialize + DeserializeOwned {
 }
 
 macro_rules! records {
-    ($($type:ty: $kind:literal by $key:ident,)*) => {$(
+    ($($type:ty: $kind:literal by $($key:ident).+,)*) => {$(
         impl Record for $type {
             const KIND: &'static str = $kind;
 
             fn key(&self) -> String {
-                self.$key.to_string()
+                self.$($key).+.to_string()
             }
         }
     )*};
@@ -44,18 +120,20 @@ records! {
     Token: "token" by hash,
     Approval: "approval" by node,
     KnownKey: "key" by key,
+    AuditEntry: "audit" by id,
+    Applied: "applied" by spec.name,
 }
 
 impl Record for KubeletConfig {
     const KIND: &'static str = "kubeletconfig";
 
     fn key(&self) -> String {
-        format!("{}/{}", self.cluster, self.name)
+        Self::path(self.cluster.as_ref(), &self.name)
     }
 }
 
 pub struct Write {
-    kind: &'static str,
+    kind: String,
     key: String,
     /// Absent for a deletion. An encoding error is kept for the commit, which then fails as a whole.
     value: Option<serde_json::Result<String>>,
@@ -63,10 +141,14 @@ pub struct Write {
 
 impl Write {
     pub fn put<R: Record>(record: &R) -> Self {
-        Self { kind: R::KIND, key: record.key(), value: Some(serde_json::to_string(record)) }
+        Self { kind: R::KIND.into(), key: record.key(), value: Some(serde_json::to_string(record)) }
     }
 
     pub fn delete<R: Record>(key: &impl ToString) -> Self {
-        Self { kind: R::KIND, key: key.to_string(), value: None }
+        Self::raw(R::KIND, &key.to_string(), None)
+    }
+
+    pub fn raw(kind: &str, key: &str, value: Option<String>) -> Self {
+        Self { kind: kind.into(), key: key.into(), value: value.map(Ok) }
     }
 }

@@ -5,6 +5,8 @@ mod network;
 mod offload;
 mod processes;
 mod sandbox;
+#[cfg(feature = "rig")]
+pub mod simulated;
 mod traffic;
 
 use std::fs::File;
@@ -54,6 +56,7 @@ pub struct Lab {
 }
 
 pub struct Node {
+    pub cluster: String,
     pub name: String,
     pub pool: &'static str,
     pub host: Host,

@@ -156,6 +156,7 @@ impl Lab {
             anyhow::Ok(())
         })?;
         let mut node = Node {
+            cluster: super::CLUSTER.into(),
             name,
             pool,
             host: Host { namespace, addresses: machine(number) },

@@ -12,7 +12,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 
-use super::{CLUSTER, COORDINATOR, Lab, Node, POOLS, Process};
+use super::{COORDINATOR, Lab, Node, POOLS, Process};
 use crate::model::api::{NodeState, NodeView};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -97,7 +97,7 @@ impl Lab {
             "coordinators": [format!("https://{COORDINATOR}")],
             "ca_file": self.dir.join("coordinator/ca.crt"),
             "join_token_file": self.dir.join("token"),
-            "cluster": CLUSTER,
+            "cluster": node.cluster,
             "node": node.name,
             "state_dir": dir.join("state"),
             "socket": self.socket(node),

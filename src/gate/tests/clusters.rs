@@ -76,3 +76,16 @@ fn a_node_that_was_uncordoned_while_it_waited_is_drained_again() {
     fleet.send(Event::SetPool(Pool { drain: true, ..pool("m", 1, 0, false) }));
     assert_eq!((fleet.in_flight().as_str(), stage(&fleet)), ("", DrainStage::Evicting));
 }
+
+#[test]
+fn a_drain_is_lifted_when_the_window_no_longer_fits_the_step() {
+    let mut fleet = draining();
+    let windows = vec!["00:00-01:00".parse().unwrap()];
+    fleet.send(Event::SetPool(Pool { drain: true, windows, ..pool("m", 1, 0, false) }));
+    assert_eq!(stage(&fleet), DrainStage::Evicting);
+    fleet.wait_for_alarm();
+    assert_eq!((stage(&fleet), fleet.clock().as_str()), (DrainStage::Uncordoning, "Thu 00:54:30"));
+    fleet.send(Event::Drain(id("m1"), DrainStage::Uncordoning, None));
+    fleet.wait_for_alarm();
+    assert_eq!((stage(&fleet), fleet.clock().as_str()), (DrainStage::Evicting, "Fri 00:00:00"));
+}

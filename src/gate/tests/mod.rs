@@ -1,6 +1,7 @@
 //! A small fleet to drive the gate with, and a store that keeps its writes.
 
 mod clusters;
+mod pacing;
 mod properties;
 mod rules;
 
@@ -26,19 +27,15 @@ const CONTROL_PLANE: &str = "node-role.kubernetes.io/master=";
 
 fn step(name: &str) -> Step {
     Step {
-        name: name.into(),
-        action: Action::Unknown,
         disruptive: matches!(name, "move" | "move back"),
-        drain: false,
         after_pool: name == "verify",
-        at_once: None,
-        deadline: DEADLINE,
         revert_after: (name == "move").then_some(Duration::from_secs(60)),
         undoes: match name {
             "move back" => Some(1),
             "tidy" => Some(0),
             _ => None,
         },
+        ..Step::new(name, Action::Unknown, DEADLINE)
     }
 }
 
@@ -47,6 +44,7 @@ fn phase(steps: &[&str], barrier: bool, undo: &[Phase]) -> Phase {
         name: steps[0].into(),
         steps: steps.iter().map(|name| step(name)).collect(),
         barrier: barrier.then_some(Barrier { settle: Duration::ZERO }),
+        paced: steps.contains(&"move"),
         undo: undo.to_vec(),
     }
 }
@@ -79,7 +77,8 @@ impl Store {
             Write::NodeRemoved(id) => drop(self.nodes.remove(&id)),
             Write::Pool(pool) => drop(self.pools.insert(pool.name.clone(), pool)),
             Write::PoolRemoved(name) => drop(self.pools.remove(&name)),
-            Write::Rollout(rollout) => drop(self.rollouts.insert(rollout.id, rollout)),
+            Write::Rollout(rollout) => drop(self.rollouts.insert(rollout.id, *rollout)),
+            Write::RolloutRemoved(id) => drop(self.rollouts.remove(&id)),
         }
     }
 
@@ -130,20 +129,12 @@ fn report(generation: u64, step: Option<StepState>) -> Report {
 
 fn proposal(gate: &Gate, phases: Vec<Phase>, resource: &str) -> Proposal {
     let nodes: Vec<NodeId> = gate.nodes().map(|node| node.record.id.clone()).collect();
-    Proposal {
-        change: Change::Mtu(MtuChange { cluster: id("a1").cluster, to: [].into(), from: [].into() }),
-        claim: Claim {
-            resource: resource.into(),
-            clusters: nodes.iter().map(|id| id.cluster.clone()).collect(),
-        },
-        phases,
-        pools: ["a", "b", "m"].map(|name| name.parse().unwrap()).into(),
-        pause_before: Vec::new(),
-        nodes,
-        skipped: Vec::new(),
-        takes_over: false,
-        by: "admin".into(),
-    }
+    let change =
+        MtuChange { cluster: Some(id("a1").cluster), to: [].into(), from: [].into(), groups: Vec::new() };
+    let claim =
+        Claim { resource: resource.into(), clusters: nodes.iter().map(|id| id.cluster.clone()).collect() };
+    let pools = ["a", "b", "m"].map(|name| name.parse().unwrap()).into();
+    Proposal { pools, nodes, ..Proposal::new(Change::Mtu(change), claim, phases, "admin") }
 }
 
 struct Fleet {
@@ -184,6 +175,26 @@ impl Fleet {
     fn wait(&mut self, span: Duration) {
         self.now = after(self.now, span);
         self.send(Event::Tick);
+    }
+
+    /// Sleeps as the coordinator does, until the gate asks to be woken.
+    fn wait_for_alarm(&mut self) {
+        self.now = self.gate.next_tick().unwrap();
+        self.send(Event::Tick);
+    }
+
+    fn clock(&self) -> String {
+        self.now.strftime("%a %T").to_string()
+    }
+
+    fn restart(&mut self) {
+        self.gate = self.store.open(self.now).0;
+        for record in self.store.nodes.clone().into_values() {
+            self.send(Event::Report(
+                record.id,
+                report(record.generation, record.order.map(|_| StepState::Running)),
+            ));
+        }
     }
 
     fn order(&self, name: &str) -> Option<Order> {

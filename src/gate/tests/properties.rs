@@ -5,6 +5,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::model::node::{Presence, Run, RunState};
+use crate::model::rollout::Pacing;
 
 const NODES: [&str; 9] = ["x/a1", "x/a2", "x/a3", "x/b1", "x/b2", "x/m1", "x/m2", "y/a4", "y/b3"];
 
@@ -22,9 +23,20 @@ enum Op {
         max_failures: usize,
         paused: bool,
     },
+    Pace {
+        name: &'static str,
+        canaries: usize,
+        soak: u64,
+        has_window: bool,
+        require_approval: bool,
+    },
     Start {
         full: bool,
+        stagger: Option<u64>,
     },
+    Approve(bool),
+    Rest(usize),
+    Relabel(usize, &'static str),
     Abort(bool),
     Retry(bool),
     Skip(bool, usize),
@@ -42,17 +54,23 @@ fn op() -> impl Strategy<Value = Op> {
     ];
     let pool =
         (prop::sample::select(&["a", "b", "m"][..]), 1..4_usize, 0..2_usize, prop::bool::weighted(0.2));
+    let rarely = || prop::bool::weighted(0.3);
+    let pace = (prop::sample::select(&["a", "b", "m"][..]), 0..3_usize, 0..3_u64, rarely(), rarely());
     prop_oneof![
         200 => (node(), state).prop_map(|(node, state)| Op::Work(node, state)),
         10 => node().prop_map(Op::Idle),
         6 => node().prop_map(Op::Offline),
         1 => node().prop_map(Op::Replace),
         12 => pool.prop_map(|(name, max_unavailable, max_failures, paused)| Op::Pool { name, max_unavailable, max_failures, paused }),
-        8 => any::<bool>().prop_map(|full| Op::Start { full }),
+        8 => pace.prop_map(|(name, canaries, soak, has_window, require_approval)| Op::Pace { name, canaries, soak: soak * 50, has_window, require_approval }),
+        8 => (any::<bool>(), prop::option::weighted(0.3, 0..100_u64)).prop_map(|(full, stagger)| Op::Start { full, stagger }),
+        6 => any::<bool>().prop_map(Op::Approve),
+        4 => node().prop_map(Op::Rest),
+        1 => (node(), prop::sample::select(&["a", "b"][..])).prop_map(|(node, pool)| Op::Relabel(node, pool)),
         1 => any::<bool>().prop_map(Op::Abort),
         10 => any::<bool>().prop_map(Op::Retry),
         1 => (any::<bool>(), node()).prop_map(|(last, node)| Op::Skip(last, node)),
-        3 => (1..400_u64).prop_map(Op::Wait),
+        6 => (1..400_u64).prop_map(Op::Wait),
     ]
 }
 
@@ -94,6 +112,13 @@ impl World {
                 rollout.id
             );
         }
+        // Nothing that sleeps could have gone on, and nothing starts before the gate has asked to be woken.
+        let wakes_at = gate.next_tick().unwrap_or(after(self.fleet.now, Duration::from_hours(48)));
+        for now in [self.fleet.now, wakes_at - Duration::from_nanos(1)] {
+            let mut roused = gate.clone();
+            roused.wake_all();
+            assert!(roused.decide(Event::Tick, now).unwrap().is_empty(), "the gate overslept");
+        }
     }
 
     fn check_if_new_order(&self, record: &NodeRecord) {
@@ -128,11 +153,24 @@ impl World {
             let is_deferred = frees_slot
                 || other.state != RunState::Active
                 || (phase.barrier.is_none() && presence(node) == Presence::Offline);
+            let start = end - phase.steps.len();
+            let is_overlapped = rollout.pacing.stagger.is_some() && rollout.undo.is_none();
+            let soak = store.pools[&other.pool].soak;
+            let has_begun = |(_, it): &(_, &Run)| it.pool == run.pool && it.reached >= Some(start);
+            if phase.paced && rank(other) < rank(run) && !frees_slot && !others.iter().any(has_begun) {
+                let ended =
+                    other.attempts.iter().filter(|it| it.position + 1 == end).filter_map(|it| it.ended_at);
+                assert!(ended.map(|at| at + soak).all(|at| at <= order.issued_at), "a soak was cut short");
+            }
             assert!(
-                rank(other) >= rank(run) || other.position >= end || is_deferred,
+                rank(other) >= rank(run) || other.position >= end || is_deferred || is_overlapped,
                 "a pool went out of turn"
             );
-            if order.step == "verify" && other.pool == run.pool && !is_deferred {
+            if order.step == "verify"
+                && other.pool == run.pool
+                && node.id.cluster == record.id.cluster
+                && !is_deferred
+            {
                 assert!(other.position >= run.position, "a pool was verified before it had moved");
             }
             for (_, barrier) in
@@ -145,13 +183,34 @@ impl World {
             }
         }
 
+        let pool = &store.pools[&run.pool];
+        if order.disruptive && !pool.windows.is_empty() {
+            assert!(
+                order.issued_at.as_second() % 86_400 < 15 * 60 - 330,
+                "a step started outside its window"
+            );
+        }
+        if order.step == "move" {
+            assert!(
+                !pool.require_approval || rollout.approved.contains(&pool.name),
+                "a pool was not approved"
+            );
+            let mates = || others.iter().filter(|(node, it)| it.pool == run.pool && node.id != record.id);
+            let passed = mates().filter(|(_, it)| it.position > run.position).count();
+            let trying = mates().filter(|(_, it)| it.is_canary).count();
+            let was = &before.runs[&order.rollout];
+            let is_allowed = passed >= pool.canaries || (run.is_canary && passed + trying < pool.canaries);
+            assert!(
+                is_allowed || was.is_canary || was.holds_slot,
+                "a node went before its canaries had passed"
+            );
+        }
         if order.disruptive && !before.runs[&order.rollout].holds_slot {
             let is_down = |node: &&NodeRecord| {
                 let is_away =
                     presence(node) != Presence::Online && (!node.excused || node.is_control_plane());
                 node.id != record.id && (is_away || node.runs.values().any(|run| run.holds_slot))
             };
-            let pool = &store.pools[&run.pool];
             let down: Vec<_> = store
                 .nodes
                 .values()
@@ -159,7 +218,10 @@ impl World {
                 .filter(is_down)
                 .collect();
             assert!(down.len() < pool.max_unavailable.of(0), "too many nodes are unavailable");
-            assert!(!record.is_control_plane() || down.is_empty(), "two control-plane nodes are unavailable");
+            let is_peer =
+                |node: &&NodeRecord| node.is_control_plane() && node.id.cluster == record.id.cluster;
+            let peer = store.nodes.values().filter(is_peer).find(is_down);
+            assert!(!record.is_control_plane() || peer.is_none(), "two control-plane nodes are unavailable");
         }
     }
 
@@ -184,11 +246,33 @@ impl World {
                 return self.send(Event::Join(record(&node(at))), None);
             }
             Op::Pool { name, max_unavailable, max_failures, paused } => {
-                Event::SetPool(pool(name, max_unavailable, max_failures, paused))
+                let Pool { max_unavailable, max_failures, pause, name, .. } =
+                    pool(name, max_unavailable, max_failures, paused);
+                Event::SetPool(Pool {
+                    max_unavailable,
+                    max_failures,
+                    pause,
+                    ..self.fleet.store.pools[&name].clone()
+                })
             }
-            Op::Start { full: true } => Event::Start(proposal(&self.fleet.gate, full_plan(), "node")),
-            Op::Start { full: false } => Event::Start(proposal(&self.fleet.gate, move_only(), "other")),
-            Op::Abort(last) => Event::Abort { rollout: self.open_rollout(last), by: "admin".into() },
+            Op::Pace { name, canaries, soak, has_window, require_approval } => Event::SetPool(Pool {
+                canaries,
+                soak: Duration::from_secs(soak),
+                windows: has_window.then(|| "00:00-00:15".parse().unwrap()).into_iter().collect(),
+                require_approval,
+                ..self.fleet.store.pools[&name.parse().unwrap()].clone()
+            }),
+            Op::Start { full, stagger } => {
+                let (plan, resource) = if full { (full_plan(), "node") } else { (move_only(), "other") };
+                let pacing = Pacing { stagger: stagger.map(Duration::from_secs), ..Pacing::default() };
+                Event::Start(Proposal { pacing, ..proposal(&self.fleet.gate, plan, resource) })
+            }
+            Op::Approve(last) => Event::Approve(self.open_rollout(last), Vec::new()),
+            Op::Rest(at) => Event::Rest(node(at)),
+            Op::Relabel(at, pool) => Event::Relabel(node(at), format!("pool={pool}").parse().unwrap()),
+            Op::Abort(last) => {
+                Event::Abort { rollout: self.open_rollout(last), by: "admin".into(), now: false }
+            }
             Op::Retry(last) => Event::Retry(self.open_rollout(last)),
             Op::Skip(last, at) => Event::Skip(self.open_rollout(last), node(at)),
             Op::Wait(seconds) => {
@@ -203,6 +287,11 @@ impl World {
     fn heal(&mut self) {
         for name in ["a", "b", "m"] {
             self.apply(Op::Pool { name, max_unavailable: 1, max_failures: 0, paused: false }, None);
+            let canaries = self.fleet.store.pools[&name.parse().unwrap()].canaries;
+            self.apply(
+                Op::Pace { name, canaries, soak: 0, has_window: false, require_approval: false },
+                None,
+            );
         }
         for _ in 0..80 {
             if self.open_rollout(true) == 0 {
@@ -228,7 +317,7 @@ proptest! {
     ) {
         let agents = NODES.iter().map(|name| (id(name), report(0, None))).collect();
         let mut world = World { fleet: Fleet::new(&NODES), agents };
-        world.apply(Op::Start { full: true }, None);
+        world.apply(Op::Start { full: true, stagger: None }, None);
         for (op, crash) in ops {
             world.apply(op, crash);
         }

@@ -9,7 +9,7 @@ fn failed() -> StepState {
 }
 
 fn abort() -> Event {
-    Event::Abort { rollout: 1, by: "admin".into() }
+    Event::Abort { rollout: 1, by: "admin".into(), now: false }
 }
 
 #[test]

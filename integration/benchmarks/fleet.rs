@@ -1,0 +1,154 @@
+//! One pool of simulated nodes through a disruptive step, on the real coordinator. `docs/figures.md` has the method.
+
+#![allow(clippy::unwrap_used, clippy::expect_used)]
+
+#[path = "../rigs/etcd.rs"]
+mod etcd;
+#[path = "../rigs/figures.rs"]
+mod figures;
+#[path = "../rigs/fleet.rs"]
+mod fleet;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use serde_json::{Value, json};
+
+use self::figures::{cpu_time, mib, percentile, rounded};
+use self::fleet::{Fleet, PREP, most_at_once, snos, until};
+
+const LIMIT: usize = 500;
+/// Takes in several long polls, and the longest rest.
+const IDLE: Duration = Duration::from_mins(2);
+
+#[derive(Parser)]
+struct Options {
+    #[arg(long, default_value_t = 3500, value_parser = clap::value_parser!(u32).range(1500..))]
+    nodes: u32,
+    /// Leave out the failovers on etcd
+    #[arg(long)]
+    no_etcd: bool,
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+/// Log-normal, with a median of 2 s and a 99th percentile near 13 s. One in a hundred fails.
+fn draw(nodes: usize) -> Vec<(Duration, bool)> {
+    let mut random = fastrand::Rng::with_seed(7443);
+    let one = |_| {
+        let normal = (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos();
+        (Duration::from_secs_f64(2.0 * (0.8 * normal).exp()), random.f64() < 0.01)
+    };
+    (0..nodes).map(one).collect()
+}
+
+/// Each node starts the instant that a slot is free.
+fn sliding_window(times: &[Duration]) -> Duration {
+    let mut slots = BinaryHeap::from(vec![Reverse(Duration::ZERO); LIMIT]);
+    for time in times {
+        slots.peek_mut().unwrap().0 += *time;
+    }
+    slots.into_iter().map(|Reverse(end)| end).max().unwrap()
+}
+
+fn prepare(fleet: &mut Fleet, nodes: usize) {
+    fleet.ok(&format!("pool set snos --selector kind=sno --max-unavailable {LIMIT} --max-failures 5%"));
+    let steps = draw(nodes);
+    let script = move |node: usize, step: &str, _| match step {
+        "start" => (steps[node].0, steps[node].1.then(|| "the cluster did not become healthy".into())),
+        _ => (Duration::ZERO, None),
+    };
+    fleet.enrol(snos(nodes, |_| "kind=sno".into()), Box::new(script));
+    fleet.ok(&format!("{PREP} --pools snos --wait"));
+    sleep(Duration::from_secs(2));
+}
+
+fn on_sqlite(nodes: usize) -> Result<Value> {
+    let mut fleet = Fleet::on_sqlite("");
+    eprintln!("enrolling and prepping {nodes} simulated nodes");
+    prepare(&mut fleet, nodes);
+    let (pid, before) = (fleet.pid(0), cpu_time(fleet.pid(0))?);
+    sleep(IDLE);
+    let idle = cpu_time(pid)? - before;
+
+    eprintln!("running the rollout");
+    let (asked_at, before) = (Instant::now(), cpu_time(pid)?);
+    fleet.exits(1, "upgrade start --pools snos --yes --wait", "rollout 2 failed");
+    let busy = cpu_time(pid)? - before;
+    let (work, steps) = (fleet.work("start"), draw(nodes));
+    ensure!(
+        work.len() == nodes && fleet.nodes().ledger().faults.is_empty(),
+        "an order was lost or run twice"
+    );
+    let mut ends: Vec<Instant> = work.iter().map(|it| it.ended.unwrap()).collect();
+    ends.sort();
+    // The first result frees the slot of the first order past the limit, and so on.
+    let handovers =
+        || ends.iter().zip(&work[LIMIT..]).map(|(end, next)| 1000.0 * (next.started - *end).as_secs_f64());
+    let makespan = ends[nodes - 1] - asked_at;
+    let times: Vec<Duration> = work.iter().map(|it| steps[it.node].0).collect();
+    let batches: Duration = times.chunks(LIMIT).map(|batch| *batch.iter().max().unwrap()).sum();
+    Ok(json!({
+        "simulated": true,
+        "nodes": nodes,
+        "max_unavailable": LIMIT,
+        "max_in_flight": most_at_once(&work),
+        "failed": work.iter().filter(|it| it.failed).count(),
+        "coordinator_rss_mib": mib(pid, "VmHWM")?,
+        "idle_cpu_percent": rounded(100.0 * idle.div_duration_f64(IDLE)),
+        "rollout_cpu_s": rounded(busy.as_secs_f64()),
+        "handover_p50_ms": percentile(handovers(), 50),
+        "handover_p99_ms": percentile(handovers(), 99),
+        "first_order_s": rounded((work[0].started - asked_at).as_secs_f64()),
+        "makespan_s": rounded(makespan.as_secs_f64()),
+        "makespan_vs_ideal": rounded(makespan.div_duration_f64(sliding_window(&times))),
+        "makespan_vs_batches": rounded(makespan.div_duration_f64(batches)),
+    }))
+}
+
+/// From the fault to the first order of the other coordinator, which ends the longest silence after it.
+fn failover(fleet: &mut Fleet, fault: impl FnOnce(&mut Fleet)) -> f64 {
+    let (struck_at, begun) = (Instant::now(), fleet.work("start").len());
+    fault(fleet);
+    fleet.until_begun("start", begun + LIMIT / 2);
+    let starts = fleet.work("start");
+    let resumed =
+        starts[begun - 1..].windows(2).max_by_key(|pair| pair[1].started - pair[0].started).unwrap();
+    rounded((resumed[1].started - struck_at).as_secs_f64())
+}
+
+fn on_etcd(nodes: usize, figures: &mut Value) {
+    let mut fleet = Fleet::on_etcd(2048);
+    eprintln!("the same on etcd, with two failovers");
+    prepare(&mut fleet, nodes);
+    fleet.ok("upgrade start --pools snos --yes");
+    fleet.until_begun("start", LIMIT + 100);
+    let killed = failover(&mut fleet, |fleet| fleet.coordinators[0] = None);
+    fleet.start_coordinator(0);
+    fleet.until_logged(0, "standing by");
+    until("all have reported", || fleet.metric(1, "sluice_nodes{state=\"online\"}") == Some(nodes as f64));
+    let cut_off = failover(&mut fleet, |fleet| fleet.cut_off(1));
+    fleet.exits(1, "rollout watch 2", "rollout 2 failed");
+    fleet.assert_each_ran_once("start", nodes, LIMIT);
+    figures["failover_killed_s"] = json!(killed);
+    figures["failover_cut_off_s"] = json!(cut_off);
+    figures["failover_s"] = json!(killed.max(cut_off));
+    figures["max_in_flight_on_etcd"] = json!(most_at_once(&fleet.work("start")));
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    sluice::lab::enter_sandbox()?;
+    let nodes = options.nodes.try_into()?;
+    let mut figures = on_sqlite(nodes)?;
+    if !options.no_etcd {
+        eprintln!("{figures}");
+        on_etcd(nodes, &mut figures);
+    }
+    println!("{figures}");
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! One rollout over many single-node clusters, and the real agent beside the simulated ones.
+
+use std::fs;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use sluice::lab::{Lab, Process};
+
+use crate::fleet::{ADDRESSES, Fleet, SLUICE, instant, snos, until};
+use crate::harness::Test;
+use crate::tests;
+
+pub fn all() -> Vec<Test> {
+    let simulated = tests![&[];
+        each_site_has_its_own_clamp_and_its_own_barriers,
+        one_config_covers_a_pool_in_every_cluster_and_waits_for_approval,
+    ];
+    let real =
+        tests![&["etcd", "curl", "ip"]; a_real_agent_rests_fails_over_and_changes_its_mtu_among_other_sites];
+    simulated.into_iter().chain(real).collect()
+}
+
+fn each_site_has_its_own_clamp_and_its_own_barriers() {
+    let mut fleet = Fleet::on_sqlite("offline_after = '2s'");
+    fleet.ok("pool set snos --selector kind=sno --max-unavailable 10");
+    let mut nodes = snos(30, |_| "kind=sno".into());
+    (nodes[1].2, nodes[2].2) = (4000, 9000);
+    let script =
+        |node: usize, step: &str, _| (Duration::from_hours((node == 0 && step == "clamp").into()), None);
+    fleet.enrol(nodes, Box::new(script));
+    fleet.nodes().control(|it| it.silent = vec![3]);
+    until("it is offline", || fleet.json("node show site-00003/sno")["state"] == "offline");
+
+    fleet.exits(
+        0,
+        "mtu set --pools snos --machine 9000 --yes",
+        "left out, until the same change is asked for again: offline in cluster \"site-00003\"",
+    );
+    fleet.until_begun("release", 27);
+    let clamp = |node| {
+        fleet.work("clamp").iter().find(|it| it.node == node).map(|it| it.action["clamp"]["machine"].clone())
+    };
+    assert_eq!([1, 2, 3, 4].map(clamp), [Some(json!(4000)), None, None, Some(json!(1500))]);
+    fleet.assert_each_ran_once("resize", 27, 9);
+    fleet.ok("rollout skip 1 site-00000/sno --wait");
+    assert_eq!(fleet.json("mtu list").as_array().unwrap().len(), 28);
+}
+
+fn one_config_covers_a_pool_in_every_cluster_and_waits_for_approval() {
+    let mut fleet = Fleet::on_sqlite("");
+    fleet.ok("pool set snos --selector kind=sno --require-approval");
+    fleet.enrol(snos(6, |node| format!("kind={}", if node == 5 { "other" } else { "sno" })), instant());
+    fleet.exits(2, "kubeletconfig create --pod-pids-limit 8192", "Give --cluster, --pools or both");
+    fleet.exits(0, "kubeletconfig create all --pools snos --pod-pids-limit 8192", "rollout approve");
+    fleet.ok("node label site-00005/sno kind=sno");
+    assert_eq!(fleet.json("kubeletconfig describe all")["nodes"].as_array().unwrap().len(), 6);
+    assert!(fleet.work("apply").is_empty(), "not even a late node gets what has not been approved");
+
+    fleet.ok("rollout approve 1 snos --wait");
+    let limits = || {
+        let nodes = fleet.json("kubeletconfig describe all")["nodes"].clone();
+        Value::from_iter(nodes.as_array().unwrap().iter().map(|node| node["wanted"].clone()))
+    };
+    until("the late node has caught up", || limits() == json!(vec![8192; 6]));
+    fleet.ok("pool set snos --require-approval=false");
+    fleet.ok("kubeletconfig create --cluster site-00000 --pools snos --pod-pids-limit 5000 --wait");
+    fleet.ok("kubeletconfig delete all --yes --wait");
+    let wanted =
+        |site| fleet.json(&format!("node show site-0000{site}/sno"))["facts"]["pids"]["wanted"].clone();
+    assert_eq!([0, 1].map(wanted), [json!(5000), Value::Null]);
+}
+
+fn a_real_agent_rests_fails_over_and_changes_its_mtu_among_other_sites() {
+    let mut fleet = Fleet::wire("max_connections = 2\nrest_for = '2s'");
+    fleet.add_etcd(64);
+    fleet.start_coordinator(0);
+    fleet.until_active(0);
+    fleet.start_coordinator(1);
+    fleet.enrol(snos(2, |_| String::new()), instant());
+    fs::write(fleet.path("token"), fleet.ok("token create")).unwrap();
+    let config = json!({
+        "coordinators": ADDRESSES.map(|address| format!("https://{address}")), "cluster": "real", "node": "sno",
+        "ca_file": fleet.path("c1/ca.crt"), "join_token_file": fleet.path("token"), "state_dir": fleet.path("agent"),
+        "socket": fleet.path("agent.sock"), "root": fleet.path("root"), "network": {"pod_namespace_dirs": []},
+    });
+    fleet.until_logged(1, "standing by");
+    fs::write(fleet.path("agent.toml"), toml::to_string(&config).unwrap()).unwrap();
+    let host = fleet.lab.nodes[2].host.namespace.try_clone().unwrap();
+    let mut agent = Lab::command(&host, SLUICE).unwrap();
+    agent.args(["agent", "--log-level", "error", "--config"]).arg(fleet.path("agent.toml"));
+    let _agent = Process(agent.spawn().unwrap());
+    until("it is online", || fleet.metric(0, "sluice_nodes{state=\"online\"}") == Some(3.0));
+    let ask = |program: &str, arguments: &str| {
+        String::from_utf8(
+            Lab::command(&host, program).unwrap().args(arguments.split(' ')).output().unwrap().stdout,
+        )
+        .unwrap()
+    };
+    until("it has closed its connection", || ask("ss", "-Htn state established").is_empty());
+    assert_eq!(fleet.json("status --socket agent.sock")["connected"], true);
+
+    fleet.coordinators[0] = None;
+    until("all have found the standby", || fleet.metric(1, "sluice_nodes{state=\"online\"}") == Some(3.0));
+    fleet.ok("mtu set --pools default --machine 1600 --yes --wait");
+    assert!(ask("ip", "link show eth0").contains("mtu 1600"));
+    assert_eq!(fleet.json("rollout report 1")["stages"][0]["succeeded"], 3);
+}

@@ -1,0 +1,225 @@
+//! `sluice apply`.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
+use serde_json::Value;
+
+use super::output::{confirm, note, table};
+use super::rollout::{StartFlags, in_words};
+use super::{Global, Outcome, progress};
+use crate::client::Client;
+use crate::host::file;
+use crate::model::api::RolloutState;
+use crate::model::apply::{ApplyRequest, Effect, ItemOutcome, Manifest, VERSION};
+
+const MAX_MIB: u64 = 4;
+
+#[derive(Args)]
+pub struct Apply {
+    /// A .toml or .yaml file, a folder of them, or - for YAML on standard input; may be repeated
+    #[arg(short, long, required = true)]
+    file: Vec<PathBuf>,
+    #[command(flatten)]
+    start: StartFlags,
+}
+
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|found| extensions.iter().any(|it| found.eq_ignore_ascii_case(it)))
+}
+
+/// All of a file's documents.
+fn parse(path: &Path, text: &str) -> Result<Vec<Manifest>> {
+    fn documents<T: serde::de::DeserializeOwned>(path: &Path, text: &str) -> Result<Vec<T>> {
+        match has_extension(path, &["toml"]) {
+            true => file::parse_toml(path, text).map(|document| vec![document]),
+            false => file::parse_yaml(text).with_context(|| path.display().to_string()),
+        }
+    }
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        #[serde(default, deserialize_with = "crate::model::number::optional")]
+        version: Option<u32>,
+    }
+    for Versioned { version } in documents(path, text)? {
+        file::check_version(path, version.unwrap_or(VERSION), VERSION)?;
+    }
+    documents(path, text)
+}
+
+fn read(paths: &[PathBuf]) -> Result<Manifest> {
+    let mut all = Manifest::default();
+    for path in paths {
+        let mut files = vec![path.clone()];
+        if path.is_dir() {
+            files = file::list(path)?;
+            files.retain(|it| has_extension(it, &["toml", "yaml", "yml"]));
+            files.retain(|it| it.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b".")));
+        }
+        for path in files {
+            let text = match path == Path::new("-") {
+                true => file::read_up_to(io::stdin().by_ref(), Path::new("standard input"), MAX_MIB)?,
+                false => file::read_text_up_to(&path, MAX_MIB)?,
+            };
+            for Manifest { pools, kubeletconfigs, rollouts, .. } in parse(&path, &text)? {
+                all.pools.extend(pools);
+                all.kubeletconfigs.extend(kubeletconfigs);
+                all.rollouts.extend(rollouts);
+            }
+        }
+    }
+    ensure!(
+        all != Manifest::default(),
+        "there is nothing to apply\n  List `pools`, `kubeletconfigs` or `rollouts`."
+    );
+    Ok(all)
+}
+
+impl Apply {
+    pub async fn run(self, global: &Global) -> Result<Outcome> {
+        let (manifest, client, start) = (read(&self.file)?, global.client()?, self.start);
+        let mut request = ApplyRequest { manifest, dry_run: start.dry_run || !start.yes };
+        let mut outcomes = client.apply(&request).await?;
+        warn(&outcomes);
+        if start.dry_run {
+            return global.output.print(&outcomes, |all| diff(all)).map(|()| Outcome::Done);
+        }
+        if !start.yes {
+            if outcomes.iter().any(|it| it.starts_a_rollout() || (start.wait && it.effect == Effect::Waiting))
+            {
+                note(diff(&outcomes));
+                confirm("Apply this?")?;
+            }
+            request.dry_run = false;
+            outcomes = client.apply(&request).await?;
+        }
+        let ended = match start.wait {
+            true => see_through(&client, &request, &mut outcomes).await,
+            false => Ok(()),
+        };
+        global.output.print(&outcomes, |all| list(all))?;
+        Ok(ended.map_or_else(
+            |error| {
+                note(format_args!("error: {error:#}"));
+                Outcome::Failed
+            },
+            |()| Outcome::Done,
+        ))
+    }
+}
+
+fn warn(outcomes: &[ItemOutcome]) {
+    for ItemOutcome { kind, name, warnings, .. } in outcomes {
+        warnings.iter().for_each(|warning| note(format_args!("warning: {kind} {name}: {warning}")));
+    }
+}
+
+/// Follows each rollout, and applies again for what was waiting, until all is done or one does not reach its end.
+async fn see_through(client: &Client, request: &ApplyRequest, outcomes: &mut [ItemOutcome]) -> Result<()> {
+    loop {
+        let mut has_moved = false;
+        for rollout in outcomes.iter_mut().filter_map(|it| it.rollout.as_mut()) {
+            let was = rollout.state;
+            if matches!(was, RolloutState::Running | RolloutState::Undoing) {
+                rollout.state = progress::follow(client, client.rollout(rollout.id).await?).await?.state;
+                has_moved = true;
+            }
+        }
+        let first = |is_bad: fn(RolloutState) -> bool| {
+            let rollout = outcomes.iter().filter_map(|it| it.rollout.as_ref()).find(|it| is_bad(it.state))?;
+            let (id, state) = (rollout.id, in_words(rollout.state));
+            Some(anyhow!(
+                "rollout {id} {state}\n  See `sluice rollout show {id}` and `sluice rollout report {id}`."
+            ))
+        };
+        if let Some(stopped) = first(|state| !matches!(state, RolloutState::Succeeded | RolloutState::Failed))
+        {
+            return Err(stopped);
+        }
+        if !has_moved || outcomes.iter().all(|it| it.effect != Effect::Waiting) {
+            return first(|state| state == RolloutState::Failed).map_or(Ok(()), Err);
+        }
+        let again = client.apply(request).await?;
+        warn(&again);
+        for (outcome, again) in outcomes.iter_mut().zip(again).filter(|(it, _)| it.effect == Effect::Waiting)
+        {
+            *outcome = again;
+        }
+    }
+}
+
+fn list(outcomes: &[ItemOutcome]) -> String {
+    let row = |it: &ItemOutcome| {
+        let rollout =
+            it.rollout.as_ref().map(|rollout| format!("{} ({})", rollout.id, in_words(rollout.state)));
+        vec![it.kind.to_string(), it.name.clone(), it.effect.to_string(), rollout.unwrap_or_default()]
+    };
+    table(["kind", "name", "effect", "rollout"], outcomes.iter().map(row))
+}
+
+/// One line for each field that has a value.
+fn lines(prefix: &str, value: &Value) -> Vec<String> {
+    match value {
+        Value::Object(fields) => {
+            let fields = fields.iter().filter(|(key, _)| !(prefix.is_empty() && *key == "name"));
+            fields.flat_map(|(key, it)| lines(&format!("{prefix}{key}."), it)).collect()
+        }
+        Value::Null | Value::Bool(false) => Vec::new(),
+        Value::Array(items) if items.is_empty() => Vec::new(),
+        _ => vec![format!("{}: {value}", prefix.trim_end_matches('.'))],
+    }
+}
+
+fn diff(outcomes: &[ItemOutcome]) -> String {
+    let mut text = String::new();
+    for it in outcomes.iter().filter(|it| it.effect != Effect::Unchanged) {
+        let what = match (it.effect, &it.rollout) {
+            (Effect::Waiting, _) => "waiting for another rollout to end".into(),
+            (effect, Some(rollout)) => {
+                format!("{effect}; starts \"{}\" on {} nodes", rollout.change, rollout.nodes)
+            }
+            (effect, None) => effect.to_string(),
+        };
+        text += &format!("{} {}: {what}\n", it.kind, it.name);
+        let (before, after) =
+            (it.before.as_ref().map(|it| lines("", it)).unwrap_or_default(), lines("", &it.after));
+        let gone = before.iter().filter(|line| !after.contains(line)).map(|line| (line, '-'));
+        let mut changes: Vec<_> =
+            gone.chain(after.iter().filter(|it| !before.contains(it)).map(|it| (it, '+'))).collect();
+        changes.sort_by_key(|(line, _)| line.split(':').next());
+        text.extend(changes.into_iter().map(|(line, sign)| format!("{sign}   {line}\n")));
+    }
+    if text.is_empty() { "Nothing would change.".into() } else { text }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn toml_and_yaml_as_people_write_them_read_alike() {
+        let toml = "[[pools]]\nname = 'a'\nselector = { wave = '1' }\nmax_unavailable = 5\ncanaries = '2'\n\
+                    [[rollouts]]\nname = 'r'\nmtu = { machine = '9000' }";
+        let yaml = "# waves\r\npools:\r\n- {name: a, selector: {wave: 1}, max_unavailable: '5', canaries: 2}\r\n\
+                    rollouts:\r\n- name: r\r\n  mtu:\r\n    machine: 9000\r\n---\r\n";
+        assert_eq!(parse(Path::new("a.toml"), toml).unwrap(), parse(Path::new("a.yml"), yaml).unwrap());
+    }
+
+    #[test]
+    fn a_newer_format_and_a_misspelt_key_are_named() {
+        let error = |text| format!("{:#}", parse(Path::new("a.yaml"), text).unwrap_err());
+        assert!(error("version: 2\nfleets: []").contains("format 2"));
+        assert!(error("pools:\n- name: a\n  canarys: 1").contains("canarys"));
+    }
+
+    #[test]
+    fn the_examples_are_valid() {
+        let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples");
+        for name in ["mtu-five-pools.toml", "upgrade-fleet.yaml", "upgrade-finalize.yaml"] {
+            let manifest = read(&[examples.join(name)]).unwrap();
+            assert!(!manifest.rollouts.is_empty() && manifest.rollouts.iter().all(|it| it.request().is_ok()));
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! `sluice audit`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use jiff::Timestamp;
+
+use super::output::{Format, print_csv, table};
+use super::{Global, Outcome};
+use crate::gate::after;
+use crate::model::audit::AuditEntry;
+
+const COLUMNS: [&str; 7] = ["id", "at", "by", "action", "target", "rollout", "detail"];
+
+#[derive(Args)]
+pub struct Audit {
+    /// Only what this context did
+    #[arg(long, value_name = "NAME")]
+    by: Option<String>,
+    /// Only what was done in the last so long
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
+    since: Option<Duration>,
+}
+
+fn row(entry: &AuditEntry) -> [String; 7] {
+    let AuditEntry { id, at, by, action, target, detail, rollout } = entry.clone();
+    let rollout = rollout.map(|id| id.to_string()).unwrap_or_default();
+    [id.to_string(), format!("{at:.0}"), by, action, target, rollout, detail]
+}
+
+impl Audit {
+    pub async fn run(self, global: &Global) -> Result<Outcome> {
+        let (mut entries, now) = (global.client()?.audit().await?, Timestamp::now());
+        entries.retain(|entry| {
+            self.by.iter().all(|by| *by == entry.by)
+                && self.since.is_none_or(|span| after(entry.at, span) >= now)
+        });
+        match global.output {
+            Format::Csv => print_csv(COLUMNS, entries.iter().map(row)),
+            format => format.print(&entries, |all| table(COLUMNS, all.iter().map(|entry| row(entry).into()))),
+        }
+        .map(|()| Outcome::Done)
+    }
+}

@@ -1,0 +1,53 @@
+//! Routes for tokens, contexts and the audit trail.
+
+use axum::Json;
+use axum::extract::State;
+
+use super::agents::requested_key;
+use super::paging::{Listing, Paging};
+use super::{Api, Body, Path, Query, Reply, User};
+use crate::coordinator::authority::fingerprint;
+use crate::coordinator::engine::unavailable;
+use crate::coordinator::history::Deed;
+use crate::model::api::{ContextRequest, ContextView, NewContext, NewToken, TokenRequest};
+use crate::model::audit::AuditEntry;
+use crate::model::name::ContextName;
+
+pub async fn create_token(user: User, Body(request): Body<TokenRequest>) -> Reply<NewToken> {
+    user.change(Deed::new("token create", "").with(&request), move |state, _| state.create_token(&request))
+        .await
+}
+
+pub async fn contexts(user: User, paging: Query<Paging>) -> Listing<ContextView> {
+    user.list(paging, |state, paging| {
+        paging.page(state.context_views().into_iter(), |it| (it.name.clone(), it.fingerprint), Ok)
+    })
+    .await
+}
+
+pub async fn create_context(
+    State(api): State<Api>,
+    user: User,
+    Body(request): Body<ContextRequest>,
+) -> Reply<NewContext> {
+    let (key, name, ttl) = (requested_key(&request.csr)?, request.name.clone(), request.ttl);
+    let print = fingerprint(&key);
+    let deed =
+        Deed::new("context create", &name).with(&serde_json::json!({"role": request.role, "key": print}));
+    let Json(context) = user.change(deed, move |state, by| state.create_context(&request, print, by)).await?;
+    Ok(Json(NewContext {
+        context,
+        certificate: api.authority.issue_context(&key, &name, ttl).map_err(unavailable)?,
+    }))
+}
+
+pub async fn revoke_context(user: User, Path(name): Path<ContextName>) -> Reply<ContextView> {
+    user.change(Deed::new("context revoke", &name), move |state, _| state.revoke_context(&name)).await
+}
+
+pub async fn audit(user: User, paging: Query<Paging>) -> Listing<AuditEntry> {
+    user.list(paging, |state, paging| {
+        paging.page(state.history.audit.iter(), |it| it.id, |it| Ok(it.clone()))
+    })
+    .await
+}

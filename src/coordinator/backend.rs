@@ -1,0 +1,116 @@
+//! Where a fleet is kept: in the state folder, or in etcd.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokio::runtime::{Builder, Runtime};
+
+use super::authority::CaPem;
+use super::config::Config;
+use super::store::etcd::{Etcd, Term};
+use super::store::sqlite::{self, Sqlite};
+use super::store::{Snapshot, Store};
+use crate::host::file;
+
+const CAMPAIGN: Duration = Duration::from_millis(250);
+
+pub struct Backend {
+    pub dir: PathBuf,
+    pub etcd: Option<Etcd>,
+    /// Has a thread of its own, so that no storm of agents can starve the lease.
+    pub runtime: Runtime,
+}
+
+impl Backend {
+    pub fn new(dir: &Path, config: &Config) -> Result<Self> {
+        let runtime =
+            Builder::new_multi_thread().worker_threads(1).thread_name("control").enable_all().build()?;
+        Ok(Self { dir: dir.into(), etcd: config.etcd.as_ref().map(Etcd::new).transpose()?, runtime })
+    }
+
+    /// Absent while no fleet is kept here.
+    pub fn ca(&self) -> Result<Option<CaPem>> {
+        match &self.etcd {
+            Some(etcd) => self.runtime.block_on(etcd.ca()),
+            None => CaPem::read(&self.dir),
+        }
+    }
+
+    /// Starts a fleet with this CA, unless there is one. Gives the fleet's. The caller holds the folder's lock.
+    pub fn found(&self, ca: impl FnOnce() -> Result<CaPem>) -> Result<CaPem> {
+        match (self.ca()?, &self.etcd) {
+            (Some(ca), _) => Ok(ca),
+            (None, Some(etcd)) => self.runtime.block_on(etcd.found(ca()?)),
+            (None, None) => ca().and_then(|ca| ca.write(&self.dir).map(|()| ca)),
+        }
+    }
+
+    /// The fleet's CA, or a new one for a new fleet. With etcd, the folder gets its certificate and never its key.
+    pub fn open_ca(&self) -> Result<CaPem> {
+        let (dir, own) = (self.dir.display(), self.dir.join("ca.crt"));
+        let Some(known) = file::read_if_present(&own)?.filter(|_| self.etcd.is_some()) else {
+            let ca = self.found(CaPem::generate)?;
+            return match own.try_exists()? {
+                true => Ok(ca),
+                false => file::replace(&own, ca.certificate.as_bytes(), file::PUBLIC).map(|()| ca),
+            };
+        };
+        let hint = match self.dir.join(sqlite::FILE).try_exists()? {
+            true => {
+                "To move its fleet there, use `sluice backup` without --config and `sluice restore` with it."
+            }
+            false => {
+                "Check `endpoints` and `prefix`, or use `sluice restore`. For a new fleet, take a new folder."
+            }
+        };
+        let ca = self.ca()?.filter(|ca| ca.certificate == known);
+        ca.ok_or_else(|| anyhow!("{dir} belongs to a fleet that this etcd does not hold\n  {hint}"))
+    }
+
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        match &self.etcd {
+            Some(etcd) => self.runtime.block_on(etcd.snapshot()),
+            None => Sqlite::snapshot(&self.dir),
+        }
+    }
+
+    /// For work that no coordinator may run beside.
+    pub fn alone<T>(&self, work: impl FnOnce(&mut dyn Store) -> Result<T>) -> Result<T> {
+        let Some(etcd) = &self.etcd else {
+            let _lock = file::lock_dir(&self.dir)?;
+            return work(&mut Sqlite::open(&self.dir)?);
+        };
+        let mut term = self.runtime.block_on(etcd.campaign("restore"))?.map_err(|holder| {
+            anyhow!("the coordinator at {holder} is active on this etcd\n  Stop every coordinator first.")
+        })?;
+        let keeper = self.runtime.spawn(term.clone().keep());
+        let result = work(&mut term);
+        keeper.abort();
+        self.runtime.block_on(term.resign());
+        result
+    }
+}
+
+/// Returns when this coordinator has become the active one.
+pub async fn stand_by(etcd: &Etcd, name: &str, ca: &CaPem) -> Result<Term> {
+    let mut said = String::new();
+    loop {
+        let news = match etcd.campaign(name).await {
+            Ok(Ok(term)) => {
+                // A newer coordinator, or a restore, may have been at work meanwhile.
+                let is_same = etcd.ca().await.context("cannot take over")?.as_ref() == Some(ca);
+                ensure!(is_same, "etcd no longer holds the fleet that this coordinator started with");
+                return Ok(term);
+            }
+            Ok(Err(holder)) => format!("standing by, since {holder} is active"),
+            Err(_) if said.starts_with("cannot") => said.clone(),
+            Err(error) => format!("cannot become active: {error:#}"),
+        };
+        if news != said {
+            tracing::info!("{news}");
+            said = news;
+        }
+        tokio::time::sleep(CAMPAIGN).await;
+    }
+}

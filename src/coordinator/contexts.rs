@@ -1,0 +1,100 @@
+//! People's keys: who may read, who may change, and revocation.
+
+use std::time::Duration;
+
+use super::authority::FOUNDER;
+use super::enrolment::Caller;
+use super::state::State;
+use crate::gate::after;
+use crate::model::api::{ContextRequest, ContextView};
+use crate::model::name::ContextName;
+use crate::model::refusal::{Refusal, RefusalKind};
+use crate::model::rollout::CATCH_UP;
+use crate::model::trust::{Fingerprint, KnownKey, Role};
+
+const LONGEST_LIFE: Duration = Duration::from_hours(3653 * 24);
+
+fn view(known: &KnownKey) -> ContextView {
+    let KnownKey { key, name, role, issued_by, expires_at } = known.clone();
+    ContextView { name, role, fingerprint: key, issued_by, expires_at }
+}
+
+impl State {
+    pub fn add_founder(&mut self, key: Fingerprint) {
+        if !self.trust.keys.contains_key(&key) {
+            self.put_key(KnownKey::new(key, FOUNDER, Role::Admin));
+        }
+    }
+
+    /// Gives the name to record for what the caller does.
+    pub fn require(&mut self, caller: Caller, role: Role) -> Result<String, Refusal> {
+        // A standby cannot store the key of its admin.toml, so that is taken in when it is first used. After
+        // a revocation, only a coordinator that becomes active vouches for its own.
+        let is_revoked = |known: &KnownKey| known.name == FOUNDER && known.role == Role::Revoked;
+        if caller.is_founder
+            && !self.trust.keys.contains_key(&caller.key)
+            && !self.trust.keys.values().any(is_revoked)
+        {
+            self.add_founder(caller.key);
+        }
+        self.check_caller(caller)?;
+        let (error, hint) = match self.trust.keys.get(&caller.key) {
+            Some(known) if known.role == Role::Admin || known.role == role => return Ok(known.name.clone()),
+            Some(known) => (
+                format!("only an admin may do this, and the context \"{}\" is read-only", known.name),
+                "Use an admin context. A read-only one can still ask for a --dry-run.",
+            ),
+            None => ("only an admin may do this".into(), "Use the coordinator's admin.toml."),
+        };
+        Err(Refusal::new(RefusalKind::Forbidden, error, hint))
+    }
+
+    fn live_contexts(&self) -> impl Iterator<Item = &KnownKey> {
+        self.trust.keys.values().filter(|known| known.role != Role::Revoked)
+    }
+
+    pub fn context_views(&self) -> Vec<ContextView> {
+        let mut views: Vec<ContextView> = self.live_contexts().map(view).collect();
+        views.sort_by(|a, b| a.name.cmp(&b.name));
+        views
+    }
+
+    pub fn create_context(
+        &mut self,
+        request: &ContextRequest,
+        key: Fingerprint,
+        by: &str,
+    ) -> Result<ContextView, Refusal> {
+        let ContextRequest { name, role, ttl, .. } = request;
+        if *role == Role::Revoked || ttl.is_zero() || *ttl > LONGEST_LIFE {
+            let hint = "Give a role of admin or read_only, and a --ttl above zero and up to 10 years.";
+            return Err(Refusal::invalid("no such context can be issued", hint));
+        }
+        let name = name.to_string();
+        if [FOUNDER, CATCH_UP].contains(&name.as_str()) {
+            return Err(Refusal::invalid(format!("the name \"{name}\" is Sluice's own"), "Choose another."));
+        }
+        if self.live_contexts().any(|known| known.name == name) {
+            let hint = format!("Choose another name, or run `sluice context revoke {name}` first.");
+            return Err(Refusal::conflict(format!("there is already a context \"{name}\""), hint));
+        }
+        self.trust.check_unused(&key)?;
+        let known = KnownKey {
+            issued_by: Some(by.into()),
+            expires_at: Some(after(self.now, *ttl)),
+            ..KnownKey::new(key, name, *role)
+        };
+        self.put_key(known.clone());
+        Ok(view(&known))
+    }
+
+    /// Each coordinator has an admin.toml of its own, and they go together.
+    pub fn revoke_context(&mut self, name: &ContextName) -> Result<ContextView, Refusal> {
+        let named = self.live_contexts().filter(|known| known.name == name.to_string());
+        let named: Vec<KnownKey> =
+            named.map(|known| KnownKey { role: Role::Revoked, ..known.clone() }).collect();
+        let revoked = named.first().map(view).ok_or_else(|| Refusal::unknown("context", name))?;
+        named.into_iter().for_each(|known| self.put_key(known));
+        Ok(revoked)
+    }
+}

@@ -1,0 +1,72 @@
+//! Making and changing pools.
+
+use std::time::Duration;
+
+use super::state::State;
+use crate::gate::Event;
+use crate::model::api::{PoolRequest, PoolView};
+use crate::model::limit::Limit;
+use crate::model::name::PoolName;
+use crate::model::pool::Pool;
+use crate::model::refusal::Refusal;
+
+const MAX_WINDOWS: usize = 32;
+const LONGEST_SOAK: Duration = Duration::from_hours(30 * 24);
+
+impl State {
+    pub fn put_pool(&mut self, pool: Pool) -> Result<PoolView, Refusal> {
+        if self.gate.pool(&pool.name).ok() != Some(&pool) {
+            self.decide(Event::SetPool(pool.clone()))?;
+        }
+        Ok(self.gate.pool_view(&pool))
+    }
+
+    /// The pool as the request would leave it.
+    pub fn edited_pool(&self, name: &PoolName, request: PoolRequest) -> Result<Pool, Refusal> {
+        let old = self.gate.pool(name).cloned().unwrap_or(Pool::new(name.clone()));
+        let seen = old.cluster.as_ref().and_then(|cluster| self.clusters.records.get(cluster));
+        if let Some(cluster) = seen.filter(|it| {
+            request.selector.is_some() || (request.max_unavailable.is_some() && it.node_pools.is_none())
+        }) {
+            return Err(Refusal::invalid(
+                format!(
+                    "pool \"{name}\" takes its nodes and its maxUnavailable from cluster \"{}\"",
+                    cluster.name
+                ),
+                "Change them there, or make a pool of another name, which will take precedence.",
+            ));
+        }
+        let pool = Pool {
+            drain: request.drain.unwrap_or(old.drain),
+            selector: request.selector.unwrap_or(old.selector),
+            max_unavailable: request.max_unavailable.unwrap_or(old.max_unavailable),
+            max_failures: request.max_failures.unwrap_or(old.max_failures),
+            canaries: request.canaries.unwrap_or(old.canaries),
+            windows: request.windows.unwrap_or(old.windows),
+            soak: request.soak.unwrap_or(old.soak),
+            require_approval: request.require_approval.unwrap_or(old.require_approval),
+            ..old
+        };
+        if matches!(pool.max_unavailable, Limit::Count(0) | Limit::Percent(0)) {
+            let hint = format!("Give 1 or more. To hold the pool, run `sluice pool pause {name}`.");
+            return Err(Refusal::invalid("with a max_unavailable of 0 no node could ever change", hint));
+        }
+        if pool.windows.len() > MAX_WINDOWS || pool.soak > LONGEST_SOAK {
+            return Err(Refusal::invalid(
+                format!("pool \"{name}\" has too many windows, or too long a soak"),
+                format!("The limits are {MAX_WINDOWS} and 30d."),
+            ));
+        }
+        match (*name == PoolName::fallback(), pool.selector.is_empty() && pool.cluster.is_none()) {
+            (true, false) => Err(Refusal::invalid(
+                "pool \"default\" takes no selector: it holds the nodes that no other pool selects",
+                "Choose another name.",
+            )),
+            (false, true) => Err(Refusal::invalid(
+                format!("pool \"{name}\" has no selector"),
+                format!("Say which labels its nodes have, such as --selector pool={name}."),
+            )),
+            _ => Ok(pool),
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The store in a dedicated etcd, which also chooses the one active coordinator.
+//!
+//! The active one holds the key `active` on a lease. Each of its transactions requires the value that the last one
+//! left there, and leaves a new one. So neither a stale coordinator nor a delayed request can write, whatever
+//! any clock says. The lease decides only how soon another may take over.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+use tokio::time::sleep;
+
+use super::gateway::{Gateway, Patience, Range, Swap, encode, operation};
+use super::{Batch, Deposed, Snapshot, Store, VERSION};
+use crate::coordinator::authority::CaPem;
+use crate::coordinator::config::EtcdConfig;
+use crate::host::file;
+
+/// Outlasts an election in etcd itself.
+const TOTAL: Duration = Duration::from_secs(10);
+const RENEWAL: Patience = Patience { each: Duration::from_secs(1), total: TOTAL };
+const USUAL: Patience = Patience { each: Duration::from_secs(2), total: TOTAL };
+const BULK: Patience = Patience { each: TOTAL, total: TOTAL };
+const ONCE: Patience = Patience { each: Duration::from_secs(1), total: Duration::ZERO };
+const PAGE: usize = 1000;
+/// etcd keeps every old value until it is told not to. A backup has this long to read one revision.
+const HISTORY: Duration = Duration::from_mins(5);
+const NO_LEASE: &str = "0";
+
+/// What all coordinators of one fleet share from the start.
+#[derive(Serialize, Deserialize)]
+struct Fleet {
+    version: u32,
+    ca: CaPem,
+}
+
+#[derive(Clone)]
+pub struct Etcd {
+    gateway: Gateway,
+    prefix: String,
+    lease: Duration,
+}
+
+/// The right to write, for as long as it lasts.
+#[derive(Clone)]
+pub struct Term {
+    etcd: Etcd,
+    runtime: Handle,
+    lease: String,
+    holder: String,
+    commits: u64,
+}
+
+impl Etcd {
+    pub fn new(config: &EtcdConfig) -> Result<Self> {
+        let prefix = config.prefix.trim_end_matches('/').to_owned();
+        Ok(Self { gateway: Gateway::new(config)?, prefix, lease: config.lease })
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("{}/{name}", self.prefix)
+    }
+
+    fn ca_in(&self, fleet: &str) -> Result<CaPem> {
+        let name = format!("etcd's key {}", self.key("fleet"));
+        Ok(file::parse_versioned::<Fleet>(Path::new(&name), fleet, VERSION)?.ca)
+    }
+
+    /// Absent while no fleet is kept here. A newer format is refused.
+    pub async fn ca(&self) -> Result<Option<CaPem>> {
+        self.gateway.get(&self.key("fleet"), USUAL).await?.map(|fleet| self.ca_in(&fleet)).transpose()
+    }
+
+    /// Gives the fleet's CA, which is another if another coordinator was first.
+    pub async fn found(&self, ca: CaPem) -> Result<CaPem> {
+        let new = serde_json::to_string(&Fleet { version: VERSION, ca })?;
+        let swap = Swap { key: &self.key("fleet"), old: None, new: &new, lease: NO_LEASE };
+        self.ca_in(&self.gateway.swap(swap, Vec::new(), USUAL).await?.unwrap_or_default())
+    }
+
+    /// If another is active, gives its name instead.
+    pub async fn campaign(&self, name: &str) -> Result<Result<Term, String>> {
+        #[derive(Deserialize)]
+        struct Granted {
+            #[serde(rename = "ID")]
+            id: String,
+        }
+        let key = self.key("active");
+        let holder_in = |mark: String| mark.split(' ').next().unwrap_or_default().to_owned();
+        if let Some(mark) = self.gateway.get(&key, RENEWAL).await? {
+            return Ok(Err(holder_in(mark)));
+        }
+        let Granted { id } =
+            self.gateway.call("lease/grant", &json!({"TTL": self.lease.as_secs()}), USUAL).await?;
+        let term = Term {
+            etcd: self.clone(),
+            runtime: Handle::current(),
+            lease: id,
+            holder: name.into(),
+            commits: 0,
+        };
+        let swap = Swap { key: &key, old: None, new: &term.mark(0), lease: &term.lease };
+        Ok(match self.gateway.swap(swap, Vec::new(), USUAL).await? {
+            Some(mark) if mark == term.mark(0) => Ok(term),
+            other => Err(holder_in(other.unwrap_or_default())),
+        })
+    }
+
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        let (first, past_last) = (self.key("records/"), self.key("records0"));
+        let (mut snapshot, mut from, mut revision) = (Snapshot::default(), first.clone(), "0".to_owned());
+        loop {
+            let request = json!({"key": encode(&from), "range_end": encode(&past_last), "limit": PAGE, "revision": revision});
+            let Range { header, kvs, more } = self.gateway.call("kv/range", &request, BULK).await?;
+            if from == first {
+                revision = header.revision;
+            }
+            for pair in kvs {
+                let place = pair.key.strip_prefix(&first).and_then(|place| place.split_once('/'));
+                let (kind, key) =
+                    place.with_context(|| format!("etcd's key {} is not Sluice's", pair.key))?;
+                snapshot.insert(kind.into(), key.into(), pair.value);
+                from = pair.key + "\0";
+            }
+            if !more {
+                return Ok(snapshot);
+            }
+        }
+    }
+
+    async fn compact(&self) -> Result<()> {
+        let request = json!({"key": encode(&self.key("fleet")), "keys_only": true});
+        let then: Range = self.gateway.call("kv/range", &request, USUAL).await?;
+        sleep(HISTORY).await;
+        let now: Range = self.gateway.call("kv/range", &request, USUAL).await?;
+        if now.header.revision != then.header.revision {
+            self.gateway
+                .call::<Value>("kv/compaction", &json!({"revision": then.header.revision}), BULK)
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+impl Term {
+    fn mark(&self, commits: u64) -> String {
+        format!("{} {} {commits}", self.holder, self.lease)
+    }
+
+    /// Renews the lease and keeps etcd compact, until the lease is lost.
+    pub async fn keep(self) -> Deposed {
+        let Etcd { gateway, lease, .. } = &self.etcd;
+        let renew = async {
+            let mut failures = 0;
+            loop {
+                sleep(*lease / 8).await;
+                // A member with no leader puts its error in an answer that says 200.
+                match gateway.call::<Value>("lease/keepalive", &json!({"ID": self.lease}), RENEWAL).await {
+                    Ok(reply) if reply["result"]["TTL"].is_string() => failures = 0,
+                    Ok(reply) if reply["result"].is_object() => {
+                        return Deposed("its lease has run out".into());
+                    }
+                    Ok(reply) if failures == 8 => {
+                        return Deposed(format!("etcd does not renew its lease: {reply}"));
+                    }
+                    Ok(_) => failures += 1,
+                    Err(error) => return Deposed(format!("{error:#}")),
+                }
+            }
+        };
+        let compact = async {
+            loop {
+                // It also fails where etcd's own compaction has been there first.
+                if let Err(error) = self.etcd.compact().await {
+                    tracing::debug!("cannot compact etcd: {error:#}");
+                    sleep(TOTAL).await;
+                }
+            }
+        };
+        tokio::select! {
+            deposed = renew => deposed,
+            deposed = compact => deposed,
+        }
+    }
+
+    /// Lets another take over at once. If this fails, the lease runs out by itself.
+    pub async fn resign(&self) {
+        if let Err(error) =
+            self.etcd.gateway.call::<Value>("lease/revoke", &json!({"ID": self.lease}), ONCE).await
+        {
+            tracing::debug!("cannot give up the lease: {error:#}");
+        }
+    }
+}
+
+/// Any failure ends the term, since a request that has timed out may still land until another term begins.
+impl Store for Term {
+    fn read(&mut self) -> Result<Snapshot> {
+        Ok(self.runtime.block_on(self.etcd.snapshot()).map_err(|error| Deposed(format!("{error:#}")))?)
+    }
+
+    fn write(&mut self, batch: &Batch) -> Result<()> {
+        let put = |((kind, key), value): (&(String, String), &Option<String>)| {
+            operation(&self.etcd.key(&format!("records/{kind}/{key}")), value.as_deref(), NO_LEASE)
+        };
+        let (old, new) = (self.mark(self.commits), self.mark(self.commits + 1));
+        let swap = Swap { key: &self.etcd.key("active"), old: Some(&old), new: &new, lease: &self.lease };
+        match self.runtime.block_on(self.etcd.gateway.swap(swap, batch.iter().map(put).collect(), USUAL)) {
+            Ok(now) if now.as_ref() == Some(&new) => {
+                self.commits += 1;
+                Ok(())
+            }
+            Ok(_) => Err(Deposed("it is no longer the active one".into()).into()),
+            Err(error) => Err(Deposed(format!("{error:#}")).into()),
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! When a pool's turn comes: order, stagger, soak, approval, canaries and maintenance windows.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::admit::Hold;
+use super::index::{Queue, Tally};
+use super::{Gate, ORDER_LIFETIME, after};
+use crate::model::name::PoolName;
+use crate::model::refusal::{Refusal, some_of};
+use crate::model::rollout::{Rollout, RolloutId, Step};
+use crate::model::window;
+
+/// How much of a window must be left. An order may be started at any time in its life.
+pub fn time_needed(step: &Step) -> Duration {
+    step.needs.unwrap_or(step.deadline).min(step.deadline) + ORDER_LIFETIME
+}
+
+impl Gate {
+    /// A phase goes through the pools in order. Where it ends in no barrier, offline nodes are deferred.
+    pub(super) fn check_turn(&self, rollout: &Rollout, tally: &Tally, queue: &Queue) -> Result<(), Hold> {
+        let Some((phase, end)) = rollout.phase_ends().find(|(_, end)| queue.position < *end) else {
+            return Ok(());
+        };
+        let start = end - phase.steps.len();
+        let began =
+            |pool: &PoolName| tally.began.get(&(pool.clone(), start)).filter(|_| rollout.undo.is_none());
+        let mut wait: Option<(Timestamp, Hold)> = None;
+        for pool in rollout.pools.iter().take_while(|pool| **pool != queue.pool) {
+            let offline = phase.barrier.as_ref().map_or(usize::MAX, |_| tally.offline.least(pool));
+            let soak = self.pools.get(pool).map(|it| it.soak).filter(|soak| phase.paced && !soak.is_zero());
+            let held = if tally.present.least(pool).min(offline) < end {
+                // A soak and canaries are there to show a fault before it spreads, so neither is overlapped.
+                let is_proven = soak.is_none() && self.canaries_left(rollout, tally, pool, start) == 0;
+                let overlap = began(pool).zip(rollout.pacing.stagger).filter(|_| is_proven);
+                let at = overlap.map(|(began, stagger)| after(*began, stagger)).ok_or(Hold::EarlierPool)?;
+                Some((at, Hold::Staggered(pool.clone(), at)))
+            } else {
+                // A straggler that returns later starts no second soak.
+                let ended =
+                    tally.ended.get(&(pool.clone(), end - 1)).filter(|_| began(&queue.pool).is_none());
+                let at = ended.zip(soak).map(|(ended, soak)| after(*ended, soak));
+                at.map(|at| (at, Hold::Soaking(pool.clone(), at)))
+            };
+            wait = wait.max(held.filter(|(at, _)| self.now < *at));
+        }
+        wait.map_or(Ok(()), |(_, hold)| Err(hold))
+    }
+
+    fn awaits_approval(&self, rollout: &Rollout, pool: &PoolName) -> bool {
+        self.pools.get(pool).is_some_and(|pool| pool.require_approval)
+            && rollout.canary_steps().is_some()
+            && !rollout.approved.contains(pool)
+    }
+
+    /// Whether a change to the resource is under way that the pool has yet to be let through.
+    pub fn is_unapproved(&self, pool: &PoolName, resource: &str) -> bool {
+        let mut open = self.index.open_rollouts().filter_map(|id| self.rollouts.get(&id));
+        self.pools.get(pool).is_some_and(|pool| pool.require_approval)
+            && open.any(|it| {
+                it.claim.resource == resource && it.pools.contains(pool) && self.awaits_approval(it, pool)
+            })
+    }
+
+    pub(super) fn check_approval(&self, rollout: &Rollout, queue: &Queue) -> Result<(), Hold> {
+        let is_first = rollout.canary_steps().is_some_and(|steps| steps.start == queue.position);
+        match is_first && self.awaits_approval(rollout, &queue.pool) {
+            true => Err(Hold::Approval(queue.pool.clone())),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn approve(&mut self, id: RolloutId, mut pools: Vec<PoolName>) -> Result<(), Refusal> {
+        let (rollout, tally) = self.require_open(id)?;
+        if let Some(stray) = pools.iter().find(|pool| !rollout.pools.contains(pool)) {
+            let error = format!("pool \"{stray}\" is not part of rollout {id}");
+            return Err(Refusal::invalid(error, format!("Its pools are: {}.", some_of(&rollout.pools))));
+        }
+        if pools.is_empty() {
+            let is_waiting = |queue: &&Queue| {
+                self.check_approval(rollout, queue).is_err() && self.check_turn(rollout, tally, queue).is_ok()
+            };
+            pools.extend(tally.queues.keys().filter(is_waiting).map(|queue| queue.pool.clone()));
+        }
+        if pools.is_empty() {
+            return Err(Refusal::conflict(
+                format!("no pool of rollout {id} is waiting for approval now"),
+                format!("To approve one before its turn, name it: `sluice rollout approve {id} POOL`."),
+            ));
+        }
+        self.edit_rollout(id, |rollout| {
+            rollout.approved.append(&mut pools);
+            rollout.approved.sort();
+            rollout.approved.dedup();
+        });
+        Ok(())
+    }
+
+    /// How many more of the pool's nodes must pass before the rest may take the step at `position`.
+    fn canaries_left(&self, rollout: &Rollout, tally: &Tally, pool: &PoolName, position: usize) -> usize {
+        let Some(steps) = rollout.canary_steps().filter(|steps| steps.start == position) else { return 0 };
+        self.pools.get(pool).map_or(0, |it| it.canaries).saturating_sub(tally.past(pool, steps.end))
+    }
+
+    pub(super) fn canaries_to_pass(&self, rollout: &Rollout, tally: &Tally, queue: &Queue) -> usize {
+        self.canaries_left(rollout, tally, &queue.pool, queue.position)
+    }
+
+    /// The first nodes that every other rule admits become the canaries.
+    pub(super) fn check_canaries(&self, rollout: &Rollout, tally: &Tally, queue: &Queue) -> Result<(), Hold> {
+        let left = self.canaries_to_pass(rollout, tally, queue);
+        match queue.is_canary || left == 0 || tally.canaries.get(&queue.pool) < left {
+            true => Ok(()),
+            false => Err(Hold::Canaries(queue.pool.clone())),
+        }
+    }
+
+    /// Gives the time from which the step may no longer start, if the pool has one.
+    pub(super) fn check_window(
+        &self,
+        rollout: &Rollout,
+        step: &Step,
+        pool: &PoolName,
+        now: Timestamp,
+    ) -> Result<Option<Timestamp>, Hold> {
+        let windows = self.pools.get(pool).map(|pool| &pool.windows).filter(|it| !it.is_empty());
+        let Some(windows) = windows.filter(|_| step.disruptive && !rollout.pacing.now) else {
+            return Ok(None);
+        };
+        match window::next_starts(windows, now, time_needed(step)) {
+            Some(Range { start, end }) if start <= now => Ok(Some(end)),
+            Some(starts) => Err(Hold::Window(pool.clone(), starts.start)),
+            None => Err(Hold::ShortWindows(pool.clone(), time_needed(step))),
+        }
+    }
+}
