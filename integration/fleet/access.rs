@@ -141,7 +141,7 @@ fn metrics_name_no_node_and_the_alert_rules_use_only_them() {
     assert!(!metrics.contains("site-") && !metrics.contains("sno"), "{metrics}");
 
     let here = env!("CARGO_MANIFEST_DIR");
-    let rules = fs::read_to_string(format!("{here}/packaging/prometheus-rules.yaml")).unwrap();
+    let rules = fs::read_to_string(format!("{here}/examples/prometheus-rules.yaml")).unwrap();
     let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     for name in BTreeSet::from_iter(words.filter(|word| word.starts_with("sluice_"))) {
         assert!(

@@ -1,6 +1,7 @@
-rule_files: [../../packaging/prometheus-rules.yaml]
+rule_files: [../../examples/prometheus-rules.yaml]
 tests:
   - name: a standby is no alarm, and two are
+    interval: 1m
     input_series:
       - {series: 'sluice_coordinator_active{instance="a"}', values: 1+0x5 0+0x9}
       - {series: 'sluice_coordinator_active{instance="b"}', values: 0+0x15}
@@ -13,6 +14,7 @@ tests:
             exp_annotations:
               summary: No coordinator is active. Nothing new starts, and upgrades on trial roll back at their timeout.
   - name: a full pool is no alarm, and one over its limit is
+    interval: 1m
     input_series:
       - {series: 'sluice_pool_max_unavailable{pool="a"}', values: 5+0x90}
       - {series: 'sluice_pool_unavailable{pool="a"}', values: 5+0x40 6+0x49}

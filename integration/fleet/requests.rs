@@ -45,7 +45,7 @@ fn oversized_slow_and_malformed_requests_are_refused_and_others_served() {
 
     fs::write(fleet.path("large"), format!("\"{}\"", "x".repeat(300 << 10))).unwrap();
     fs::write(fleet.path("deep"), "[".repeat(100_000)).unwrap();
-    fs::write(fleet.path("headers"), format!("x-large: {}", "x".repeat(90 << 10))).unwrap();
+    fs::write(fleet.path("headers"), format!("x-large: {}\n", "x".repeat(70 << 10)).repeat(2)).unwrap();
     for (path, arguments, status, says) in [
         ("/v1/agent/enrol", "-d @large", 413, "256 KiB"),
         ("/v1/agent/enrol", "-d @large -H transfer-encoding:chunked", 413, "256 KiB"),
