@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use self::figures::{cpu_time, mib, percentile, rounded};
@@ -27,7 +28,7 @@ const IDLE: Duration = Duration::from_mins(2);
 
 #[derive(Parser)]
 struct Options {
-    #[arg(long, default_value_t = 3500, value_parser = clap::value_parser!(u32).range(1500..))]
+    #[arg(long, default_value_t = 3500, value_parser = clap::value_parser!(u32).range(3500..))]
     nodes: u32,
     /// Leave out the failovers on etcd
     #[arg(long)]
@@ -121,21 +122,38 @@ fn failover(fleet: &mut Fleet, fault: impl FnOnce(&mut Fleet)) -> f64 {
     rounded((resumed[1].started - struck_at).as_secs_f64())
 }
 
+/// Until every node is with the active one, the other stands by, and the rollout moves again.
+fn settle(fleet: &Fleet, active: usize, nodes: usize) {
+    fleet.nodes().control(|it| it.holds_steps = true);
+    until("one stands by", || {
+        fleet.log(1 - active).lines().last().is_some_and(|it| it.contains("standing by"))
+    });
+    until("all have reported", || {
+        fleet.metric(active, "sluice_nodes{state=\"online\"}") == Some(nodes as f64)
+    });
+    let begun = fleet.work("start").len();
+    fleet.nodes().control(|it| it.holds_steps = false);
+    fleet.until_begun("start", begun + LIMIT / 5);
+}
+
 fn on_etcd(nodes: usize, figures: &mut Value) {
     let mut fleet = Fleet::on_etcd(2048);
-    eprintln!("the same on etcd, with two failovers");
+    eprintln!("the same on etcd, with three failovers");
     prepare(&mut fleet, nodes);
     fleet.ok("upgrade start --pools snos --yes");
     fleet.until_begun("start", LIMIT + 100);
     let killed = failover(&mut fleet, |fleet| fleet.coordinators[0] = None);
     fleet.start_coordinator(0);
-    fleet.until_logged(0, "standing by");
-    until("all have reported", || fleet.metric(1, "sluice_nodes{state=\"online\"}") == Some(nodes as f64));
-    let cut_off = failover(&mut fleet, |fleet| fleet.cut_off(1));
+    settle(&fleet, 1, nodes);
+    let frozen = failover(&mut fleet, |fleet| fleet.signal(1, Signal::SIGSTOP));
+    fleet.signal(1, Signal::SIGCONT);
+    settle(&fleet, 0, nodes);
+    let cut_off = failover(&mut fleet, |fleet| fleet.cut_off(0));
     fleet.exits(1, "rollout watch 2", "rollout 2 failed");
     fleet.assert_each_ran_once("start", nodes, LIMIT);
     figures["failover_killed_s"] = json!(killed);
     figures["failover_cut_off_s"] = json!(cut_off);
+    figures["failover_frozen_s"] = json!(frozen);
     figures["failover_s"] = json!(killed.max(cut_off));
     figures["max_in_flight_on_etcd"] = json!(most_at_once(&fleet.work("start")));
 }

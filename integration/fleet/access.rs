@@ -15,7 +15,8 @@ pub fn all() -> Vec<Test> {
         the_audit_trail_names_who_did_what_and_history_is_bounded,
     ];
     let metrics = tests![&["curl", "promtool"]; metrics_name_no_node_and_the_alert_rules_use_only_them];
-    plain.into_iter().chain(metrics).collect()
+    let on_etcd = tests![&["etcd", "curl"]; revoking_admin_covers_a_standbys_file_that_was_never_used];
+    plain.into_iter().chain(metrics).chain(on_etcd).collect()
 }
 
 fn a_read_only_context_sees_all_and_changes_nothing() {
@@ -87,6 +88,22 @@ fn revoked_and_expired_contexts_are_refused_after_a_restart_too() {
     fleet.start_coordinator(0);
     fleet.until_active(0);
     fleet.ok("context create ops --role admin -f other.toml");
+}
+
+fn revoking_admin_covers_a_standbys_file_that_was_never_used() {
+    let mut fleet = Fleet::on_etcd(64);
+    // Certificates are dated to the second.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    fleet.ok("context revoke admin");
+    fleet.signal(0, nix::sys::signal::Signal::SIGTERM);
+    fleet.until_active(1);
+    fleet.exits(2, "pool list --context c1/admin.toml", "has been revoked");
+
+    fleet.coordinators[0] = None;
+    fs::remove_file(fleet.path("c0/admin.toml")).unwrap();
+    fleet.start_coordinator(0);
+    fleet.until_logged(0, "standing by");
+    fleet.ok("pool list");
 }
 
 fn the_audit_trail_names_who_did_what_and_history_is_bounded() {

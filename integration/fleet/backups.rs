@@ -98,6 +98,8 @@ fn a_bad_backup_or_a_store_in_use_is_refused_and_nothing_is_lost() {
     let store = rusqlite::Connection::open(fleet.path("c0/sluice.db")).unwrap();
     store.execute_batch("INSERT INTO records VALUES ('restoring', '-', '{}')").unwrap();
     fleet.exits(2, "coordinator --listen 192.0.2.254:7443 --state-dir c0", "did not finish");
+    ["c0/ca.key", "c0/ca.crt"].into_iter().for_each(|name| fs::remove_file(fleet.path(name)).unwrap());
+    fleet.exits(2, "coordinator --listen 192.0.2.254:7443 --state-dir c0", "did not finish");
     fleet.ok("restore fleet.backup --state-dir c0");
     fleet.start_coordinator(0);
     fleet.until_active(0);

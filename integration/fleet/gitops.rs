@@ -1,11 +1,13 @@
 //! `sluice apply`, with the shipped examples.
 
 use std::fs;
+use std::process::Stdio;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use sluice::lab::Process;
 
-use crate::fleet::{Fleet, instant, most_at_once, snos};
+use crate::fleet::{Fleet, SLUICE, instant, most_at_once, snos, until};
 use crate::harness::Test;
 use crate::tests;
 
@@ -14,6 +16,7 @@ pub fn all() -> Vec<Test> {
         a_fleet_of_3500_is_upgraded_through_failure_retry_and_finalize,
         five_pools_change_their_mtu_through_a_soak_windows_and_an_approval,
         applying_is_idempotent_and_all_or_nothing,
+        applying_again_overrides_neither_an_abort_nor_an_operator_who_steps_in,
         a_stagger_lets_pools_overlap_and_a_deadline_fails_a_silent_node,
     ]
 }
@@ -168,6 +171,34 @@ fn applying_is_idempotent_and_all_or_nothing() {
     assert_eq!(effects(&fleet.json("apply -f files --yes"))[4], "changed");
     write("3.yml", &mtu(9200));
     fleet.exits(2, "apply -f files --yes", "edited while it is still running");
+}
+
+fn applying_again_overrides_neither_an_abort_nor_an_operator_who_steps_in() {
+    let mut fleet = with_examples("");
+    fleet.enrol(snos(1, |_| "wave=1".into()), instant());
+    fleet.nodes().control(|it| it.holds_steps = true);
+    let mut apply = fleet.command(SLUICE, "apply -f examples/upgrade-fleet.yaml --yes --wait");
+    let mut apply = Process(apply.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+    fleet.until_begun("prep", 1);
+    fleet.ok("pool set wave-1 --require-approval");
+    fleet.nodes().control(|it| it.holds_steps = false);
+    until("the start waits", || {
+        String::from_utf8_lossy(&fleet.run("rollout show 2").stdout).contains("needs approval")
+    });
+    fleet.ok("rollout approve 2");
+    assert!(apply.0.wait().unwrap().success());
+
+    let write = |limit| {
+        let config = json!({"kubeletconfigs": [{"name": "c", "pools": ["wave-1"], "pod_pids_limit": limit}]});
+        fs::write(fleet.path("pids.yaml"), config.to_string()).unwrap();
+    };
+    write(8192);
+    fleet.ok("apply -f pids.yaml --yes");
+    fleet.ok("rollout abort 3 --wait");
+    assert!(fleet.exits(1, "apply -f pids.yaml --yes --wait", "has been undone").contains("undone"));
+    assert_eq!(fleet.json("kubeletconfig list"), json!([]));
+    write(9000);
+    assert_eq!(effects(&fleet.json("apply -f pids.yaml --yes")), ["created"]);
 }
 
 fn a_stagger_lets_pools_overlap_and_a_deadline_fails_a_silent_node() {

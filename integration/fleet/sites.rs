@@ -11,9 +11,11 @@ use crate::harness::Test;
 use crate::tests;
 
 pub fn all() -> Vec<Test> {
-    let simulated = tests![&[];
+    let simulated = tests![&["curl"];
         each_site_has_its_own_clamp_and_its_own_barriers,
         one_config_covers_a_pool_in_every_cluster_and_waits_for_approval,
+        no_late_node_gets_a_limit_that_failed_its_canary_or_was_never_approved,
+        a_dry_run_after_a_takeover_calls_no_node_offline,
     ];
     let real =
         tests![&["etcd", "curl", "ip"]; a_real_agent_rests_fails_over_and_changes_its_mtu_among_other_sites];
@@ -34,7 +36,7 @@ fn each_site_has_its_own_clamp_and_its_own_barriers() {
     fleet.exits(
         0,
         "mtu set --pools snos --machine 9000 --yes",
-        "left out, until the same change is asked for again: offline in cluster \"site-00003\"",
+        "changed after a rollout has ended: site-00003/sno",
     );
     fleet.until_begun("release", 27);
     let clamp = |node| {
@@ -43,7 +45,9 @@ fn each_site_has_its_own_clamp_and_its_own_barriers() {
     assert_eq!([1, 2, 3, 4].map(clamp), [Some(json!(4000)), None, None, Some(json!(1500))]);
     fleet.assert_each_ran_once("resize", 27, 9);
     fleet.ok("rollout skip 1 site-00000/sno --wait");
-    assert_eq!(fleet.json("mtu list").as_array().unwrap().len(), 28);
+    assert_eq!(fleet.json("mtu list").as_array().unwrap().len(), 29);
+    fleet.nodes().control(|it| it.silent.clear());
+    until("it has caught up", || fleet.work("release").iter().any(|work| work.node == 3));
 }
 
 fn one_config_covers_a_pool_in_every_cluster_and_waits_for_approval() {
@@ -68,6 +72,37 @@ fn one_config_covers_a_pool_in_every_cluster_and_waits_for_approval() {
     let wanted =
         |site| fleet.json(&format!("node show site-0000{site}/sno"))["facts"]["pids"]["wanted"].clone();
     assert_eq!([0, 1].map(wanted), [json!(5000), Value::Null]);
+}
+
+fn no_late_node_gets_a_limit_that_failed_its_canary_or_was_never_approved() {
+    let mut fleet = Fleet::on_sqlite("offline_after = '2s'");
+    fleet.ok("pool set a --selector pool=a --canaries 1");
+    fleet.ok("pool set b --selector pool=b --require-approval");
+    let script = |node, _: &str, tries| (Duration::ZERO, (node == 0 && tries == 0).then(|| "no".into()));
+    fleet.enrol(snos(3, |node| format!("pool={}", ["a", "a", "b"][node])), Box::new(script));
+    fleet.nodes().control(|it| it.silent = vec![1, 2]);
+    until("two are offline", || fleet.metric(0, "sluice_nodes{state=\"offline\"}") == Some(2.0));
+    fleet.exits(1, "kubeletconfig create all --pools a,b --pod-pids-limit 8192 --wait", "halted");
+    fleet.nodes().control(|it| it.silent.clear());
+    until("they are back", || fleet.metric(0, "sluice_nodes{state=\"online\"}") == Some(3.0));
+    assert_eq!(fleet.json("rollout list").as_array().unwrap().len(), 1);
+
+    fleet.ok("rollout retry 1");
+    fleet.until_waiting(1, "pool \"b\" needs approval");
+    assert!(fleet.work("apply").iter().all(|work| work.node == 0));
+    fleet.ok("rollout approve 1 --wait");
+    fleet.until_begun("apply", 4);
+}
+
+fn a_dry_run_after_a_takeover_calls_no_node_offline() {
+    let mut fleet = Fleet::on_sqlite("offline_after = '5m'");
+    fleet.enrol(snos(1, |_| String::new()), instant());
+    fleet.nodes().control(|it| it.silent = vec![0]);
+    fleet.coordinators[0] = None;
+    fleet.start_coordinator(0);
+    fleet.until_active(0);
+    fleet.exits(2, "mtu set --pools default --machine 9000 --dry-run", "offline");
+    assert_eq!(fleet.json("node show sno")["state"], "unknown");
 }
 
 fn a_real_agent_rests_fails_over_and_changes_its_mtu_among_other_sites() {

@@ -96,7 +96,7 @@ impl Apply {
             outcomes = client.apply(&request).await?;
         }
         let ended = match start.wait {
-            true => see_through(&client, &request, &mut outcomes).await,
+            true => see_through(&client, &request.manifest, &mut outcomes).await,
             false => Ok(()),
         };
         global.output.print(&outcomes, |all| list(all))?;
@@ -117,7 +117,7 @@ fn warn(outcomes: &[ItemOutcome]) {
 }
 
 /// Follows each rollout, and applies again for what was waiting, until all is done or one does not reach its end.
-async fn see_through(client: &Client, request: &ApplyRequest, outcomes: &mut [ItemOutcome]) -> Result<()> {
+async fn see_through(client: &Client, manifest: &Manifest, outcomes: &mut [ItemOutcome]) -> Result<()> {
     loop {
         let mut has_moved = false;
         for rollout in outcomes.iter_mut().filter_map(|it| it.rollout.as_mut()) {
@@ -139,15 +139,26 @@ async fn see_through(client: &Client, request: &ApplyRequest, outcomes: &mut [It
             return Err(stopped);
         }
         if !has_moved || outcomes.iter().all(|it| it.effect != Effect::Waiting) {
-            return first(|state| state == RolloutState::Failed).map_or(Ok(()), Err);
+            let undone = outcomes.iter().find(|it| it.effect == Effect::Undone);
+            let undone = undone.map(|it| anyhow!("{} {} has been undone", it.kind, it.name));
+            return first(|state| state == RolloutState::Failed).or(undone).map_or(Ok(()), Err);
         }
-        let again = client.apply(request).await?;
+        let again =
+            client.apply(&ApplyRequest { manifest: waiting(manifest, outcomes), dry_run: false }).await?;
         warn(&again);
-        for (outcome, again) in outcomes.iter_mut().zip(again).filter(|(it, _)| it.effect == Effect::Waiting)
-        {
+        for (outcome, again) in outcomes.iter_mut().filter(|it| it.effect == Effect::Waiting).zip(again) {
             *outcome = again;
         }
     }
+}
+
+/// Only those, since hours may have passed, and an operator may have reined a pool in meanwhile.
+fn waiting(manifest: &Manifest, outcomes: &[ItemOutcome]) -> Manifest {
+    let mut rest = Manifest { pools: Vec::new(), ..manifest.clone() };
+    let mut waits = outcomes.iter().skip(manifest.pools.len()).map(|it| it.effect == Effect::Waiting);
+    rest.kubeletconfigs.retain(|_| waits.next() == Some(true));
+    rest.rollouts.retain(|_| waits.next() == Some(true));
+    rest
 }
 
 fn list(outcomes: &[ItemOutcome]) -> String {
@@ -177,6 +188,7 @@ fn diff(outcomes: &[ItemOutcome]) -> String {
     for it in outcomes.iter().filter(|it| it.effect != Effect::Unchanged) {
         let what = match (it.effect, &it.rollout) {
             (Effect::Waiting, _) => "waiting for another rollout to end".into(),
+            (Effect::Undone, _) => "undone, and not tried again".into(),
             (effect, Some(rollout)) => {
                 format!("{effect}; starts \"{}\" on {} nodes", rollout.change, rollout.nodes)
             }

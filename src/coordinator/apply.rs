@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::changes::Origin;
 use super::state::State;
-use super::store::Write;
+use super::store::{Record, Write};
 use crate::model::api::{KubeletConfigRequest, PoolRequest, RolloutOptions, Verb};
 use crate::model::apply::{
     Applied, ConfigSpec, Effect, ItemOutcome, Kind, Manifest, PoolSpec, RolloutBrief, RolloutSpec, VERSION,
@@ -131,6 +131,12 @@ impl State {
         outcome.rollout = rival.and_then(|id| self.brief_of(id));
         match (outcome.effect, rival) {
             (Effect::Unchanged, _) => (),
+            _ if self.undone_configs.get(&new.key()).is_some_and(|undone| undone.0 == new) => {
+                outcome.effect = Effect::Undone;
+                outcome
+                    .warnings
+                    .push("its rollout was undone; edit it, or try again with `sluice kubeletconfig`".into());
+            }
             (_, Some(_)) => outcome.effect = Effect::Waiting,
             (_, None) => {
                 let reply = self.change_kubelet_config(&request, by)?;

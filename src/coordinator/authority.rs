@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyPair, KeyUsagePurpose, PublicKeyData, SerialNumber,
@@ -11,6 +12,8 @@ use rcgen::{
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
+use super::enrolment::Caller;
+use crate::gate::after;
 use crate::host::file;
 use crate::model::name::{ContextName, NodeId};
 use crate::model::trust::Fingerprint;
@@ -30,6 +33,18 @@ pub struct Authority {
 
 pub fn fingerprint(key: &impl PublicKeyData) -> Fingerprint {
     Fingerprint::of(&key.subject_public_key_info())
+}
+
+/// What a certificate says of its holder. The signature is checked elsewhere.
+pub fn caller(certificate: &[u8]) -> Option<Caller> {
+    let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
+    let is_founder = certificate.subject().iter_common_name().any(|name| name.as_str() == Ok(FOUNDER));
+    let valid_from = Timestamp::from_second(certificate.validity().not_before.timestamp()).ok()?;
+    Some(Caller {
+        key: Fingerprint::of(certificate.public_key().raw),
+        founded_at: is_founder.then(|| after(valid_from, BACKDATE)),
+        expires_at: Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?,
+    })
 }
 
 fn params(name: &str, lifetime: Duration) -> CertificateParams {

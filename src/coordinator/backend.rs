@@ -50,7 +50,7 @@ impl Backend {
     pub fn open_ca(&self) -> Result<CaPem> {
         let (dir, own) = (self.dir.display(), self.dir.join("ca.crt"));
         let Some(known) = file::read_if_present(&own)?.filter(|_| self.etcd.is_some()) else {
-            let ca = self.found(CaPem::generate)?;
+            let ca = self.found(|| self.snapshot()?.check_whole().and_then(|()| CaPem::generate()))?;
             return match own.try_exists()? {
                 true => Ok(ca),
                 false => file::replace(&own, ca.certificate.as_bytes(), file::PUBLIC).map(|()| ca),

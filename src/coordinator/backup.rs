@@ -12,14 +12,12 @@ use super::authority::{Authority, CaPem};
 use super::backend::Backend;
 use super::config::Config;
 use super::state::State;
-use super::store::{Record, Snapshot, VERSION, Write};
+use super::store::{Record, Snapshot, UNFINISHED, VERSION, Write};
 use crate::host::file;
 use crate::model::audit::AuditEntry;
 use crate::model::node::NodeRecord;
 
 const MAX_MIB: u64 = 2048;
-/// A record of this kind is in the store from a restore's first write until its last.
-pub const UNFINISHED: &str = "restoring";
 
 #[derive(Serialize, Deserialize)]
 struct Backup {
@@ -73,8 +71,9 @@ pub fn back_up(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<C
         path.display()
     );
     let mut backup = Backup { version: VERSION, made_at: Timestamp::now(), ca, records: BTreeMap::new() };
-    for (kind, records) in backend.snapshot()?.0 {
-        ensure!(kind != UNFINISHED, "a restore into this store has not finished");
+    let snapshot = backend.snapshot()?;
+    snapshot.check_whole()?;
+    for (kind, records) in snapshot.0 {
         let records = records.into_iter().map(|(key, text)| Ok((key, RawValue::from_string(text)?)));
         backup.records.insert(kind, records.collect::<Result<_>>().context("the store is damaged")?);
     }

@@ -8,6 +8,7 @@ use super::state::State;
 use crate::gate::{self, Event, Node, ORDER_LIFETIME, Proposal};
 use crate::model::api::{RolloutView, UpgradeReply};
 use crate::model::name::{ClusterName, NodeId, RolloutName};
+use crate::model::pids::PidsChange;
 use crate::model::protocol::Order;
 use crate::model::refusal::{Refusal, some_of};
 use crate::model::rollout::{Action, Change, Pacing, Rollout, Step};
@@ -143,9 +144,7 @@ impl State {
         match &rollout.change {
             Change::Mtu(change) if rollout.end.is_some() => self.leave_mtu_setting(rollout, change),
             Change::Pids(change) if rollout.undo.is_some() && rollout.end.is_none() => {
-                if let Some(name) = &change.config {
-                    self.put_kubelet_config(change.cluster.as_ref(), name, change.previous.clone());
-                }
+                self.undo_kubelet_config(change)
             }
             Change::Mtu(_) | Change::Pids(_) | Change::Upgrade(_) => (),
         }
@@ -172,10 +171,20 @@ impl State {
             .try_for_each(|proposal| self.decide(Event::Start(proposal)))
     }
 
-    /// Asks for that report from the cluster's nodes that are behind.
-    pub fn call_on_laggards(&mut self, cluster: &ClusterName) {
-        let behind = self.gate.cluster(cluster).filter(|node| !self.catch_ups(node).is_empty());
-        let behind: Vec<NodeId> = behind.map(|node| node.record.id.clone()).collect();
+    /// Asks for that report from the nodes that are behind: the cluster's, or with none, all.
+    pub fn call_on_laggards(&mut self, cluster: Option<&ClusterName>) {
+        let mut nodes: Vec<&Node> =
+            cluster.map_or_else(|| self.gate.nodes().collect(), |it| self.gate.cluster(it).collect());
+        nodes.retain(|node| !self.catch_ups(node).is_empty());
+        let behind: Vec<NodeId> = nodes.iter().map(|node| node.record.id.clone()).collect();
         behind.iter().for_each(|node| self.sessions.call_on(node));
+    }
+
+    /// For the nodes whose catch-ups an ended rollout was holding up.
+    pub fn call_on_those_behind(&mut self, ended: &Rollout) {
+        ended.claim.clusters.iter().for_each(|cluster| self.call_on_laggards(Some(cluster)));
+        if let Change::Pids(PidsChange { cluster, config: Some(_), .. }) = &ended.change {
+            self.call_on_laggards(cluster.as_ref());
+        }
     }
 }

@@ -134,7 +134,7 @@ impl State {
             Ok(seen) if sight.is_some_and(|sight| sight.problem.is_none() && sight.seen == seen) => Ok(()),
             Ok(seen) => {
                 self.decide(Event::Observe(name.clone(), seen))?;
-                self.call_on_laggards(name);
+                self.call_on_laggards(Some(name));
                 Ok(())
             }
             Err(problem) => {

@@ -20,23 +20,25 @@ fn view(known: &KnownKey) -> ContextView {
 }
 
 impl State {
-    pub fn add_founder(&mut self, key: Fingerprint) {
-        if !self.trust.keys.contains_key(&key) {
-            self.put_key(KnownKey::new(key, FOUNDER, Role::Admin));
-        }
+    /// Takes in the key of a coordinator's admin.toml, unless `admin` has been revoked since that was made.
+    pub fn add_founder(&mut self, caller: Caller) {
+        let Some(made_at) = caller.founded_at.filter(|_| !self.trust.keys.contains_key(&caller.key)) else {
+            return;
+        };
+        let mut revocations =
+            self.trust.keys.values().filter(|known| known.name == FOUNDER).filter_map(|it| it.expires_at);
+        let role = if revocations.any(|at| at.as_second() > made_at.as_second()) {
+            Role::Revoked
+        } else {
+            Role::Admin
+        };
+        self.put_key(KnownKey::new(caller.key, FOUNDER, role));
     }
 
     /// Gives the name to record for what the caller does.
     pub fn require(&mut self, caller: Caller, role: Role) -> Result<String, Refusal> {
-        // A standby cannot store the key of its admin.toml, so that is taken in when it is first used. After
-        // a revocation, only a coordinator that becomes active vouches for its own.
-        let is_revoked = |known: &KnownKey| known.name == FOUNDER && known.role == Role::Revoked;
-        if caller.is_founder
-            && !self.trust.keys.contains_key(&caller.key)
-            && !self.trust.keys.values().any(is_revoked)
-        {
-            self.add_founder(caller.key);
-        }
+        // A standby cannot store the key of its own.
+        self.add_founder(caller);
         self.check_caller(caller)?;
         let (error, hint) = match self.trust.keys.get(&caller.key) {
             Some(known) if known.role == Role::Admin || known.role == role => return Ok(known.name.clone()),
@@ -91,8 +93,9 @@ impl State {
     /// Each coordinator has an admin.toml of its own, and they go together.
     pub fn revoke_context(&mut self, name: &ContextName) -> Result<ContextView, Refusal> {
         let named = self.live_contexts().filter(|known| known.name == name.to_string());
-        let named: Vec<KnownKey> =
-            named.map(|known| KnownKey { role: Role::Revoked, ..known.clone() }).collect();
+        let named: Vec<KnownKey> = named
+            .map(|known| KnownKey { role: Role::Revoked, expires_at: Some(self.now), ..known.clone() })
+            .collect();
         let revoked = named.first().map(view).ok_or_else(|| Refusal::unknown("context", name))?;
         named.into_iter().for_each(|known| self.put_key(known));
         Ok(revoked)

@@ -42,8 +42,8 @@ pub struct Trust {
 #[derive(Debug, Clone, Copy)]
 pub struct Caller {
     pub key: Fingerprint,
-    /// It has a coordinator's own admin.toml.
-    pub is_founder: bool,
+    /// When it was made, if it is that of a coordinator's own admin.toml.
+    pub founded_at: Option<Timestamp>,
     pub expires_at: Timestamp,
 }
 

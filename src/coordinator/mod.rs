@@ -29,6 +29,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow};
+use rcgen::KeyPair;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use tokio::runtime::Runtime;
 use tokio_rustls::TlsAcceptor;
 
@@ -36,6 +39,7 @@ use self::authority::Authority;
 use self::backend::Backend;
 use self::config::Config;
 use self::engine::Engine;
+use self::enrolment::Caller;
 use self::metrics::Metrics;
 #[cfg(feature = "rig")]
 pub use self::store::conformance::check_store;
@@ -44,7 +48,6 @@ use self::store::{Deposed, Store};
 use crate::client::Endpoint;
 use crate::client::context::{self, Context};
 use crate::host::{file, signal};
-use crate::model::trust::Fingerprint;
 
 pub struct Options {
     pub state_dir: PathBuf,
@@ -122,7 +125,7 @@ struct Service {
     config: Config,
     authority: Arc<Authority>,
     tls: TlsAcceptor,
-    admin: Fingerprint,
+    admin: Caller,
     metrics: Arc<Metrics>,
     connections: usize,
 }
@@ -194,24 +197,22 @@ fn server_names(mut names: Vec<String>, listen: IpAddr) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// Makes the context if it is missing, and keeps its addresses current. Whoever can read the state folder
-/// holds the CA's key, so the context found there is always an admin's.
-fn write_admin_context(
-    path: &Path,
-    authority: &Authority,
-    coordinators: Vec<Endpoint>,
-) -> Result<Fingerprint> {
-    let key = match path.try_exists()? {
-        true => rcgen::KeyPair::from_pem(&Context::load(path)?.key)
-            .context("the admin context's key is unreadable")?,
-        false => rcgen::KeyPair::generate()?,
+/// Makes the context if it is missing, and keeps its addresses current.
+fn write_admin_context(path: &Path, authority: &Authority, coordinators: Vec<Endpoint>) -> Result<Caller> {
+    let ca = authority.certificate().to_owned();
+    let context = match path.try_exists()?.then(|| Context::load(path)).transpose()? {
+        // Its certificate stays, since its date says whether a revocation covers it.
+        Some(old) if old.ca == ca => Context { coordinators, ..old },
+        old => {
+            let key = old.map_or_else(KeyPair::generate, |old| KeyPair::from_pem(&old.key));
+            let key = key.context("the admin context's key is unreadable")?;
+            let certificate = authority.issue_admin(&key)?;
+            Context { version: context::VERSION, coordinators, ca, certificate, key: key.serialize_pem() }
+        }
     };
-    let context = Context {
-        version: context::VERSION,
-        coordinators,
-        ca: authority.certificate().into(),
-        certificate: authority.issue_admin(&key)?,
-        key: key.serialize_pem(),
-    };
-    context.save(path).map(|()| authority::fingerprint(&key))
+    let caller = CertificateDer::from_pem_slice(context.certificate.as_bytes()).ok();
+    let caller = caller
+        .and_then(|it| authority::caller(&it))
+        .context("the admin context's certificate is unreadable")?;
+    context.save(path).map(|()| caller)
 }

@@ -2,13 +2,14 @@
 
 use super::changes::Origin;
 use super::state::State;
-use super::store::Write;
+use super::store::{Record, Write};
 use crate::gate::Node;
 use crate::model::api::{CoveredNode, KubeletConfigReply, KubeletConfigRequest, KubeletConfigView, Verb};
+use crate::model::apply::UndoneConfig;
 use crate::model::name::{ClusterName, ConfigName, PoolName};
 use crate::model::pids::{KubeletConfig, PidLimit, PidsChange};
 use crate::model::refusal::{Refusal, RefusalKind, some_of};
-use crate::model::rollout::RolloutId;
+use crate::model::rollout::{Rollout, RolloutId};
 use crate::pids::configs::Configs;
 use crate::pids::plan;
 
@@ -97,14 +98,16 @@ impl State {
         Ok((config.name.clone(), Some(config)))
     }
 
-    /// The change, with all configs as they would then be, and the one that it makes.
+    /// The change, the configs that bear on its nodes as they would then be, and its config's name.
     fn pids_change(
         &self,
         request: &KubeletConfigRequest,
     ) -> Result<(PidsChange, Configs, ConfigName), Refusal> {
         let (name, config) = self.edited_config(request)?;
-        let (limit, mut after) =
-            (config.as_ref().map(|config| config.pod_pids_limit), self.kubelet_configs.clone());
+        let (limit, mut after) = (
+            config.as_ref().map(|config| config.pod_pids_limit),
+            self.kubelet_configs.around(request.cluster.as_ref()),
+        );
         let previous = after.set(request.cluster.as_ref(), &name, config);
         Ok((
             PidsChange { cluster: request.cluster.clone(), limit, config: Some(name.clone()), previous },
@@ -144,20 +147,39 @@ impl State {
         if options.dry_run {
             return Ok(KubeletConfigReply { plan, rollout: None });
         }
-        // The config goes first: if the rollout is lost in a crash, its nodes still catch up.
-        self.put_kubelet_config(cluster, &name, plan.config.clone());
-        Ok(KubeletConfigReply { plan, rollout: proposal.map(|it| self.start(it)).transpose()? })
+        let (first_write, stored) =
+            (self.writes.len(), self.set_kubelet_config(cluster, &name, plan.config.clone()));
+        let rollout = proposal.map(|proposal| self.start(proposal)).transpose()?;
+        // A config that outlived its rollout in a crash would reach every node unpaced, by catch-ups.
+        stored.insert_with::<Rollout>(&mut self.writes, first_write);
+        let path = KubeletConfig::path(cluster, &name);
+        self.writes.extend(self.undone_configs.remove(&path).map(|_| Write::delete::<UndoneConfig>(&path)));
+        Ok(KubeletConfigReply { plan, rollout })
     }
 
-    pub fn put_kubelet_config(
+    fn set_kubelet_config(
         &mut self,
         cluster: Option<&ClusterName>,
         name: &ConfigName,
         config: Option<KubeletConfig>,
-    ) {
+    ) -> Write {
         let deletion = Write::delete::<KubeletConfig>(&KubeletConfig::path(cluster, name));
-        self.writes.push(config.as_ref().map_or(deletion, Write::put));
+        let write = config.as_ref().map_or(deletion, Write::put);
         self.kubelet_configs.set(cluster, name, config);
+        write
+    }
+
+    /// Puts back what an undone change replaced, and notes what it was, so that no file applies it again.
+    pub fn undo_kubelet_config(&mut self, change: &PidsChange) {
+        let (cluster, Some(name)) = (change.cluster.as_ref(), &change.config) else { return };
+        let tried =
+            self.kubelet_configs.of(cluster).get(name).filter(|it| Some(*it) != change.previous.as_ref());
+        if let Some(tried) = tried.cloned().map(UndoneConfig) {
+            self.writes.push(Write::put(&tried));
+            self.undone_configs.insert(tried.key(), tried);
+        }
+        let write = self.set_kubelet_config(cluster, name, change.previous.clone());
+        self.writes.push(write);
     }
 
     /// A pool that went away would take its limit off running pods unasked.

@@ -9,7 +9,6 @@ use axum::Router;
 use hyper::service::Service;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use jiff::Timestamp;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::pki_types::pem::PemObject;
@@ -24,10 +23,9 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::authority::{Authority, FOUNDER};
+use super::authority::{Authority, caller};
 use super::enrolment::Caller;
 use crate::client;
-use crate::model::trust::Fingerprint;
 
 /// Offered in every handshake, so it binds the agent's end too. Control packets then stay within
 /// 576 bytes over IPv4 and 596 over IPv6, and pass through any MTU black hole.
@@ -152,15 +150,6 @@ async fn converse(
         .keep_alive(caller.is_some())
         .max_buf_size(64 << 10);
     Ok(http.serve_connection(TokioIo::new(stream), service).await?)
-}
-
-fn caller(certificate: &CertificateDer) -> Option<Caller> {
-    let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
-    Some(Caller {
-        key: Fingerprint::of(certificate.public_key().raw),
-        is_founder: certificate.subject().iter_common_name().any(|name| name.as_str() == Ok(FOUNDER)),
-        expires_at: Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?,
-    })
 }
 
 /// Checks all of a client's certificate but its age. That is checked on every request, since a connection can

@@ -3,20 +3,19 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use jiff::Timestamp;
 
-use super::backup::UNFINISHED;
 use super::clusters::Clusters;
 use super::config::Config;
 use super::enrolment::Trust;
 use super::history::History;
 use super::metrics::EndedStep;
 use super::sessions::Sessions;
-use super::store::{Snapshot, Write};
+use super::store::{Record, Snapshot, Write};
 use crate::gate::{self, Event, Gate};
 use crate::host::kernel;
-use crate::model::apply::Applied;
+use crate::model::apply::{Applied, UndoneConfig};
 use crate::model::mtu::MtuSetting;
 use crate::model::name::{ClusterName, NodeId, RolloutName};
 use crate::model::node::NodeRecord;
@@ -39,6 +38,7 @@ pub struct State {
     pub mtu_settings: BTreeMap<ClusterName, MtuSetting>,
     pub kubelet_configs: Configs,
     pub applied: BTreeMap<RolloutName, Applied>,
+    pub undone_configs: BTreeMap<String, UndoneConfig>,
     /// Nothing is answered until these are committed.
     pub writes: Vec<Write>,
     /// Even with nothing to write, nothing is answered until the store has shown that this coordinator is active.
@@ -48,10 +48,7 @@ pub struct State {
 
 impl State {
     pub fn load(mut store: Snapshot, config: Config, now: Timestamp) -> Result<Self> {
-        ensure!(
-            !store.0.contains_key(UNFINISHED),
-            "a restore into this store did not finish\n  Run `sluice restore` again."
-        );
+        store.check_whole()?;
         let (gate, writes) = Gate::take_over(store.take()?, store.take()?, store.take()?, now);
         let settings = store.take::<MtuSetting>()?.into_iter();
         let gathered_at = gate::after(now, config.time_to_gather(gate.nodes().count()));
@@ -65,6 +62,7 @@ impl State {
             sessions: Sessions::expecting(&gate, gathered_at),
             mtu_settings: settings.map(|setting| (setting.cluster.clone(), setting)).collect(),
             kubelet_configs: Configs::default(),
+            undone_configs: store.take::<UndoneConfig>()?.into_iter().map(|it| (it.key(), it)).collect(),
             applied: store.take::<Applied>()?.into_iter().map(|it| (it.spec.name.clone(), it)).collect(),
             writes: Vec::new(),
             must_fence: false,
@@ -95,6 +93,7 @@ impl State {
             mtu_settings: self.mtu_settings.clone(),
             kubelet_configs: self.kubelet_configs.clone(),
             applied: self.applied.clone(),
+            undone_configs: self.undone_configs.clone(),
             writes: Vec::new(),
             must_fence: false,
             steps_ended: Vec::new(),
@@ -126,8 +125,8 @@ impl State {
                     self.log(&rollout);
                     self.history.note(&rollout);
                     self.leave_settings(&rollout);
-                    for cluster in rollout.claim.clusters.iter().filter(|_| rollout.end.is_some()) {
-                        self.call_on_laggards(cluster);
+                    if rollout.end.is_some() {
+                        self.call_on_those_behind(&rollout);
                     }
                     Write::put(&*rollout)
                 }

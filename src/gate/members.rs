@@ -53,6 +53,7 @@ impl Gate {
             pools: self.pools_of(&record.labels, &record.cluster_pools),
             presence: Presence::Unknown,
             is_resting: false,
+            is_busy: false,
             unavailable: self.seen(&record.id).and_then(|seen| seen.unavailable),
             drain_obstacle: None,
             record,

@@ -126,6 +126,8 @@ pub struct Node {
     pub record: NodeRecord,
     pub presence: Presence,
     pub is_resting: bool,
+    /// Its last report said that a step is running.
+    is_busy: bool,
     /// The pools that select it. With more than one, it gets no orders.
     pub pools: Vec<PoolName>,
     /// As its cluster's API last showed it.
@@ -146,6 +148,8 @@ impl Node {
         let excused = self.record.excused && !self.record.is_control_plane();
         ((self.presence != Presence::Online || self.unavailable.is_some()) && !excused)
             || self.record.in_unknown_step
+            // Even past its deadline, when a failure within the budget has given the slot back.
+            || (self.is_busy && self.record.order.as_ref().is_some_and(|order| order.disruptive))
             || self.record.drain.is_some()
             || self.record.runs.values().any(|run| run.holds_slot)
     }

@@ -27,9 +27,11 @@ impl Gate {
         let start = end - phase.steps.len();
         let began =
             |pool: &PoolName| tally.began.get(&(pool.clone(), start)).filter(|_| rollout.undo.is_none());
+        // Among many clusters, a barrier holds only its own.
+        let waits_for_all = phase.barrier.is_some() && rollout.change.is_of_one_cluster();
         let mut wait: Option<(Timestamp, Hold)> = None;
         for pool in rollout.pools.iter().take_while(|pool| **pool != queue.pool) {
-            let offline = phase.barrier.as_ref().map_or(usize::MAX, |_| tally.offline.least(pool));
+            let offline = if waits_for_all { tally.offline.least(pool) } else { usize::MAX };
             let soak = self.pools.get(pool).map(|it| it.soak).filter(|soak| phase.paced && !soak.is_zero());
             let held = if tally.present.least(pool).min(offline) < end {
                 // A soak and canaries are there to show a fault before it spreads, so neither is overlapped.
@@ -53,15 +55,6 @@ impl Gate {
         self.pools.get(pool).is_some_and(|pool| pool.require_approval)
             && rollout.canary_steps().is_some()
             && !rollout.approved.contains(pool)
-    }
-
-    /// Whether a change to the resource is under way that the pool has yet to be let through.
-    pub fn is_unapproved(&self, pool: &PoolName, resource: &str) -> bool {
-        let mut open = self.index.open_rollouts().filter_map(|id| self.rollouts.get(&id));
-        self.pools.get(pool).is_some_and(|pool| pool.require_approval)
-            && open.any(|it| {
-                it.claim.resource == resource && it.pools.contains(pool) && self.awaits_approval(it, pool)
-            })
     }
 
     pub(super) fn check_approval(&self, rollout: &Rollout, queue: &Queue) -> Result<(), Hold> {

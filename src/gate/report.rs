@@ -25,7 +25,7 @@ impl Gate {
         }
         let is_busy = matches!(report.step, Some(StepState::Running | StepState::Armed));
         self.edit(id, |node| {
-            (node.presence, node.is_resting) = (Presence::Online, false);
+            (node.presence, node.is_resting, node.is_busy) = (Presence::Online, false, is_busy);
             node.record.unconfirmed = false;
             node.record.in_unknown_step = is_busy && (diverged || node.record.in_unknown_step);
             node.record.excused = false;

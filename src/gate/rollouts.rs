@@ -124,6 +124,15 @@ impl Gate {
         Ok(())
     }
 
+    /// Open rollouts that are halted, or that wait for more than offline nodes.
+    pub fn undecided(&self) -> impl Iterator<Item = &Rollout> {
+        let open = self.index.open_rollouts().filter_map(|id| self.open(id));
+        let is_undecided = |(rollout, tally): &(&Rollout, &Tally)| {
+            tally.present.iter().any(|((_, at), _)| *at < rollout.steps().count()) || self.is_halted(tally)
+        };
+        open.filter(|(rollout, _)| !rollout.is_catch_up()).filter(is_undecided).map(|(rollout, _)| rollout)
+    }
+
     /// The id that the next rollout to start will get.
     pub fn next_rollout_id(&self) -> RolloutId {
         self.rollouts.last_key_value().map_or(1, |(id, _)| id + 1)

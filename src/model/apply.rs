@@ -14,7 +14,7 @@ use super::limit::Limit;
 use super::mtu::Mtu;
 use super::name::{ClusterName, ConfigName, Labels, NodeRef, PoolName, RolloutName};
 use super::number;
-use super::pids::PidLimit;
+use super::pids::{KubeletConfig, PidLimit};
 use super::refusal::Refusal;
 use super::rollout::{Pacing, RolloutId};
 use super::schema::Span;
@@ -243,6 +243,10 @@ pub struct Applied {
     pub rollout: Option<RolloutId>,
 }
 
+/// What a config was last to become, if that change was undone.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct UndoneConfig(pub KubeletConfig);
+
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ApplyRequest {
@@ -267,6 +271,8 @@ pub enum Effect {
     Changed,
     /// Another rollout has to end first. Nothing is queued: a later apply takes it up.
     Waiting,
+    /// Just this config was tried, and its rollout undone. It is not tried again until it is edited.
+    Undone,
 }
 
 /// What applying did to one item of a file, or would do.

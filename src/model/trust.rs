@@ -68,6 +68,7 @@ pub struct KnownKey {
     pub role: Role,
     #[serde(default)]
     pub issued_by: Option<String>,
+    /// For a context that has been revoked, when that was.
     #[serde(default)]
     pub expires_at: Option<Timestamp>,
 }

@@ -121,3 +121,13 @@ pub(super) fn members<'a>(
     }
     Ok(members)
 }
+
+pub(super) fn lone_offline_node<'a>(
+    gate: &'a Gate,
+    cluster: &ClusterName,
+    skipped: &[NodeId],
+) -> Option<&'a Node> {
+    let is_alone = gate.cluster(cluster).nth(1).is_none() && gate.strangers(cluster).is_empty();
+    let node = gate.cluster(cluster).next().filter(|_| is_alone)?;
+    (node.presence != Presence::Online && !skipped.contains(&node.record.id)).then_some(node)
+}

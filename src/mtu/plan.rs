@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::check;
 use super::members::{self, Member};
 use super::phases::{Sizes, Timing, phases};
-use crate::gate::{Gate, Proposal};
+use crate::gate::{Gate, Node, Proposal};
 use crate::model::api::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView};
 use crate::model::mtu::{Layer, Mtu, MtuChange, MtuGroup, Network, NetworkFacts, PerNetwork};
 use crate::model::name::{ClusterName, NodeId, PoolName};
@@ -38,7 +38,7 @@ pub fn plan(gate: &Gate, request: &MtuRequest, timing: Timing, by: &str) -> Resu
     let mut claim = Claim { resource: RESOURCE.into(), clusters: BTreeSet::new() };
     gate.check_claim(&claim, clusters.iter().flat_map(|cluster| gate.cluster(cluster)))?;
     let skipped = members::resolve_skips(gate, request, &clusters)?;
-    let (mut all, left_out) = able_members(gate, &clusters, &skipped)?;
+    let Chosen { members: mut all, deferred, warnings: left_out } = choose(gate, &clusters, &skipped)?;
     let pools = pool_order(gate, request, &all)?;
     let pause_before = gate.resolve_pools(request.cluster.as_ref(), &request.pause_before)?;
     if let Some(stray) = pause_before.iter().find(|pool| !pools.contains(pool)) {
@@ -81,11 +81,16 @@ pub fn plan(gate: &Gate, request: &MtuRequest, timing: Timing, by: &str) -> Resu
         barrier: phase.barrier.is_some(),
     }));
     view.warnings.extend(warnings(gate, &all, &pools));
+    let nodes =
+        claim.clusters.iter().flat_map(|it| gate.cluster(it)).map(|node| node.record.id.clone()).collect();
+    for node in deferred {
+        let (cluster, facts) = (&node.record.id.cluster, Vec::from_iter(members::network_of(node)));
+        groups.entry(Sizes::of(&facts, &to)).or_default().insert(cluster.clone());
+        claim.clusters.insert(cluster.clone());
+    }
     let groups = groups.into_iter().filter(|_| is_wide);
     let groups = groups.map(|(Sizes { from, clamp }, clusters)| MtuGroup { clusters, from, clamp }).collect();
     let change = Change::Mtu(MtuChange { cluster: request.cluster.clone(), to, from, groups });
-    let nodes =
-        claim.clusters.iter().flat_map(|it| gate.cluster(it)).map(|node| node.record.id.clone()).collect();
     let proposal =
         Proposal { pools, pause_before, nodes, skipped, ..Proposal::new(change, claim, phases, by) };
     Ok(Plan { proposal: Some(proposal), settled, view })
@@ -95,25 +100,42 @@ fn facts_of<'a>(members: &[Member<'a>]) -> Vec<&'a NetworkFacts> {
     members.iter().map(|member| member.facts).collect()
 }
 
-/// In a fleet some site is always away, so a cluster that cannot change now is left out, unless all are.
-fn able_members<'a>(
+#[derive(Default)]
+struct Chosen<'a> {
+    members: Vec<Member<'a>>,
+    /// Single nodes that are offline. They get the setting, and catch up when they return.
+    deferred: Vec<&'a Node>,
+    warnings: Vec<String>,
+}
+
+/// In a fleet some site is always away, so a cluster that cannot change now is passed by, unless all are.
+fn choose<'a>(
     gate: &'a Gate,
     clusters: &BTreeSet<ClusterName>,
     skipped: &[NodeId],
-) -> Result<(Vec<Member<'a>>, Option<String>), Refusal> {
-    let (mut all, mut refusals) = (Vec::new(), Vec::new());
+) -> Result<Chosen<'a>, Refusal> {
+    let (mut chosen, mut refusals, mut left_out) = (Chosen::default(), Vec::new(), Vec::new());
     for cluster in clusters {
-        match members::members(gate, cluster, skipped) {
-            Ok(members) => all.extend(members),
-            Err(refusal) => refusals.push(refusal),
+        match (members::members(gate, cluster, skipped), members::lone_offline_node(gate, cluster, skipped)) {
+            (Ok(members), _) => chosen.members.extend(members),
+            (Err(refusal), lone) => {
+                left_out.extend(lone.is_none().then(|| refusal.error.clone()));
+                chosen.deferred.extend(lone);
+                refusals.push(refusal);
+            }
         }
     }
-    if let Some(refusal) = refusals.first().filter(|_| all.is_empty()) {
-        return Err(refusal.clone());
+    if let Some(refusal) = refusals.into_iter().next().filter(|_| chosen.members.is_empty()) {
+        return Err(refusal);
     }
-    let reasons = some_of(refusals.iter().map(|refusal| &refusal.error));
-    let warning = format!("some clusters are left out, until the same change is asked for again: {reasons}");
-    Ok((all, (!refusals.is_empty()).then_some(warning)))
+    let deferred = some_of(chosen.deferred.iter().map(|node| &node.record.id));
+    chosen.warnings.extend(
+        (!deferred.is_empty()).then(|| format!("offline, and changed after a rollout has ended: {deferred}")),
+    );
+    chosen
+        .warnings
+        .extend((!left_out.is_empty()).then(|| format!("some clusters are left out: {}", some_of(left_out))));
+    Ok(chosen)
 }
 
 fn skip_warning(node: &NodeId) -> String {

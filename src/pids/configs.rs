@@ -20,6 +20,14 @@ impl Configs {
         self.0.get(&cluster.cloned()).unwrap_or(&NONE)
     }
 
+    /// A copy of those that can cover the cluster's nodes. With no cluster, of all.
+    pub fn around(&self, cluster: Option<&ClusterName>) -> Self {
+        match cluster {
+            Some(_) => Self([cluster, None].map(|scope| (scope.cloned(), self.of(scope).clone())).into()),
+            None => self.clone(),
+        }
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &KubeletConfig> {
         self.0.values().flat_map(Named::values)
     }

@@ -65,7 +65,7 @@ pub fn plan(
         let name = if is_wide { id.to_string() } else { id.name.to_string() };
         let facts = node.record.facts.as_ref().filter(|_| node.presence == Presence::Online);
         let Some((facts, pool)) = facts.map(|facts| &facts.pids).zip(node.pool()) else {
-            away.push(name);
+            away.push((node, name));
             continue;
         };
         let target = limit.map(Cap::from).or(facts.platform);
@@ -87,10 +87,15 @@ pub fn plan(
         nodes.push(node);
     }
     plan.warnings.truncate(10);
+    // A pool that needs approval has to be part of the rollout, even if all of its nodes are away.
+    let asked = gate.usual_order(nodes.iter().copied());
+    let is_guarded = |pool| gate.pool(pool).is_ok_and(|it| it.require_approval) && !asked.contains(pool);
+    nodes.extend(away.extract_if(.., |(node, _)| node.pool().is_some_and(is_guarded)).map(|(node, _)| node));
+    nodes.sort_by_key(|node| &node.record.id);
     if !away.is_empty() {
         plan.warnings.push(format!(
             "these will get the limit, with no reboot, once they can take orders: {}",
-            some_of(away)
+            some_of(away.iter().map(|(_, name)| name))
         ));
     } else if touched.is_empty() {
         plan.warnings.push(match &change.cluster {
@@ -177,13 +182,15 @@ pub fn catch_up(gate: &Gate, node: &Node, configs: &Configs, deadline: Duration)
     // Until its cluster's API has been read, a node's pool and role may not be known.
     let is_placed = node.pool().is_some()
         && gate.sight(&node.record.id.cluster).is_none_or(|sight| sight.problem.is_none());
+    // A config is stored when its rollout starts, and must not pass approvals and canaries by this back door.
+    let may_cover = |change: &PidsChange| change.cluster.iter().all(|it| *it == node.record.id.cluster);
     if facts.pids.wanted == limit
         || facts.pids.problem.is_some()
         || had_its_turn
         || node.record.diverged
         || !is_placed
-        // A config is stored before its rollout starts, and must not reach a pool by this back door.
-        || gate.is_unapproved(node.pool()?, RESOURCE)
+        || node.record.runs.keys().any(|id| gate.rollout(*id).is_ok_and(|it| it.claim.resource == RESOURCE))
+        || gate.undecided().any(|it| matches!(&it.change, Change::Pids(change) if may_cover(change)))
     {
         return None;
     }

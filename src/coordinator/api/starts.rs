@@ -50,7 +50,10 @@ pub async fn roll_call(
         let check = user.run(Role::ReadOnly, move |state, _| {
             silent.retain(|node| !state.sessions.heard_since(node, since));
             for node in silent.iter().filter(|_| is_late) {
-                state.decide(Event::Offline(node.clone()))?;
+                // One that is unheard since a takeover may be resting, and must keep its place in every rollout.
+                if state.gate.node(node).is_ok_and(|node| node.presence == Presence::Online) {
+                    state.decide(Event::Offline(node.clone()))?;
+                }
             }
             Ok(silent)
         });

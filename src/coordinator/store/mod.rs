@@ -9,11 +9,11 @@ pub mod sqlite;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::model::apply::Applied;
+use crate::model::apply::{Applied, UndoneConfig};
 use crate::model::audit::AuditEntry;
 use crate::model::cluster::ClusterRecord;
 use crate::model::mtu::MtuSetting;
@@ -25,6 +25,8 @@ use crate::model::trust::{Approval, KnownKey, Token};
 
 /// Records of format 1 are valid as they are. The number keeps out a coordinator that would ignore windows.
 pub const VERSION: u32 = 2;
+/// A record of this kind is in the store from a restore's first write until its last.
+pub const UNFINISHED: &str = "restoring";
 /// The most in one transaction. etcd's own limits are 128 writes and 1.5 MiB.
 const BATCH: usize = 100;
 const BATCH_BYTES: usize = 1 << 20;
@@ -42,10 +44,10 @@ pub trait Store: Send {
     /// In order. After an error, some prefix of the writes has been stored.
     fn commit(&mut self, writes: Vec<Write>) -> Result<()> {
         let (mut batch, mut bytes) = (Batch::new(), 0);
-        for Write { kind, key, value } in writes {
+        for Write { kind, key, value, opens_batch } in writes {
             let value = value.transpose()?;
             let size = key.len() + value.as_ref().map_or(0, String::len);
-            if !batch.is_empty() && (batch.len() == BATCH || bytes + size > BATCH_BYTES) {
+            if !batch.is_empty() && (opens_batch || batch.len() == BATCH || bytes + size > BATCH_BYTES) {
                 self.write(&std::mem::take(&mut batch))?;
                 bytes = 0;
             }
@@ -75,6 +77,14 @@ pub struct Snapshot(pub BTreeMap<String, BTreeMap<String, String>>);
 impl Snapshot {
     fn insert(&mut self, kind: String, key: String, value: String) {
         self.0.entry(kind).or_default().insert(key, value);
+    }
+
+    pub fn check_whole(&self) -> Result<()> {
+        ensure!(
+            !self.0.contains_key(UNFINISHED),
+            "a restore into this store did not finish\n  Run `sluice restore` again."
+        );
+        Ok(())
     }
 
     pub fn deletions(&self) -> Vec<Write> {
@@ -132,16 +142,30 @@ impl Record for KubeletConfig {
     }
 }
 
+impl Record for UndoneConfig {
+    const KIND: &'static str = "undone";
+
+    fn key(&self) -> String {
+        self.0.key()
+    }
+}
+
 pub struct Write {
     kind: String,
     key: String,
     /// Absent for a deletion. An encoding error is kept for the commit, which then fails as a whole.
     value: Option<serde_json::Result<String>>,
+    opens_batch: bool,
 }
 
 impl Write {
     pub fn put<R: Record>(record: &R) -> Self {
-        Self { kind: R::KIND.into(), key: record.key(), value: Some(serde_json::to_string(record)) }
+        Self {
+            kind: R::KIND.into(),
+            key: record.key(),
+            value: Some(serde_json::to_string(record)),
+            opens_batch: false,
+        }
     }
 
     pub fn delete<R: Record>(key: &impl ToString) -> Self {
@@ -149,6 +173,41 @@ impl Write {
     }
 
     pub fn raw(kind: &str, key: &str, value: Option<String>) -> Self {
-        Self { kind: kind.into(), key: key.into(), value: value.map(Ok) }
+        Self { kind: kind.into(), key: key.into(), value: value.map(Ok), opens_batch: false }
+    }
+
+    /// Puts it just before the first record of the kind, and in the same transaction. With none, it goes last.
+    pub fn insert_with<R: Record>(self, writes: &mut Vec<Self>, from: usize) {
+        let at = (from..writes.len()).find(|at| writes[*at].kind == R::KIND).unwrap_or(writes.len());
+        writes.insert(at, Self { opens_batch: true, ..self });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Store for Vec<Batch> {
+        fn read(&mut self) -> Result<Snapshot> {
+            Ok(Snapshot::default())
+        }
+
+        fn write(&mut self, batch: &Batch) -> Result<()> {
+            self.push(batch.clone());
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_write_that_goes_with_another_shares_its_transaction_wherever_batches_end() {
+        for before in BATCH - 3..BATCH + 3 {
+            let mut writes: Vec<Write> = (0..before).map(|key| Write::delete::<NodeRecord>(&key)).collect();
+            writes.push(Write::delete::<Rollout>(&1));
+            Write::delete::<Pool>(&"a").insert_with::<Rollout>(&mut writes, 0);
+            let mut batches = Vec::new();
+            batches.commit(writes).unwrap();
+            assert!(batches.iter().all(|batch| batch.len() <= BATCH));
+            assert!(batches.pop().unwrap().keys().map(|(kind, _)| kind).eq([Pool::KIND, Rollout::KIND]));
+        }
     }
 }

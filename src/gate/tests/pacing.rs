@@ -21,6 +21,11 @@ fn start_staggered(fleet: &mut Fleet) {
     fleet.send(Event::Start(Proposal { pacing, ..proposal(&fleet.gate, move_only(), "node") }));
 }
 
+fn start_on_many_sites(fleet: &mut Fleet) {
+    let change = Change::Mtu(MtuChange { cluster: None, to: [].into(), from: [].into(), groups: Vec::new() });
+    fleet.send(Event::Start(Proposal { change, ..proposal(&fleet.gate, full_plan(), "node") }));
+}
+
 fn waits(fleet: &Fleet) -> String {
     format!("{:?}", fleet.view().waiting_for)
 }
@@ -189,8 +194,7 @@ fn after_a_restore_nothing_starts_until_every_node_is_known_and_an_unknown_step_
 #[test]
 fn a_rejection_at_one_site_of_many_is_only_a_failure() {
     let mut fleet = fleet_with(&["x/a1", "y/a2"], pool("a", 1, 1, false));
-    let change = Change::Mtu(MtuChange { cluster: None, to: [].into(), from: [].into(), groups: Vec::new() });
-    fleet.send(Event::Start(Proposal { change, ..proposal(&fleet.gate, full_plan(), "node") }));
+    start_on_many_sites(&mut fleet);
     fleet.finish(&["x/a1", "y/a2"]);
     fleet.answer("x/a1", StepState::Rejected { reason: "no".into() });
     fleet.finish(&["y/a2", "y/a2"]);
@@ -228,4 +232,24 @@ fn forgetting_rollouts_never_reuses_an_id() {
     [1, 2].into_iter().for_each(|rollout| fleet.send(Event::Forget(rollout)));
     fleet.restart();
     assert_eq!((fleet.store.rollouts.len(), fleet.gate.next_rollout_id()), (1, 3));
+}
+
+#[test]
+fn a_node_that_is_still_at_work_past_its_deadline_keeps_counting() {
+    let mut fleet = fleet_with(&["a1", "a2"], pool("a", 1, 1, false));
+    fleet.start(move_only());
+    fleet.answer("a1", StepState::Running);
+    fleet.wait(DEADLINE);
+    assert_eq!((fleet.view().progress.failures.len(), fleet.in_flight().as_str()), (1, "a1 move"));
+    fleet.finish(&["a1"]);
+    assert_eq!(fleet.in_flight(), "a2 move");
+}
+
+#[test]
+fn an_offline_site_among_many_holds_no_later_pool() {
+    let mut fleet = Fleet::new(&["x/a1", "y/b1"]);
+    fleet.send(Event::Offline(id("x/a1")));
+    start_on_many_sites(&mut fleet);
+    fleet.finish(&["y/b1"]);
+    assert_eq!(fleet.in_flight(), "b1 move");
 }
