@@ -8,7 +8,7 @@ use rcgen::{CertificateParams, KeyPair, PublicKeyData};
 use serde::{Deserialize, Serialize};
 
 use super::config::Config;
-use crate::client::Credentials;
+use crate::client::{Credentials, new_key};
 use crate::host::{file, kubelet};
 use crate::model::name::NodeId;
 use crate::model::trust::Fingerprint;
@@ -43,8 +43,7 @@ impl Identity {
         let stored = match file::read_versioned(&path, VERSION)? {
             Some(stored) => stored,
             None => {
-                let stored =
-                    Stored { version: VERSION, key: KeyPair::generate()?.serialize_pem(), enrolment: None };
+                let stored = Stored { version: VERSION, key: new_key()?.serialize_pem(), enrolment: None };
                 file::replace(&path, &serde_json::to_vec_pretty(&stored)?, file::SECRET)?;
                 stored
             }

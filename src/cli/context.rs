@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use clap::{Subcommand, ValueEnum};
-use rcgen::{CertificateParams, KeyPair};
+use rcgen::CertificateParams;
 use tempfile::NamedTempFile;
 
 use super::output::{or_dash, table};
 use super::{Global, Outcome};
 use crate::client::context::Context;
+use crate::client::new_key;
 use crate::model::api::{ContextRequest, ContextView};
 use crate::model::name::ContextName;
 use crate::model::trust::Role;
@@ -84,7 +85,7 @@ async fn create(
     ensure!(!path.try_exists().with_context(failed)?, "{} exists\n  Choose another --file.", path.display());
     let mut file =
         NamedTempFile::new_in(std::path::absolute(path)?.with_file_name("")).with_context(failed)?;
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     let csr = CertificateParams::default().serialize_request(&key)?.pem()?;
     let issued = own.client()?.create_context(&ContextRequest { name, role, ttl, csr }).await?;
     let context = Context { certificate: issued.certificate, key: key.serialize_pem(), ..own };

@@ -71,9 +71,17 @@ pub fn is_lasting(error: &anyhow::Error) -> bool {
     error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.kind != RefusalKind::Unavailable)
 }
 
+/// Without P-384. rustls would prefer it, it makes a handshake several times dearer, and each finished step brings one.
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
 pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    use rustls::crypto::ring::kx_group::{SECP256R1, X25519};
+    let kx_groups = vec![X25519, SECP256R1];
+    Arc::new(rustls::crypto::CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
+}
+
+/// P-256, for the same reason.
+pub fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 pub fn roots(pem: &str) -> Result<rustls::RootCertStore> {

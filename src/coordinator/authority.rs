@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use super::enrolment::Caller;
+use crate::client::new_key;
 use crate::gate::after;
 use crate::host::file;
 use crate::model::name::{ContextName, NodeId};
@@ -67,7 +68,7 @@ pub struct CaPem {
 
 impl CaPem {
     pub fn generate() -> Result<Self> {
-        Self::for_key(&KeyPair::generate()?)
+        Self::for_key(&new_key()?)
     }
 
     fn for_key(key: &KeyPair) -> Result<Self> {

@@ -45,8 +45,8 @@ use self::metrics::Metrics;
 pub use self::store::conformance::check_store;
 use self::store::sqlite::Sqlite;
 use self::store::{Deposed, Store};
-use crate::client::Endpoint;
 use crate::client::context::{self, Context};
+use crate::client::{Endpoint, new_key};
 use crate::host::{file, signal};
 
 pub struct Options {
@@ -204,7 +204,7 @@ fn write_admin_context(path: &Path, authority: &Authority, coordinators: Vec<End
         // Its certificate stays, since its date says whether a revocation covers it.
         Some(old) if old.ca == ca => Context { coordinators, ..old },
         old => {
-            let key = old.map_or_else(KeyPair::generate, |old| KeyPair::from_pem(&old.key));
+            let key = old.map_or_else(new_key, |old| KeyPair::from_pem(&old.key));
             let key = key.context("the admin context's key is unreadable")?;
             let certificate = authority.issue_admin(&key)?;
             Context { version: context::VERSION, coordinators, ca, certificate, key: key.serialize_pem() }

@@ -72,7 +72,7 @@ pub fn listen(address: SocketAddr) -> Result<TcpListener> {
 
 /// The server's key lives only in memory, and is new at each start.
 pub fn tls(authority: &Authority, names: Vec<String>) -> Result<TlsAcceptor> {
-    let key = rcgen::KeyPair::generate()?;
+    let key = client::new_key()?;
     let certificate = CertificateDer::from_pem_slice(authority.issue_server(&key, names)?.as_bytes())?;
     let roots = Arc::new(client::roots(authority.certificate())?);
     // A node that is enrolling has no certificate yet.

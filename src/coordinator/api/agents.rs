@@ -1,10 +1,13 @@
 //! The two routes that agents use.
 
+use std::time::Duration;
+
 use axum::Json;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use rcgen::{CertificateSigningRequestParams, PublicKey};
+use tokio::time::timeout_at;
 
 use super::{Api, Body, Reply};
 use crate::coordinator::authority::fingerprint;
@@ -13,6 +16,9 @@ use crate::coordinator::enrolment::Caller;
 use crate::model::name::NodeId;
 use crate::model::protocol::{EnrolReply, EnrolRequest, HOLD, SyncReply, SyncRequest};
 use crate::model::refusal::Refusal;
+
+/// Idle polls end on a common beat, since waking for each one alone is most of what they would cost.
+const BEAT: Duration = Duration::from_millis(250);
 
 pub fn requested_key(csr: &str) -> Result<PublicKey, Refusal> {
     let request = CertificateSigningRequestParams::from_pem(csr).map_err(|error| {
@@ -49,11 +55,17 @@ pub async fn sync(
     let (session, sequence, engine) = (request.session, request.sequence, api.engine.clone());
     let taken = api.engine.call(move |state| {
         let node = state.require_node(caller)?;
-        Ok((state.sync(&node, request)?, OpenPoll { engine, node, session, sequence }))
+        Ok((state.sync(&node, request)?, OpenPoll { engine: Some(engine), node, session, sequence }))
     });
-    let (reply, _open) = taken.await?;
+    let (reply, mut open) = taken.await?;
     // Each poll ends a little early at random, so that agents that came together drift apart.
-    let reply = tokio::time::timeout(HOLD.mul_f32(1.0 - fastrand::f32() / 10.0), reply).await;
+    let ends_after = api.started.elapsed() + HOLD.mul_f32(1.0 - fastrand::f32() / 10.0);
+    let beats = ends_after.div_duration_f64(BEAT).floor();
+    let reply = timeout_at(api.started + BEAT.mul_f64(beats), reply).await;
+    if reply.is_err() {
+        // The engine has allowed for a poll that runs its whole time.
+        open.engine = None;
+    }
     Ok(Synced(reply.ok().and_then(Result::ok).unwrap_or_default()))
 }
 
@@ -66,9 +78,9 @@ impl IntoResponse for Synced {
     }
 }
 
-/// Tells the engine when a poll ends, which it also does when the agent's connection closes.
+/// Tells the engine when a poll ends early, which it also does when the agent's connection closes.
 struct OpenPoll {
-    engine: Engine,
+    engine: Option<Engine>,
     node: NodeId,
     session: u32,
     sequence: u64,
@@ -77,6 +89,8 @@ struct OpenPoll {
 impl Drop for OpenPoll {
     fn drop(&mut self) {
         let (node, session, sequence) = (self.node.clone(), self.session, self.sequence);
-        self.engine.post(move |state| state.poll_ended(&node, session, sequence));
+        if let Some(engine) = &self.engine {
+            engine.post(move |state| state.poll_ended(&node, session, sequence));
+        }
     }
 }

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use nix::sched::{CloneFlags, setns};
-use rcgen::{CertificateParams, KeyPair};
+use rcgen::CertificateParams;
 use serde_json::json;
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::client::outage::{Outage, QUICK_STEP};
-use crate::client::{Client, Credentials, Endpoint};
+use crate::client::{Client, Credentials, Endpoint, new_key};
 use crate::model::mtu::MtuStep;
 use crate::model::protocol::{EnrolReply, EnrolRequest, Facts, Order, Report, StepState, SyncRequest};
 use crate::model::rollout::Action;
@@ -190,7 +190,7 @@ async fn enrol(shared: &Shared, number: usize) -> Result<Client> {
     let (spec, _turn) = (&shared.spec, shared.enrolling.acquire().await?);
     let endpoints = spec.coordinators.iter().cloned().map(Endpoint::try_from);
     let endpoints = endpoints.collect::<Result<Vec<_>, _>>().map_err(|error| anyhow!(error))?;
-    let (key, (id, labels, _)) = (KeyPair::generate()?, &spec.nodes[number]);
+    let (key, (id, labels, _)) = (new_key()?, &spec.nodes[number]);
     let request = EnrolRequest {
         node: id.parse().map_err(|error: String| anyhow!(error))?,
         csr: CertificateParams::default().serialize_request(&key)?.pem()?,
