@@ -23,7 +23,7 @@ use self::figures::{cpu_time, mib, percentile, rounded};
 use self::fleet::{Fleet, PREP, most_at_once, snos, until};
 
 const LIMIT: usize = 500;
-/// Takes in several long polls, and the longest rest.
+/// Polls and rests end evenly over time, so this is a fair sample of both.
 const IDLE: Duration = Duration::from_mins(2);
 
 #[derive(Parser)]

@@ -175,6 +175,7 @@ fn applying_is_idempotent_and_all_or_nothing() {
 
 fn applying_again_overrides_neither_an_abort_nor_an_operator_who_steps_in() {
     let mut fleet = with_examples("");
+    fleet.exits(1, "apply -f examples/upgrade-fleet.yaml --yes --wait", "its pools have no nodes");
     fleet.enrol(snos(1, |_| "wave=1".into()), instant());
     fleet.nodes().control(|it| it.holds_steps = true);
     let mut apply = fleet.command(SLUICE, "apply -f examples/upgrade-fleet.yaml --yes --wait");
@@ -195,7 +196,7 @@ fn applying_again_overrides_neither_an_abort_nor_an_operator_who_steps_in() {
     write(8192);
     fleet.ok("apply -f pids.yaml --yes");
     fleet.ok("rollout abort 3 --wait");
-    assert!(fleet.exits(1, "apply -f pids.yaml --yes --wait", "has been undone").contains("undone"));
+    assert!(fleet.exits(1, "apply -f pids.yaml --yes --wait", "c is undone").contains("undone"));
     assert_eq!(fleet.json("kubeletconfig list"), json!([]));
     write(9000);
     assert_eq!(effects(&fleet.json("apply -f pids.yaml --yes")), ["created"]);

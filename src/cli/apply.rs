@@ -13,7 +13,7 @@ use super::{Global, Outcome, progress};
 use crate::client::Client;
 use crate::host::file;
 use crate::model::api::RolloutState;
-use crate::model::apply::{ApplyRequest, Effect, ItemOutcome, Manifest, VERSION};
+use crate::model::apply::{ApplyRequest, Effect, ItemOutcome, Kind, Manifest, VERSION};
 
 const MAX_MIB: u64 = 4;
 
@@ -139,9 +139,9 @@ async fn see_through(client: &Client, manifest: &Manifest, outcomes: &mut [ItemO
             return Err(stopped);
         }
         if !has_moved || outcomes.iter().all(|it| it.effect != Effect::Waiting) {
-            let undone = outcomes.iter().find(|it| it.effect == Effect::Undone);
-            let undone = undone.map(|it| anyhow!("{} {} has been undone", it.kind, it.name));
-            return first(|state| state == RolloutState::Failed).or(undone).map_or(Ok(()), Err);
+            let left = outcomes.iter().find(|it| matches!(it.effect, Effect::Undone | Effect::Waiting));
+            let left = left.map(|it| anyhow!("{} {} is {}", it.kind, it.name, it.effect));
+            return first(|state| state == RolloutState::Failed).or(left).map_or(Ok(()), Err);
         }
         let again =
             client.apply(&ApplyRequest { manifest: waiting(manifest, outcomes), dry_run: false }).await?;
@@ -187,10 +187,13 @@ fn diff(outcomes: &[ItemOutcome]) -> String {
     let mut text = String::new();
     for it in outcomes.iter().filter(|it| it.effect != Effect::Unchanged) {
         let what = match (it.effect, &it.rollout) {
-            (Effect::Waiting, _) => "waiting for another rollout to end".into(),
+            (Effect::Waiting, Some(rollout)) => format!("waiting for rollout {} to end", rollout.id),
             (Effect::Undone, _) => "undone, and not tried again".into(),
             (effect, Some(rollout)) => {
                 format!("{effect}; starts \"{}\" on {} nodes", rollout.change, rollout.nodes)
+            }
+            (Effect::Created | Effect::Changed, None) if it.kind == Kind::Rollout => {
+                "every node is there already".into()
             }
             (effect, None) => effect.to_string(),
         };

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::changes::Origin;
 use super::state::State;
 use super::store::{Record, Write};
-use crate::model::api::{KubeletConfigRequest, PoolRequest, RolloutOptions, Verb};
+use crate::model::api::{KubeletConfigRequest, PoolRequest, RolloutOptions, UpgradeReply, Verb};
 use crate::model::apply::{
     Applied, ConfigSpec, Effect, ItemOutcome, Kind, Manifest, PoolSpec, RolloutBrief, RolloutSpec, VERSION,
     Wanted,
@@ -203,7 +203,16 @@ impl State {
                 self.set_mtu(&request, origin).map(|it| (it.rollout, it.plan.warnings))?
             }
             Wanted::Upgrade(request) => {
-                self.upgrade(&request, origin).map(|it| (it.rollout, it.plan.warnings))?
+                let UpgradeReply { plan, rollout } = self.upgrade(&request, origin)?;
+                // A mistyped selector must not pass for a finished upgrade.
+                if plan.nodes.is_empty() && !request.failed {
+                    return Ok(ItemOutcome {
+                        effect: Effect::Waiting,
+                        warnings: vec!["its pools have no nodes".into()],
+                        ..outcome
+                    });
+                }
+                (rollout, plan.warnings)
             }
         };
         let applied = Applied { spec: spec.clone(), at: self.now, follows, rollout: started.map(|it| it.id) };

@@ -78,8 +78,11 @@ impl Backend {
     /// For work that no coordinator may run beside.
     pub fn alone<T>(&self, work: impl FnOnce(&mut dyn Store) -> Result<T>) -> Result<T> {
         let Some(etcd) = &self.etcd else {
-            let _lock = file::lock_dir(&self.dir)?;
-            return work(&mut Sqlite::open(&self.dir)?);
+            let lock = file::lock_dir(&self.dir)?;
+            let result = work(&mut Sqlite::open(&self.dir)?)?;
+            // Closing alone would leave it locked while a child that has just been forked shares the file.
+            lock.unlock()?;
+            return Ok(result);
         };
         let mut term = self.runtime.block_on(etcd.campaign("restore"))?.map_err(|holder| {
             anyhow!("the coordinator at {holder} is active on this etcd\n  Stop every coordinator first.")

@@ -74,7 +74,7 @@ impl Default for Config {
             revert_after: Duration::from_mins(1),
             own_node: None,
             max_connections: usize::MAX,
-            rest_for: Duration::from_mins(2),
+            rest_for: Duration::from_mins(3),
             keep_rollouts: 500,
             keep_audit_entries: 10_000,
             peers: Vec::new(),

@@ -14,6 +14,16 @@ use crate::model::node::Presence;
 use crate::model::protocol::{HOLD, StepState, SyncReply, SyncRequest};
 use crate::model::refusal::Refusal;
 
+/// Idle agents are dealt with on a common beat, since waking for each one alone is most of what they would cost.
+const BEAT_MS: u64 = 250;
+
+/// Each agent has one beat of the period, by its random session, so those that came together go apart at once.
+pub fn until_turn(session: u32, period: Duration, now: Timestamp) -> Duration {
+    let period = (period.as_secs() * 1000).max(BEAT_MS);
+    let turn = u64::from(session) * BEAT_MS % period;
+    Duration::from_millis(period - (now.as_millisecond().unsigned_abs() + period - turn) % period)
+}
+
 /// The latest request from one node.
 struct Poll {
     session: u32,
@@ -143,8 +153,7 @@ impl State {
         };
         self.sessions.connected.insert(node.clone());
         if can_rest && self.must_rest(self.gate.node(node)?, &poll) {
-            // At random, so that agents that came together drift apart.
-            poll.rest = Some(self.config.rest_for.mul_f32(1.0 - fastrand::f32() / 2.0));
+            poll.rest = Some(until_turn(session, self.config.rest_for, self.now));
             self.sessions.connected.remove(node);
             self.decide(Event::Rest(node.clone()))?;
         }
@@ -208,5 +217,21 @@ impl State {
             start_within: left.try_into().unwrap_or_default(),
             ..SyncReply::default()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn agents_that_come_together_get_evenly_spread_turns_and_then_whole_periods() {
+        let (period, now) = (Duration::from_secs(10), "2026-01-01T00:00:03.1Z".parse().unwrap());
+        let waits: Vec<Duration> = (0..40).map(|session| until_turn(session, period, now)).collect();
+        assert_eq!(BTreeSet::from_iter(&waits).len(), 40);
+        for (session, wait) in (0..).zip(waits) {
+            assert!(wait <= period && (now + wait).subsec_millisecond() % 250 == 0);
+            assert_eq!(until_turn(session, period, now + wait), period);
+        }
     }
 }

@@ -269,7 +269,7 @@ pub enum Effect {
     Unchanged,
     Created,
     Changed,
-    /// Another rollout has to end first. Nothing is queued: a later apply takes it up.
+    /// Another rollout has to end first, or it has no nodes yet. Nothing is queued: a later apply takes it up.
     Waiting,
     /// Just this config was tried, and its rollout undone. It is not tried again until it is edited.
     Undone,

@@ -2,6 +2,7 @@
 //! into the system that is running.
 
 use std::fs::{self, DirBuilder, Permissions};
+use std::io::Read;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -9,6 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::host::file;
 use crate::host::ostree::{Deployment, Ostree};
+
+const PIECE: usize = 1 << 20;
 
 pub struct Tree {
     pub deployment: PathBuf,
@@ -73,7 +76,13 @@ impl Tree {
         let write = || {
             fs::File::create_new(&place)?.set_permissions(Permissions::from_mode(mode))?;
             fs::write(&place, contents)?;
-            ensure!(fs::read(&place)? == contents, "it reads back differently");
+            // In pieces, since one of the files is Sluice's own binary.
+            let (mut file, mut piece) = (fs::File::open(&place)?, Vec::new());
+            for written in contents.chunks(PIECE).chain([&[][..]]) {
+                piece.clear();
+                (&mut file).take(PIECE as u64).read_to_end(&mut piece)?;
+                ensure!(piece == written, "it reads back differently");
+            }
             Ok(())
         };
         write().with_context(|| format!("cannot write {}", place.display()))

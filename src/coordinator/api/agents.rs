@@ -6,19 +6,21 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use jiff::Timestamp;
 use rcgen::{CertificateSigningRequestParams, PublicKey};
-use tokio::time::timeout_at;
+use tokio::time::timeout;
 
 use super::{Api, Body, Reply};
 use crate::coordinator::authority::fingerprint;
 use crate::coordinator::engine::{Engine, unavailable};
 use crate::coordinator::enrolment::Caller;
+use crate::coordinator::sessions::until_turn;
 use crate::model::name::NodeId;
 use crate::model::protocol::{EnrolReply, EnrolRequest, HOLD, SyncReply, SyncRequest};
 use crate::model::refusal::Refusal;
 
-/// Idle polls end on a common beat, since waking for each one alone is most of what they would cost.
-const BEAT: Duration = Duration::from_millis(250);
+/// Leaves room within the longest hold for a turn that is late.
+const POLL: Duration = HOLD.saturating_sub(Duration::from_secs(1));
 
 pub fn requested_key(csr: &str) -> Result<PublicKey, Refusal> {
     let request = CertificateSigningRequestParams::from_pem(csr).map_err(|error| {
@@ -58,10 +60,7 @@ pub async fn sync(
         Ok((state.sync(&node, request)?, OpenPoll { engine: Some(engine), node, session, sequence }))
     });
     let (reply, mut open) = taken.await?;
-    // Each poll ends a little early at random, so that agents that came together drift apart.
-    let ends_after = api.started.elapsed() + HOLD.mul_f32(1.0 - fastrand::f32() / 10.0);
-    let beats = ends_after.div_duration_f64(BEAT).floor();
-    let reply = timeout_at(api.started + BEAT.mul_f64(beats), reply).await;
+    let reply = timeout(until_turn(session, POLL, Timestamp::now()), reply).await;
     if reply.is_err() {
         // The engine has allowed for a poll that runs its whole time.
         open.engine = None;

@@ -18,7 +18,6 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router, routing};
-use tokio::time::Instant;
 
 use self::extract::{Body, Path, Query, User};
 use super::authority::Authority;
@@ -33,7 +32,6 @@ struct Api {
     engine: Engine,
     authority: Arc<Authority>,
     metrics: Arc<Metrics>,
-    started: Instant,
 }
 
 macro_rules! routes {
@@ -103,7 +101,7 @@ pub fn router(engine: Engine, authority: Arc<Authority>, metrics: Arc<Metrics>) 
     routes()
         .fallback(async move || unknown())
         .method_not_allowed_fallback(async move || (StatusCode::METHOD_NOT_ALLOWED, unknown()))
-        .with_state(Api { engine, authority, metrics, started: Instant::now() })
+        .with_state(Api { engine, authority, metrics })
 }
 
 /// For a scraper that has no certificate.
