@@ -162,7 +162,7 @@ fn a_frozen_coordinator_grants_nothing_when_it_thaws() {
     fleet.until_waiting(2, "no free slot");
     fleet.signal(0, Signal::SIGSTOP);
     fleet.until_active(1);
-    // The frozen one knows of no pause, holds the idle nodes' polls, and has results waiting in its sockets.
+    // The frozen one knows of no pause, still holds the idle nodes' polls, and is where the busy ones try first.
     fleet.ok("pool pause snos --context c1/admin.toml");
     assert_nothing_is_granted(&fleet, || {
         fleet.signal(0, Signal::SIGCONT);
