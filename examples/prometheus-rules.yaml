@@ -43,3 +43,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The API of an added cluster cannot be read. See `sluice cluster list`.
+      - alert: SluiceMtuDrift
+        expr: sluice_nodes_mtu_drifted > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Nodes are not at their cluster's MTU, and may be losing large packets. See `sluice node list`.

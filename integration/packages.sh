@@ -77,18 +77,55 @@ need_nspawn() {
       mv usr/bin/ignition-validate /usr/bin"'
 }
 
+# build_guest NAME PACKAGES [MMDEBSTRAP OPTION]...
 # The cloud kernel has NVMe and ext4 built in, so it is only unpacked, and boots with no initramfs.
-need_guest() {
+build_guest() {
   need qemu-system-x86_64 qemu-system-x86
   need mkfs.ext4 e2fsprogs
   need_kubernetes
-  build_system guest udev,kmod,containerd,runc \
+  build_system "$1" "udev,kmod,$2" \
     --customize-hook='chroot "$1" sh -ec "cd /tmp
-      apt-get -qq download \$(apt-cache depends linux-image-cloud-amd64 | grep -m1 -o linux-image-[0-9].*)
-      dpkg -x linux-image-*.deb .; mv lib/modules /usr/lib; depmod \$(ls /usr/lib/modules)
-      systemctl enable systemd-networkd"' \
-    --customize-hook='mv "$1"/tmp/boot/vmlinuz-* "$1"/../kernel' \
+      image=\$(apt-cache depends linux-image-cloud-amd64 | grep -m1 -o linux-image-[0-9].*)
+      apt-get -qq download \$image \$(apt-cache depends \$image | grep -E -o linux-\(base\|binary\|modules\)-[0-9].* || :)
+      for package in *.deb; do dpkg -x \$package .; done
+      mv \$(find . -path \*lib/modules -prune) /usr/lib; depmod \$(ls /usr/lib/modules)"' \
+    --customize-hook='mv "$(find "$1"/tmp "$1"/usr/lib/modules -type f -name vmlinuz\* | head -n1)" "$1"/../kernel' "${@:3}"
+}
+
+need_guest() {
+  build_guest guest containerd,runc \
+    --customize-hook='chroot "$1" systemctl enable systemd-networkd' \
     --customize-hook='cp "$SLUICE_RIGS/kubernetes/bin/kubelet" "$1"/usr/bin'
+}
+
+# Debian 14, the first whose NetworkManager can own an Open vSwitch bridge.
+need_network_guest() {
+  need python3 python3
+  suite=forky build_guest network network-manager,network-manager-ovs,openvswitch-switch,ethtool,mount,python3-minimal,libpython3-stdlib
+}
+
+# Only unpacked, since installing it would start its daemons.
+need_ovs() {
+  local tree=$SLUICE_RIGS/ovs
+  need python3 python3
+  need ethtool ethtool
+  export PATH=$tree/bin:$PATH OVS_SCHEMA=$tree/usr/share/openvswitch/vswitch.ovsschema
+  [ ! -e "$tree/complete" ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null || return 0
+  [ -n "${apt_is_updated:-}" ] || apt-get -qq -o DPkg::Lock::Timeout=600 update >&2
+  apt_is_updated=1
+  rm -rf "$tree"
+  mkdir -p "$tree/bin"
+  (
+    cd "$tree"
+    apt-get -qq -o APT::Sandbox::User=root download openvswitch-switch openvswitch-common \
+      libxdp1 libbpf1 libunbound8 libevent-2.1-7 libnuma1
+    for package in ./*.deb; do dpkg -x "$package" .; done
+    for program in usr/bin/ovs{-vsctl,-ofctl,-appctl,db-tool} usr/sbin/ovsdb-server usr/lib/openvswitch-switch/ovs-vswitchd; do
+      printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' "$(echo "$tree"/usr/lib/*-gnu)" "$tree/$program" |
+        install /dev/stdin "bin/${program##*/}"
+    done
+  ) >&2
+  touch "$tree/complete"
 }
 
 # Debian 13 as an ostree commit, since its ostree has `set-default`, and the commits that seed images carry.

@@ -62,9 +62,13 @@ fn the_coordinator_is_admitted_as_restricted_with_only_the_rights_it_needs() {
         "events [create]",
         "kubeletconfigs.machineconfiguration.openshift.io [get list watch]",
         "machineconfigpools.machineconfiguration.openshift.io [get list watch]",
+        "machineconfigurations.operator.openshift.io [get]",
+        "networks.operator.openshift.io [get]",
+        "nodenetworkconfigurationpolicies.nmstate.io [list]",
         "nodes [get list watch patch]",
         "pods [list]",
         "pods/eviction [create]",
+        "sriovnetworknodestates.sriovnetwork.openshift.io [list]",
     ];
     assert_eq!(own, expected);
 

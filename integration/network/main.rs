@@ -10,6 +10,7 @@ mod faults;
 #[path = "../harness.rs"]
 mod harness;
 mod hosts;
+mod outside;
 mod refusals;
 mod routes;
 mod trust;
@@ -24,6 +25,7 @@ fn main() -> std::process::ExitCode {
         trust::all(),
         demo::all(),
         hosts::all(),
+        outside::all(),
     ];
     harness::run(tests.into_iter().flatten().collect(), sandbox)
 }

@@ -61,7 +61,7 @@ impl ApiServer {
         let arguments = "--etcd-servers=http://127.0.0.1:2379 --advertise-address=192.0.2.254 --endpoint-reconciler-type=none \
             --tls-cert-file=server.pem --tls-private-key-file=server.pem --client-ca-file=ca.crt --cert-dir=. \
             --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction \
-            --disable-admission-plugins=ServiceAccount --service-cluster-ip-range=198.51.100.0/24 \
+            --allow-privileged --disable-admission-plugins=ServiceAccount --service-cluster-ip-range=198.51.100.0/24 \
             --service-account-key-file=accounts.pub --service-account-signing-key-file=accounts.key \
             --service-account-issuer=https://192.0.2.254:6443";
         self.process = Some(spawn(&self.hub, &self.dir, "kube-apiserver", arguments));

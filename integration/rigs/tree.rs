@@ -62,6 +62,7 @@ pub fn add_unit(root: &Path, name: &str, text: impl AsRef<[u8]>, wanted_by: Opti
 
 impl Tree {
     pub fn over(system: &str) -> Self {
+        available(system).unwrap();
         let dir = tempfile::Builder::new().prefix(&format!("sluice-{system}-")).tempdir().unwrap();
         let [root, upper, work] = ["root", "upper", "work"].map(|name| dir.path().join(name));
         [&root, &upper, &work].iter().for_each(|dir| fs::create_dir(dir).unwrap());

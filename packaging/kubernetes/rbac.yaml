@@ -1,4 +1,4 @@
-# All that the coordinator may do in a cluster. It reads no Secret, and changes no MachineConfig.
+# What the coordinator may do in a cluster. It reads no Secret, and changes no MachineConfig. rbac-mtu.yaml adds to it.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -34,6 +34,16 @@ rules:
   - apiGroups: [machineconfiguration.openshift.io]
     resources: [machineconfigpools, kubeletconfigs]
     verbs: [get, list, watch]
+  # Whether IPsec is on, and who else gives links an MTU
+  - apiGroups: [operator.openshift.io]
+    resources: [networks, machineconfigurations]
+    verbs: [get]
+  - apiGroups: [nmstate.io]
+    resources: [nodenetworkconfigurationpolicies]
+    verbs: [list]
+  - apiGroups: [sriovnetwork.openshift.io]
+    resources: [sriovnetworknodestates]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -19,7 +19,7 @@ pub async fn early_boot(config_path: &Path) -> Result<bool> {
 
     // One entry for each kind of change.
     let parts = [
-        ("the network", mtu::steps::restore_after_boot(&config.network, &journal).await),
+        ("the network", mtu::offline::restore_after_boot(&config.network, &journal).await),
         ("the pod PID limit", NodePids::new(config.root, journal).restore().await),
     ];
 

@@ -78,6 +78,7 @@ impl Config {
         }
         let labels =
             files.iter().try_fold(Labels::default(), |labels, file| labels.edited(&file.labels, &[]));
+        let root: PathBuf = last!(root).unwrap_or("/".into());
         Ok(Self {
             coordinators: last!(coordinators).unwrap_or_default(),
             ca_file: last!(ca_file).unwrap_or(path.with_file_name("ca.crt")),
@@ -86,9 +87,10 @@ impl Config {
             node: last!(node),
             state_dir: last!(state_dir).unwrap_or("/var/lib/sluice".into()),
             socket: last!(socket).unwrap_or(AGENT_SOCKET.into()),
-            root: last!(root).unwrap_or("/".into()),
+            root: root.clone(),
             labels: labels.map_err(|error| anyhow!("{}: {error}", path.display()))?,
             network: NetworkConfig {
+                root,
                 machine_interface: last!(network.machine_interface),
                 overlay_interfaces: last!(network.overlay_interfaces),
                 pod_namespace_dirs: last!(network.pod_namespace_dirs).unwrap_or(vec!["/run/netns".into()]),

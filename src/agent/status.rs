@@ -80,6 +80,11 @@ async fn metrics(agent: State<Arc<Agent>>) -> Result<impl IntoResponse, StatusCo
     flag("agent_enrolled", "Whether the coordinator has enrolled this node", status.enrolled);
     flag("agent_connected", "Whether the last exchange with the coordinator worked", status.connected);
     flag("mtu_clamped", "Whether senders are clamped for an MTU change", !network.clamp.is_empty());
+    flag(
+        "mtu_drifted",
+        "Whether a link or a pod has left the MTU of the last change",
+        !network.drift().is_empty(),
+    );
 
     let upgrade = &status.facts.upgrade;
     flag(

@@ -81,7 +81,7 @@ impl Uninstall {
         let entry = journal.read();
         let in_step = matches!(entry.step_state(), Some(StepState::Running | StepState::Armed));
         ensure!(
-            !in_step && !mtu::steps::is_mid_change(&entry),
+            !in_step && !mtu::offline::is_mid_change(&entry),
             "this node is in the middle of a rollout\n  Let it finish, or abort it: `sluice rollout list` shows which. \
              --force removes any clamp now, and the node can then lose packets."
         );
@@ -109,7 +109,7 @@ impl Uninstall {
         let mut plan = Summary { removed: self.files(), ..Summary::default() };
         match self.journal().map(|journal| journal.read()) {
             Ok(entry) => {
-                if mtu::steps::is_mid_change(&entry) {
+                if mtu::offline::is_mid_change(&entry) {
                     plan.undone.push("The clamp of an unfinished MTU change.".into());
                 }
                 if entry.mtu.is_some() {
@@ -204,7 +204,7 @@ impl Uninstall {
         let Ok(journal) = self.journal() else { return Vec::new() };
         // One entry for each kind of change.
         let parts = [
-            ("the clamp", mtu::steps::abandon(&self.config.network, &journal).await),
+            ("the clamp", mtu::offline::abandon(&self.config.network, &journal).await),
             ("the pod PID limit", NodePids::new(self.config.root.clone(), journal).abandon().await),
         ];
         let failed = parts.into_iter().filter_map(|(part, result)| Some((part, result.err()?)));

@@ -16,7 +16,7 @@ use crate::client::{self, Client};
 use crate::cluster::{access, node};
 use crate::host::{file, kubelet, memory};
 use crate::journal::{Entry, StepRecord};
-use crate::model::mtu::NetworkFacts;
+use crate::model::mtu::{NetworkFacts, PerNetwork};
 use crate::model::protocol::{EnrolReply, EnrolRequest, LONGEST_REST, Order, Report, StepState, SyncRequest};
 use crate::model::refusal::{Refusal, RefusalKind};
 
@@ -49,6 +49,8 @@ pub struct Uplink<'a> {
     must_enrol: bool,
     published_at: Option<Instant>,
     survey: Option<LastSurvey>,
+    /// That of the last MTU change when the connection was made.
+    clamp: Option<PerNetwork<u32>>,
     session: u32,
     sequence: u64,
 }
@@ -69,6 +71,7 @@ impl<'a> Uplink<'a> {
             must_enrol: false,
             published_at: None,
             survey: None,
+            clamp: None,
             session: fastrand::u32(..),
             sequence: 0,
         })
@@ -124,11 +127,19 @@ impl<'a> Uplink<'a> {
         if self.must_enrol || self.identity.is_due() {
             self.enrol().await?;
         }
+        // A connection that was opened before a decrease would invite segments that no longer fit.
+        let clamp = entry.mtu.as_ref().map(|change| change.clamp.clone());
+        if clamp != self.clamp && entry.step_state() != Some(&StepState::Running) {
+            self.client =
+                Client::new(self.config.coordinators.clone(), &self.ca, self.identity.credentials())?;
+            self.clamp = clamp;
+        }
         self.sequence += 1;
         let step = entry.step_state().cloned();
         let wait = self.agent.connection.borrow().connected && step != Some(StepState::Armed);
         let facts = self.agent.facts(self.network_facts(entry).await).await;
-        let report = Report { generation: entry.generation(), step, facts: facts.into() };
+        let note = entry.step.as_ref().and_then(|step| step.note.clone());
+        let report = Report { generation: entry.generation(), step, note, facts: facts.into() };
         let request =
             SyncRequest { session: self.session, sequence: self.sequence, wait, can_rest: true, report };
         memory::release();
@@ -138,6 +149,10 @@ impl<'a> Uplink<'a> {
         if reply.roll_call {
             self.survey = None;
             self.agent.pids.forget_usage().await;
+        }
+        if reply.forget_mtu {
+            self.agent.journal.update(Entry::forget_mtu)?;
+            self.survey = None;
         }
         if let Some(generation) = reply.acknowledged {
             self.agent.journal.update(|entry| {
@@ -183,7 +198,8 @@ impl<'a> Uplink<'a> {
         }
         let revert_at = order.revert_after.map(|span| Timestamp::now().checked_add(span)).transpose()?;
         self.agent.journal.update(|entry| {
-            entry.step = Some(StepRecord { order, state: StepState::Running, revert_at, reverting: false })
+            entry.step =
+                Some(StepRecord { order, state: StepState::Running, revert_at, reverting: false, note: None })
         })
     }
 

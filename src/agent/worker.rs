@@ -11,7 +11,7 @@ use crate::journal::{Entry, StepRecord};
 use crate::model::protocol::{Order, StepState};
 use crate::model::rollout::Action;
 
-/// An agent that was down when its timer ran out may yet find the coordinator there.
+/// An agent that was down, or still in the step, when its timer ran out may yet find the coordinator there.
 const GRACE: Duration = Duration::from_secs(5);
 
 pub async fn run(agent: &Agent) -> Result<()> {
@@ -21,7 +21,7 @@ pub async fn run(agent: &Agent) -> Result<()> {
         let is_open =
             |entry: &Entry| matches!(entry.step_state(), Some(StepState::Running | StepState::Armed));
         let step = journal.wait_for(is_open).await?.step.clone();
-        let Some(StepRecord { order, state, revert_at, reverting }) = step else { continue };
+        let Some(StepRecord { order, state, revert_at, reverting, .. }) = step else { continue };
         let revert_at =
             revert_at.zip(order.revert_after).map(|(at, whole)| Instant::now() + time_left(at, whole));
 
@@ -48,7 +48,13 @@ pub async fn run(agent: &Agent) -> Result<()> {
         let is_armed = |entry: &Entry| {
             entry.generation() == order.generation && entry.step_state() == Some(&StepState::Armed)
         };
-        drop(timeout_at(revert_at, journal.wait_for(|entry| !is_armed(entry))).await);
+        drop(
+            timeout_at(
+                revert_at.max(Instant::now() + GRACE.min(order.revert_after.unwrap_or(GRACE))),
+                journal.wait_for(|entry| !is_armed(entry)),
+            )
+            .await,
+        );
         // There is no await between this look and the write, so an acknowledgement is wholly before or wholly after.
         if is_armed(&agent.journal.read()) {
             agent.journal.update_regardless(Entry::begin_revert);
@@ -92,7 +98,7 @@ async fn perform(agent: &Agent, order: &Order) -> StepState {
 /// Says how it went.
 async fn revert(agent: &Agent, order: &Order) -> String {
     let result = match &order.action {
-        Action::Mtu(_) => agent.network.restore(order).await,
+        Action::Mtu(action) => agent.network.restore(order, action).await,
         Action::Pids(_) | Action::Upgrade(_) | Action::Unknown => Ok(()),
     };
     match result {

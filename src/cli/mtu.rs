@@ -1,21 +1,24 @@
 //! `sluice mtu`.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum};
 
 use super::output::{confirm, joined, node_in, note, or_dash, table};
 use super::{Global, Outcome, rollout};
 use crate::client::Client;
-use crate::model::api::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView};
-use crate::model::mtu::{Mtu, MtuSetting, Network};
+use crate::model::api::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView, WindowNeed};
+use crate::model::mtu::{self, HostName, Mtu, MtuSetting, Network};
 use crate::model::name::{ClusterName, NodeRef, PoolName};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Change a cluster's MTU live, pool by pool
+    /// Change a cluster's MTU, pool by pool
     #[command(
         after_help = "Examples:\n  sluice mtu set --cluster edge-7 --machine 9100 --pools apps,gateways,masters --wait\n  \
-                            sluice mtu set --cluster edge-7 --machine 9100 --overlay 8900 --dry-run\n  \
+                            sluice mtu set --cluster edge-7 --machine 9100 --overlay 8900 --probe 192.0.2.1 --dry-run\n  \
+                            sluice mtu set --cluster edge-7 --machine 9100 --overlay 9000 --strategy mco\n  \
                             sluice mtu set --pools snos-east,snos-west --machine 9000 --stagger 15m"
     )]
     Set(Set),
@@ -54,6 +57,15 @@ pub struct Set {
     /// How to make the change
     #[arg(long, value_enum, default_value_t = Strategy::Live)]
     strategy: Strategy,
+    /// A host outside the cluster that must carry the new size too, such as a gateway; may be repeated
+    #[arg(long, value_delimiter = ',', value_name = "HOST")]
+    probe: Vec<HostName>,
+    /// On a decrease, how long each node waits for connections to the outside that use the large size [default: 30s]
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
+    connection_wait: Option<Duration>,
+    /// Go ahead even where a MachineConfig, a policy or a kernel argument gives a link another MTU
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     pacing: rollout::PacingFlags,
     #[command(flatten)]
@@ -64,6 +76,8 @@ pub struct Set {
 enum Strategy {
     /// On running nodes, with no reboot
     Live,
+    /// By the vendor's procedure, with its reboots, one MachineConfigPool at a time. It needs no agents
+    Mco,
 }
 
 impl Command {
@@ -89,7 +103,10 @@ impl Set {
             pools,
             pause_before,
             skip,
-            strategy: Strategy::Live,
+            strategy,
+            probe,
+            connection_wait,
+            force,
             pacing,
             start,
         } = self;
@@ -100,6 +117,13 @@ impl Set {
             pools,
             pause_before,
             skip,
+            strategy: match strategy {
+                Strategy::Live => mtu::Strategy::Live,
+                Strategy::Mco => mtu::Strategy::Mco,
+            },
+            probe,
+            connection_wait,
+            force,
             pacing: pacing.into(),
             dry_run: start.dry_run || !start.yes,
         };
@@ -113,7 +137,12 @@ impl Set {
             reply = client.set_mtu(&MtuRequest { dry_run: false, ..request }).await?;
         }
         match reply.rollout {
-            Some(started) => rollout::report(client, global, started, start.wait).await,
+            Some(started) => {
+                if start.yes {
+                    reply.plan.outages.iter().for_each(|outage| note(format_args!("note: {outage}")));
+                }
+                rollout::report(client, global, started, start.wait).await
+            }
             None => global.output.print(&reply.plan, describe).map(|()| Outcome::Done),
         }
     }
@@ -143,12 +172,38 @@ fn describe(plan: &MtuPlanView) -> String {
             new,
         ]
     };
-    format!(
-        "Each phase goes through the pools of {scope} in this order: {}\n\n{}\n\n{}",
-        joined(&plan.pools),
+    let window = |it: &WindowNeed| {
+        let windows = if it.windows.is_empty() { "any time".into() } else { joined(&it.windows) };
+        let at_least = humantime::format_duration(it.at_least).to_string();
+        vec![it.pool.to_string(), it.turns.to_string(), it.rounds.to_string(), at_least, windows]
+    };
+    let list = |title: &str, items: &[String]| match items {
+        [] => format!("{title}: none"),
+        _ => format!("{title}:\n  {}", items.join("\n  ")),
+    };
+    let mut parts = vec![
+        format!("Each phase goes through the pools of {scope} in this order: {}", joined(&plan.pools)),
         table(["phase", "steps", "nodes of a pool", "ends in"], plan.phases.iter().map(phase)),
-        table(["pool", "node", "interface", "old mtu", "new mtu"], plan.interfaces.iter().map(interface)),
-    )
+    ];
+    if !plan.interfaces.is_empty() {
+        parts.push(table(
+            ["pool", "node", "interface", "old mtu", "new mtu"],
+            plan.interfaces.iter().map(interface),
+        ));
+    }
+    parts.extend([
+        table(
+            ["pool", "turns", "rounds a turn", "window a round needs", "windows"],
+            plan.windows.iter().map(window),
+        ),
+        format!(
+            "Reboots of each node: {}\n{}\n{}",
+            plan.reboots,
+            list("Outage to expect", &plan.outages),
+            list("Keeps its old MTU", &plan.keeps_old_mtu)
+        ),
+    ]);
+    parts.join("\n\n")
 }
 
 fn list(settings: &[MtuSetting]) -> String {

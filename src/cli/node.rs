@@ -193,7 +193,11 @@ fn show(node: &NodeView) -> String {
 
 pub fn describe_facts(facts: &Facts) -> String {
     let network = &facts.network;
-    let head = fields([("Agent", facts.agent_version.clone()), ("Clamped to", describe(&network.clamp))]);
+    let head = fields([
+        ("Agent", facts.agent_version.clone()),
+        ("Clamped to", describe(&network.clamp)),
+        ("MTU drift", network.drift().join("; ")),
+    ]);
     let links = network.interfaces.iter().map(|link| (link.name.clone(), link.layer, link.mtu));
     let pods = network.pods.iter().map(|pods| (pods.to_string(), Layer::Pod, pods.mtu));
     let rows = links.chain(pods).map(|(name, layer, mtu)| vec![name, layer.to_string(), mtu.to_string()]);

@@ -78,7 +78,7 @@ pub enum Command {
     /// Give failed nodes their step again
     #[command(after_help = "Example:\n  sluice rollout retry 1 --wait")]
     Retry(Steer),
-    /// Go on without a node, and accept that its packets may be lost
+    /// Go on without a node, or past a failed task of a pool or cluster, and accept that packets may be lost
     #[command(after_help = "Example:\n  sluice rollout skip 1 worker-3")]
     Skip {
         #[command(flatten)]
@@ -163,8 +163,12 @@ async fn conclude(
         (true, false) => {
             let cause =
                 view.progress.failures.first().map(|failure| format!("{}: {}", failure.node, failure.reason));
-            let cause =
-                cause.or(view.undo.map(|undo| undo.reason)).map(|it| format!(": {it}")).unwrap_or_default();
+            let halt = view.waiting_for.first().cloned();
+            let cause = cause
+                .or(halt.map(|wait| wait.reason))
+                .or(view.undo.map(|undo| undo.reason))
+                .map(|it| format!(": {it}"))
+                .unwrap_or_default();
             note(format_args!("error: rollout {} {}{cause}", view.id, in_words(view.state)));
             return Ok(Outcome::Failed);
         }
@@ -221,6 +225,8 @@ fn show(view: &RolloutView) -> String {
     let rest =
         format!("{failed} have failed in all; `sluice rollout report {}` groups them by cause.", view.id);
     let failures = failures.chain((failed > SHOWN_FAILURES).then_some(rest));
-    let notes: Vec<String> = failures.chain(view.waiting_for.iter().map(progress::describe_wait)).collect();
+    let said = view.progress.notes.iter().map(|note| format!("Note: {note}"));
+    let notes: Vec<String> =
+        failures.chain(said).chain(view.waiting_for.iter().map(progress::describe_wait)).collect();
     format!("{head}\n{pools}\n\n{}", notes.join("\n"))
 }

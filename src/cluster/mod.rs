@@ -5,5 +5,6 @@ pub mod capi;
 pub mod drain;
 pub mod node;
 pub mod objects;
-mod pools;
+pub mod operators;
+pub mod pools;
 pub mod watch;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::Client;
 use kube::core::Request;
-use kube::core::params::{GetParams, ListParams, Patch, PatchParams, PostParams};
+use kube::core::params::{DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams};
 use serde_json::Value;
 
 use super::access;
@@ -16,7 +16,7 @@ use super::access;
 const TIMEOUT: Duration = Duration::from_secs(30);
 const PAGE: u32 = 100;
 
-pub struct Objects(Client);
+pub struct Objects(pub Client);
 
 /// The items of a JSON array. Anything else has none.
 pub fn items(value: &Value) -> impl Iterator<Item = &Value> {
@@ -99,9 +99,29 @@ impl Objects {
     }
 
     pub async fn create(&self, collection: &str, object: &Value) -> Result<()> {
+        self.post(collection, object).await.map(drop)
+    }
+
+    pub async fn post(&self, collection: &str, object: &Value) -> Result<Value> {
         let request = Request::new(collection).create(&PostParams::default(), serde_json::to_vec(object)?)?;
         let made = ask(self.0.request(request), collection).await?;
+        made.with_context(|| format!("the cluster has no {collection}"))
+    }
+
+    /// On the server's side, so that fields which `manager` gave before and now leaves out go away.
+    pub async fn apply(&self, collection: &str, manager: &str, object: &Value) -> Result<()> {
+        let request = Request::new(collection).patch(
+            name(object),
+            &PatchParams::apply(manager),
+            &Patch::Apply(object),
+        )?;
+        let made = ask(self.0.request(request), &format!("{collection}/{}", name(object))).await?;
         made.map(drop).with_context(|| format!("the cluster has no {collection}"))
+    }
+
+    pub async fn delete(&self, collection: &str, name: &str) -> Result<()> {
+        let request = Request::new(collection).delete(name, &DeleteParams::default())?;
+        ask(self.0.request(request), &format!("{collection}/{name}")).await.map(drop)
     }
 
     /// Says whether the object exists.

@@ -10,6 +10,12 @@ use serde_json::Value;
 
 use crate::model::limit::Limit;
 
+/// Marks a pool that Sluice holds, and says whether it was paused before. It is set in the same write as the pause,
+/// so that whose pause it is survives any crash.
+pub const HOLD: &str = "sluice/was-paused";
+/// Marks the one held pool that Sluice has unpaused.
+pub const TURN: &str = "sluice/updating";
+
 /// An empty or invalid selector matches nothing.
 pub fn selects(selector: &Value, labels: &BTreeMap<String, String>) -> bool {
     let parsed = serde_json::from_value::<LabelSelector>(selector.clone())

@@ -170,12 +170,25 @@ impl Watch {
         let mut seen = Observation::default();
         if self.management.is_some() {
             let names = self.node_pools.names.iter().filter_map(|pool| pool_name(cluster, pool));
-            seen.pools.extend(names.map(|name| SeenPool { name, max_unavailable: None, paused: false }));
+            seen.pools.extend(names.map(|name| SeenPool {
+                name,
+                max_unavailable: None,
+                paused: false,
+                is_held: false,
+            }));
         } else {
             seen.pools.extend(pools.iter().filter_map(|(name, pool)| {
+                let hold = pool.annotations().get(pools::HOLD);
+                // During its turn, a pause is someone else's again.
+                let is_ours = hold.is_some() && !pool.annotations().contains_key(pools::TURN);
                 let (max_unavailable, paused) =
-                    (Some(pools::max_unavailable(pool)), pool.data["spec"]["paused"] == true);
-                Some(SeenPool { name: pool_name(cluster, name)?, max_unavailable, paused })
+                    (Some(pools::max_unavailable(pool)), pool.data["spec"]["paused"] == true && !is_ours);
+                Some(SeenPool {
+                    name: pool_name(cluster, name)?,
+                    max_unavailable,
+                    paused,
+                    is_held: hold.is_some(),
+                })
             }));
         }
         for (name, (node, labels)) in nodes {

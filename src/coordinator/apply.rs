@@ -18,6 +18,7 @@ use crate::model::pids::KubeletConfig;
 use crate::model::pool::Pool;
 use crate::model::refusal::Refusal;
 use crate::model::rollout::{Rollout, RolloutId};
+use crate::mtu::plan::Readings;
 
 fn outcome<T: Serialize>(kind: Kind, name: String, before: Option<&T>, after: &T) -> ItemOutcome {
     let (before, after) = (before.map(|it| json!(it)), json!(after));
@@ -62,7 +63,12 @@ fn check(manifest: &Manifest) -> Result<(), Refusal> {
 
 impl State {
     /// A refusal may come after some items have been applied, so this is tried on a rehearsal first.
-    pub fn apply(&mut self, manifest: &Manifest, by: &str) -> Result<Vec<ItemOutcome>, Refusal> {
+    pub fn apply(
+        &mut self,
+        manifest: &Manifest,
+        readings: &Readings,
+        by: &str,
+    ) -> Result<Vec<ItemOutcome>, Refusal> {
         check(manifest)?;
         let within = |kind: Kind, name: String| {
             move |it: Refusal| Refusal { error: format!("{kind} \"{name}\": {}", it.error), ..it }
@@ -77,7 +83,7 @@ impl State {
         }
         let mut to_come: BTreeSet<&RolloutName> = manifest.rollouts.iter().map(|spec| &spec.name).collect();
         for spec in &manifest.rollouts {
-            let outcome = self.apply_rollout(spec, &to_come, &outcomes, by);
+            let outcome = self.apply_rollout(spec, &to_come, &outcomes, readings, by);
             outcomes.push(outcome.map_err(within(Kind::Rollout, spec.name.to_string()))?);
             to_come.remove(&spec.name);
         }
@@ -160,6 +166,7 @@ impl State {
         spec: &RolloutSpec,
         to_come: &BTreeSet<&RolloutName>,
         earlier: &[ItemOutcome],
+        readings: &Readings,
         by: &str,
     ) -> Result<ItemOutcome, Refusal> {
         let (name, request) = (&spec.name, spec.request()?);
@@ -200,7 +207,7 @@ impl State {
         let (first_write, origin) = (self.writes.len(), Origin { by, name: Some(name) });
         let (started, warnings) = match request {
             Wanted::Mtu(request) => {
-                self.set_mtu(&request, origin).map(|it| (it.rollout, it.plan.warnings))?
+                self.set_mtu(&request, readings, origin).map(|it| (it.rollout, it.plan.warnings))?
             }
             Wanted::Upgrade(request) => {
                 let UpgradeReply { plan, rollout } = self.upgrade(&request, origin)?;

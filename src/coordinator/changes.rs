@@ -7,6 +7,7 @@ use humantime::format_duration;
 use super::state::State;
 use crate::gate::{self, Event, Node, ORDER_LIFETIME, Proposal};
 use crate::model::api::{RolloutView, UpgradeReply};
+use crate::model::mtu::Strategy;
 use crate::model::name::{ClusterName, NodeId, RolloutName};
 use crate::model::pids::PidsChange;
 use crate::model::protocol::Order;
@@ -37,6 +38,7 @@ fn set_deadline(step: &mut Step, deadline: Duration) -> Result<(), Refusal> {
     }
     step.deadline = match &step.action {
         Action::Upgrade(action) if action.verb == Verb::Soak => deadline + action.soak,
+        Action::Mtu(action) => deadline + action.linger.unwrap_or_default(),
         _ => deadline,
     };
     Ok(())
@@ -57,6 +59,7 @@ impl State {
         let Proposal { change, claim, phases, pools, .. } = proposal;
         let mut warnings = Vec::new();
         if let Some(deadline) = pacing.step_deadline {
+            phases.iter_mut().flat_map(|phase| &mut phase.tasks).for_each(|task| task.deadline = deadline);
             for step in phases.iter_mut().flat_map(|phase| &mut phase.steps) {
                 set_deadline(step, deadline)?;
                 if matches!(&step.action, Action::Upgrade(it) if it.verb == Verb::Start && it.terms.timeout >= deadline)
@@ -82,8 +85,10 @@ impl State {
 
         let pools = || pools.iter().filter_map(|name| self.gate.pool(name).ok());
         let steps = phases.iter().flat_map(|phase| &phase.steps);
-        if let Some(needs) = steps.filter(|step| step.disruptive && !pacing.now).map(gate::time_needed).max()
-        {
+        let tasks = phases.iter().flat_map(|phase| &phase.tasks).filter(|task| task.pool.is_some());
+        let needs =
+            steps.filter(|step| step.disruptive).map(gate::time_needed).chain(tasks.map(|task| task.needs));
+        if let Some(needs) = needs.max().filter(|_| !pacing.now) {
             let closed =
                 pools().filter(|pool| !pool.windows.is_empty()).filter_map(|pool| match window::next_starts(
                     &pool.windows,
@@ -127,6 +132,8 @@ impl State {
         match &mut order.action {
             Action::Mtu(action) => {
                 action.peers = mtu::peers::peers(&self.gate, stored, node, action);
+                action.inside =
+                    action.linger.map(|_| mtu::peers::inside(&self.gate, node)).unwrap_or_default();
                 if let Ok(Rollout { change: Change::Mtu(change), .. }) = self.gate.rollout(stored.rollout)
                     && let Some(group) = change.group_of(&node.record.id.cluster)
                 {
@@ -142,6 +149,7 @@ impl State {
     /// Called before the rollout's own record is written, since a rollout that has turned or ended does so only once.
     pub fn leave_settings(&mut self, rollout: &Rollout) {
         match &rollout.change {
+            Change::Mtu(change) if change.strategy == Strategy::Mco => self.drop_mtu_setting(rollout),
             Change::Mtu(change) if rollout.end.is_some() => self.leave_mtu_setting(rollout, change),
             Change::Pids(change) if rollout.undo.is_some() && rollout.end.is_none() => {
                 self.undo_kubelet_config(change)
@@ -154,7 +162,12 @@ impl State {
     fn catch_ups(&self, node: &Node) -> Vec<Proposal> {
         let cluster = &node.record.id.cluster;
         let proposals = [
-            mtu::settings::catch_up(node, self.mtu_settings.get(cluster), self.config.mtu_timing()),
+            mtu::settings::catch_up(
+                &self.gate,
+                node,
+                self.mtu_settings.get(cluster),
+                self.config.mtu_timing(),
+            ),
             pids::plan::catch_up(&self.gate, node, &self.kubelet_configs, self.config.step_deadline),
         ];
         proposals

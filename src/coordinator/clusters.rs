@@ -7,19 +7,22 @@ use tokio::sync::{mpsc, watch};
 use super::state::State;
 use super::store::Write;
 use crate::cluster::node::Notice;
-use crate::gate::Event;
+use crate::gate::{self, Event};
 use crate::model::api::ClusterView;
 use crate::model::cluster::{ClusterRecord, Observation};
 use crate::model::name::{ClusterName, NodeId};
 use crate::model::node::{DrainStage, NodeRecord};
 use crate::model::protocol::{Order, Report, StepState};
 use crate::model::refusal::Refusal;
+use crate::model::rollout::Rollout;
+use crate::model::task::Duty;
 
 /// From the engine to the cluster tasks. It carries only what is already durable.
 #[derive(Clone, Default)]
 pub struct Channels {
     pub clusters: watch::Sender<BTreeMap<ClusterName, ClusterRecord>>,
     pub drains: watch::Sender<BTreeMap<NodeId, DrainStage>>,
+    pub duties: watch::Sender<BTreeMap<ClusterName, Duty>>,
     /// Events are a courtesy, and are dropped when an API cannot keep up.
     pub notices: watch::Sender<BTreeMap<ClusterName, mpsc::Sender<Notice>>>,
 }
@@ -28,6 +31,7 @@ pub struct Channels {
 pub struct Clusters {
     pub records: BTreeMap<ClusterName, ClusterRecord>,
     drains: BTreeMap<NodeId, DrainStage>,
+    duties: BTreeMap<ClusterName, Duty>,
     notices: Vec<(ClusterName, Notice)>,
     is_published: bool,
 }
@@ -49,6 +53,13 @@ impl Clusters {
             None => self.notify(node, "DrainEnded", "Sluice no longer holds the node drained".into()),
             Some(_) => (),
         }
+    }
+
+    pub fn note_duty(&mut self, rollout: &Rollout) {
+        let had = self.duties.extract_if(.., |_, duty| duty.rollout == rollout.id).count() > 0;
+        let duty = gate::duty(rollout).filter(|_| rollout.end.is_none());
+        self.is_published &= !had && duty.is_none();
+        self.duties.extend(duty.map(|duty| (duty.cluster.clone(), duty)));
     }
 
     /// Called with the record from before the report.
@@ -86,6 +97,7 @@ impl Clusters {
     pub fn publish(&mut self, channels: &Channels) {
         if !std::mem::replace(&mut self.is_published, true) {
             channels.drains.send_replace(self.drains.clone());
+            channels.duties.send_replace(self.duties.clone());
             channels.clusters.send_replace(self.records.clone());
         }
         // With no task listening, there is no API to tell.
@@ -101,6 +113,7 @@ impl State {
         for node in self.gate.nodes() {
             self.clusters.note_drain(&node.record.id, node.record.drain.as_ref().map(|drain| drain.stage));
         }
+        self.gate.rollouts().for_each(|rollout| self.clusters.note_duty(rollout));
         for record in records {
             self.decide(Event::LoseSight(
                 record.name.clone(),
@@ -152,6 +165,14 @@ impl State {
             return Err(Refusal::conflict(
                 format!("node {} is drained, and only this cluster's API can uncordon it", node.record.id),
                 "Let its rollout finish or abort it, or remove the node with `sluice node remove`.",
+            ));
+        }
+        if let Some(id) = self.gate.claimant(name) {
+            return Err(Refusal::conflict(
+                format!("rollout {id} has work left in cluster \"{name}\", which only its API can do"),
+                format!(
+                    "Let it finish or abort it. If the cluster is gone for good: sluice rollout skip {id} {name}"
+                ),
             ));
         }
         self.check_no_config_names(|pool| {

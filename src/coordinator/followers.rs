@@ -1,4 +1,5 @@
-//! One task for each added cluster. It tells the engine what the API shows, drains nodes, and records Events.
+//! One task for each added cluster. It tells the engine what the API shows, drains nodes, runs rollouts'
+//! tasks, and records Events.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,16 +9,18 @@ use futures_util::future::join_all;
 use kube::Client;
 use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::clusters::Channels;
 use super::engine::Engine;
+use crate::cluster::objects::Objects;
 use crate::cluster::watch::Watch;
 use crate::cluster::{drain, node};
 use crate::gate::Event;
 use crate::model::cluster::{ClusterRecord, Observation};
 use crate::model::name::{ClusterName, NodeId, NodeName};
 use crate::model::node::DrainStage;
+use crate::mtu;
 
 const RECONNECT: Duration = Duration::from_secs(2);
 const NOTICES: usize = 1024;
@@ -78,6 +81,7 @@ impl Follower {
         tokio::select! {
             result = observe => result,
             result = self.drain(&client, &cordoned) => result,
+            result = self.run_tasks(&client) => result,
             result = self.record_events(&client) => result,
         }
     }
@@ -103,6 +107,33 @@ impl Follower {
             }
             if let Ok(changed) = timeout(DRAIN_ROUND, wanted.changed()).await {
                 changed?;
+            }
+        }
+    }
+
+    /// Rounds follow one another here too, so a write for one task never lands after one for the next.
+    async fn run_tasks(&self, client: &Client) -> Result<()> {
+        let (api, mut duties) = (Objects(client.clone()), self.channels.duties.subscribe());
+        let (mut last, mut since) = (None, Instant::now());
+        loop {
+            let duty = duties.borrow_and_update().get(&self.record.name).cloned();
+            if duty != last {
+                (last, since) = (duty.clone(), Instant::now());
+            }
+            let Some(duty) = duty else {
+                duties.changed().await?;
+                continue;
+            };
+            if self.may_act().await {
+                let news = mtu::jobs::advance(&api, &duty).await;
+                // If it cannot be stored, the next round finds the same.
+                drop(self.engine.call(|state| state.decide(Event::Task(duty.into(), news))).await);
+            }
+            // A pool may take hours.
+            let pause = (since.elapsed() / 10).clamp(Duration::from_millis(200), Duration::from_secs(5));
+            let has_moved = duties.wait_for(|all| all.get(&self.record.name) != last.as_ref());
+            if let Ok(moved) = timeout(pause, has_moved).await {
+                moved?;
             }
         }
     }

@@ -116,6 +116,11 @@ fn gauges(state: &State) -> Registry {
         "Nodes that have failed in an open rollout",
         gate.nodes().filter(|it| has_failed(&it.record)).count(),
     );
+    count(
+        "nodes_mtu_drifted",
+        "Nodes that are not at their cluster's MTU",
+        gate.nodes().filter(|it| state.has_drifted(it)).count(),
+    );
     count("nodes_unconfirmed", "Nodes not heard from since a restore", gate.unconfirmed().len());
     count(
         "nodes_pending",

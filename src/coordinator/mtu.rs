@@ -1,5 +1,7 @@
 //! Starts MTU rollouts, and keeps the settings that they leave.
 
+use std::sync::Arc;
+
 use super::changes::Origin;
 use super::state::State;
 use super::store::Write;
@@ -7,15 +9,21 @@ use crate::gate::Node;
 use crate::model::api::{MtuReply, MtuRequest};
 use crate::model::mtu::{MtuChange, MtuSetting, describe};
 use crate::model::name::ClusterName;
+use crate::model::protocol::Facts;
 use crate::model::refusal::{Refusal, RefusalKind};
 use crate::model::rollout::Rollout;
 use crate::mtu::{plan, settings};
 
 impl State {
-    pub fn set_mtu(&mut self, request: &MtuRequest, origin: Origin) -> Result<MtuReply, Refusal> {
+    pub fn set_mtu(
+        &mut self,
+        request: &MtuRequest,
+        readings: &plan::Readings,
+        origin: Origin,
+    ) -> Result<MtuReply, Refusal> {
         self.find_host()?;
         let plan::Plan { mut proposal, settled, mut view } =
-            plan::plan(&self.gate, request, self.config.mtu_timing(), origin.by)?;
+            plan::plan(&self.gate, request, readings, self.config.mtu_timing(), origin.by)?;
         if let Some(proposal) = &mut proposal {
             view.warnings.extend(self.pace(proposal, request.pacing, origin)?);
         }
@@ -41,7 +49,29 @@ impl State {
             Refusal::new(RefusalKind::NotFound, error, "`sluice mtu list` shows those that exist.")
         })?;
         self.writes.push(Write::delete::<MtuSetting>(cluster));
+        self.gate.cluster(cluster).for_each(|node| self.sessions.wake(&node.record.id));
         Ok(setting)
+    }
+
+    /// Once MachineConfigs have begun to decide the MTU, no live catch-up may.
+    pub fn drop_mtu_setting(&mut self, rollout: &Rollout) {
+        let has_begun = rollout.undo.is_none() && rollout.end.is_none() && rollout.tasks.reached > Some(0);
+        for cluster in rollout.claim.clusters.iter().filter(|_| has_begun) {
+            // Having none is just as good.
+            drop(self.unset_mtu(cluster));
+        }
+    }
+
+    pub fn must_forget_mtu(&self, node: &Node) -> bool {
+        settings::must_forget(&self.gate, node, self.mtu_settings.get(&node.record.id.cluster))
+    }
+
+    pub fn has_drifted(&self, node: &Node) -> bool {
+        let (facts, setting) = (node.record.facts.as_ref(), self.mtu_settings.get(&node.record.id.cluster));
+        let is_off = |(facts, setting): (&Arc<Facts>, &MtuSetting)| {
+            facts.network.problem.is_none() && !facts.network.settled_at(&setting.mtu)
+        };
+        node.record.runs.is_empty() && facts.zip(setting).is_some_and(is_off)
     }
 
     pub fn leave_mtu_setting(&mut self, rollout: &Rollout, change: &MtuChange) {
@@ -64,7 +94,7 @@ impl State {
             return Some(format!("its MTU cannot be changed: {problem}"));
         }
         let setting = self.mtu_settings.get(&node.record.id.cluster)?;
-        (node.record.runs.is_empty() && !network.settled_at(&setting.mtu)).then(|| {
+        self.has_drifted(node).then(|| {
             format!(
                 "it is not at its cluster's MTU ({}); `sluice mtu set` brings it there",
                 describe(&setting.mtu)

@@ -201,12 +201,16 @@ impl State {
         if poll.step == Some(StepState::Armed) {
             return Some(SyncReply { acknowledged: Some(poll.generation), ..SyncReply::default() });
         }
+        let forget_mtu = self.must_forget_mtu(node);
         if poll.rest.is_some() {
-            return Some(SyncReply { come_back_in: poll.rest, ..SyncReply::default() });
+            return Some(SyncReply { come_back_in: poll.rest, forget_mtu, ..SyncReply::default() });
         }
         if !poll.has_news(node) {
-            return (!poll.wait || poll.is_called_on)
-                .then(|| SyncReply { roll_call: poll.is_called_on, ..SyncReply::default() });
+            return (!poll.wait || poll.is_called_on || forget_mtu).then(|| SyncReply {
+                roll_call: poll.is_called_on,
+                forget_mtu,
+                ..SyncReply::default()
+            });
         }
         // With no order to send, the empty reply brings the report that lets the gate withdraw it.
         let Some(stored) = self.gate.order_to_send(node, self.now) else { return Some(SyncReply::default()) };

@@ -123,6 +123,7 @@ impl State {
                 gate::Write::PoolRemoved(name) => Write::delete::<Pool>(&name),
                 gate::Write::Rollout(rollout) => {
                     self.log(&rollout);
+                    self.clusters.note_duty(&rollout);
                     self.history.note(&rollout);
                     self.leave_settings(&rollout);
                     if rollout.end.is_some() {
@@ -154,8 +155,10 @@ impl State {
         }
         let state = self.gate.state_of(rollout);
         let why = rollout.undo.as_ref().map(|undo| format!(": {}", undo.reason)).unwrap_or_default();
+        let task = rollout.next_task().filter(|_| rollout.tasks.running_since.is_some());
+        let task = task.map(|(task, ..)| format!(", at task \"{}\"", task.name)).unwrap_or_default();
         tracing::info!(
-            "rollout {} ({}), by {}: {state}{why}",
+            "rollout {} ({}), by {}: {state}{task}{why}",
             rollout.id,
             rollout.change,
             rollout.started_by

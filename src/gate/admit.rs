@@ -18,6 +18,8 @@ pub enum Hold {
     /// The store has been restored, and some nodes have not said what they are doing.
     Restored,
     Halted,
+    /// A task of the coordinator's comes first.
+    Task,
     Paused(PoolName),
     Approval(PoolName),
     EarlierPool,
@@ -61,8 +63,8 @@ impl Hold {
     pub fn reach(&self) -> Reach {
         use Hold::*;
         match self {
-            Restored | Halted | Paused(_) | Approval(_) | EarlierPool | Staggered(..) | Soaking(..)
-            | Canaries(_) | Window(..) | ShortWindows(..) | NoSlot(_) | Crowded => Reach::Queue,
+            Restored | Halted | Task | Paused(_) | Approval(_) | EarlierPool | Staggered(..)
+            | Soaking(..) | Canaries(_) | Window(..) | ShortWindows(..) | NoSlot(_) | Crowded => Reach::Queue,
             Barrier | Settling(_) | PoolMates | PauseDue | Blind(_) | CannotDrain(_) => Reach::Cluster,
             Updating | GoesLast | TwoPools | Moved(_) | ControlPlanePeer(_) => Reach::Node,
         }
@@ -77,7 +79,9 @@ pub enum Next {
 
 impl Gate {
     pub(super) fn is_halted(&self, tally: &Tally) -> bool {
-        !tally.fatal.is_empty() || tally.failures.iter().any(|(pool, count)| count > self.budget(tally, pool))
+        self.rollouts.get(&tally.rollout).is_some_and(|rollout| rollout.tasks.failure.is_some())
+            || !tally.fatal.is_empty()
+            || tally.failures.iter().any(|(pool, count)| count > self.budget(tally, pool))
     }
 
     pub(super) fn budget(&self, tally: &Tally, pool: &PoolName) -> usize {
@@ -104,6 +108,13 @@ impl Gate {
         self.pools.get(pool).map_or(1, |found| found.max_unavailable.of(self.index.sizes.get(pool)).max(1))
     }
 
+    pub(super) fn check_not_stopped(&self, tally: &Tally) -> Result<(), Hold> {
+        if !self.index.unconfirmed.is_empty() {
+            return Err(Hold::Restored);
+        }
+        if self.is_halted(tally) { Err(Hold::Halted) } else { Ok(()) }
+    }
+
     /// The rules that hold a whole queue.
     pub(super) fn admit_queue(
         &self,
@@ -112,11 +123,9 @@ impl Gate {
         queue: &Queue,
         step: &Step,
     ) -> Result<(), Hold> {
-        if !self.index.unconfirmed.is_empty() {
-            return Err(Hold::Restored);
-        }
-        if self.is_halted(tally) {
-            return Err(Hold::Halted);
+        self.check_not_stopped(tally)?;
+        if rollout.next_task().is_some_and(|(.., position)| position <= queue.position) {
+            return Err(Hold::Task);
         }
         self.check_pause(&queue.pool)?;
         // Earlier pools and canaries may be waiting for the very slot that such a node has to give back.
@@ -149,7 +158,7 @@ impl Gate {
         let id = &node.record.id;
         let step = rollout.steps().nth(queue.position).ok_or(Hold::Barrier)?;
         self.admit_queue(rollout, tally, queue, step)?;
-        self.check_barrier(rollout, tally, id, queue.position)?;
+        self.check_barrier(rollout, tally, &id.cluster, queue.position)?;
         if step.after_pool {
             self.check_pool_mates(rollout, tally, id, queue)?;
         }
@@ -177,7 +186,7 @@ impl Gate {
             Some(run) if !run.undoing => self.check_sight(&id.cluster)?,
             _ => (),
         }
-        Ok(if self.must_drain(node, &queue.pool, step)? { Next::Drain } else { Next::Order })
+        Ok(if self.must_drain(node, rollout.id, step)? { Next::Drain } else { Next::Order })
     }
 
     /// Only those of its own cluster, since each cluster has its own barriers.
@@ -201,7 +210,7 @@ impl Gate {
         if self.cluster(&id.cluster).any(is_behind) { Err(Hold::PoolMates) } else { Ok(()) }
     }
 
-    fn check_sight(&self, cluster: &ClusterName) -> Result<(), Hold> {
+    pub(super) fn check_sight(&self, cluster: &ClusterName) -> Result<(), Hold> {
         match self.sights.get(cluster).is_some_and(|sight| sight.problem.is_some()) {
             true => Err(Hold::Blind(cluster.clone())),
             false => Ok(()),
@@ -221,19 +230,19 @@ impl Gate {
         Ok(())
     }
 
-    fn check_barrier(
+    pub(super) fn check_barrier(
         &self,
         rollout: &Rollout,
         tally: &Tally,
-        id: &NodeId,
+        cluster: &ClusterName,
         position: usize,
     ) -> Result<(), Hold> {
         let behind = rollout.phase_ends().filter(|(_, end)| *end <= position);
         for (barrier, end) in behind.filter_map(|(phase, end)| Some((phase.barrier.as_ref()?, end))) {
-            if tally.by_cluster.least(&id.cluster) < end {
+            if tally.by_cluster.least(cluster) < end {
                 return Err(Hold::Barrier);
             }
-            let opens_at = after(self.index.last_arrival(tally, &id.cluster, end), barrier.settle);
+            let opens_at = after(self.index.last_arrival(tally, cluster, end), barrier.settle);
             if self.now < opens_at {
                 return Err(Hold::Settling(opens_at));
             }

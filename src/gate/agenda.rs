@@ -65,7 +65,9 @@ impl Gate {
     pub(super) fn wake_cluster(&mut self, cluster: &ClusterName) {
         let rollouts: BTreeSet<RolloutId> =
             self.cluster(cluster).flat_map(|node| node.record.runs.keys().copied()).collect();
-        rollouts.into_iter().for_each(|rollout| self.wake(rollout, cluster));
+        // One that has only tasks may have no nodes.
+        let claimant = self.index.claimants.get(cluster).copied();
+        rollouts.into_iter().chain(claimant).for_each(|rollout| self.wake(rollout, cluster));
     }
 
     /// For all that a node, as it was before a change, may have been holding up.
@@ -91,6 +93,7 @@ impl Gate {
         }
         // Those that have waited for a slot come before the one that has just given it back.
         while let Some(rollout) = self.next_slot_waiter().or_else(|| self.agenda.due.pop_first()) {
+            self.tend_task(rollout);
             self.end_if_finished(rollout);
             self.lift_late_drains(rollout);
             self.issue_orders(rollout);

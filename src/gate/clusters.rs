@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use jiff::Timestamp;
+
 use super::{Gate, Write};
-use crate::model::cluster::{Observation, SeenNode};
+use crate::model::cluster::{Observation, SeenNode, SeenPool};
 use crate::model::name::{ClusterName, NodeId, PoolName};
-use crate::model::pool::Pool;
+use crate::model::pool::{Pause, Pool};
 
 /// The last that was seen of a cluster. It is never stored.
 #[derive(Debug, Clone, Default)]
@@ -13,6 +15,20 @@ pub struct Sight {
     pub seen: Observation,
     /// Why it may no longer be true.
     pub problem: Option<String>,
+}
+
+/// While a rollout holds a MachineConfigPool, a pause that it had already lives on as Sluice's own. That way
+/// `pool resume` lifts it, and nobody has to unpause the pool out of turn.
+fn carried_pause(old: &Pool, seen: &SeenPool, at: Timestamp) -> Option<Pause> {
+    const BY: &str = "its cluster";
+    match &old.pause {
+        Some(pause) if pause.by == BY && !seen.is_held => None,
+        None if old.paused_in_cluster && seen.is_held && !seen.paused => {
+            let reason = Some("its MachineConfigPool was paused, and the rollout now holds that".into());
+            Some(Pause { by: BY.into(), reason, at })
+        }
+        pause => pause.clone(),
+    }
 }
 
 impl Gate {
@@ -53,7 +69,8 @@ impl Gate {
             let fresh = || Pool { cluster: Some(cluster.clone()), ..Pool::new(seen.name.clone()) };
             let old = self.pools.get(&seen.name).cloned().unwrap_or_else(fresh);
             let max_unavailable = seen.max_unavailable.unwrap_or(old.max_unavailable);
-            let pool = Pool { max_unavailable, paused_in_cluster: seen.paused, ..old };
+            let pause = carried_pause(&old, seen, self.now);
+            let pool = Pool { max_unavailable, paused_in_cluster: seen.paused, pause, ..old };
             // A pool of the same name that was set by hand wins.
             if pool.cluster.is_some() && self.pools.get(&pool.name) != Some(&pool) {
                 self.writes.push(Write::Pool(pool.clone()));

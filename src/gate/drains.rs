@@ -2,7 +2,7 @@
 
 use super::admit::Hold;
 use super::{Gate, Node};
-use crate::model::name::{NodeId, PoolName};
+use crate::model::name::NodeId;
 use crate::model::node::{Drain, DrainStage, NodeRecord, RunState};
 use crate::model::rollout::{RolloutId, Step};
 
@@ -30,9 +30,11 @@ pub(super) fn begin(record: &mut NodeRecord, rollout: RolloutId, undoing: bool, 
 
 impl Gate {
     /// Whether the node has yet to be drained for the step.
-    pub(super) fn must_drain(&self, node: &Node, pool: &PoolName, step: &Step) -> Result<bool, Hold> {
-        let pool_drains = self.pools.get(pool).is_some_and(|pool| pool.drain);
-        if !step.disruptive || !(step.drain || pool_drains) {
+    pub(super) fn must_drain(&self, node: &Node, rollout: RolloutId, step: &Step) -> Result<bool, Hold> {
+        let is_asked = node.record.runs.get(&rollout).is_some_and(|run| {
+            self.pools.get(&run.pool).is_some_and(|pool| pool.drain) || (step.drain_fragile && run.is_fragile)
+        });
+        if !step.disruptive || !(step.drain || is_asked) {
             return Ok(false);
         }
         // If someone has lifted the cordon since, pods may be back.

@@ -9,7 +9,7 @@ use super::{Node, after};
 use crate::model::cluster::SeenNode;
 use crate::model::name::{ClusterName, NodeId, PoolName};
 use crate::model::node::{DrainStage, Failure, NodeRecord, Presence, Run, RunState};
-use crate::model::rollout::RolloutId;
+use crate::model::rollout::{Rollout, RolloutId};
 
 /// How many times each key has been added.
 #[derive(Debug, Clone, PartialEq)]
@@ -103,8 +103,10 @@ impl Queue {
 /// One open rollout. Skipped nodes are in none of its counts.
 #[derive(Debug, Clone, Default)]
 pub struct Tally {
+    pub rollout: RolloutId,
     pub members: BTreeSet<NodeId>,
     pub skipped: BTreeSet<NodeId>,
+    pub with_notes: BTreeSet<NodeId>,
     pub sizes: Counts<PoolName>,
     /// Positions, failed nodes included: a barrier waits for them too.
     pub by_cluster: Counts<(ClusterName, usize)>,
@@ -140,6 +142,7 @@ impl Tally {
     fn mark(&mut self, rollout: RolloutId, node: &Node, run: &Run, present: bool) {
         let id = &node.record.id;
         mark(&mut self.members, id.clone(), present);
+        mark(&mut self.with_notes, id.clone(), present && !run.notes.is_empty());
         let place = (run.pool.clone(), run.position);
         let order = node.record.order.as_ref().filter(|order| order.rollout == rollout);
         let drain = node.record.drain.as_ref();
@@ -205,7 +208,9 @@ impl Tally {
 
 #[derive(Debug, Clone)]
 pub struct Index {
-    took_over_at: Timestamp,
+    pub took_over_at: Timestamp,
+    /// The open rollout that has tasks in each cluster.
+    pub claimants: BTreeMap<ClusterName, RolloutId>,
     tallies: BTreeMap<RolloutId, Tally>,
     pub sizes: Counts<PoolName>,
     /// Busy and unavailable nodes, under their present pool and under any that a rollout has fixed for them.
@@ -221,6 +226,7 @@ impl Index {
     pub fn new(took_over_at: Timestamp) -> Self {
         Self {
             took_over_at,
+            claimants: BTreeMap::new(),
             tallies: BTreeMap::new(),
             sizes: Counts::default(),
             down: BTreeMap::new(),
@@ -231,12 +237,16 @@ impl Index {
         }
     }
 
-    pub fn open(&mut self, rollout: RolloutId) {
-        self.tallies.entry(rollout).or_default();
+    pub fn open(&mut self, rollout: &Rollout) {
+        self.tallies.entry(rollout.id).or_default().rollout = rollout.id;
+        if rollout.phases.iter().any(|phase| !phase.tasks.is_empty()) {
+            self.claimants.extend(rollout.claim.clusters.iter().map(|cluster| (cluster.clone(), rollout.id)));
+        }
     }
 
     pub fn close(&mut self, rollout: RolloutId) {
         self.tallies.remove(&rollout);
+        self.claimants.retain(|_, id| *id != rollout);
     }
 
     pub fn open_rollouts(&self) -> impl Iterator<Item = RolloutId> {

@@ -82,7 +82,7 @@ impl Gate {
         let open = self.index.open_rollouts().filter_map(|id| self.rollouts.get(&id));
         let joined: Vec<(RolloutId, bool)> = open
             .filter(|rollout| rollout.claim.clusters.contains(&record.id.cluster))
-            .map(|rollout| (rollout.id, rollout.pools.contains(&pool)))
+            .map(|rollout| (rollout.id, rollout.pools.contains(&pool) || rollout.steps().next().is_none()))
             .collect();
         for (id, knows_pool) in joined {
             if !knows_pool {

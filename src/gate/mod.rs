@@ -13,10 +13,11 @@ mod report;
 mod rollouts;
 mod status;
 mod summary;
+mod tasks;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -25,6 +26,7 @@ use self::agenda::Agenda;
 use self::clusters::Sight;
 use self::index::Index;
 pub use self::pacing::time_needed;
+pub use self::tasks::duty;
 use crate::model::cluster::{Observation, Unavailable};
 use crate::model::name::{ClusterName, Labels, NodeId, PoolName, RolloutName};
 use crate::model::node::{DrainStage, NodeRecord, Presence};
@@ -32,6 +34,7 @@ use crate::model::pool::Pool;
 use crate::model::protocol::Report;
 use crate::model::refusal::Refusal;
 use crate::model::rollout::{Change, Claim, Pacing, Phase, Rollout, RolloutId};
+use crate::model::task::{Duty, TaskNews};
 
 /// An order that has not started by then is withdrawn.
 pub const ORDER_LIFETIME: Duration = Duration::from_secs(30);
@@ -53,6 +56,7 @@ pub enum Event {
     ForgetCluster(ClusterName),
     /// A stage of a node's drain is finished, or is held up by the obstacle given.
     Drain(NodeId, DrainStage, Option<String>),
+    Task(Box<Duty>, TaskNews),
     /// The node that the coordinator itself runs on.
     Host(Option<NodeId>),
     SetPool(Pool),
@@ -68,6 +72,7 @@ pub enum Event {
     Approve(RolloutId, Vec<PoolName>),
     Retry(RolloutId),
     Skip(RolloutId, NodeId),
+    SkipTask(RolloutId),
     /// Drops an ended rollout from the history.
     Forget(RolloutId),
     /// Only time has passed.
@@ -86,6 +91,8 @@ pub struct Proposal {
     pub pause_before: Vec<PoolName>,
     pub nodes: Vec<NodeId>,
     pub skipped: Vec<NodeId>,
+    /// Those that steps with `drain_fragile` drain.
+    pub fragile: BTreeSet<NodeId>,
     /// It takes its nodes from the rollouts that claim them, instead of being refused.
     pub takes_over: bool,
     pub by: String,
@@ -104,6 +111,7 @@ impl Proposal {
             pause_before: Vec::new(),
             nodes: Vec::new(),
             skipped: Vec::new(),
+            fragile: BTreeSet::new(),
             takes_over: false,
             by: by.into(),
         }
@@ -161,6 +169,8 @@ pub struct Gate {
     pools: BTreeMap<PoolName, Pool>,
     rollouts: BTreeMap<RolloutId, Rollout>,
     sights: BTreeMap<ClusterName, Sight>,
+    /// What each running task last said that it waits for.
+    task_obstacles: BTreeMap<RolloutId, String>,
     host: Option<NodeId>,
     index: Index,
     now: Timestamp,
@@ -182,6 +192,7 @@ impl Gate {
             pools: [fallback].into_iter().chain(pools).map(|pool| (pool.name.clone(), pool)).collect(),
             rollouts: rollouts.into_iter().map(|rollout| (rollout.id, rollout)).collect(),
             sights: BTreeMap::new(),
+            task_obstacles: BTreeMap::new(),
             host: None,
             index: Index::new(now),
             now,
@@ -189,7 +200,7 @@ impl Gate {
             writes: Vec::new(),
         };
         for rollout in gate.rollouts.values().filter(|rollout| rollout.end.is_none()) {
-            gate.index.open(rollout.id);
+            gate.index.open(rollout);
         }
         for record in nodes {
             let id = record.id.clone();
@@ -219,6 +230,7 @@ impl Gate {
             Event::LoseSight(cluster, problem) => self.lose_sight(cluster, problem),
             Event::ForgetCluster(cluster) => self.forget_cluster(&cluster),
             Event::Drain(id, stage, obstacle) => self.note_drain(&id, stage, obstacle),
+            Event::Task(duty, news) => self.note_task(&duty, news),
             Event::Host(id) => self.host = id,
             Event::SetPool(pool) => self.set_pool(pool),
             Event::DeletePool(name) => self.delete_pool(&name)?,
@@ -227,6 +239,7 @@ impl Gate {
             Event::Approve(rollout, pools) => self.approve(rollout, pools)?,
             Event::Retry(rollout) => self.retry(rollout)?,
             Event::Skip(rollout, id) => self.skip(rollout, &id)?,
+            Event::SkipTask(rollout) => self.skip_task(rollout),
             Event::Forget(rollout) => self.forget(rollout),
             Event::Tick => (),
         }

@@ -68,7 +68,7 @@ impl Gate {
     }
 
     /// The pause is written first, so a crash in between can only repeat it.
-    fn pause_for(&mut self, id: RolloutId, name: &PoolName) {
+    pub(super) fn pause_for(&mut self, id: RolloutId, name: &PoolName) {
         let Some((rollout, pool)) = self.rollouts.get(&id).zip(self.pools.get(name)) else { return };
         let reason = Some(format!("its turn has come in rollout {id}"));
         let pause = Some(Pause { by: rollout.started_by.clone(), reason, at: self.now });

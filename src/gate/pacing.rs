@@ -51,7 +51,7 @@ impl Gate {
         wait.map_or(Ok(()), |(_, hold)| Err(hold))
     }
 
-    fn awaits_approval(&self, rollout: &Rollout, pool: &PoolName) -> bool {
+    pub(super) fn awaits_approval(&self, rollout: &Rollout, pool: &PoolName) -> bool {
         self.pools.get(pool).is_some_and(|pool| pool.require_approval)
             && rollout.canary_steps().is_some()
             && !rollout.approved.contains(pool)
@@ -76,6 +76,9 @@ impl Gate {
                 self.check_approval(rollout, queue).is_err() && self.check_turn(rollout, tally, queue).is_ok()
             };
             pools.extend(tally.queues.keys().filter(is_waiting).map(|queue| queue.pool.clone()));
+            if let Err(Hold::Approval(pool)) = self.admit_task(rollout, tally) {
+                pools.push(pool);
+            }
         }
         if pools.is_empty() {
             return Err(Refusal::conflict(
@@ -118,14 +121,24 @@ impl Gate {
         pool: &PoolName,
         now: Timestamp,
     ) -> Result<Option<Timestamp>, Hold> {
+        if step.disruptive { self.check_window_for(rollout, time_needed(step), pool, now) } else { Ok(None) }
+    }
+
+    pub(super) fn check_window_for(
+        &self,
+        rollout: &Rollout,
+        needs: Duration,
+        pool: &PoolName,
+        now: Timestamp,
+    ) -> Result<Option<Timestamp>, Hold> {
         let windows = self.pools.get(pool).map(|pool| &pool.windows).filter(|it| !it.is_empty());
-        let Some(windows) = windows.filter(|_| step.disruptive && !rollout.pacing.now) else {
+        let Some(windows) = windows.filter(|_| !rollout.pacing.now) else {
             return Ok(None);
         };
-        match window::next_starts(windows, now, time_needed(step)) {
+        match window::next_starts(windows, now, needs) {
             Some(Range { start, end }) if start <= now => Ok(Some(end)),
             Some(starts) => Err(Hold::Window(pool.clone(), starts.start)),
-            None => Err(Hold::ShortWindows(pool.clone(), time_needed(step))),
+            None => Err(Hold::ShortWindows(pool.clone(), needs)),
         }
     }
 }

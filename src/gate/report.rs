@@ -11,7 +11,7 @@ use crate::model::refusal::Refusal;
 /// A node's reason is kept with its rollout, whose record must stay small.
 const MAX_REASON: usize = 1000;
 
-fn abridged(reason: &str) -> String {
+pub(super) fn abridged(reason: &str) -> String {
     reason[..reason.floor_char_boundary(MAX_REASON)].replace(|c: char| c.is_control() && c != '\n', " ")
 }
 
@@ -46,7 +46,7 @@ impl Gate {
         match report.step.filter(|_| report.generation == order.generation) {
             None if self.order_to_send(node, self.now).is_none() => self.withdraw(id, &order),
             None | Some(StepState::Running | StepState::Armed) => (),
-            Some(StepState::Done) => self.edit(id, |node| finish(&mut node.record, &order, now)),
+            Some(StepState::Done) => self.edit(id, |node| finish(&mut node.record, &order, report.note, now)),
             Some(StepState::Failed { reason }) => self.fail(id, &order, Failure::Reported(abridged(&reason))),
             Some(StepState::Rejected { reason }) => {
                 let reason = abridged(&reason);
@@ -108,9 +108,10 @@ impl Gate {
     }
 }
 
-fn finish(record: &mut NodeRecord, order: &Order, now: Timestamp) {
+fn finish(record: &mut NodeRecord, order: &Order, note: Option<String>, now: Timestamp) {
     record.order = None;
     let Some(run) = record.runs.get_mut(&order.rollout) else { return };
+    run.notes.extend(note.as_deref().map(abridged));
     // A harmless step does not mend the failed disruptive one that the slot was kept for.
     run.holds_slot &= !order.disruptive;
     if let Some(attempt) = run.last_attempt(order.undoing) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::index::Tally;
-use super::{Gate, Node, Proposal, Write};
+use super::{Gate, Node, Proposal, Write, tasks};
 use crate::model::name::NodeId;
 use crate::model::node::{Failure, NodeRecord, Run, RunState, Served};
 use crate::model::refusal::Refusal;
@@ -82,7 +82,7 @@ impl Gate {
         self.runs_of(id, self.index.tally(id).into_iter().flat_map(|tally| &tally.unqueued))
     }
 
-    fn runs_of<'a>(
+    pub(super) fn runs_of<'a>(
         &'a self,
         id: RolloutId,
         nodes: impl Iterator<Item = &'a NodeId>,
@@ -105,16 +105,15 @@ impl Gate {
         claim: &Claim,
         nodes: impl IntoIterator<Item = &'a Node>,
     ) -> Result<(), Refusal> {
-        for node in nodes {
-            let mut rollouts = node.record.runs.keys().filter_map(|id| self.rollouts.get(id));
-            if let Some(Rollout { id, change, .. }) =
-                rollouts.find(|other| other.claim.resource == claim.resource)
+        let records = nodes.into_iter().map(|node| &node.record);
+        let of_nodes = records.flat_map(|record| record.runs.keys().map(|id| (&record.id.cluster, id)));
+        let of_clusters = claim.clusters.iter().filter_map(|it| self.index.claimants.get_key_value(it));
+        for (cluster, id) in of_nodes.chain(of_clusters) {
+            if let Some(Rollout { change, .. }) =
+                self.rollouts.get(id).filter(|other| other.claim.resource == claim.resource)
             {
                 return Err(Refusal::conflict(
-                    format!(
-                        "rollout {id} ({change}) is still at work on cluster \"{}\"",
-                        node.record.id.cluster
-                    ),
+                    format!("rollout {id} ({change}) is still at work on cluster \"{cluster}\""),
                     format!(
                         "Follow it with `sluice rollout watch {id}`, or undo it with `sluice rollout abort {id}`."
                     ),
@@ -128,7 +127,9 @@ impl Gate {
     pub fn undecided(&self) -> impl Iterator<Item = &Rollout> {
         let open = self.index.open_rollouts().filter_map(|id| self.open(id));
         let is_undecided = |(rollout, tally): &(&Rollout, &Tally)| {
-            tally.present.iter().any(|((_, at), _)| *at < rollout.steps().count()) || self.is_halted(tally)
+            rollout.next_task().is_some()
+                || tally.present.iter().any(|((_, at), _)| *at < rollout.steps().count())
+                || self.is_halted(tally)
         };
         open.filter(|(rollout, _)| !rollout.is_catch_up()).filter(is_undecided).map(|(rollout, _)| rollout)
     }
@@ -149,6 +150,7 @@ impl Gate {
             pause_before,
             nodes,
             skipped,
+            fragile,
             takes_over,
             by,
         } = proposal;
@@ -167,10 +169,15 @@ impl Gate {
             .filter_map(|node| {
                 let state =
                     if skipped.contains(&node.record.id) { RunState::Skipped } else { RunState::Active };
-                Some((node.record.id.clone(), Run::new(node.pools.first()?.clone(), state)))
+                let is_fragile = fragile.contains(&node.record.id);
+                Some((
+                    node.record.id.clone(),
+                    Run { is_fragile, ..Run::new(node.pools.first()?.clone(), state) },
+                ))
             })
             .collect();
-        for (_, run) in runs.iter().filter(|(_, run)| run.state == RunState::Active) {
+        let has_steps = phases.iter().any(|phase| !phase.steps.is_empty());
+        for (_, run) in runs.iter().filter(|(_, run)| has_steps && run.state == RunState::Active) {
             if !pools.contains(&run.pool) {
                 pools.push(run.pool.clone());
             }
@@ -189,13 +196,14 @@ impl Gate {
             pause_before,
             last: self.host.clone(),
             phases,
+            tasks: Default::default(),
             started_by: by,
             started_at,
             undo: None,
             end: None,
         };
         self.rollouts.insert(id, rollout.clone());
-        self.index.open(id);
+        self.index.open(&rollout);
         for (node, mut run) in runs {
             self.edit(&node, |node| {
                 for (rival, steps) in &rivals {
@@ -213,7 +221,18 @@ impl Gate {
     }
 
     pub(super) fn abort(&mut self, id: RolloutId, by: &str, now: bool) -> Result<(), Refusal> {
-        if self.require_open(id)?.0.undo.is_some() {
+        let (rollout, _) = self.require_open(id)?;
+        let reached = tasks::phase_reached(rollout).and_then(|at| rollout.phases.get(at));
+        if let Some(phase) = reached.filter(|phase| phase.is_final) {
+            return Err(Refusal::conflict(
+                format!(
+                    "rollout {id} has begun phase \"{}\", from which there is no safe way back",
+                    phase.name
+                ),
+                "`sluice pool pause` holds it. To go back, let it end, and then start another change.",
+            ));
+        }
+        if rollout.undo.is_some() {
             self.clear_failures(id);
         }
         self.undo(id, format!("aborted by {by}"), None);
@@ -229,13 +248,19 @@ impl Gate {
         let Some((rollout, _)) = self.open(id).filter(|(rollout, _)| rollout.undo.is_none()) else { return };
         let furthest = self.members(id).filter_map(|(_, run)| run.reached).max();
         let from_phase = furthest.and_then(|step| rollout.phase_ends().position(|(_, end)| step < end));
-        self.edit_rollout(id, |rollout| rollout.undo = Some(Undo { from_phase, reason, node }));
+        let from_phase = from_phase.max(tasks::phase_reached(rollout));
+        self.task_obstacles.remove(&id);
+        self.edit_rollout(id, |rollout| {
+            rollout.undo = Some(Undo { from_phase, reason, node });
+            (rollout.tasks.done, rollout.tasks.running_since, rollout.tasks.failure) = (0, None, None);
+            tasks::pass_needless(rollout);
+        });
         self.edit_members(id, |_| ());
     }
 
     pub(super) fn retry(&mut self, id: RolloutId) -> Result<(), Refusal> {
-        self.require_open(id)?;
-        if !self.members(id).any(|(_, run)| matches!(run.state, RunState::Failed(_))) {
+        let has_failed_task = self.require_open(id)?.0.tasks.failure.is_some();
+        if !has_failed_task && !self.members(id).any(|(_, run)| matches!(run.state, RunState::Failed(_))) {
             return Err(Refusal::conflict(
                 format!("rollout {id} has no failed node to retry"),
                 format!("`sluice rollout show {id}` says what it is waiting for."),
@@ -246,6 +271,9 @@ impl Gate {
     }
 
     fn clear_failures(&mut self, id: RolloutId) {
+        if self.rollouts.get(&id).is_some_and(|rollout| rollout.tasks.failure.is_some()) {
+            self.edit_rollout(id, |rollout| rollout.tasks.failure = None);
+        }
         self.edit_members(id, |record| {
             if let Some(run) = record.runs.get_mut(&id).filter(|run| matches!(run.state, RunState::Failed(_)))
             {
@@ -297,7 +325,8 @@ impl Gate {
         let Some((rollout, tally)) = self.open(id) else { return };
         let steps = rollout.steps().count();
         let last_barrier = rollout.phase_ends().filter(|(phase, _)| phase.barrier.is_some()).last();
-        let unfinished = tally.present.iter().chain(tally.offline.iter()).any(|((_, at), _)| *at < steps)
+        let unfinished = rollout.next_task().is_some()
+            || tally.present.iter().chain(tally.offline.iter()).any(|((_, at), _)| *at < steps)
             || tally.failed.iter().any(|((_, at), _)| last_barrier.is_some_and(|(_, end)| *at < end));
         let holds_open = |(node, run): (&Node, &Run)| {
             node.record.drain.as_ref().is_some_and(|drain| drain.rollout == id)

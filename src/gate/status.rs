@@ -14,6 +14,9 @@ use crate::model::pool::Pool;
 use crate::model::refusal::{SHOWN, first_of};
 use crate::model::rollout::{NodeFailure, PoolProgress, Progress, Rollout, RolloutId};
 
+/// How many nodes' notes a rollout keeps.
+const NOTED: usize = 50;
+
 /// What one unfinished node is doing. Sorted with what most needs a person first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Standing {
@@ -99,14 +102,62 @@ impl Gate {
                 *in_flight.entry(&run.pool).or_default() += 1;
             }
         }
-        let pools = rollout.pools.iter().map(|name| PoolProgress {
-            name: name.clone(),
-            nodes: tally.sizes.get(name),
-            finished: rollout.phase_ends().map(|(_, end)| tally.past(name, end)).collect(),
-            in_flight: in_flight.get(name).copied().unwrap_or_default(),
-            failed: tally.failures.get(name),
+        let pools =
+            rollout.pools.iter().map(|name| match rollout.phases.iter().all(|it| it.steps.is_empty()) {
+                true => self.task_progress(rollout, name),
+                false => PoolProgress {
+                    name: name.clone(),
+                    nodes: tally.sizes.get(name),
+                    finished: rollout.phase_ends().map(|(_, end)| tally.past(name, end)).collect(),
+                    in_flight: in_flight.get(name).copied().unwrap_or_default(),
+                    failed: tally.failures.get(name),
+                },
+            });
+        let notes = self.runs_of(rollout.id, tally.with_notes.iter().take(NOTED));
+        let notes =
+            notes.flat_map(|(node, run)| run.notes.iter().map(|it| format!("{}: {it}", node.record.id)));
+        let more = tally.with_notes.len().checked_sub(NOTED).filter(|more| *more > 0);
+        Progress {
+            pools: pools.collect(),
+            failures,
+            skipped: tally.skipped.iter().cloned().collect(),
+            notes: notes
+                .chain(more.map(|more| format!("{more} more nodes have notes in their own logs")))
+                .collect(),
+        }
+    }
+
+    /// Where only tasks do the work, a pool's Nodes finish a phase together.
+    fn task_progress(&self, rollout: &Rollout, pool: &PoolName) -> PoolProgress {
+        let sights = rollout.claim.clusters.iter().filter_map(|cluster| self.sights.get(cluster));
+        let nodes = sights.flat_map(|it| it.seen.nodes.values()).filter(|it| it.pools.contains(pool)).count();
+        let left = || rollout.all_tasks().skip(rollout.tasks.done);
+        let finished = rollout.plan().iter().map(|phase| {
+            let mut tasks = left().filter(|(_, within, _)| std::ptr::eq(*within, phase));
+            if tasks.any(|(task, ..)| task.pool.as_ref().is_none_or(|own| own == pool)) { 0 } else { nodes }
         });
-        Progress { pools: pools.collect(), failures, skipped: tally.skipped.iter().cloned().collect() }
+        let is_running = rollout.tasks.running_since.is_some()
+            && left().next().is_some_and(|(task, ..)| task.pool.as_ref() == Some(pool));
+        let in_flight = if is_running { self.slots(pool).min(nodes) } else { 0 };
+        PoolProgress { name: pool.clone(), nodes, finished: finished.collect(), in_flight, failed: 0 }
+    }
+
+    fn task_wait(&self, rollout: &Rollout, tally: &Tally) -> Option<Wait> {
+        let (id, name, target) = (rollout.id, &rollout.next_task()?.0.name, Self::task_target(rollout)?);
+        let (reason, command) = match (&rollout.tasks.failure, self.admit_task(rollout, tally)) {
+            (Some(reason), _) => (
+                format!("task \"{name}\" failed on {target}: {reason}"),
+                Some(format!(
+                    "sluice rollout retry {id}  (or: abort {id}, or once it is done by hand: skip {id} {target})"
+                )),
+            ),
+            (None, Ok(_)) => {
+                let obstacle = self.task_obstacles.get(&id).map(|it| format!(": {it}")).unwrap_or_default();
+                (format!("task \"{name}\" is running on {target}{obstacle}"), None)
+            }
+            (None, Err(hold)) => self.explain_hold(id, &hold, "", None)?,
+        };
+        Some(Wait { reason, command })
     }
 
     /// Of a node that is in no queue.
@@ -151,7 +202,7 @@ impl Gate {
             }
         }
         let waits = groups.iter().filter_map(|(standing, nodes)| self.explain(rollout.id, standing, nodes));
-        self.restore_wait().into_iter().chain(waits).collect()
+        self.restore_wait().into_iter().chain(self.task_wait(rollout, tally)).chain(waits).collect()
     }
 
     fn restore_wait(&self) -> Option<Wait> {
@@ -190,7 +241,7 @@ impl Gate {
             Standing::InOtherRollout(other) => {
                 (format!("rollout {other} has a step in flight on {names}"), None)
             }
-            Standing::Held(hold) => self.explain_hold(id, hold, &names, first)?,
+            Standing::Held(hold) => self.explain_hold(id, hold, &names, Some(first))?,
         };
         Some(Wait { reason, command })
     }
@@ -208,10 +259,11 @@ impl Gate {
         id: RolloutId,
         hold: &Hold,
         names: &str,
-        first: &NodeId,
+        first: Option<&NodeId>,
     ) -> Option<(String, Option<String>)> {
         Some(match hold {
             Hold::Halted
+            | Hold::Task
             | Hold::EarlierPool
             | Hold::PoolMates
             | Hold::Crowded
@@ -294,7 +346,7 @@ impl Gate {
             Hold::Settling(_) => ("packets sent before the barrier are draining".into(), None),
             Hold::TwoPools => (
                 format!("more than one pool selects {names}"),
-                Some(format!("sluice node label {first} KEY-")),
+                Some(format!("sluice node label {} KEY-", first?)),
             ),
             Hold::ControlPlanePeer(peer) => (
                 format!("control-plane node {peer} is busy or unavailable, which holds {names}"),

@@ -25,10 +25,15 @@ pub fn split_arguments(line: &str) -> impl Iterator<Item = &str> {
 
 /// How long init has been running. Unlike the uptime, that is this boot's age in a container too.
 pub fn boot_age(root: &Path) -> Result<Duration> {
-    let stat = file::read_text(&root.join("proc/1/stat"))?;
+    age_of(&root.join("proc/1"))
+}
+
+/// Given the process's folder in /proc.
+pub fn age_of(process: &Path) -> Result<Duration> {
+    let stat = file::read_text(&process.join("stat"))?;
     // The 22nd field, in hundredths of a second. The second is a name, which may have spaces.
     let started =
         stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19)?.parse::<u64>().ok());
-    let started = Duration::from_millis(started.context("init has no start time")? * 10);
+    let started = Duration::from_millis(started.context("a process has no start time")? * 10);
     Ok(Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME)?).saturating_sub(started))
 }

@@ -3,10 +3,12 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use serde::Serialize;
 use zbus::zvariant::DynamicType;
 use zbus::{Connection, Message, OwnedObjectPath, OwnedVariant, Variant};
+
+use super::bus;
 
 const SYSTEMD: &str = "org.freedesktop.systemd1";
 const MANAGER_PATH: &str = "/org/freedesktop/systemd1";
@@ -35,13 +37,7 @@ pub struct Service {
 
 impl Systemd {
     pub async fn connect(root: &Path) -> Result<Self> {
-        let socket = root.join("run/dbus/system_bus_socket");
-        let connect = async {
-            let stream = tokio::net::UnixStream::connect(&socket).await?.into_std()?;
-            anyhow::Ok(zbus::connection::Builder::unix_stream(stream).method_timeout(TIMEOUT).build().await?)
-        };
-        let connection = tokio::time::timeout(TIMEOUT, connect).await.map_err(Into::into).flatten();
-        connection.map(Self).with_context(|| format!("cannot reach systemd at {}", socket.display()))
+        bus::connect(root, "systemd", TIMEOUT).await.map(Self)
     }
 
     async fn call(&self, method: &str, arguments: &(impl Serialize + DynamicType)) -> Result<Message> {
@@ -58,11 +54,7 @@ impl Systemd {
         interface: &str,
         name: &str,
     ) -> Result<T> {
-        let (properties, which) =
-            (Some("org.freedesktop.DBus.Properties"), (format!("{SYSTEMD}.{interface}"), name));
-        let reply = self.0.call_method(Some(SYSTEMD), unit, properties, "Get", &which).await?;
-        T::try_from(reply.body().deserialize::<OwnedVariant>()?)
-            .map_err(|_| anyhow!("systemd's {name} has an unknown type"))
+        bus::property(&self.0, SYSTEMD, unit.as_str(), interface, name).await
     }
 
     /// `state` is systemd's SubState, such as "running" or "auto-restart".

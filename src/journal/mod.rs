@@ -2,7 +2,7 @@
 
 pub mod upgrade;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -11,12 +11,13 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::host::file;
-use crate::model::mtu::{Interface, Mtu, PerNetwork};
+use crate::model::mtu::{Interface, Mtu, Network, PerNetwork};
 use crate::model::pids::{Cap, PidLimit};
 use crate::model::protocol::{Order, StepState};
 use crate::model::rollout::RolloutId;
 
-const VERSION: u32 = 1;
+/// Format 1 is valid as it is. The number keeps out an agent that would move a whole stack as one link.
+const VERSION: u32 = 2;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -24,6 +25,9 @@ pub struct Entry {
     pub step: Option<StepRecord>,
     /// The last MTU change. It outlives its release, because an abort may still come.
     pub mtu: Option<MtuRecord>,
+    /// The one before it that left the machine MTU, until another leaves one.
+    #[serde(default)]
+    pub earlier_mtu: Option<MtuRecord>,
     /// The overlay MTU that a finished change left, for pods born after it.
     pub pod_mtu: Option<u32>,
     /// Kept until the kubelet and every pod are back at the platform's limit.
@@ -39,6 +43,25 @@ impl Entry {
 
     pub fn step_state(&self) -> Option<&StepState> {
         self.step.as_ref().map(|step| &step.state)
+    }
+
+    /// The finished change whose machine MTU the node is to keep.
+    pub fn kept_mtu(&self) -> Option<&MtuRecord> {
+        self.mtu.iter().chain(&self.earlier_mtu).find(|change| change.left().contains_key(&Network::Machine))
+    }
+
+    /// What finished changes have left. Nothing is, while one is under way.
+    pub fn mtu_left(&self) -> PerNetwork<Mtu> {
+        let Some(last) = self.mtu.as_ref().filter(|it| it.stage == Stage::Released) else {
+            return PerNetwork::new();
+        };
+        let machine = self.kept_mtu().and_then(|it| it.left().remove_entry(&Network::Machine));
+        last.left().into_iter().chain(machine).collect()
+    }
+
+    pub fn forget_mtu(&mut self) {
+        self.earlier_mtu = None;
+        self.mtu.iter_mut().for_each(|change| change.is_forgotten = true);
     }
 
     pub fn is_reverting(&self) -> bool {
@@ -68,6 +91,8 @@ pub struct StepRecord {
     pub revert_at: Option<Timestamp>,
     /// The timer has fired, and what is running is the step's undo.
     pub reverting: bool,
+    #[serde(default)]
+    pub note: Option<String>,
 }
 
 /// The state that the network is to be in, written before anything is touched.
@@ -78,7 +103,36 @@ pub struct MtuRecord {
     pub clamp: PerNetwork<u32>,
     pub stage: Stage,
     pub links: Links,
+    /// Set once the overlay has moved apart from the machine's links.
+    #[serde(default)]
+    pub overlay_links: Option<Links>,
     pub original: Original,
+    /// The change is over, and its sizes are no longer the cluster's setting.
+    #[serde(default)]
+    pub is_forgotten: bool,
+}
+
+impl MtuRecord {
+    pub fn links_of(&self, network: Network) -> Links {
+        self.overlay_links.filter(|_| network == Network::Overlay).unwrap_or(self.links)
+    }
+
+    pub fn set_links(&mut self, network: Network, links: Links) {
+        self.overlay_links = Some(self.links_of(Network::Overlay));
+        match network {
+            Network::Machine => self.links = links,
+            Network::Overlay => self.overlay_links = Some(links),
+        }
+    }
+
+    /// What a finished change has left for the node to keep.
+    pub fn left(&self) -> PerNetwork<Mtu> {
+        let mut left = self.to.clone();
+        left.retain(|on, _| {
+            self.stage == Stage::Released && !self.is_forgotten && self.links_of(*on) == Links::Resized
+        });
+        left
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,6 +160,31 @@ pub struct Original {
     pub odd_pods: BTreeMap<String, u32>,
     /// The entry's `pod_mtu` before this change.
     pub pod_mtu: Option<u32>,
+    /// The host's other links that sit on those of the change.
+    #[serde(default)]
+    pub siblings: BTreeMap<String, u32>,
+    /// NetworkManager's profiles for all of these, by UUID. An MTU of 0 is none.
+    #[serde(default)]
+    pub profiles: BTreeMap<String, u32>,
+    /// The NICs that had a carrier.
+    #[serde(default)]
+    pub live: BTreeSet<String>,
+    #[serde(default)]
+    pub is_ovn: bool,
+    /// The machine MTUs from before earlier changes. A host that was told of none of them boots with the first.
+    #[serde(default)]
+    pub older_sizes: BTreeSet<u32>,
+}
+
+impl Original {
+    /// The link with the node's address.
+    pub fn top(&self) -> Option<&Interface> {
+        self.interfaces.iter().rfind(|link| link.layer.network() == Network::Machine)
+    }
+
+    pub fn past_sizes(&self) -> BTreeSet<u32> {
+        self.older_sizes.iter().copied().chain(self.top().map(|link| link.mtu)).collect()
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -191,9 +270,9 @@ mod tests {
     #[test]
     fn a_newer_format_is_refused_and_left_untouched() {
         let dir = tempfile::tempdir().unwrap();
-        let (path, newer) = (dir.path().join("journal.json"), r#"{"version": 2, "step": "unheard of"}"#);
+        let (path, newer) = (dir.path().join("journal.json"), r#"{"version": 3, "step": "unheard of"}"#);
         std::fs::write(&path, newer).unwrap();
-        assert!(Journal::open(dir.path()).err().unwrap().to_string().contains("format 2"));
+        assert!(Journal::open(dir.path()).err().unwrap().to_string().contains("format 3"));
         assert_eq!(std::fs::read_to_string(path).unwrap(), newer);
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cluster::{Access, NodePoolSource};
 use super::limit::Limit;
-use super::mtu::{Layer, Mtu};
+use super::mtu::{HostName, Layer, Mtu, Strategy, is_default};
 use super::name::{
     ClusterName, ConfigName, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName, RolloutName,
 };
@@ -190,7 +190,7 @@ pub struct SkipRequest {
     pub node: NodeRef,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MtuRequest {
     /// With none, the change covers every cluster that has a node in `pools`.
@@ -203,6 +203,18 @@ pub struct MtuRequest {
     pub pause_before: Vec<PoolName>,
     #[serde(default)]
     pub skip: Vec<NodeRef>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub strategy: Strategy,
+    /// Hosts outside the cluster that must carry the new size too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub probe: Vec<HostName>,
+    /// On a decrease, how long a node waits for connections to the outside that use the large size.
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<Span>")]
+    pub connection_wait: Option<Duration>,
+    /// Go ahead where someone else owns a link's MTU.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub force: bool,
     #[serde(default, skip_serializing_if = "Pacing::is_usual")]
     pub pacing: Pacing,
     #[serde(default)]
@@ -216,14 +228,38 @@ pub struct MtuReply {
     pub rollout: Option<RolloutView>,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct MtuPlanView {
     pub cluster: Option<ClusterName>,
     /// Empty when there is nothing to do.
     pub phases: Vec<PhaseView>,
     pub pools: Vec<PoolName>,
     pub interfaces: Vec<InterfaceChange>,
+    /// The most that one node takes.
+    #[serde(default)]
+    pub reboots: usize,
+    /// What workloads will notice.
+    #[serde(default)]
+    pub outages: Vec<String>,
+    #[serde(default)]
+    pub windows: Vec<WindowNeed>,
+    #[serde(default)]
+    pub keeps_old_mtu: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct WindowNeed {
+    pub pool: PoolName,
+    /// How often the change comes to the pool. Every other pool has its turn in between.
+    pub turns: usize,
+    /// How many groups of `max_unavailable` nodes make a turn.
+    pub rounds: usize,
+    /// How much of a window must be left for a round to start.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
+    pub at_least: Duration,
+    pub windows: Vec<Window>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::api::{MtuRequest, RolloutState};
 use super::limit::Limit;
-use super::mtu::Mtu;
+use super::mtu::{HostName, Mtu, Strategy, is_default};
 use super::name::{ClusterName, ConfigName, Labels, NodeRef, PoolName, RolloutName};
 use super::number;
 use super::pids::{KubeletConfig, PidLimit};
@@ -97,6 +97,15 @@ pub struct MtuSpec {
     pub overlay: Option<Mtu>,
     #[serde(default)]
     pub skip: Vec<NodeRef>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub strategy: Strategy,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub probe: Vec<HostName>,
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<Span>")]
+    pub connection_wait: Option<Duration>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub force: bool,
 }
 
 /// The flags of `sluice upgrade STAGE`.
@@ -146,7 +155,10 @@ impl RolloutSpec {
         let pacing = Pacing { stagger: self.stagger, step_deadline: self.step_deadline, now: false };
         let pools = self.pools.clone();
         match (self.mtu.clone(), &self.upgrade) {
-            (Some(MtuSpec { cluster, machine, overlay, skip }), None) => {
+            (
+                Some(MtuSpec { cluster, machine, overlay, skip, strategy, probe, connection_wait, force }),
+                None,
+            ) => {
                 let pause_before = Vec::new();
                 Ok(Wanted::Mtu(MtuRequest {
                     cluster,
@@ -155,6 +167,10 @@ impl RolloutSpec {
                     pools,
                     pause_before,
                     skip,
+                    strategy,
+                    probe,
+                    connection_wait,
+                    force,
                     pacing,
                     dry_run: false,
                 }))

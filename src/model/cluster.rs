@@ -64,7 +64,10 @@ pub struct SeenPool {
     pub name: PoolName,
     /// Absent when the source has no such notion, and the pool's own value holds.
     pub max_unavailable: Option<Limit>,
+    /// By someone other than Sluice.
     pub paused: bool,
+    /// Sluice holds it paused for a rollout, and will give it back as it was.
+    pub is_held: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

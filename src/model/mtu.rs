@@ -4,13 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::name::{ClusterName, NodeName};
 use super::number::read_leniently;
+use super::operator::OvnkubeConfig;
 use super::rollout::RolloutId;
+use super::schema::Span;
 
 /// An MTU that may be asked for. What a link happens to have is a plain number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
@@ -85,7 +88,53 @@ pub fn describe<T: fmt::Display>(sizes: &PerNetwork<T>) -> String {
     sizes.iter().map(|(network, size)| format!("{network} {size}")).collect::<Vec<_>>().join(", ")
 }
 
+/// A name or an address.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+pub struct HostName(String);
+
+impl TryFrom<String> for HostName {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let is_name = text.len() <= 253
+            && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        match is_name || text.parse::<IpAddr>().is_ok() {
+            true => Ok(Self(text)),
+            false => Err("a host to probe is a name or an address, with no port or prefix".into()),
+        }
+    }
+}
+
+impl FromStr for HostName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.trim().to_owned().try_into()
+    }
+}
+
+impl fmt::Display for HostName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Strategy {
+    #[default]
+    Live,
+    Mco,
+}
+
+/// For leaving a field out of a request, so that an older coordinator still takes it.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MtuChange {
     /// Absent for a change to the clusters of some pools, which `groups` lists.
     pub cluster: Option<ClusterName>,
@@ -94,6 +143,11 @@ pub struct MtuChange {
     pub from: PerNetwork<u32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<MtuGroup>,
+    #[serde(default)]
+    pub strategy: Strategy,
+    /// It goes ahead where someone else owns a link's MTU.
+    #[serde(default)]
+    pub force: bool,
 }
 
 /// Clusters that start from the same sizes.
@@ -114,7 +168,8 @@ impl fmt::Display for MtuChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let count: usize = self.groups.iter().map(|group| group.clusters.len()).sum();
         let scope = self.cluster.as_ref().map_or_else(|| format!("{count} clusters"), ToString::to_string);
-        write!(f, "MTU of {scope}: {}", describe(&self.to))
+        let how = if self.strategy == Strategy::Mco { ", with reboots" } else { "" };
+        write!(f, "MTU of {scope}: {}{how}", describe(&self.to))
     }
 }
 
@@ -124,14 +179,19 @@ pub struct MtuSetting {
     pub cluster: ClusterName,
     pub mtu: PerNetwork<Mtu>,
     pub rollout: RolloutId,
+    #[serde(default)]
+    pub force: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum MtuStep {
+    #[default]
     Check,
     Clamp,
     Resize,
+    /// Restarts ovnkube, unless it has already started with the wanted MTUs.
+    Reload,
     Probe,
     Restore,
     Release,
@@ -140,7 +200,7 @@ pub enum MtuStep {
     Unknown,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MtuAction {
     pub step: MtuStep,
     pub to: PerNetwork<Mtu>,
@@ -149,6 +209,35 @@ pub struct MtuAction {
     /// Filled in when the order is sent, since nodes come and go during a rollout.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub peers: Vec<Peer>,
+    /// The step is for this network alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub only: Option<Network>,
+    /// What ovnkube may be configured with at this step.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ovnkube: Vec<OvnkubeConfig>,
+    /// Hosts outside the cluster, to be probed too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub outside: Vec<HostName>,
+    /// After clamping for a decrease, how long to wait for connections to the outside that use the large size.
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Span>")]
+    pub linger: Option<Duration>,
+    /// The machine addresses of the cluster's nodes, sent with `linger`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub inside: BTreeSet<IpAddr>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub force: bool,
+}
+
+impl MtuAction {
+    pub fn covers(&self, network: Network) -> bool {
+        self.only.is_none_or(|only| only == network)
+    }
+
+    /// The sizes that this step is about.
+    pub fn own_sizes(&self) -> PerNetwork<Mtu> {
+        self.to.iter().filter(|(network, _)| self.covers(**network)).map(|(on, mtu)| (*on, *mtu)).collect()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -162,7 +251,12 @@ pub struct Peer {
 #[serde(rename_all = "snake_case")]
 pub enum Layer {
     Nic,
+    Bond,
+    Vlan,
+    /// The host's port on the Open vSwitch bridge that holds its uplink, such as br-ex.
+    Gateway,
     Tunnel,
+    /// The pods' bridge, or the host's port on it.
     Bridge,
     Pod,
     /// From a newer agent.
@@ -173,7 +267,7 @@ pub enum Layer {
 impl Layer {
     pub fn network(self) -> Network {
         match self {
-            Self::Nic | Self::Unknown => Network::Machine,
+            Self::Nic | Self::Bond | Self::Vlan | Self::Gateway | Self::Unknown => Network::Machine,
             Self::Tunnel | Self::Bridge | Self::Pod => Network::Overlay,
         }
     }
@@ -186,6 +280,49 @@ pub struct Interface {
     pub mtu: u32,
     /// Absent when the driver states no limit.
     pub max_mtu: Option<u32>,
+    /// It may not go below this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub floor: Option<Floor>,
+    /// Set for a NIC whose driver resets it on an MTU change, or is not known not to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reset: Option<Reset>,
+}
+
+impl Interface {
+    pub fn target(&self, mtu: Mtu) -> u32 {
+        self.floor.as_ref().map_or(0, |floor| floor.mtu).max(mtu.get())
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Floor {
+    pub mtu: u32,
+    /// Another link that sits on it. With none, it already had room to spare beneath its VLAN.
+    pub needed_by: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Reset {
+    pub driver: String,
+    /// False for a driver that Sluice knows nothing about.
+    pub is_certain: bool,
+    /// Another member of its bond has a carrier.
+    pub has_spare: bool,
+}
+
+/// Something other than Sluice that gives a link its MTU at boot.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Owner {
+    pub what: String,
+    pub link: String,
+    /// Absent when it states none that Sluice can read.
+    pub mtu: Option<u32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct OvnFacts {
+    /// What ovnkube's file says. Absent while ovnkube is not running.
+    pub config: Option<OvnkubeConfig>,
 }
 
 /// A node's network as the kernel shows it.
@@ -203,6 +340,17 @@ pub struct NetworkFacts {
     pub clamp: PerNetwork<u32>,
     /// Routing tables that bypass the clamp, and lead through these interfaces.
     pub other_tables: BTreeSet<u32>,
+    /// Set where the overlay is OVN-Kubernetes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ovn: Option<OvnFacts>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub owners: Vec<Owner>,
+    /// How many there are of each kind of thing that keeps its own MTU.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub untouched: BTreeMap<String, usize>,
+    /// What the last change left, for as long as the node is to keep it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub left_at: PerNetwork<Mtu>,
     /// Why this node's MTU cannot be changed.
     pub problem: Option<String>,
 }
@@ -224,9 +372,16 @@ impl NetworkFacts {
         self.interfaces.iter().filter(move |interface| interface.layer.network() == network)
     }
 
-    /// The MTU of the network's lowest link.
+    /// The link that gives the network its size: the one with the node's address, or the overlay's lowest.
+    pub fn main_link(&self, network: Network) -> Option<&Interface> {
+        match network {
+            Network::Machine => self.links_of(network).last(),
+            Network::Overlay => self.links_of(network).next(),
+        }
+    }
+
     pub fn mtu(&self, network: Network) -> Option<u32> {
-        self.links_of(network).next().map(|interface| interface.mtu)
+        self.main_link(network).map(|interface| interface.mtu)
     }
 
     /// Every MTU found on the network, pods included.
@@ -237,12 +392,28 @@ impl NetworkFacts {
 
     /// Whether the node's own links are at `to`, whatever a newborn pod may have.
     pub fn links_at(&self, to: &PerNetwork<Mtu>) -> bool {
-        to.iter().all(|(network, mtu)| self.links_of(*network).all(|link| link.mtu == mtu.get()))
+        to.iter().all(|(network, mtu)| self.links_of(*network).all(|link| link.mtu == link.target(*mtu)))
     }
 
     /// Whether a change to `to` would have nothing to do here.
     pub fn settled_at(&self, to: &PerNetwork<Mtu>) -> bool {
-        self.clamp.is_empty()
-            && to.iter().all(|(network, mtu)| self.sizes(*network).all(|size| size == mtu.get()))
+        self.clamp.is_empty() && self.departures_from(to).next().is_none()
+    }
+
+    /// Each link, or group of pods, that is not at `to`.
+    fn departures_from(&self, to: &PerNetwork<Mtu>) -> impl Iterator<Item = String> {
+        let links = self.interfaces.iter().filter_map(|link| {
+            Some((&link.name as &dyn fmt::Display, link.mtu, link.target(*to.get(&link.layer.network())?)))
+        });
+        let overlay = to.get(&Network::Overlay);
+        let pods =
+            self.pods.iter().filter_map(move |it| Some((it as &dyn fmt::Display, it.mtu, overlay?.get())));
+        let differing = links.chain(pods).filter(|(_, found, wanted)| found != wanted);
+        differing.map(|(what, found, wanted)| format!("{what} at {found}, not {wanted}"))
+    }
+
+    /// How the node has moved from what the last change left.
+    pub fn drift(&self) -> Vec<String> {
+        self.departures_from(&self.left_at).collect()
     }
 }

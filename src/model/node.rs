@@ -104,6 +104,11 @@ pub struct Run {
     pub is_canary: bool,
     #[serde(default)]
     pub attempts: Vec<Attempt>,
+    /// The change will take it off the network for a while.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_fragile: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
     /// The boot in which it last finished a step.
     pub boot_id: String,
     pub state: RunState,
@@ -122,6 +127,8 @@ impl Run {
             taken_over: false,
             is_canary: false,
             attempts: Vec::new(),
+            is_fragile: false,
+            notes: Vec::new(),
             boot_id: String::new(),
             state,
         }

@@ -93,6 +93,7 @@ impl Facts {
         let lasting = |facts: &Self| {
             let mut facts = facts.clone();
             facts.network.pods.clear();
+            facts.network.untouched.clear();
             facts.pids.usage = Default::default();
             facts.upgrade.progress = None;
             facts
@@ -107,6 +108,9 @@ pub struct Report {
     /// That of the last order taken, or 0.
     pub generation: u64,
     pub step: Option<StepState>,
+    /// What a step that worked has to say all the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
     pub facts: Arc<Facts>,
 }
 
@@ -135,6 +139,9 @@ pub struct SyncReply {
     pub acknowledged: Option<u64>,
     /// The next report is to be made at once, with nothing taken from a cache.
     pub roll_call: bool,
+    /// What the node's last MTU change left is no longer its cluster's setting.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub forget_mtu: bool,
     /// The coordinator is short of connections. The next report is due then, or sooner if a step moves on.
     #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<Span>")]

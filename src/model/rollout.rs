@@ -14,6 +14,7 @@ use super::name::{ClusterName, NodeId, PoolName, RolloutName};
 use super::pids::{PidsAction, PidsChange};
 use super::schema::Span;
 use super::summary::Summary;
+use super::task::{Task, TaskProgress};
 use super::upgrade::UpgradeAction;
 
 pub type RolloutId = u64;
@@ -75,6 +76,9 @@ pub struct Step {
     pub disruptive: bool,
     /// The node is drained first, even if its pool does not ask for that.
     pub drain: bool,
+    /// The same, but only for the nodes that the rollout calls fragile.
+    #[serde(default)]
+    pub drain_fragile: bool,
     /// Starts only when the node's whole pool has finished the steps before it.
     pub after_pool: bool,
     /// How many of the rollout's nodes may be in this step together, over all pools.
@@ -100,6 +104,7 @@ impl Step {
             action,
             disruptive: false,
             drain: false,
+            drain_fragile: false,
             after_pool: false,
             at_once: None,
             deadline,
@@ -120,6 +125,9 @@ pub struct Barrier {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Phase {
     pub name: String,
+    /// They come first, once every node has finished the phases before.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<Task>,
     pub steps: Vec<Step>,
     pub barrier: Option<Barrier>,
     /// The one phase that workloads can feel. Approvals, canaries and soaks apply to it.
@@ -127,13 +135,16 @@ pub struct Phase {
     pub paced: bool,
     /// The whole way back, when this is the furthest phase that any node was sent into.
     pub undo: Vec<Phase>,
+    /// Once it has begun there is no way back, and an abort is refused.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_final: bool,
 }
 
 impl Phase {
     /// Named after its first step, with no barrier.
     pub fn new(steps: Vec<Step>, undo: Vec<Self>) -> Self {
         let name = steps.first().map(|step| step.name.clone()).unwrap_or_default();
-        Self { name, steps, barrier: None, paced: false, undo }
+        Self { name, tasks: Vec::new(), steps, barrier: None, paced: false, undo, is_final: false }
     }
 }
 
@@ -185,6 +196,8 @@ pub struct Rollout {
     /// The node that the coordinator runs on. It takes each disruptive step last in its pool.
     pub last: Option<NodeId>,
     pub phases: Vec<Phase>,
+    #[serde(default, skip_serializing_if = "super::mtu::is_default")]
+    pub tasks: TaskProgress,
     pub started_by: String,
     pub started_at: Timestamp,
     pub undo: Option<Undo>,
@@ -211,6 +224,17 @@ impl Rollout {
             *end += phase.steps.len();
             Some((phase, *end))
         })
+    }
+
+    /// The tasks of the plan in one row, each with its phase and the position of the step that it precedes.
+    pub fn all_tasks(&self) -> impl Iterator<Item = (&Task, &Phase, usize)> {
+        self.phase_ends().flat_map(|(phase, end)| {
+            phase.tasks.iter().map(move |task| (task, phase, end - phase.steps.len()))
+        })
+    }
+
+    pub fn next_task(&self) -> Option<(&Task, &Phase, usize)> {
+        self.all_tasks().nth(self.tasks.done)
     }
 
     pub fn is_catch_up(&self) -> bool {
@@ -249,6 +273,9 @@ pub struct Progress {
     pub pools: Vec<PoolProgress>,
     pub failures: Vec<NodeFailure>,
     pub skipped: Vec<NodeId>,
+    /// What steps that worked had to say, each with its node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

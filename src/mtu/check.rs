@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
-use crate::model::mtu::{Mtu, Network, NetworkFacts, PerNetwork};
+use crate::model::mtu::{Floor, Mtu, Network, NetworkFacts, Owner, PerNetwork};
 use crate::model::name::NodeId;
 use crate::model::refusal::Refusal;
 
-pub fn fits(node: &NodeId, facts: &NetworkFacts, to: &PerNetwork<Mtu>) -> Result<(), Refusal> {
+pub fn fits(node: &NodeId, facts: &NetworkFacts, to: &PerNetwork<Mtu>, force: bool) -> Result<(), Refusal> {
     if let Some(problem) = &facts.problem {
         return Err(Refusal::invalid(
             format!("the MTU of node {node} cannot be changed: {problem}"),
@@ -32,6 +32,18 @@ pub fn fits(node: &NodeId, facts: &NetworkFacts, to: &PerNetwork<Mtu>) -> Result
                 ),
             ));
         }
+        if let Some(link) = facts.main_link(*network)
+            && let Some(Floor { mtu: needs, needed_by: Some(other) }) =
+                link.floor.as_ref().filter(|it| it.mtu > mtu.get())
+        {
+            return Err(Refusal::invalid(
+                format!(
+                    "{other} on node {node} needs MTU {needs} of {}, which has the node's own address",
+                    link.name
+                ),
+                format!("Lower the MTU of {other} first, or use --{network} {needs} or more."),
+            ));
+        }
         for link in facts.links_of(*network) {
             if let Some(max) = link.max_mtu.filter(|max| mtu.get() > *max) {
                 return Err(Refusal::invalid(
@@ -45,7 +57,16 @@ pub fn fits(node: &NodeId, facts: &NetworkFacts, to: &PerNetwork<Mtu>) -> Result
         }
     }
 
-    let after = |network| to.get(&network).map(|mtu| mtu.get()).or(facts.sizes(network).max());
+    if !force {
+        check_owners(node, facts, &facts.owners, to)?;
+    }
+
+    let after = |network| {
+        to.get(&network).map(|mtu| mtu.get()).or(match network {
+            Network::Machine => facts.mtu(network),
+            Network::Overlay => facts.sizes(network).max(),
+        })
+    };
     match (after(Network::Machine), after(Network::Overlay), facts.overhead) {
         (Some(machine), Some(overlay), overhead) if overlay.saturating_add(overhead) > machine => {
             Err(Refusal::invalid(
@@ -59,4 +80,30 @@ pub fn fits(node: &NodeId, facts: &NetworkFacts, to: &PerNetwork<Mtu>) -> Result
         }
         _ => Ok(()),
     }
+}
+
+/// Refuses to move a link whose MTU someone else would put back.
+pub fn check_owners(
+    node: &NodeId,
+    facts: &NetworkFacts,
+    owners: &[Owner],
+    to: &PerNetwork<Mtu>,
+) -> Result<(), Refusal> {
+    let Some(to) = to.get(&Network::Machine) else { return Ok(()) };
+    for link in facts.links_of(Network::Machine).filter(|link| link.target(*to) != link.mtu) {
+        let (name, mtu) = (&link.name, link.target(*to));
+        let Some(Owner { what, mtu: theirs, .. }) =
+            owners.iter().find(|it| it.link == *name && it.mtu != Some(mtu))
+        else {
+            continue;
+        };
+        let edit = theirs.map_or(format!("Set MTU {mtu}"), |theirs| format!("Change {theirs} to {mtu}"));
+        return Err(Refusal::conflict(
+            format!("on node {node}, the MTU of {name} belongs to {what}"),
+            format!(
+                "{edit} there, so that it lasts. To change the running nodes first and that afterwards, add --force."
+            ),
+        ));
+    }
+    Ok(())
 }

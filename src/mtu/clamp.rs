@@ -14,7 +14,7 @@ use netlink_packet_route::route::{
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
 use netlink_packet_route::{AddressFamily, IpProtocol, RouteNetlinkMessage as Message};
 use nix::errno::Errno;
-use rtnetlink::packet_core::{Emitable, NLM_F_APPEND, NLM_F_CREATE, Nla};
+use rtnetlink::packet_core::{Emitable, NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE, Nla};
 
 use crate::host::netlink::{self, FAMILIES, MAIN_TABLE, Netlink};
 
@@ -145,20 +145,37 @@ pub async fn is_on(namespace: &Netlink) -> Result<bool> {
 }
 
 /// Refuses routes that would defeat the change, given the new MTU of each link that it moves.
-pub fn check_routes(routes: &[RouteMessage], new_mtus: &BTreeMap<u32, u32>) -> Result<()> {
+/// Those with one of the MTUs in `follows` are ovnkube's, and will change with it.
+pub fn check_routes(routes: &[RouteMessage], new_mtus: &BTreeMap<u32, u32>, follows: &[u32]) -> Result<()> {
     for route in routes.iter().filter(|route| !is_cached(route) && !is_ours(route)) {
         if netlink::table_of(route) == TABLE {
             bail!("routing table {TABLE}, which the clamp needs, already holds {}", netlink::describe(route));
         }
         let new = netlink::links_of(route).filter_map(|link| new_mtus.get(&link)).min();
-        let own = metrics(route)
-            .find_map(|metric| if let RouteMetric::Mtu(mtu) = metric { Some(mtu) } else { None });
+        let own = netlink::mtu_of(route).filter(|own| !follows.contains(own));
         // The kernel does not cap a route's MTU at its link's, so such packets would vanish.
-        if let Some((own, new)) = own.zip(new).filter(|(own, new)| own > new) {
+        if let Some((own, new)) = own.zip(new).filter(|(own, new)| own > *new) {
             bail!(
                 "{} has its own MTU of {own}, above the new {new}; lower or remove that first",
                 netlink::describe(route)
             );
+        }
+    }
+    Ok(())
+}
+
+/// In a migration, ovnkube gives this MTU to the routes of each pod that it sets up, and never takes it back.
+pub async fn lift_route_mtus(namespace: &Netlink, link: u32, mtu: u32) -> Result<()> {
+    for mut route in namespace.routes().await? {
+        let is_marked = netlink::mtu_of(&route) == Some(mtu) && netlink::links_of(&route).eq([link]);
+        if is_marked && netlink::table_of(&route) == MAIN_TABLE && !is_cached(&route) {
+            let name = netlink::describe(&route);
+            route.header.flags &= RouteFlags::Onlink;
+            route
+                .attributes
+                .retain(|it| !matches!(it, RouteAttribute::CacheInfo(_) | RouteAttribute::Metrics(_)));
+            let replaced = namespace.change(Message::NewRoute(route), NLM_F_REPLACE).await;
+            replaced.with_context(|| format!("cannot lift the MTU of {name}"))?;
         }
     }
     Ok(())
@@ -195,7 +212,7 @@ async fn delete(namespace: &Netlink, route: &RouteMessage) -> Result<()> {
     }
 }
 
-fn is_cached(route: &RouteMessage) -> bool {
+pub fn is_cached(route: &RouteMessage) -> bool {
     route.header.flags.contains(RouteFlags::Cloned)
 }
 
@@ -203,15 +220,11 @@ fn is_ours(route: &RouteMessage) -> bool {
     netlink::table_of(route) == TABLE && route.header.protocol == PROTOCOL && !is_cached(route)
 }
 
-fn metrics(route: &RouteMessage) -> impl Iterator<Item = &RouteMetric> {
-    route.attributes.iter().flat_map(|it| if let RouteAttribute::Metrics(all) = it { &all[..] } else { &[] })
-}
-
 fn limit_size(route: &mut RouteMessage, limit: u32) {
     let ipv6 = route.header.address_family == AddressFamily::Inet6;
     // Unlocked, an IPv6 clamp rises with its link. Locked, an IPv4 clamp clears TCP's don't-fragment bit.
     let (mut mtu, mut lock, mut kept) = (limit, if ipv6 { LOCK_MTU } else { 0 }, Vec::new());
-    for metric in metrics(route) {
+    for metric in netlink::metrics_of(route) {
         match metric {
             RouteMetric::Mtu(own) => mtu = mtu.min(*own),
             RouteMetric::Lock(own) => lock |= own,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::gate::{Gate, Node};
 use crate::model::api::MtuRequest;
-use crate::model::mtu::NetworkFacts;
+use crate::model::mtu::{NetworkFacts, Strategy};
 use crate::model::name::{ClusterName, NodeId, NodeRef, PoolName};
 use crate::model::node::Presence;
 use crate::model::refusal::{Refusal, RefusalKind, some_of};
@@ -28,7 +28,7 @@ pub fn clusters(gate: &Gate, request: &MtuRequest) -> Result<BTreeSet<ClusterNam
         let none = Refusal::invalid("no nodes were chosen", "Give --cluster, or --pools that have nodes.");
         return if clusters.is_empty() { Err(none) } else { Ok(clusters) };
     };
-    if gate.cluster(cluster).next().is_none() {
+    if gate.cluster(cluster).next().is_none() && request.strategy == Strategy::Live {
         let known: BTreeSet<&ClusterName> = gate.nodes().map(|node| &node.record.id.cluster).collect();
         let hint = match known.is_empty() {
             true => "No node is enrolled yet: see `sluice token create`.".into(),

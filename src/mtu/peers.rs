@@ -1,11 +1,12 @@
 //! Who probes whom.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use super::members::network_of;
 use super::phases::LAST_PROBE;
 use crate::gate::{Gate, Node};
-use crate::model::mtu::{MtuAction, MtuStep, Peer};
+use crate::model::mtu::{MtuAction, MtuStep, Network, Peer};
 use crate::model::node::{Presence, RunState};
 use crate::model::protocol::Order;
 
@@ -26,7 +27,7 @@ pub fn peers(gate: &Gate, order: &Order, node: &Node, action: &MtuAction) -> Vec
                 // Nodes outside a catch-up serve as targets, unless they are changing too.
                 None => (other.pool()?, other.presence == Presence::Online && facts.settled_at(&action.to)),
             };
-            let able = able && (action.step == MtuStep::Check || facts.links_at(&action.to));
+            let able = able && (action.step == MtuStep::Check || facts.links_at(&action.own_sizes()));
             (able || other.record.id == node.record.id).then_some((pool, &other.record.id, facts))
         })
         .collect();
@@ -38,9 +39,15 @@ pub fn peers(gate: &Gate, order: &Order, node: &Node, action: &MtuAction) -> Vec
     chosen.into_iter().flatten().map(peer).collect()
 }
 
+/// The machine addresses of the node's cluster, whose senders are clamped.
+pub fn inside(gate: &Gate, node: &Node) -> BTreeSet<IpAddr> {
+    let networks = gate.cluster(&node.record.id.cluster).filter_map(network_of);
+    networks.filter_map(|facts| facts.addresses.get(&Network::Machine)).flatten().copied().collect()
+}
+
 /// Given each node's pool, sorted: the two neighbours on a ring, and one pair of nodes for each pair of pools.
 /// The relation is symmetric, so every path is probed from both ends.
-fn neighbours<P: PartialEq>(pools: &[P], own: usize) -> BTreeSet<usize> {
+pub(super) fn neighbours<P: PartialEq>(pools: &[P], own: usize) -> BTreeSet<usize> {
     let count = pools.len();
     let mut chosen = BTreeSet::from([(own + 1) % count, (own + count - 1) % count]);
     let spans = pools.chunk_by(P::eq).scan(0, |start, pool| {

@@ -1,13 +1,18 @@
 //! From a request and what the nodes report, to phases that lose no packet.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::check;
 use super::members::{self, Member};
-use super::phases::{Sizes, Timing, phases};
+pub use super::operator::Readings;
+use super::phases::{Shape, Sizes, Timing};
+use super::{operator, outlook, vendor};
 use crate::gate::{Gate, Node, Proposal};
-use crate::model::api::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView};
-use crate::model::mtu::{Layer, Mtu, MtuChange, MtuGroup, Network, NetworkFacts, PerNetwork};
+use crate::model::api::{InterfaceChange, MtuPlanView, MtuRequest};
+use crate::model::mtu::{
+    Layer, Mtu, MtuAction, MtuChange, MtuGroup, Network, NetworkFacts, PerNetwork, Strategy,
+};
 use crate::model::name::{ClusterName, NodeId, PoolName};
 use crate::model::pool::Pool;
 use crate::model::refusal::{Refusal, some_of};
@@ -15,6 +20,11 @@ use crate::model::rollout::{Change, Claim};
 
 /// No other rollout that needs the whole node may run beside an MTU change.
 pub const RESOURCE: &str = "node";
+
+const CONNECTION_WAIT: Duration = Duration::from_secs(30);
+const LONGEST_CONNECTION_WAIT: Duration = Duration::from_hours(1);
+const MAX_WARNINGS: usize = 10;
+const MAX_PROBES: usize = 16;
 
 pub struct Plan {
     /// Absent when every node already has the wanted MTUs.
@@ -29,43 +39,65 @@ pub fn targets(request: &MtuRequest) -> PerNetwork<Mtu> {
     asked.into_iter().filter_map(|(network, mtu)| Some((network, mtu?))).collect()
 }
 
-pub fn plan(gate: &Gate, request: &MtuRequest, timing: Timing, by: &str) -> Result<Plan, Refusal> {
+pub fn plan(
+    gate: &Gate,
+    request: &MtuRequest,
+    readings: &Readings,
+    timing: Timing,
+    by: &str,
+) -> Result<Plan, Refusal> {
     let to = targets(request);
     if to.is_empty() {
         return Err(Refusal::invalid("no MTU was given", "Give --machine, --overlay or both."));
     }
-    let clusters = members::clusters(gate, request)?;
-    let mut claim = Claim { resource: RESOURCE.into(), clusters: BTreeSet::new() };
-    gate.check_claim(&claim, clusters.iter().flat_map(|cluster| gate.cluster(cluster)))?;
-    let skipped = members::resolve_skips(gate, request, &clusters)?;
-    let Chosen { members: mut all, deferred, warnings: left_out } = choose(gate, &clusters, &skipped)?;
-    let pools = pool_order(gate, request, &all)?;
-    let pause_before = gate.resolve_pools(request.cluster.as_ref(), &request.pause_before)?;
-    if let Some(stray) = pause_before.iter().find(|pool| !pools.contains(pool)) {
-        let error = format!("--pause-before names \"{stray}\", which is not part of this change");
-        return Err(Refusal::invalid(error, format!("Its pools are: {}.", some_of(&pools))));
+    if request.probe.len() > MAX_PROBES || request.connection_wait > Some(LONGEST_CONNECTION_WAIT) {
+        let error = "there are too many hosts to probe, or the wait for connections is too long";
+        return Err(Refusal::invalid(error, format!("The limits are {MAX_PROBES} hosts and 1h.")));
     }
+    if request.strategy == Strategy::Mco {
+        return vendor::plan(gate, request, readings, by);
+    }
+    let clusters = members::clusters(gate, request)?;
+    let mut claim = Claim { resource: RESOURCE.into(), clusters: clusters.clone() };
+    gate.check_claim(&claim, clusters.iter().flat_map(|cluster| gate.cluster(cluster)))?;
+    claim.clusters.clear();
+    let skipped = members::resolve_skips(gate, request, &clusters)?;
+    let Chosen { members: mut all, deferred, warnings: mut left_out } = choose(gate, &clusters, &skipped)?;
+    let pools = pool_order(gate, request, &all)?;
+    let pause_before = pause_before(gate, request, &pools)?;
     for member in &all {
-        check::fits(&member.node.record.id, member.facts, &to)?;
+        // Owners are checked below, together with those that only the cluster's API knows of.
+        check::fits(&member.node.record.id, member.facts, &to, true)?;
     }
 
+    let (is_wide, mut ovn) = (request.cluster.is_none(), None);
+    if let Some(member) = all.iter().find(|member| is_wide && operator::overlay_moves(member.facts, &to)) {
+        let cluster = &member.node.record.id.cluster;
+        return Err(Refusal::invalid(
+            format!("cluster \"{cluster}\" runs OVN-Kubernetes, whose overlay changes one cluster at a time"),
+            format!("Give --cluster {cluster}, or leave out --overlay."),
+        ));
+    }
     let (mut settled, mut groups) = (Vec::new(), BTreeMap::<Sizes, BTreeSet<ClusterName>>::new());
     for members in all.chunk_by(|a, b| a.node.record.id.cluster == b.node.record.id.cluster) {
         let (cluster, facts) = (&members[0].node.record.id.cluster, facts_of(members));
-        if facts.iter().all(|facts| facts.settled_at(&to)) {
+        if facts.iter().all(|facts| facts.settled_at(&to) && !operator::overlay_moves(facts, &to)) {
             settled.push(cluster.clone());
         } else {
+            ovn = operator::consult(readings, members, &to, request.force, &mut left_out)?;
             groups.entry(Sizes::of(&facts, &to)).or_default().insert(cluster.clone());
             claim.clusters.insert(cluster.clone());
         }
     }
-    let is_wide = request.cluster.is_none();
+    if let Some(more) = left_out.len().checked_sub(MAX_WARNINGS).filter(|more| *more > 0) {
+        left_out.splice(MAX_WARNINGS.., [format!("there are {more} more warnings like these")]);
+    }
     let mut view = MtuPlanView {
         cluster: request.cluster.clone(),
-        phases: Vec::new(),
         interfaces: interface_changes(&all, &pools, &to, is_wide),
         pools: pools.clone(),
         warnings: left_out.into_iter().chain(skipped.iter().map(skip_warning)).collect(),
+        ..MtuPlanView::default()
     };
     if groups.is_empty() {
         return Ok(Plan { proposal: None, settled, view });
@@ -73,13 +105,17 @@ pub fn plan(gate: &Gate, request: &MtuRequest, timing: Timing, by: &str) -> Resu
 
     all.retain(|member| claim.clusters.contains(&member.node.record.id.cluster));
     let Sizes { from, clamp } = Sizes::of(&facts_of(&all), &to);
-    let phases = phases(&to, &clamp, !is_wide || all.len() > claim.clusters.len(), timing);
-    view.phases.extend(phases.iter().map(|phase| PhaseView {
-        name: phase.name.clone(),
-        steps: phase.steps.iter().map(|step| step.name.clone()).collect(),
-        disruptive: phase.steps.iter().any(|step| step.disruptive),
-        barrier: phase.barrier.is_some(),
-    }));
+    let shrinks = |it: &Member| to.iter().any(|(on, mtu)| it.facts.mtu(*on) > Some(mtu.get()));
+    let action = MtuAction {
+        to: to.clone(),
+        clamp,
+        outside: request.probe.clone(),
+        linger: all.iter().any(shrinks).then(|| request.connection_wait.unwrap_or(CONNECTION_WAIT)),
+        force: request.force,
+        ..MtuAction::default()
+    };
+    let has_peers = !is_wide || all.len() > claim.clusters.len() || !request.probe.is_empty();
+    let phases = Shape { action, has_peers, timing, ovn }.phases();
     view.warnings.extend(warnings(gate, &all, &pools));
     let nodes =
         claim.clusters.iter().flat_map(|it| gate.cluster(it)).map(|node| node.record.id.clone()).collect();
@@ -90,10 +126,35 @@ pub fn plan(gate: &Gate, request: &MtuRequest, timing: Timing, by: &str) -> Resu
     }
     let groups = groups.into_iter().filter(|_| is_wide);
     let groups = groups.map(|(Sizes { from, clamp }, clusters)| MtuGroup { clusters, from, clamp }).collect();
-    let change = Change::Mtu(MtuChange { cluster: request.cluster.clone(), to, from, groups });
+    let change = Change::Mtu(MtuChange {
+        cluster: request.cluster.clone(),
+        to: to.clone(),
+        from,
+        groups,
+        strategy: Strategy::Live,
+        force: request.force,
+    });
+    let fragile = outlook::fragile(gate, &all, &to);
     let proposal =
-        Proposal { pools, pause_before, nodes, skipped, ..Proposal::new(change, claim, phases, by) };
+        Proposal { pools, pause_before, nodes, skipped, fragile, ..Proposal::new(change, claim, phases, by) };
+    let mut sizes: BTreeMap<&PoolName, usize> = BTreeMap::new();
+    all.iter().for_each(|member| *sizes.entry(member.pool).or_default() += 1);
+    outlook::describe_phases(gate, &proposal, |pool| sizes.get(pool).copied().unwrap_or(0), &mut view);
+    outlook::describe_nodes(&all, &proposal, &to, &mut view);
     Ok(Plan { proposal: Some(proposal), settled, view })
+}
+
+pub(super) fn pause_before(
+    gate: &Gate,
+    request: &MtuRequest,
+    pools: &[PoolName],
+) -> Result<Vec<PoolName>, Refusal> {
+    let pause_before = gate.resolve_pools(request.cluster.as_ref(), &request.pause_before)?;
+    if let Some(stray) = pause_before.iter().find(|pool| !pools.contains(pool)) {
+        let error = format!("--pause-before names \"{stray}\", which is not part of this change");
+        return Err(Refusal::invalid(error, format!("Its pools are: {}.", some_of(pools))));
+    }
+    Ok(pause_before)
 }
 
 fn facts_of<'a>(members: &[Member<'a>]) -> Vec<&'a NetworkFacts> {
@@ -200,16 +261,24 @@ fn interface_changes(
     for Member { node, pool, facts } in
         pools.iter().flat_map(|pool| members.iter().filter(move |it| it.pool == pool))
     {
-        let links = facts.interfaces.iter().map(|link| (link.name.clone(), link.layer, link.mtu));
-        let pods = facts.pods.iter().map(|pods| (pods.to_string(), Layer::Pod, pods.mtu));
-        changes.extend(links.chain(pods).map(|(interface, layer, old_mtu)| InterfaceChange {
+        let links = facts.interfaces.iter().map(|link| {
+            (
+                link.name.clone(),
+                link.layer,
+                link.mtu,
+                to.get(&link.layer.network()).map(|mtu| link.target(*mtu)),
+            )
+        });
+        let overlay = to.get(&Network::Overlay).map(|mtu| mtu.get());
+        let pods = facts.pods.iter().map(|pods| (pods.to_string(), Layer::Pod, pods.mtu, overlay));
+        changes.extend(links.chain(pods).map(|(interface, layer, old_mtu, new_mtu)| InterfaceChange {
             pool: (*pool).clone(),
             cluster: is_wide.then(|| node.record.id.cluster.clone()),
             node: node.record.id.name.clone(),
             interface,
             layer,
             old_mtu,
-            new_mtu: to.get(&layer.network()).map_or(old_mtu, |mtu| mtu.get()),
+            new_mtu: new_mtu.unwrap_or(old_mtu),
         }));
     }
     changes

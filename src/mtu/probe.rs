@@ -1,14 +1,16 @@
 //! Proves that paths to other nodes carry a size, and finds what they do carry when they do not.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use tokio::net::lookup_host;
 
 use crate::host::icmp::{Pinger, SMALLEST};
-use crate::model::mtu::{Network, NetworkFacts, Peer, PerNetwork};
+use crate::model::mtu::{MtuAction, Network, NetworkFacts, PerNetwork};
 use crate::model::name::NodeName;
 
 /// Long enough for a far site, and with the tries below for a link that renegotiates after its resize.
@@ -30,7 +32,7 @@ impl std::error::Error for TooLarge {}
 
 #[derive(Debug, Clone)]
 struct Path {
-    peer: NodeName,
+    peer: String,
     network: Network,
     from: IpAddr,
     to: IpAddr,
@@ -41,25 +43,30 @@ struct Path {
 pub async fn probe(
     own: &NodeName,
     facts: &NetworkFacts,
-    peers: &[Peer],
+    action: &MtuAction,
     sizes: &PerNetwork<u32>,
 ) -> Result<()> {
+    let mut peers: Vec<_> =
+        action.peers.iter().map(|it| (it.name.to_string(), it.addresses.clone())).collect();
+    for host in action.outside.iter().map(ToString::to_string) {
+        let found =
+            lookup_host((host.as_str(), 0)).await.with_context(|| format!("cannot look up {host}"))?;
+        let addresses = BTreeSet::from_iter(found.map(|address| address.ip()));
+        peers.push((host, [(Network::Machine, Vec::from_iter(addresses))].into()));
+    }
     let mut paths = Vec::new();
     for (network, size) in sizes {
         for from in facts.addresses.get(network).into_iter().flatten() {
-            for peer in peers {
-                let targets = peer.addresses.get(network).into_iter().flatten();
+            for (peer, addresses) in &peers {
+                let targets = addresses.get(network).into_iter().flatten();
                 paths.extend(targets.filter(|to| to.is_ipv4() == from.is_ipv4() && *to != from).map(|to| {
-                    Path { peer: peer.name.clone(), network: *network, from: *from, to: *to, size: *size }
+                    Path { peer: peer.clone(), network: *network, from: *from, to: *to, size: *size }
                 }));
             }
         }
     }
-    if let Some(peer) = peers.iter().find(|peer| paths.iter().all(|path| path.peer != peer.name)) {
-        bail!(
-            "{own} and {} have no addresses of one family, so the path between them cannot be probed",
-            peer.name
-        );
+    if let Some((peer, _)) = peers.iter().find(|(peer, _)| paths.iter().all(|path| path.peer != *peer)) {
+        bail!("{own} and {peer} have no addresses of one family, so the path between them cannot be probed");
     }
     let running: Vec<_> =
         paths.iter().cloned().map(|path| tokio::task::spawn_blocking(move || largest(&path))).collect();
@@ -73,7 +80,7 @@ pub async fn probe(
     failed.sort_by_key(|(_, largest)| largest.is_none());
     let Some((Path { peer, network, from, to, size }, largest)) = failed.first() else { return Ok(()) };
     let path = format!("the {network} network path from {own} ({from}) to {peer} ({to})");
-    let is_bad = |peer: &Peer| failed.iter().any(|(path, _)| path.peer == peer.name);
+    let is_bad = |(peer, _): &(String, _)| failed.iter().any(|(path, _)| path.peer == *peer);
     let suspect = match (peers.len(), peers.iter().all(is_bad)) {
         (1, _) => format!("the ports of {own} and {peer}"),
         (_, true) => format!("the port of {own}, since all its paths fail"),

@@ -1,9 +1,11 @@
 //! What a finished MTU change leaves behind, and how a late node is brought to it.
 
-use super::phases::{Sizes, Timing, phases};
+use super::members::{Member, network_of};
+use super::phases::{Shape, Sizes, Timing};
 use super::plan::RESOURCE;
-use crate::gate::{Node, Proposal};
-use crate::model::mtu::{Mtu, MtuChange, MtuSetting, PerNetwork};
+use super::{operator, outlook};
+use crate::gate::{Gate, Node, Proposal};
+use crate::model::mtu::{Mtu, MtuAction, MtuChange, MtuSetting, Network, PerNetwork, Strategy};
 use crate::model::name::ClusterName;
 use crate::model::node::Presence;
 use crate::model::rollout::{CATCH_UP, Change, Claim, Rollout};
@@ -31,12 +33,14 @@ pub fn left_by(
     }
     let mut mtu = before.map(|setting| setting.mtu.clone()).unwrap_or_default();
     mtu.extend(left);
-    Some(MtuSetting { cluster: cluster.clone(), mtu, rollout: rollout.id })
+    let force =
+        change.force || before.is_some_and(|it| it.force && !change.to.contains_key(&Network::Machine));
+    Some(MtuSetting { cluster: cluster.clone(), mtu, rollout: rollout.id, force })
 }
 
 /// A one-node rollout, for a node that joined, was skipped, or lost its MTU in a reboot.
 /// A node gets one for each setting and boot, so Sluice neither loops on a failure nor fights an administrator.
-pub fn catch_up(node: &Node, setting: Option<&MtuSetting>, timing: Timing) -> Option<Proposal> {
+pub fn catch_up(gate: &Gate, node: &Node, setting: Option<&MtuSetting>, timing: Timing) -> Option<Proposal> {
     let (record, facts) = (&node.record, node.record.facts.as_ref()?);
     let network = &facts.network;
     let had_its_turn = record.served.get(RESOURCE).is_some_and(|served| {
@@ -57,12 +61,29 @@ pub fn catch_up(node: &Node, setting: Option<&MtuSetting>, timing: Timing) -> Op
         return None;
     }
     let Sizes { from, clamp } = Sizes::of(&[network], &to);
-    let phases = phases(&to, &clamp, true, timing);
-    let change = MtuChange { cluster: Some(record.id.cluster.clone()), to, from, groups: Vec::new() };
+    let force = setting.is_some_and(|setting| setting.force);
+    let overlay = to.get(&Network::Overlay).filter(|_| operator::overlay_moves(network, &to));
+    let ovn = overlay.map(|to| operator::catching_up(&[network], to.get()));
+    let action = MtuAction { to: to.clone(), clamp, force, ..MtuAction::default() };
+    let phases = Shape { action, has_peers: true, timing, ovn }.phases();
+    let fragile = outlook::fragile(gate, &[Member { node, pool: node.pool()?, facts: network }], &to);
+    let change =
+        MtuChange { cluster: Some(record.id.cluster.clone()), to, from, force, ..MtuChange::default() };
     let claim = Claim { resource: RESOURCE.into(), clusters: Default::default() };
     Some(Proposal {
         pools: vec![node.pool()?.clone()],
         nodes: vec![record.id.clone()],
+        fragile,
         ..Proposal::new(Change::Mtu(change), claim, phases, CATCH_UP)
     })
+}
+
+/// Whether the node holds on to sizes that are no longer its cluster's setting.
+pub fn must_forget(gate: &Gate, node: &Node, setting: Option<&MtuSetting>) -> bool {
+    let Some(left) = network_of(node).map(|facts| &facts.left_at) else { return false };
+    // A live change leaves its setting only when it has ended everywhere.
+    let is_live =
+        |rollout: &Rollout| matches!(&rollout.change, Change::Mtu(it) if it.strategy == Strategy::Live);
+    left.iter().any(|(network, mtu)| setting.and_then(|setting| setting.mtu.get(network)) != Some(mtu))
+        && !node.record.runs.keys().any(|id| gate.rollout(*id).is_ok_and(is_live))
 }

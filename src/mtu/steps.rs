@@ -1,23 +1,27 @@
 //! The MTU steps on a node. Each writes the wanted state to the journal, then has the keeper make it so.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::sync::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::clamp;
 use super::keeper::Keeper;
-use super::survey::{NetworkConfig, Survey};
-use super::{check, probe};
+use super::operator::overlay_moves;
+use super::owners::Owners;
+use super::profiles::Profiles;
+use super::survey::{self, NetworkConfig, Survey};
+use super::{check, connections, probe, reload};
 use crate::host::icmp::SMALLEST;
 use crate::host::monitor::{Changes, Monitor};
 use crate::host::netlink::Netlink;
+use crate::host::retry::keep_trying;
 use crate::journal::{Entry, Journal, Links, MtuRecord, Original, Stage};
-use crate::model::mtu::{MtuAction, MtuStep, Network, NetworkFacts, PerNetwork};
+use crate::model::mtu::{Layer, MtuAction, MtuStep, Network, NetworkFacts, PerNetwork};
 use crate::model::name::NodeId;
 use crate::model::protocol::{Order, StepState};
 
@@ -31,13 +35,14 @@ pub struct NodeNetwork {
     config: NetworkConfig,
     journal: Arc<Journal>,
     keeper: Mutex<Keeper>,
+    owners: Mutex<Owners>,
     events: AtomicU64,
 }
 
 impl NodeNetwork {
     pub fn new(node: NodeId, config: NetworkConfig, journal: Arc<Journal>) -> Result<Self> {
         let keeper = Mutex::new(Keeper::new(config.clone())?);
-        Ok(Self { node, journal, keeper, config, events: AtomicU64::default() })
+        Ok(Self { node, journal, keeper, config, owners: Mutex::default(), events: AtomicU64::default() })
     }
 
     /// Grows whenever a link, address, route or rule changes, here or in a pod.
@@ -57,11 +62,25 @@ impl NodeNetwork {
     /// Whatever goes wrong is itself a fact to report.
     pub async fn facts(&self) -> NetworkFacts {
         let read = async {
-            let host = Netlink::open()?;
-            let survey = Survey::take(&host).await?;
-            let mut facts = survey.facts(&host, &survey.stack(&self.config())?).await;
+            let (host, root) = (Netlink::open()?, &self.config.root);
+            let survey = Survey::take(&host, &self.config).await?;
+            let stack = survey.stack(&self.config())?;
+            let mut facts = survey.facts(&host, &stack, root).await?;
+            let links = facts.links_of(Network::Machine).map(|link| link.name.clone()).collect();
+            facts.owners = self.owners.lock().await.of(root, links)?;
+            facts.left_at = self.journal.read().mtu_left();
+            let has_switch = stack.iter().any(|(layer, _)| *layer == Layer::Gateway) || facts.ovn.is_some();
+            let switch = if has_switch { survey.switch()?.check_running() } else { Ok(()) };
+            facts.problem = switch.and(Profiles::open(root).await).err().map(|error| format!("{error:#}"));
             match self.open_change() {
-                Some(change) => facts.clamp = change.clamp,
+                Some(change) => {
+                    for link in &mut facts.interfaces {
+                        // Half way through, links differ in ways that say nothing of what they must keep.
+                        let before = change.original.interfaces.iter().find(|it| it.name == link.name);
+                        link.floor = before.and_then(|it| it.floor.clone());
+                    }
+                    facts.clamp = change.clamp;
+                }
                 // Left by an agent whose journal is gone. Reporting it gets it released.
                 None if clamp::is_on(&host).await? => {
                     facts.clamp.extend(facts.mtu(Network::Machine).map(|mtu| (Network::Machine, mtu)));
@@ -80,9 +99,10 @@ impl NodeNetwork {
         let result = match action.step {
             MtuStep::Check => self.check(action).await,
             MtuStep::Clamp => self.clamp(order, action).await,
-            MtuStep::Resize => self.resize(order).await,
+            MtuStep::Resize => self.resize(order, action).await,
+            MtuStep::Reload => self.reload(order, action).await,
             MtuStep::Probe => self.probe(action).await,
-            MtuStep::Restore => self.restore(order).await,
+            MtuStep::Restore => self.restore(order, action).await,
             MtuStep::Release => self.release().await,
             MtuStep::Unknown => Err(anyhow!("this agent does not know the step; upgrade it")),
         };
@@ -96,25 +116,36 @@ impl NodeNetwork {
 
     async fn check(&self, action: &MtuAction) -> Result<()> {
         let facts = self.facts().await;
-        check::fits(&self.node, &facts, &action.to)?;
+        check::fits(&self.node, &facts, &action.to, action.force)?;
+        if facts.ovn.is_some() && !action.ovnkube.is_empty() {
+            reload::configured(&action.ovnkube)?;
+        } else {
+            ensure!(
+                !overlay_moves(&facts, &action.to),
+                "its overlay is OVN-Kubernetes, which this plan does not allow for"
+            );
+        }
         // Later steps cannot do without this, and a read-only /proc/sys forbids it.
         clamp::forget_ipv4_path_mtus()?;
         persist(async || self.check_routes(action).await).await?;
         // Blocked ICMP should stop the change now, and not undo it days later.
         let sizes = probe_sizes(action, &facts).into_keys().map(|network| (network, SMALLEST)).collect();
-        probe::probe(&self.node.name, &facts, &action.peers, &sizes).await
+        probe::probe(&self.node.name, &facts, action, &sizes).await
     }
 
     async fn check_routes(&self, action: &MtuAction) -> Result<()> {
         let host = Netlink::open()?;
-        let survey = Survey::take(&host).await?;
+        let survey = Survey::take(&host, &self.config).await?;
         let stack = survey.stack(&self.config())?;
+        let overlay = stack.last().map(|(_, port)| port.mtu).filter(|_| survey::is_ovn(&stack));
+        let follows = action.ovnkube.iter().flat_map(|it| [it.mtu, it.routable.unwrap_or(it.mtu)]);
+        let follows: Vec<u32> = follows.chain(overlay.filter(|_| !action.ovnkube.is_empty())).collect();
         let moved = stack
             .iter()
             .filter_map(|(layer, link)| Some((link.index, action.to.get(&layer.network())?.get())));
-        clamp::check_routes(&survey.routes, &moved.collect())?;
+        clamp::check_routes(&survey.routes, &moved.collect(), &follows)?;
         let Some(mtu) = action.to.get(&Network::Overlay) else { return Ok(()) };
-        for pod in survey.pods(&stack) {
+        for pod in survey.pods(&stack)? {
             let name = &pod.port.name;
             let Some(namespace) = self.keeper.lock().await.namespace_of(&pod).await else {
                 if host.link(pod.port.index, None).await.is_err() {
@@ -123,7 +154,7 @@ impl NodeNetwork {
                 bail!("the namespace of the pod on {name} cannot be found; see network.pod_namespace_dirs");
             };
             let routes = Netlink::open_in(&namespace)?.routes().await?;
-            clamp::check_routes(&routes, &[(pod.inner_index, mtu.get())].into())
+            clamp::check_routes(&routes, &[(pod.inner_index, mtu.get())].into(), &follows)
                 .with_context(|| format!("in the pod on {name}"))?;
         }
         Ok(())
@@ -137,25 +168,41 @@ impl NodeNetwork {
                 && (order.undoing || change.stage == Stage::Clamped)
         });
         let change = match begun {
-            Some(change) => MtuRecord { stage: Stage::Clamped, ..change },
+            Some(change) => MtuRecord { stage: Stage::Clamped, is_forgotten: false, ..change },
             None => self.begin(order, action).await?,
         };
-        self.journal.update(|entry| entry.mtu = Some(change))?;
-        self.enforce().await
+        self.journal.update(|entry| {
+            entry.earlier_mtu = entry.kept_mtu().filter(|kept| kept.rollout != change.rollout).cloned();
+            entry.mtu = Some(change);
+        })?;
+        self.enforce().await?;
+        if let Some(patience) = action.linger {
+            let note = connections::outwait(&self.config(), action, patience).await;
+            self.note(
+                note.unwrap_or_else(|error| Some(format!("open connections were not checked: {error:#}"))),
+            );
+        }
+        Ok(())
+    }
+
+    fn note(&self, note: Option<String>) {
+        note.iter().for_each(|note| tracing::warn!("{note}"));
+        self.journal
+            .update_regardless(|entry| entry.step.iter_mut().for_each(|step| step.note = note.clone()));
     }
 
     async fn begin(&self, order: &Order, action: &MtuAction) -> Result<MtuRecord> {
         let host = Netlink::open()?;
-        let survey = Survey::take(&host).await?;
+        let survey = Survey::take(&host, &self.config).await?;
         let stack = survey.stack(&self.config())?;
-        let facts = survey.facts(&host, &stack).await;
+        let facts = survey.facts(&host, &stack, &self.config.root).await?;
         let usual = facts
             .pods
             .iter()
             .max_by_key(|pods| pods.count)
             .map(|pods| pods.mtu)
             .or(facts.mtu(Network::Overlay));
-        let odd = survey.pods(&stack).into_iter().filter(|pod| Some(pod.port.mtu) != usual);
+        let odd = survey.pods(&stack)?.into_iter().filter(|pod| Some(pod.port.mtu) != usual);
         let odd_pods: BTreeMap<String, u32> = odd.map(|pod| (pod.port.name.clone(), pod.port.mtu)).collect();
         // A node that joined late may have smaller links than any that the plan knew of.
         let clamp =
@@ -166,7 +213,19 @@ impl NodeNetwork {
             clamp,
             stage: Stage::Clamped,
             links: Links::Untouched,
+            overlay_links: None,
+            is_forgotten: false,
             original: Original {
+                siblings: BTreeMap::new(),
+                profiles: BTreeMap::new(),
+                live: BTreeSet::new(),
+                is_ovn: facts.ovn.is_some(),
+                older_sizes: self
+                    .journal
+                    .read()
+                    .kept_mtu()
+                    .map(|it| it.original.past_sizes())
+                    .unwrap_or_default(),
                 interfaces: facts.interfaces,
                 pods: usual,
                 odd_pods,
@@ -175,33 +234,125 @@ impl NodeNetwork {
         })
     }
 
-    async fn resize(&self, order: &Order) -> Result<()> {
+    fn clamped_for(&self, order: &Order) -> Result<MtuRecord> {
         let change =
             self.open_change().filter(|it| it.rollout == order.rollout && it.stage == Stage::Clamped);
-        let change = change.context("the journal holds no clamp for this rollout, so no link may move")?;
+        change.context("the journal holds no clamp for this rollout, so no link may move")
+    }
+
+    async fn sound_facts(&self) -> Result<NetworkFacts> {
+        let facts = self.facts().await;
+        facts.problem.clone().map_or(Ok(facts), |problem| Err(anyhow!(problem)))
+    }
+
+    async fn resize(&self, order: &Order, action: &MtuAction) -> Result<()> {
+        let mut change = self.clamped_for(order)?;
         // An interface that has vanished must fail the step, where the keeper would wait for it.
-        Survey::take(&Netlink::open()?).await?.stack(&self.config())?;
-        self.journal.update(|entry| entry.mtu = Some(MtuRecord { links: Links::Resized, ..change }))?;
+        let facts = self.sound_facts().await?;
+        let machine = action.own_sizes().get(&Network::Machine).copied();
+        let profiles = Profiles::open(&self.config.root).await?.filter(|_| machine.is_some());
+        if let Some(machine) = machine.filter(|_| change.links != Links::Resized) {
+            if let Some(config) = facts.ovn.as_ref().and_then(|ovn| ovn.config) {
+                let shrinks = facts.mtu(Network::Machine) > Some(machine.get());
+                shrinks.then(|| reload::check_room(&facts, config, machine.get())).transpose()?;
+            }
+            self.note_surroundings(&mut change, profiles.as_ref()).await?;
+        }
+        let networks = [Network::Machine, Network::Overlay].into_iter().filter(|on| action.covers(*on));
+        let mut resized = change.clone();
+        networks.for_each(|network| resized.set_links(network, Links::Resized));
+        if let Some(profiles) = &profiles {
+            // The keeper acts on the journal at once, so it hears of the new sizes only after this.
+            self.journal.update(|entry| entry.mtu = Some(change))?;
+            profiles.pin_siblings(&resized.original).await?;
+        }
+        self.journal.update(|entry| entry.mtu = Some(resized.clone()))?;
+        self.enforce().await?;
+        let Some(profiles) = &profiles else { return Ok(()) };
+        let unsaved = profiles.follow(&resized).await?.join(", ");
+        self.note((!unsaved.is_empty()).then(|| {
+            format!("NetworkManager stores no profile of Sluice's to edit for {unsaved}, so the agent sets it at each boot")
+        }));
+        // NetworkManager may have moved a link in its turn.
         self.enforce().await
     }
 
-    async fn probe(&self, action: &MtuAction) -> Result<()> {
-        let facts = self.facts().await;
-        if let Some(problem) = facts.problem {
-            bail!(problem);
+    /// What else the resize will touch or rely on. It may be days since the clamp.
+    async fn note_surroundings(&self, change: &mut MtuRecord, profiles: Option<&Profiles<'_>>) -> Result<()> {
+        let survey = Survey::take(&Netlink::open()?, &self.config).await?;
+        let stack = survey.stack(&self.config())?;
+        let MtuRecord { to, original, .. } = change;
+        let live = stack.iter().filter(|(layer, link)| *layer == Layer::Nic && link.is_live);
+        original.live = live.map(|(_, link)| link.name.clone()).collect();
+        for sibling in survey.siblings(&stack) {
+            let parent =
+                sibling.parent.and_then(|index| survey.numbered(index)).context("a link has vanished")?;
+            let own = original.interfaces.iter().find(|link| link.name == parent.name);
+            let target = own.zip(to.get(&Network::Machine)).map_or(parent.mtu, |(link, to)| link.target(*to));
+            ensure!(
+                sibling.mtu <= target,
+                "{} has come to need MTU {} of {}",
+                sibling.name,
+                sibling.mtu,
+                parent.name
+            );
+            if target > parent.mtu {
+                original.siblings.insert(sibling.name.clone(), sibling.mtu);
+            }
         }
-        probe::probe(&self.node.name, &facts, &action.peers, &probe_sizes(action, &facts)).await
+        if let Some(profiles) = profiles {
+            // What an earlier try has found is what there was at first.
+            let mut sizes = profiles.sizes(original).await?;
+            sizes.append(&mut original.profiles);
+            original.profiles = sizes;
+        }
+        Ok(())
+    }
+
+    async fn reload(&self, order: &Order, action: &MtuAction) -> Result<()> {
+        let facts = self.sound_facts().await?;
+        if facts.ovn.is_none() {
+            return Ok(());
+        }
+        // On the way back the keeper would fight ovnkube over its port. A later step restores the overlay.
+        self.journal.update(|entry| {
+            if let Some(change) = entry.mtu.as_mut().filter(|it| order.undoing && it.rollout == order.rollout)
+                && change.links_of(Network::Overlay) == Links::Resized
+            {
+                change.set_links(Network::Overlay, Links::Untouched);
+            }
+        })?;
+        reload::reload(&self.config, &facts, &action.ovnkube).await
+    }
+
+    async fn probe(&self, action: &MtuAction) -> Result<()> {
+        let facts = self.sound_facts().await?;
+        probe::probe(&self.node.name, &facts, action, &probe_sizes(action, &facts)).await
     }
 
     /// Also the node's own emergency undo, which a full disk must not stop.
-    pub async fn restore(&self, order: &Order) -> Result<()> {
+    pub async fn restore(&self, order: &Order, action: &MtuAction) -> Result<()> {
         self.journal.update_regardless(|entry| {
-            if let Some(change) =
-                entry.mtu.as_mut().filter(|it| it.rollout == order.rollout && it.links == Links::Resized)
-            {
-                (change.links, change.stage) = (Links::Restored, Stage::Clamped);
+            let Some(change) = entry.mtu.as_mut().filter(|it| it.rollout == order.rollout) else { return };
+            for network in [Network::Machine, Network::Overlay].into_iter().filter(|on| action.covers(*on)) {
+                // ovnkube moves its port and new pods without Sluice, and a resize may have got as far as profiles.
+                let may_have_moved = match network {
+                    Network::Overlay => change.original.is_ovn,
+                    Network::Machine => !change.original.profiles.is_empty(),
+                };
+                if may_have_moved || change.links_of(network) == Links::Resized {
+                    change.set_links(network, Links::Restored);
+                    change.stage = Stage::Clamped;
+                }
             }
         });
+        self.enforce().await?;
+        let change =
+            self.open_change().filter(|it| it.links == Links::Restored && action.covers(Network::Machine));
+        let Some(change) = change.filter(|it| !it.original.profiles.is_empty()) else { return Ok(()) };
+        if let Some(profiles) = Profiles::open(&self.config.root).await? {
+            profiles.follow(&change).await?;
+        }
         self.enforce().await
     }
 
@@ -254,35 +405,13 @@ impl NodeNetwork {
     }
 }
 
-/// Puts back the clamp and the link sizes of a change that a reboot interrupted. Links that do not exist yet
-/// are left to the agent.
-pub async fn restore_after_boot(config: &NetworkConfig, journal: &Journal) -> Result<()> {
-    let entry = journal.read();
-    if !is_mid_change(&entry) {
-        return Ok(());
-    }
-    Keeper::new(config.clone())?.pass(&entry).await
-}
-
-pub fn is_mid_change(entry: &Entry) -> bool {
-    entry.mtu.as_ref().is_some_and(|change| change.stage != Stage::Released)
-}
-
-/// Removes the clamp of an unfinished change, with no barrier. Links keep the sizes that they have.
-pub async fn abandon(config: &NetworkConfig, journal: &Journal) -> Result<()> {
-    let mut entry = journal.read();
-    let Some(change) = entry.mtu.as_mut().filter(|change| change.stage != Stage::Released) else {
-        return Ok(());
-    };
-    (change.stage, change.links, entry.pod_mtu) = (Stage::Releasing, Links::Untouched, None);
-    persist(async || Keeper::new(config.clone())?.pass(&entry).await).await
-}
-
 fn set_stage(entry: &mut Entry, stage: Stage) {
     let Some(change) = &mut entry.mtu else { return };
     change.stage = stage;
     if let (Stage::Released, Some(to)) = (stage, change.to.get(&Network::Overlay)) {
-        entry.pod_mtu = match change.links {
+        entry.pod_mtu = match change.links_of(Network::Overlay) {
+            // Its pods are born right.
+            _ if change.original.is_ovn => None,
             Links::Resized => Some(to.get()),
             Links::Restored | Links::Untouched => change.original.pod_mtu,
         };
@@ -295,15 +424,10 @@ fn probe_sizes(action: &MtuAction, facts: &NetworkFacts) -> PerNetwork<u32> {
     if let Some(overlay) = sizes.get(&Network::Overlay).copied() {
         sizes.entry(Network::Machine).or_insert(overlay + facts.overhead);
     }
+    sizes.retain(|network, _| action.covers(*network));
     sizes
 }
 
-async fn persist(attempt: impl AsyncFn() -> Result<()>) -> Result<()> {
-    let give_up_at = Instant::now() + PERSISTENCE;
-    loop {
-        match attempt().await {
-            Err(_) if Instant::now() < give_up_at => sleep(Duration::from_millis(50)).await,
-            result => return result,
-        }
-    }
+pub(super) async fn persist(attempt: impl AsyncFn() -> Result<()>) -> Result<()> {
+    keep_trying(PERSISTENCE, Duration::from_millis(50), attempt).await
 }

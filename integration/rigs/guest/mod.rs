@@ -1,4 +1,4 @@
-//! A node with its own kernel, a real kubelet and containerd. QEMU emulates it in software, in the lab's hub.
+//! A node with its own kernel. QEMU emulates it in software, in the lab's hub.
 
 use std::fs::{self, File};
 use std::process::Command;
@@ -15,23 +15,34 @@ const PATIENCE: Duration = Duration::from_mins(10);
 pub struct Guest {
     qemu: Option<Process>,
     hub: File,
+    system: &'static str,
+    /// More arguments for QEMU.
+    pub devices: Vec<String>,
     pub tree: Tree,
 }
 
 impl Guest {
     /// Not yet booted, so that files can be put in first.
-    pub fn new(lab: &Lab) -> Self {
-        let tree = Tree::over("guest");
+    pub fn over(system: &'static str, lab: &Lab) -> Self {
+        let tree = Tree::over(system);
         // Emulation is slow, and a container's own ceiling would hide the pod's.
         let manager =
             "[Manager]\nDefaultTasksMax=infinity\nDefaultTimeoutStartSec=300\nDefaultTimeoutStopSec=15\n";
+        tree.write("/etc/systemd/system.conf.d/guest.conf", manager, 0o644);
+        tree.write("/etc/hosts", "127.0.0.1 localhost\n", 0o644);
+        shell::install(&tree.root);
+        Self { qemu: None, hub: lab.hub.try_clone().unwrap(), system, devices: Vec::new(), tree }
+    }
+
+    /// With a real kubelet and containerd.
+    pub fn new(lab: &Lab) -> Self {
+        let guest = Self::over("guest", lab);
+        let tree = &guest.tree;
         for (path, text) in [
-            ("/etc/systemd/system.conf.d/guest.conf", manager),
             ("/etc/systemd/network/all.network", "[Match]\nName=eth0\n[Network]\nDHCP=ipv4\n"),
             ("/etc/kubernetes/kubelet.conf", include_str!("kubelet.conf")),
             ("/etc/kubernetes/manifests/.keep", ""),
             ("/etc/containerd/config.toml", include_str!("containerd.toml")),
-            ("/etc/hosts", "127.0.0.1 localhost\n"),
             ("/usr/bin/greedy.pl", include_str!("../greedy.pl")),
         ] {
             tree.write(path, text, 0o644);
@@ -40,8 +51,7 @@ impl Guest {
         let image = "[Unit]\nAfter=containerd.service\n[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=pod-image";
         tree.add_unit("pod-image.service", image, None);
         tree.add_unit("kubelet.service", include_str!("kubelet.service"), Some("multi-user.target"));
-        shell::install(&tree.root);
-        Self { qemu: None, hub: lab.hub.try_clone().unwrap(), tree }
+        guest
     }
 
     /// Returns when the kubelet runs. KVM is never tried, since nested hosts offer it and then hang.
@@ -51,19 +61,27 @@ impl Guest {
         assert!(
             mkfs.current_dir(dir).args(["-q", "-d", "root", "disk", "3G"]).output().unwrap().status.success()
         );
-        let machine = "-accel tcg -cpu max -m 2048 -nodefaults -display none -serial file:console \
+        let machine = "-accel tcg -cpu Nehalem -m 2048 -device virtio-rng-pci -nodefaults -display none -serial file:console \
             -drive file=disk,format=raw,if=none,id=root,cache=unsafe -device nvme,drive=root,serial=root";
         let mut qemu = Lab::command(&self.hub, "qemu-system-x86_64").unwrap();
         qemu.current_dir(dir)
             .args(machine.split_whitespace())
             .args(shell::NIC)
+            .args(&self.devices)
             .arg("-kernel")
-            .arg(tree::cache("guest").join("kernel"));
-        let usual =
-            "root=/dev/nvme0n1 rw console=ttyS0 quiet net.ifnames=0 mitigations=off systemd.firstboot=no";
+            .arg(tree::cache(self.system).join("kernel"));
+        let usual = "root=/dev/nvme0n1 rw console=ttyS0 quiet net.ifnames=0 mitigations=off norandmaps systemd.firstboot=no";
         self.qemu =
             Some(Process(qemu.arg("-append").arg(format!("{usual} {kernel_arguments}")).spawn().unwrap()));
         self.until("systemctl is-active kubelet");
+    }
+
+    pub fn reboot(&self) {
+        let boot = self.run("cat /proc/sys/kernel/random/boot_id");
+        self.run("systemd-run --on-active=1 systemctl reboot");
+        self.until(&format!(
+            "[ $(cat /proc/sys/kernel/random/boot_id) != {boot} ]; systemctl is-active kubelet"
+        ));
     }
 
     /// Runs a bash script that stops at its first error. Gives all that it printed.

@@ -4,7 +4,7 @@ use super::paging::{Listing, Paging};
 use super::{Body, Path, Query, Reply, User};
 use crate::coordinator::history::Deed;
 use crate::coordinator::state::State;
-use crate::gate::Event;
+use crate::gate::{Event, Gate};
 use crate::model::api::{AbortOptions, PoolApproval, RolloutReport, RolloutView, SkipRequest};
 use crate::model::name::NodeId;
 use crate::model::refusal::{Refusal, RefusalKind};
@@ -82,6 +82,12 @@ pub async fn skip(
     Body(request): Body<SkipRequest>,
 ) -> Reply<RolloutView> {
     steer(user, id, Deed::new("rollout skip", id).with(&request), move |state, _| {
+        if Gate::task_target(state.gate.rollout(id)?)
+            .is_some_and(|it| it.to_string() == request.node.to_string())
+            && state.gate.is_task_stuck(id)
+        {
+            return Ok(Event::SkipTask(id));
+        }
         // Other clusters may have a node of the same name.
         let members = state.gate.members(id).map(|(node, _)| &node.record.id);
         let named: Vec<&NodeId> = members.filter(|it| request.node.matches(it)).collect();

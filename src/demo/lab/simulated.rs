@@ -215,8 +215,12 @@ async fn enrol(shared: &Shared, number: usize) -> Result<Client> {
 async fn run(shared: &Shared, number: usize) -> Result<()> {
     let (id, _, mtu) = &shared.spec.nodes[number];
     let client = enrol(shared, number).await?;
-    let report =
-        watch::Sender::new(Report { generation: 0, step: None, facts: first_facts(id, *mtu)?.into() });
+    let report = watch::Sender::new(Report {
+        generation: 0,
+        step: None,
+        note: None,
+        facts: first_facts(id, *mtu)?.into(),
+    });
     let order = watch::Sender::new(None);
     tokio::select! {
         result = uplink(shared, number, &client, &report, &order) => result,

@@ -137,11 +137,17 @@ pub struct Traffic {
 impl Traffic {
     /// Returns once every flow has carried a small datagram. Those are not counted.
     pub fn start(flows: &[Flow]) -> Result<Self> {
+        Self::start_with(flows, Duration::ZERO)
+    }
+
+    /// Each datagram is awaited this long before the next is sent. A switch in user space has short queues, and
+    /// would overflow them whenever the machine is busy.
+    pub fn start_with(flows: &[Flow], awaited: Duration) -> Result<Self> {
         let mut datagrams = flows.iter().map(Datagrams::open).collect::<Result<Vec<_>>>()?;
         resolve_addresses(&mut datagrams)?;
         let streams = flows.iter().step_by(TCP_EVERY).map(Stream::open).collect::<Result<_>>()?;
         let (stop, stopped) = mpsc::channel();
-        Ok(Self { stop, thread: std::thread::spawn(move || run(datagrams, streams, &stopped)) })
+        Ok(Self { stop, thread: std::thread::spawn(move || run(datagrams, streams, awaited, &stopped)) })
     }
 
     pub fn stop(self) -> Result<Counts> {
@@ -163,11 +169,11 @@ fn resolve_addresses(flows: &mut [Datagrams]) -> Result<()> {
                 _ => (),
             }
             let mut heard = [0; 4];
+            std::thread::sleep(Duration::from_millis((round - 1).into()));
             while flow.receiver.recv(&mut heard).is_ok() {}
             if heard == round.to_ne_bytes() {
                 break;
             }
-            std::thread::sleep(Duration::from_millis(1));
         }
     }
     Ok(())
@@ -177,20 +183,29 @@ fn resolve_addresses(flows: &mut [Datagrams]) -> Result<()> {
 fn run(
     mut datagrams: Vec<Datagrams>,
     mut streams: Vec<Stream>,
+    awaited: Duration,
     stopped: &mpsc::Receiver<()>,
 ) -> Result<Counts> {
     let interval = Duration::from_secs(1) * u32::try_from(datagrams.len())? / RATE;
     let (mut counts, mut buffer) = (Counts::default(), vec![0; 65535]);
     loop {
         for flow in &mut datagrams {
+            let (before, sent_at) = (flow.received, Instant::now());
             match flow.send(&buffer) {
-                Err(error) if error.raw_os_error() == Some(libc::EMSGSIZE) => counts.refused += 1,
+                Err(error) if error.raw_os_error() == Some(libc::EMSGSIZE) => {
+                    counts.refused += 1;
+                    continue;
+                }
                 // Any other failure to send is a loss like the rest.
                 sent => {
                     (counts.sent, counts.largest) = (counts.sent + 1, counts.largest.max(sent.unwrap_or(0)))
                 }
             }
             flow.receive(&mut buffer);
+            while flow.received == before && sent_at.elapsed() < awaited {
+                std::thread::sleep(Duration::from_millis(1));
+                flow.receive(&mut buffer);
+            }
         }
         for stream in &mut streams {
             counts.longest_tcp_gap = counts.longest_tcp_gap.max(stream.pump(&mut buffer)?);

@@ -89,3 +89,18 @@ fn a_drain_is_lifted_when_the_window_no_longer_fits_the_step() {
     fleet.wait_for_alarm();
     assert_eq!((stage(&fleet), fleet.clock().as_str()), (DrainStage::Evicting, "Fri 00:00:00"));
 }
+
+#[test]
+fn a_node_whose_nic_resets_is_drained_though_its_pool_is_not() {
+    let mut fleet = Fleet::new(&["m1", "m2"]);
+    observe(&mut fleet, Default::default());
+    let mut plan = move_only();
+    plan[0].steps[0].drain_fragile = true;
+    fleet.send(Event::Start(Proposal { fragile: [id("m1")].into(), ..proposal(&fleet.gate, plan, "node") }));
+    assert_eq!((fleet.in_flight().as_str(), stage(&fleet)), ("", DrainStage::Evicting));
+    finish_drain(&mut fleet);
+    fleet.answer("m1", StepState::Armed);
+    fleet.finish(&["m1"]);
+    fleet.send(Event::Drain(id("m1"), DrainStage::Uncordoning, None));
+    assert_eq!(fleet.in_flight(), "m2 move");
+}

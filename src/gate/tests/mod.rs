@@ -4,6 +4,7 @@ mod clusters;
 mod pacing;
 mod properties;
 mod rules;
+mod tasks;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -41,11 +42,9 @@ fn step(name: &str) -> Step {
 
 fn phase(steps: &[&str], barrier: bool, undo: &[Phase]) -> Phase {
     Phase {
-        name: steps[0].into(),
-        steps: steps.iter().map(|name| step(name)).collect(),
         barrier: barrier.then_some(Barrier { settle: Duration::ZERO }),
         paced: steps.contains(&"move"),
-        undo: undo.to_vec(),
+        ..Phase::new(steps.iter().map(|name| step(name)).collect(), undo.to_vec())
     }
 }
 
@@ -124,13 +123,12 @@ fn pool(name: &str, max_unavailable: usize, max_failures: usize, paused: bool) -
 }
 
 fn report(generation: u64, step: Option<StepState>) -> Report {
-    Report { generation, step, facts: Default::default() }
+    Report { generation, step, note: None, facts: Default::default() }
 }
 
 fn proposal(gate: &Gate, phases: Vec<Phase>, resource: &str) -> Proposal {
     let nodes: Vec<NodeId> = gate.nodes().map(|node| node.record.id.clone()).collect();
-    let change =
-        MtuChange { cluster: Some(id("a1").cluster), to: [].into(), from: [].into(), groups: Vec::new() };
+    let change = MtuChange { cluster: Some(id("a1").cluster), ..Default::default() };
     let claim =
         Claim { resource: resource.into(), clusters: nodes.iter().map(|id| id.cluster.clone()).collect() };
     let pools = ["a", "b", "m"].map(|name| name.parse().unwrap()).into();

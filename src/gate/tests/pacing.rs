@@ -22,7 +22,7 @@ fn start_staggered(fleet: &mut Fleet) {
 }
 
 fn start_on_many_sites(fleet: &mut Fleet) {
-    let change = Change::Mtu(MtuChange { cluster: None, to: [].into(), from: [].into(), groups: Vec::new() });
+    let change = Change::Mtu(MtuChange::default());
     fleet.send(Event::Start(Proposal { change, ..proposal(&fleet.gate, full_plan(), "node") }));
 }
 

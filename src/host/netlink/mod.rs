@@ -11,10 +11,11 @@ use anyhow::{Context, Result, ensure};
 use futures_util::StreamExt;
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
 use netlink_packet_route::link::{
-    InfoData, InfoGeneve, InfoKind, InfoVxlan, LinkAttribute, LinkExtentMask, LinkInfo, LinkMessage,
+    BondPortState, InfoBondPort, InfoData, InfoGeneve, InfoKind, InfoPortData, InfoVxlan, LinkAttribute,
+    LinkExtentMask, LinkFlags, LinkInfo, LinkMessage, MiiStatus,
 };
 use netlink_packet_route::nsid::{NsidAttribute, NsidMessage};
-use netlink_packet_route::route::{RouteAttribute, RouteMessage};
+use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteMetric};
 use netlink_packet_route::rule::RuleMessage;
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
@@ -41,6 +42,9 @@ pub struct Link {
     /// Set when `parent` is in another namespace.
     pub parent_namespace: Option<i32>,
     pub tunnel: Option<Tunnel>,
+    /// It is up with a carrier, and its bond agrees.
+    pub is_live: bool,
+    pub is_backup: bool,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -128,6 +132,10 @@ impl Netlink {
         self.get_links(0, None, NLM_F_DUMP).await.context("cannot list links")
     }
 
+    pub async fn links_in(&self, namespace: i32) -> io::Result<Vec<Link>> {
+        self.get_links(0, Some(namespace), NLM_F_DUMP).await
+    }
+
     /// One link, here or in the namespace with the given id.
     pub async fn link(&self, index: u32, namespace: Option<i32>) -> io::Result<Link> {
         self.get_links(index, namespace, 0).await?.pop().ok_or(io::ErrorKind::NotFound.into())
@@ -138,9 +146,14 @@ impl Netlink {
         let mut message = LinkMessage::default();
         message.header.index = link.index;
         message.attributes.push(LinkAttribute::Mtu(mtu));
-        let failed = || format!("cannot set the MTU of {} to {mtu}", link.name);
-        self.change(Message::SetLink(message), 0).await.with_context(failed)?;
-        let found = self.link(link.index, None).await.with_context(failed)?.mtu;
+        let set = self.change(Message::SetLink(message), 0).await;
+        set.with_context(|| format!("cannot set the MTU of {} to {mtu}", link.name))?;
+        self.check_mtu(link, mtu).await
+    }
+
+    pub async fn check_mtu(&self, link: &Link, mtu: u32) -> Result<()> {
+        let found =
+            self.link(link.index, None).await.with_context(|| format!("cannot read {}", link.name))?.mtu;
         ensure!(found == mtu, "the MTU of {} was set to {mtu}, and reads back as {found}", link.name);
         Ok(())
     }
@@ -198,7 +211,8 @@ impl Netlink {
 
 impl From<LinkMessage> for Link {
     fn from(message: LinkMessage) -> Self {
-        let mut link = Self { index: message.header.index, ..Self::default() };
+        let is_live = message.header.flags.contains(LinkFlags::LowerUp);
+        let mut link = Self { index: message.header.index, is_live, ..Self::default() };
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
@@ -212,6 +226,11 @@ impl From<LinkMessage> for Link {
                         match info {
                             LinkInfo::Kind(kind) => link.kind = Some(kind),
                             LinkInfo::Data(data) => link.tunnel = Tunnel::of(data),
+                            LinkInfo::PortData(InfoPortData::BondPort(port)) => {
+                                link.is_live &= port.contains(&InfoBondPort::MiiStatus(MiiStatus::Up));
+                                link.is_backup =
+                                    port.contains(&InfoBondPort::BondPortState(BondPortState::Backup));
+                            }
                             _ => (),
                         }
                     }
@@ -277,4 +296,19 @@ pub fn destination_of(route: &RouteMessage) -> Option<IpAddr> {
 pub fn describe(route: &RouteMessage) -> String {
     let prefix = route.header.destination_prefix_length;
     destination_of(route).map_or("the default route".into(), |ip| format!("the route to {ip}/{prefix}"))
+}
+
+pub fn metrics_of(route: &RouteMessage) -> impl Iterator<Item = &RouteMetric> {
+    route.attributes.iter().flat_map(|it| if let RouteAttribute::Metrics(all) = it { &all[..] } else { &[] })
+}
+
+pub fn mtu_of(route: &RouteMessage) -> Option<u32> {
+    metrics_of(route).find_map(|metric| if let RouteMetric::Mtu(mtu) = metric { Some(*mtu) } else { None })
+}
+
+pub fn priority_of(route: &RouteMessage) -> Option<u32> {
+    route
+        .attributes
+        .iter()
+        .find_map(|it| if let RouteAttribute::Priority(rank) = it { Some(*rank) } else { None })
 }

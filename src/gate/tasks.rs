@@ -1,0 +1,169 @@
+//! Tasks, which the coordinator carries out on a cluster or a pool under the same rules as nodes' steps.
+
+use jiff::Timestamp;
+
+use super::admit::Hold;
+use super::index::Tally;
+use super::report::abridged;
+use super::{Gate, after};
+use crate::model::name::{ClusterName, NodeId, NodeRef, PoolName};
+use crate::model::rollout::{Rollout, RolloutId};
+use crate::model::task::{Duty, Task, TaskNews};
+
+/// Moves past the tasks of an undo whose forward task never began.
+pub(super) fn pass_needless(rollout: &mut Rollout) {
+    let ahead = rollout.all_tasks().skip(rollout.tasks.done);
+    rollout.tasks.done += ahead.take_while(|(task, ..)| task.undoes > rollout.tasks.reached).count();
+}
+
+/// The phase of the furthest forward task that ever began.
+pub(super) fn phase_reached(rollout: &Rollout) -> Option<usize> {
+    let phases =
+        rollout.phases.iter().enumerate().flat_map(|(at, phase)| phase.tasks.iter().map(move |_| at));
+    phases.take(rollout.tasks.reached? + 1).last()
+}
+
+pub fn duty(rollout: &Rollout) -> Option<Duty> {
+    Some(Duty {
+        job: rollout.next_task()?.0.job.clone(),
+        cluster: rollout.claim.clusters.first()?.clone(),
+        rollout: rollout.id,
+        undoing: rollout.undo.is_some(),
+        position: rollout.tasks.done,
+        findings: rollout.tasks.findings.clone(),
+        running_since: rollout.tasks.running_since,
+    })
+}
+
+impl Gate {
+    /// Whether the next task may start or go on. Gives the time at which a window will stop it.
+    pub(super) fn admit_task(&self, rollout: &Rollout, tally: &Tally) -> Result<Option<Timestamp>, Hold> {
+        let (task, phase, position) = rollout.next_task().ok_or(Hold::Barrier)?;
+        let cluster = rollout.claim.clusters.first().ok_or(Hold::Barrier)?;
+        self.check_not_stopped(tally)?;
+        if rollout.tasks.running_since.is_none() {
+            if tally.by_cluster.least(cluster) < position {
+                return Err(Hold::Barrier);
+            }
+            self.check_barrier(rollout, tally, cluster, position)?;
+            self.check_sight(cluster)?;
+        }
+        let Some(pool) = &task.pool else {
+            // A phase begins with its first pool. What the cluster has paused by itself is for the task to deal with.
+            let first = rollout.pools.first().and_then(|name| self.pools.get(name));
+            let paused = first.filter(|pool| pool.pause.is_some() && rollout.undo.is_none());
+            return paused.map_or(Ok(None), |pool| Err(Hold::Paused(pool.name.clone())));
+        };
+
+        // Its nodes may be in pools that were set by hand too.
+        let members = self.cluster(cluster).filter(|node| node.record.cluster_pools.contains(pool));
+        let pools: Vec<&PoolName> = [pool].into_iter().chain(members.flat_map(|node| &node.pools)).collect();
+        pools.iter().try_for_each(|pool| self.check_pause(pool))?;
+        if phase.paced {
+            if self.awaits_approval(rollout, pool) {
+                return Err(Hold::Approval(pool.clone()));
+            }
+            self.check_task_soak(rollout)?;
+        }
+        let ends = pools.iter().map(|pool| self.check_window_for(rollout, task.needs, pool, self.now));
+        let ends = ends.collect::<Result<Vec<_>, _>>()?;
+        match rollout.undo.is_none() && rollout.pause_before.contains(pool) {
+            true => Err(Hold::PauseDue),
+            false => Ok(ends.into_iter().flatten().min()),
+        }
+    }
+
+    fn check_task_soak(&self, rollout: &Rollout) -> Result<(), Hold> {
+        let last = rollout.all_tasks().take(rollout.tasks.done).last();
+        let pool = last.and_then(|(task, ..)| self.pools.get(task.pool.as_ref()?));
+        match pool.zip(rollout.tasks.last_ended_at).map(|(pool, ended)| (pool, after(ended, pool.soak))) {
+            Some((pool, until)) if self.now < until => Err(Hold::Soaking(pool.name.clone(), until)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Starts the next task, or stands it down when a rule has come to hold it.
+    pub(super) fn tend_task(&mut self, id: RolloutId) {
+        let Some((rollout, tally)) = self.open(id) else { return };
+        let Some((Task { pool, deadline, .. }, ..)) = rollout.next_task() else { return };
+        let (now, since, pool) = (self.now, rollout.tasks.running_since, pool.clone());
+        let due = after(since.unwrap_or(now).max(self.index.took_over_at), *deadline);
+        match (self.admit_task(rollout, tally), since) {
+            (Ok(_), Some(_)) if due <= now => {
+                let last = self.task_obstacles.get(&id).map(|it| format!(": {it}")).unwrap_or_default();
+                self.fail_task(id, &format!("no result came before its deadline{last}"));
+            }
+            (Ok(window_ends), Some(_)) => self.agenda.set_alarm(due.min(window_ends.unwrap_or(due)), id),
+            (Ok(_), None) => self.edit_rollout(id, |Rollout { tasks, undo, .. }| {
+                tasks.running_since = Some(now);
+                tasks.reached = tasks.reached.max(undo.is_none().then_some(tasks.done));
+            }),
+            (Err(_), Some(_)) => self.edit_rollout(id, |rollout| rollout.tasks.running_since = None),
+            (Err(Hold::PauseDue), None) => pool.iter().for_each(|pool| self.pause_for(id, pool)),
+            (Err(Hold::Settling(at) | Hold::Window(_, at) | Hold::Soaking(_, at)), None) => {
+                self.agenda.set_alarm(at, id)
+            }
+            (Err(_), None) => (),
+        }
+    }
+
+    /// News of a task that has been overtaken is dropped.
+    pub(super) fn note_task(&mut self, of: &Duty, news: TaskNews) {
+        let id = of.rollout;
+        if of.running_since.is_none() || self.rollouts.get(&id).and_then(duty).as_ref() != Some(of) {
+            return;
+        }
+        match news {
+            TaskNews::Waiting(obstacle) => drop(self.task_obstacles.insert(id, abridged(&obstacle))),
+            TaskNews::Failed(reason) => self.fail_task(id, &reason),
+            TaskNews::Rejected(name, reason) => {
+                let node = NodeId { cluster: of.cluster.clone(), name };
+                self.undo(id, format!("{node}: {}", abridged(&reason)), Some(node));
+            }
+            TaskNews::Done(findings) => self
+                .finish_task(id, |rollout| findings.into_iter().for_each(|it| rollout.tasks.findings = it)),
+        }
+    }
+
+    fn fail_task(&mut self, id: RolloutId, reason: &str) {
+        self.edit_rollout(id, |Rollout { tasks, .. }| {
+            (tasks.failure, tasks.running_since) = (Some(abridged(reason)), None)
+        });
+    }
+
+    fn finish_task(&mut self, id: RolloutId, change: impl FnOnce(&mut Rollout)) {
+        let now = self.now;
+        self.task_obstacles.remove(&id);
+        self.edit_rollout(id, |rollout| {
+            change(rollout);
+            let tasks = &mut rollout.tasks;
+            (tasks.running_since, tasks.failure, tasks.last_ended_at) = (None, None, Some(now));
+            tasks.done += 1;
+            pass_needless(rollout);
+        });
+    }
+
+    /// How the next task is named to `rollout skip`: by its pool, or else by its cluster.
+    pub fn task_target(rollout: &Rollout) -> Option<NodeRef> {
+        let pool = rollout.next_task()?.0.pool.as_ref().map(ToString::to_string);
+        pool.unwrap_or(rollout.claim.clusters.first()?.to_string()).parse().ok()
+    }
+
+    /// Only then may it be skipped. A task for a cluster that is gone can never even fail.
+    pub fn is_task_stuck(&self, id: RolloutId) -> bool {
+        self.open(id).is_some_and(|(rollout, tally)| {
+            rollout.tasks.failure.is_some() || matches!(self.admit_task(rollout, tally), Err(Hold::Blind(_)))
+        })
+    }
+
+    pub(super) fn skip_task(&mut self, id: RolloutId) {
+        if self.is_task_stuck(id) {
+            self.finish_task(id, |_| ());
+        }
+    }
+
+    /// The open rollout that has tasks in the cluster.
+    pub fn claimant(&self, cluster: &ClusterName) -> Option<RolloutId> {
+        self.index.claimants.get(cluster).copied()
+    }
+}

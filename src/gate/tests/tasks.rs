@@ -1,0 +1,103 @@
+//! Tasks obey the same rules as nodes' steps.
+
+use super::*;
+use crate::gate::duty;
+use crate::model::operator::Job;
+use crate::model::task::{Task, TaskNews};
+
+/// With a name of one letter, it disrupts that pool.
+fn tasks(names: &[&str]) -> Vec<Task> {
+    let task = |name: &&str| Task {
+        name: name.to_string(),
+        job: Job::Tidy,
+        pool: name.parse().ok().filter(|_| name.len() == 1),
+        deadline: Duration::from_hours(9),
+        needs: Duration::from_mins(20),
+        undoes: None,
+    };
+    names.iter().map(task).collect()
+}
+
+fn only(names: &[&str], undo: &[Phase]) -> Phase {
+    Phase { tasks: tasks(names), ..phase(&[], false, undo) }
+}
+
+impl Fleet {
+    fn task(&self) -> &str {
+        let rollout = &self.store.rollouts[&1];
+        rollout.tasks.running_since.and(rollout.next_task()).map_or("", |(task, ..)| &task.name)
+    }
+
+    fn tell(&mut self, news: TaskNews) {
+        self.send(Event::Task(duty(&self.store.rollouts[&1]).unwrap().into(), news));
+    }
+}
+
+#[test]
+fn a_task_comes_after_the_phase_before_and_ahead_of_its_own_steps() {
+    let mut fleet = Fleet::new(&["a1", "b1"]);
+    fleet.start(vec![
+        phase(&["prepare"], true, &[]),
+        Phase { tasks: tasks(&["patch"]), ..move_only().remove(0) },
+    ]);
+    fleet.finish(&["a1"]);
+    assert_eq!(fleet.task(), "");
+    fleet.finish(&["b1"]);
+    fleet.restart();
+    assert_eq!((fleet.task(), fleet.in_flight().as_str()), ("patch", ""));
+    fleet.tell(TaskNews::Done(None));
+    assert_eq!(fleet.in_flight(), "a1 move");
+}
+
+#[test]
+fn a_pause_or_a_closing_window_stands_a_pools_task_down() {
+    let mut fleet = Fleet::new(&["a1"]);
+    fleet.start(vec![only(&["a", "b"], &[])]);
+    let overtaken = duty(&fleet.store.rollouts[&1]).unwrap();
+    fleet.send(Event::SetPool(pool("a", 1, 0, true)));
+    fleet.send(Event::Task(overtaken.into(), TaskNews::Done(None)));
+    assert_eq!(fleet.task(), "");
+
+    let windows = vec!["00:00-01:00".parse().unwrap()];
+    fleet.send(Event::SetPool(Pool { windows, ..pool("a", 1, 0, false) }));
+    assert_eq!(fleet.task(), "a");
+    fleet.wait_for_alarm();
+    assert_eq!((fleet.task(), &fleet.clock()[..8]), ("", "Thu 00:4"));
+    fleet.wait(Duration::from_hours(10));
+    fleet.wait_for_alarm();
+    assert_eq!((fleet.task(), fleet.clock().as_str()), ("a", "Fri 00:00:00"));
+}
+
+#[test]
+fn a_silent_task_halts_with_its_last_obstacle_until_it_is_retried_or_skipped() {
+    let mut fleet = Fleet::new(&["a1"]);
+    fleet.start(vec![only(&["patch", "a"], &[])]);
+    fleet.tell(TaskNews::Waiting("forbidden".into()));
+    fleet.wait_for_alarm();
+    assert!(fleet.view().waiting_for.iter().any(|wait| wait.reason.contains("deadline: forbidden")));
+    fleet.send(Event::Retry(1));
+    assert_eq!(fleet.task(), "patch");
+    fleet.tell(TaskNews::Failed("no".into()));
+    fleet.send(Event::SkipTask(1));
+    assert_eq!(fleet.task(), "a");
+}
+
+#[test]
+fn an_abort_passes_by_pools_never_reached_and_is_refused_in_a_final_phase() {
+    let abort = || Event::Abort { rollout: 1, by: "admin".into(), now: false };
+    let mut back = only(&["a", "b", "tidy"], &[]);
+    (back.tasks[0].undoes, back.tasks[1].undoes) = (Some(0), Some(1));
+    let plan = vec![only(&["a", "b"], &[back]), Phase { is_final: true, ..only(&["last"], &[]) }];
+    let [mut early, mut late] = [(); 2].map(|()| Fleet::new(&["a1"]));
+    early.start(plan.clone());
+    early.send(abort());
+    for name in ["a", "tidy"] {
+        assert_eq!(early.task(), name);
+        early.tell(TaskNews::Done(None));
+    }
+    assert!(early.view().ended_at.is_some());
+
+    late.start(plan);
+    (0..2).for_each(|_| late.tell(TaskNews::Done(None)));
+    assert!(late.try_send(abort()).is_err());
+}

@@ -1,0 +1,63 @@
+//! The ovnkube process of this node. It reads its MTUs only when it starts, and the kubelet starts it again.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::{file, kernel};
+use crate::model::operator::OvnkubeConfig;
+
+const CNI_SOCKET: &str = "run/ovn-kubernetes/cni/ovn-cni-server.sock";
+/// A process's start is known to a hundredth of a second, and a file's time is coarser still.
+const SLACK: Duration = Duration::from_millis(50);
+
+pub struct Ovnkube {
+    pub pid: i32,
+    dir: PathBuf,
+    config: PathBuf,
+}
+
+impl Ovnkube {
+    /// It must be root's and on the host's network, so that no ordinary pod can pose as it.
+    pub fn find() -> Option<Self> {
+        let namespace = |process: &Path| fs::read_link(process.join("ns/net")).ok();
+        let own = namespace(Path::new("/proc/self"))?;
+        fs::read_dir("/proc").ok()?.flatten().find_map(|entry| {
+            let (pid, dir) = (entry.file_name().to_str()?.parse().ok()?, entry.path());
+            fs::read(dir.join("comm")).ok().filter(|name| name == b"ovnkube\n")?;
+            let line = fs::read_to_string(dir.join("cmdline")).ok()?;
+            let config = line.split('\0').find_map(|argument| argument.strip_prefix("--config-file=/"))?;
+            let is_the_nodes = line.split('\0').any(|argument| argument.starts_with("--init-node"));
+            (is_the_nodes && dir.metadata().ok()?.uid() == 0 && namespace(&dir)? == own).then(|| Self {
+                pid,
+                config: dir.join("root").join(config),
+                dir,
+            })
+        })
+    }
+
+    /// As the kubelet has last written it, which the process may not have read.
+    pub fn config(&self) -> Result<OvnkubeConfig> {
+        OvnkubeConfig::parse(&file::read_text(&self.config)?).context("ovnkube's configuration states no MTU")
+    }
+
+    pub fn has_read_its_config(&self) -> Result<bool> {
+        let started_at = SystemTime::now() - kernel::age_of(&self.dir)?;
+        Ok(self.config.metadata()?.modified()? + SLACK < started_at)
+    }
+
+    /// It begins to serve pods once it has set the node up.
+    pub fn is_serving(root: &Path) -> bool {
+        UnixStream::connect(root.join(CNI_SOCKET)).is_ok()
+    }
+
+    pub fn stop(&self) -> Result<()> {
+        kill(Pid::from_raw(self.pid), Signal::SIGTERM).context("cannot stop ovnkube")
+    }
+}

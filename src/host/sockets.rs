@@ -1,0 +1,53 @@
+//! Open TCP connections, through the host's own `ss`.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::{file, program};
+
+#[derive(Debug, PartialEq)]
+pub struct Connection {
+    pub peer: SocketAddr,
+    /// The largest packet that the peer was told it may send.
+    pub invites: u32,
+}
+
+/// In the namespace of the calling thread, less this process's own.
+pub fn established() -> Result<Vec<Connection>> {
+    let printed = program::run(Command::new("ss").args(["-tineHO", "state", "established"]))?;
+    let own: Vec<PathBuf> =
+        file::list(Path::new("/proc/self/fd"))?.iter().flat_map(|fd| fd.read_link()).collect();
+    let is_own = |line: &&str| {
+        let inode = line.split_whitespace().find_map(|word| word.strip_prefix("ino:"));
+        inode.is_some_and(|inode| own.contains(&format!("socket:[{inode}]").into()))
+    };
+    Ok(printed.lines().filter(|line| !is_own(line)).filter_map(parse).collect())
+}
+
+fn parse(line: &str) -> Option<Connection> {
+    let mut peer: SocketAddr = line.split_whitespace().nth(3)?.parse().ok()?;
+    peer.set_ip(peer.ip().to_canonical());
+    let segment: u32 = line.split_whitespace().find_map(|word| word.strip_prefix("advmss:"))?.parse().ok()?;
+    let timestamps = if line.contains(" ts ") { 12 } else { 0 };
+    Some(Connection { peer, invites: segment + timestamps + if peer.is_ipv4() { 40 } else { 60 } })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_segment_size_becomes_a_packet_size_in_each_family() {
+        for (peer, details, expected) in [
+            ("192.0.2.9:2049", " ts sack cubic mss:1448 advmss:8948", "192.0.2.9:2049"),
+            ("[::ffff:192.0.2.9]:2049", " sack advmss:8960", "192.0.2.9:2049"),
+            ("[2001:db8::9]:3260", " ts sack advmss:8928 cwnd:10", "[2001:db8::9]:3260"),
+        ] {
+            let found = parse(&format!("0  0  192.0.2.1:40000  {peer}\t{details}"));
+            assert_eq!(found, Some(Connection { peer: expected.parse().unwrap(), invites: 9000 }));
+        }
+    }
+}

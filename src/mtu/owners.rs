@@ -1,0 +1,234 @@
+//! What else on a node gives its links their MTU at boot: kernel arguments, and MachineConfigs' files and units.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use regex::Regex;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::cluster::objects::{items, text};
+use crate::host::{file, kernel};
+use crate::model::encoded::decode;
+use crate::model::mtu::Owner;
+
+const SIZE: &str = r"(?i)mtu(?:bytes|_request)?[^0-9a-z\n]{1,4}([0-9]{3,5})\b";
+const PROFILES: &str = "/etc/NetworkManager/system-connections";
+const CURRENT_CONFIG: &str = "etc/machine-config-daemon/currentconfig";
+/// They follow the MTU that they find, or a migration.
+const PLATFORM: [&str; 4] =
+    ["configure-ovs.sh", "nmstate-configuration.sh", "mtu-migration.sh", "mtu-migration.service"];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Config {
+    spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    config: Ignition,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Ignition {
+    storage: Items,
+    systemd: Items,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Items {
+    #[serde(alias = "units")]
+    files: Option<Vec<Item>>,
+}
+
+/// A file by its path, or a unit or drop-in by its name.
+#[derive(Deserialize)]
+struct Item {
+    #[serde(alias = "name")]
+    path: PathBuf,
+    dropins: Option<Vec<Item>>,
+}
+
+/// The files that the node's rendered MachineConfig has written, as paths of the host.
+pub fn machine_config_files(root: &Path) -> Result<BTreeSet<PathBuf>> {
+    let path = root.join(CURRENT_CONFIG);
+    if !path.exists() {
+        return Ok(BTreeSet::new());
+    }
+    let read = || anyhow::Ok(serde_json::from_reader::<_, Config>(BufReader::new(File::open(&path)?))?);
+    let Ignition { storage, systemd } =
+        read().with_context(|| format!("cannot read {}", path.display()))?.spec.config;
+    let mut paths: BTreeSet<PathBuf> = storage.files.into_iter().flatten().map(|file| file.path).collect();
+    for unit in systemd.files.into_iter().flatten() {
+        let path = Path::new("/etc/systemd/system").join(unit.path);
+        paths.extend(
+            unit.dropins.into_iter().flatten().map(|it| path.with_added_extension("d").join(it.path)),
+        );
+        paths.insert(path);
+    }
+    Ok(paths)
+}
+
+/// Reading every file is too much for each report, so the answer is kept until the MachineConfig or the links change.
+#[derive(Default)]
+pub struct Owners {
+    asked: Option<(Option<SystemTime>, Vec<String>)>,
+    found: Vec<Owner>,
+}
+
+impl Owners {
+    pub fn of(&mut self, root: &Path, links: Vec<String>) -> Result<Vec<Owner>> {
+        let asked = (root.join(CURRENT_CONFIG).metadata().and_then(|it| it.modified()).ok(), links);
+        if self.asked.as_ref() != Some(&asked) {
+            self.found = find(root, &asked.1)?;
+            self.asked = Some(asked);
+        }
+        Ok(self.found.clone())
+    }
+}
+
+fn find(root: &Path, links: &[String]) -> Result<Vec<Owner>> {
+    let arguments = file::read_if_present(&root.join("proc/cmdline"))?.unwrap_or_default();
+    let mut owners: Vec<Owner> =
+        kernel::split_arguments(&arguments).filter_map(|it| argument(it, links)).collect();
+    let files = machine_config_files(root)?;
+    if files.is_empty() {
+        return Ok(owners);
+    }
+    let size = Regex::new(SIZE)?;
+    for path in &files {
+        // A unit that is only enabled has no file, and a binary is no text.
+        let on_disk = root.join(path.strip_prefix("/").unwrap_or(path));
+        let is_small = on_disk.metadata().is_ok_and(|it| it.len() < 1 << 20);
+        let Some(text) = is_small.then(|| fs::read_to_string(on_disk).ok()).flatten() else { continue };
+        owners.extend(in_file(path, &text, links, &size));
+    }
+    Ok(owners)
+}
+
+/// The same for a node with no agent, from its pool's rendered MachineConfig. Its profiles are read on the node.
+pub fn in_rendered(
+    rendered: &Value,
+    except: &str,
+    arguments: &[String],
+    links: &[String],
+) -> Result<Vec<Owner>> {
+    let (config, size) = (&rendered["spec"]["config"], Regex::new(SIZE)?);
+    let files = items(&config["storage"]["files"])
+        .filter_map(|file| Some((text(&file["path"]), decode(text(&file["contents"]["source"]))?)))
+        .filter(|(path, _)| *path != except && !path.starts_with(PROFILES));
+    let units = items(&config["systemd"]["units"]).flat_map(|unit| items(&unit["dropins"]).chain([unit]));
+    let units = units.map(|unit| (text(&unit["name"]), text(&unit["contents"]).to_owned()));
+    let in_files =
+        files.chain(units).filter_map(|(path, text)| in_file(Path::new(path), &text, links, &size));
+    Ok(arguments.iter().filter_map(|it| argument(it, links)).chain(in_files).collect())
+}
+
+/// dracut's `ip=` has the MTU two fields after the interface, and `bond=` three.
+fn argument(argument: &str, links: &[String]) -> Option<Owner> {
+    let (key, value) = argument.split_once('=').filter(|(key, _)| ["ip", "bond"].contains(key))?;
+    let mut fields = value.split(':');
+    let link = fields.find(|field| links.iter().any(|link| link == field))?;
+    let mtu = fields.nth(if key == "ip" { 1 } else { 2 })?.parse().ok().filter(|mtu| *mtu > 255)?;
+    Some(Owner { what: format!("the kernel argument {argument}"), link: link.into(), mtu: Some(mtu) })
+}
+
+/// A file counts if it names a link and an MTU. A link's own profile counts without one, as it cannot be given one.
+fn in_file(path: &Path, text: &str, links: &[String], size: &Regex) -> Option<Owner> {
+    if PLATFORM.iter().any(|own| path.ends_with(own)) {
+        return None;
+    }
+    let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let text = lines.collect::<Vec<_>>().join("\n");
+    let is_profile = path.starts_with(PROFILES);
+    let words = || text.split(|c: char| !c.is_alphanumeric() && !"-._".contains(c));
+    let names = |link: &&String| match is_profile {
+        true => text.lines().any(|line| line.replace(' ', "") == format!("interface-name={link}")),
+        false => words().any(|word| word == *link),
+    };
+    let is_default_for_all = text.contains("ethernet.mtu") && !text.contains("match-device");
+    let link = links.iter().rfind(|link| is_default_for_all || names(link))?;
+    // A file for several links may state several sizes. The first after the link's name is the likeliest.
+    let rest = text.find(link.as_str()).map_or("", |at| &text[at..]);
+    let mtu = size.captures(rest).or(size.captures(&text)).and_then(|found| found[1].parse().ok());
+    let is_bond_member = is_profile && text.contains("-type=bond");
+    let counts =
+        mtu.is_some() || (is_profile && !is_bond_member) || words().any(|it| it.eq_ignore_ascii_case("mtu"));
+    counts.then(|| Owner { what: format!("a MachineConfig's {}", path.display()), link: link.clone(), mtu })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn owners(arguments: &str, path: &str, text: &str) -> Vec<(String, Option<u32>)> {
+        let root = tempfile::tempdir().unwrap();
+        let config = match path.strip_prefix("/etc/systemd/system/") {
+            Some(name) => {
+                json!({"systemd": {"units": [{"name": name, "contents": text}, {"name": "x.service"}]}})
+            }
+            None => {
+                json!({"storage": {"files": [{"path": path, "contents": {}}]}, "systemd": {"units": null}})
+            }
+        };
+        let config = json!({"spec": {"config": config}}).to_string();
+        for (path, text) in [("proc/cmdline", arguments), (CURRENT_CONFIG, &config), (&path[1..], text)] {
+            fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
+            fs::write(root.path().join(path), text).unwrap();
+        }
+        let found = find(root.path(), &["eno1".into(), "bond0".into(), "br-ex".into()]).unwrap();
+        found.into_iter().map(|owner| (owner.link, owner.mtu)).collect()
+    }
+
+    #[test]
+    fn a_kernel_argument_counts_only_with_an_mtu_for_one_of_the_links() {
+        for (argument, mtu) in [
+            ("ip=bond0:dhcp:9000", Some(9000)),
+            ("ip=[2001:db8::2]::[2001:db8::1]:64:n1:bond0:none:9000", Some(9000)),
+            ("bond=bond0:eno1,eno2:mode=active-backup:9000", Some(9000)),
+            ("ip=192.0.2.2::192.0.2.1:24:n1:bond0:none:192.0.2.53", None),
+            ("ip=bond0:dhcp::52:54:00:00:00:01", None),
+            ("ip=eno10:dhcp:9000", None),
+        ] {
+            let expected = Vec::from_iter(mtu.map(|mtu| ("bond0".into(), Some(mtu))));
+            assert_eq!(owners(&format!("quiet {argument}\n"), "/etc/motd", ""), expected, "{argument}");
+        }
+    }
+
+    #[test]
+    fn a_machine_configs_file_counts_only_if_it_decides_a_links_mtu() {
+        let (profile, default) =
+            ("/etc/NetworkManager/system-connections/a", "/etc/NetworkManager/conf.d/a.conf");
+        for (path, text, expected) in [
+            (profile, "interface-name=bond0\n[ethernet]\nmtu=9000", Some(("bond0", Some(9000)))),
+            (profile, "interface-name=bond0\n", Some(("bond0", None))),
+            (profile, "interface-name=eno1\nslave-type=bond\nmaster=bond0", None),
+            (profile, "interface-name=bond0.20\nparent=bond0\nmtu=9000", None),
+            (default, "match-device=interface-name:eno1\nethernet.mtu=9000", Some(("eno1", Some(9000)))),
+            (default, "[connection]\nethernet.mtu=9000", Some(("br-ex", Some(9000)))),
+            (default, "match-device=interface-name:eno10\nethernet.mtu=9000", None),
+            (
+                "/etc/systemd/system/a.service",
+                "ExecStart=ip link set bond0 mtu 9000",
+                Some(("bond0", Some(9000))),
+            ),
+            ("/usr/local/bin/a", "ip link set bond0 mtu \"$size\"", Some(("bond0", None))),
+            ("/usr/local/bin/a", "# mtu 9000\nethtool -G eno1 rx 4096", None),
+            ("/etc/nmstate/openshift/cluster.yml", "- name: br-ex\n  mtu: 9000", Some(("br-ex", Some(9000)))),
+            ("/usr/local/bin/configure-ovs.sh", "br-ex iface_mtu=1500", None),
+        ] {
+            let expected = Vec::from_iter(expected.map(|(link, mtu)| (link.to_owned(), mtu)));
+            assert_eq!(owners("", path, text), expected, "{text}");
+        }
+    }
+}
