@@ -51,6 +51,11 @@ need_fleet() {
   unpack promtool prometheus
 }
 
+need_browser() {
+  need curl curl
+  need chromedriver chromium-driver
+}
+
 # build_system NAME PACKAGES [MMDEBSTRAP OPTION]...: Debian 12, which has systemd 252 as RHEL 9 does, or else $suite.
 # Daemons that tests need are installed in there, so that none is ever enabled on this machine.
 build_system() {

@@ -7,7 +7,10 @@ mod cli;
 mod client;
 mod cluster;
 mod coordinator;
+mod dashboard;
 mod demo;
+#[cfg(test)]
+mod fixtures;
 mod gate;
 mod host;
 mod install;

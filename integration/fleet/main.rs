@@ -4,6 +4,9 @@
 
 mod access;
 mod backups;
+#[path = "../rigs/browser.rs"]
+mod browser;
+mod dashboard;
 #[path = "../rigs/etcd.rs"]
 mod etcd;
 mod faults;
@@ -21,6 +24,7 @@ fn main() -> std::process::ExitCode {
     let tests = [
         access::all(),
         backups::all(),
+        dashboard::all(),
         faults::all(),
         gitops::all(),
         requests::all(),

@@ -81,7 +81,7 @@ fn outlasts(mut stack: Stack) {
     // With no Sluice at work, only the profiles can bring it back.
     guest.run("mv /usr/bin/sluice /usr/bin/hidden");
     guest.reboot();
-    guest.until("systemctl is-active pods");
+    stack.until_pods_run();
     assert_at(&stack, LARGER, 9000);
     guest.run("mv /usr/bin/hidden /usr/bin/sluice; systemctl restart sluice-agent neighbour-agent");
     stack.until_ready();

@@ -1,6 +1,6 @@
 //! The node's name, key and certificate, in one file so that they can never disagree.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
@@ -29,6 +29,10 @@ struct Enrolment {
     renew_at: Timestamp,
 }
 
+fn read(path: &Path) -> Result<Option<Stored>> {
+    file::read_versioned(path, VERSION)
+}
+
 pub struct Identity {
     path: PathBuf,
     node: NodeId,
@@ -40,7 +44,7 @@ impl Identity {
     /// The first start makes the key. Once enrolled the name is kept, whatever becomes of the host name.
     pub fn open(config: &Config) -> Result<Self> {
         let path = config.state_dir.join("identity.json");
-        let stored = match file::read_versioned(&path, VERSION)? {
+        let stored = match read(&path)? {
             Some(stored) => stored,
             None => {
                 let stored = Stored { version: VERSION, key: new_key()?.serialize_pem(), enrolment: None };
@@ -123,4 +127,9 @@ fn name(config: &Config) -> Result<NodeId> {
             }
         };
     Ok(NodeId { cluster, name })
+}
+
+#[test]
+fn every_released_format_opens_whole_and_a_newer_one_is_left_untouched() {
+    crate::fixtures::assert_opens("identity", "identity.json", |dir| read(&dir.join("identity.json")));
 }

@@ -8,7 +8,7 @@ use clap::Args;
 use serde_json::Value;
 
 use super::output::{confirm, note, table};
-use super::rollout::{StartFlags, in_words};
+use super::rollout::StartFlags;
 use super::{Global, Outcome, progress};
 use crate::client::Client;
 use crate::host::file;
@@ -129,7 +129,7 @@ async fn see_through(client: &Client, manifest: &Manifest, outcomes: &mut [ItemO
         }
         let first = |is_bad: fn(RolloutState) -> bool| {
             let rollout = outcomes.iter().filter_map(|it| it.rollout.as_ref()).find(|it| is_bad(it.state))?;
-            let (id, state) = (rollout.id, in_words(rollout.state));
+            let (id, state) = (rollout.id, rollout.state.in_words());
             Some(anyhow!(
                 "rollout {id} {state}\n  See `sluice rollout show {id}` and `sluice rollout report {id}`."
             ))
@@ -164,7 +164,7 @@ fn waiting(manifest: &Manifest, outcomes: &[ItemOutcome]) -> Manifest {
 fn list(outcomes: &[ItemOutcome]) -> String {
     let row = |it: &ItemOutcome| {
         let rollout =
-            it.rollout.as_ref().map(|rollout| format!("{} ({})", rollout.id, in_words(rollout.state)));
+            it.rollout.as_ref().map(|rollout| format!("{} ({})", rollout.id, rollout.state.in_words()));
         vec![it.kind.to_string(), it.name.clone(), it.effect.to_string(), rollout.unwrap_or_default()]
     };
     table(["kind", "name", "effect", "rollout"], outcomes.iter().map(row))

@@ -6,10 +6,11 @@ use anyhow::Result;
 use clap::Args;
 use jiff::Timestamp;
 
-use super::output::{Format, print_csv, table};
+use super::output::{Format, table};
 use super::{Global, Outcome};
 use crate::gate::after;
 use crate::model::audit::AuditEntry;
+use crate::model::sheet::csv;
 
 const COLUMNS: [&str; 7] = ["id", "at", "by", "action", "target", "rollout", "detail"];
 
@@ -37,7 +38,7 @@ impl Audit {
                 && self.since.is_none_or(|span| after(entry.at, span) >= now)
         });
         match global.output {
-            Format::Csv => print_csv(COLUMNS, entries.iter().map(row)),
+            Format::Csv => Format::Table.print(&csv(COLUMNS, entries.iter().map(row))?, Clone::clone),
             format => format.print(&entries, |all| table(COLUMNS, all.iter().map(|entry| row(entry).into()))),
         }
         .map(|()| Outcome::Done)

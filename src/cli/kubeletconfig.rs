@@ -183,24 +183,11 @@ impl How {
     }
 }
 
-fn scope(config: &KubeletConfig) -> String {
-    if config.pools.is_empty() { "all workers".into() } else { joined(&config.pools) }
-}
-
 fn describe_plan(plan: &KubeletConfigPlan) -> String {
-    let head = plan.config.as_ref().map_or("Config: deleted".into(), |config| {
-        format!("Config \"{}\": {} PIDs a pod, for {}", config.name, config.pod_pids_limit, scope(config))
-    });
+    let (head, effect) = (plan.headline(), plan.effect());
     if plan.nodes.is_empty() {
-        return format!("{head}\nNo node has to change now.");
+        return format!("{head}\n{effect}");
     }
-    let effect = match plan.reboot {
-        true => {
-            "Each of these nodes will reboot, max_unavailable of a pool at a time. Every pod on it is evicted or \
-                 restarted, and an application with one replica will be down meanwhile."
-        }
-        false => "Running pods get the limit at once. No pod, kubelet or node restarts.",
-    };
     let row = |it: &LimitChange| {
         vec![
             it.pool.to_string(),
@@ -218,7 +205,7 @@ fn describe_plan(plan: &KubeletConfigPlan) -> String {
 
 fn list(configs: &[KubeletConfig]) -> String {
     let row = |it: &KubeletConfig| {
-        vec![or_dash(it.cluster.as_ref()), it.name.to_string(), it.pod_pids_limit.to_string(), scope(it)]
+        vec![or_dash(it.cluster.as_ref()), it.name.to_string(), it.pod_pids_limit.to_string(), it.scope()]
     };
     table(["cluster", "name", "pod pids limit", "pools"], configs.iter().map(row))
 }
@@ -233,7 +220,7 @@ fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) 
         ("Name", config.name.to_string()),
         ("Cluster", config.cluster.as_ref().map_or("every one".into(), ToString::to_string)),
         ("PID limit", config.pod_pids_limit.to_string()),
-        ("Pools", scope(config)),
+        ("Pools", config.scope()),
     ];
     let row = |CoveredNode { cluster, node, pool, pids }: &CoveredNode| {
         vec![

@@ -6,6 +6,7 @@ mod backup;
 mod cluster;
 mod context;
 mod daemon;
+mod dashboard;
 mod demo;
 mod inventory;
 mod kubeletconfig;
@@ -119,6 +120,9 @@ enum Command {
     /// Follow and steer rollouts
     #[command(subcommand, after_help = "Example:\n  sluice rollout watch 1")]
     Rollout(rollout::Command),
+    /// Watch and steer the fleet in a browser
+    #[command(after_help = "Example:\n  sluice dashboard --port 7080")]
+    Dashboard(dashboard::Dashboard),
     /// Find what a cluster keeps from the release that it was installed with
     #[command(subcommand, after_help = "Example:\n  sluice skew diff fresh/ updated/")]
     Skew(skew::Command),
@@ -165,6 +169,11 @@ impl Global {
             "no context says where the coordinator is\n  Take admin.toml from its state folder, and give it with \
              --context or SLUICE_CONTEXT, or save it as ~/.config/sluice/context.toml.",
         )?;
+        ensure!(
+            !matches!(path.try_exists(), Ok(false)),
+            "the context {} does not exist\n  Correct --context or SLUICE_CONTEXT. A demo's context ends with the demo.",
+            path.display()
+        );
         Context::load(&path)
     }
 }
@@ -176,7 +185,7 @@ pub fn main() -> ExitCode {
         Ok(Outcome::Done) => ExitCode::SUCCESS,
         Ok(Outcome::Failed) => ExitCode::from(1),
         Err(error) => {
-            output::note(format_args!("error: {error:#}"));
+            output::note(format_args!("error: {}", output::with_way_out(&error)));
             ExitCode::from(2)
         }
     }
@@ -191,6 +200,7 @@ fn run(command: Command, global: &Global) -> Result<Outcome> {
         Command::Context(context) => block_on(context.run(global)),
         Command::Audit(audit) => block_on(audit.run(global)),
         Command::Apply(apply) => block_on(apply.run(global)),
+        Command::Dashboard(dashboard) => block_on(dashboard.run(global)),
         Command::Demo(demo) => demo.run(global),
         Command::Coordinator(coordinator) => coordinator.run(),
         Command::Agent(agent) => block_on(agent.run()),
@@ -228,20 +238,36 @@ mod tests {
 
     use super::*;
 
+    #[track_caller]
+    fn assert_parses(line: &str) {
+        let words = line.split('\'').enumerate().flat_map(|(at, part)| match at % 2 {
+            0 => part.split_whitespace().collect(),
+            _ => vec![part],
+        });
+        let words = words.take_while(|word| !["|", ">", ">>", "#"].contains(word));
+        assert_eq!(Cli::try_parse_from(words).err().map(|error| error.to_string()), None, "{line}");
+    }
+
     #[test]
     fn every_command_shows_an_example_that_parses() {
         let mut commands = vec![Cli::command()];
         while let Some(command) = commands.pop() {
             let help =
                 command.get_after_help().unwrap_or_else(|| panic!("{command} has no example")).to_string();
-            for example in help.lines().filter(|line| line.starts_with("  sluice ")) {
-                let words = example.split('\'').enumerate().flat_map(|(at, part)| match at % 2 {
-                    0 => part.split_whitespace().collect(),
-                    _ => vec![part],
-                });
-                assert!(Cli::try_parse_from(words).is_ok(), "{example}");
-            }
+            help.lines().filter(|line| line.starts_with("  sluice ")).for_each(assert_parses);
             commands.extend(command.get_subcommands().cloned());
+        }
+    }
+
+    #[test]
+    fn every_command_in_the_manual_parses() {
+        let (mut pages, digest) = (crate::host::file::list("docs".as_ref()).unwrap(), format!("sha256:{:064}", 0));
+        pages.retain(|page| page.extension().is_some_and(|it| it == "md"));
+        for page in pages.into_iter().chain(["README.md".into()]) {
+            let text = std::fs::read_to_string(page).unwrap().replace("\\\n", "");
+            let text = text.replace("sha256:...", &digest).replace("sha256:DIGEST", &digest);
+            let blocks = text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
+            blocks.flat_map(str::lines).filter(|line| line.starts_with("sluice ")).for_each(assert_parses);
         }
     }
 }

@@ -10,6 +10,7 @@ use super::{Global, Outcome, inventory};
 use crate::model::api::{ApproveRequest, InventoryReply, LabelRequest, NodeFilter, NodeState, NodeView};
 use crate::model::mtu::{Layer, Network, describe};
 use crate::model::name::{ClusterName, Labels, NodeRef, PoolName};
+use crate::model::node::PastRun;
 use crate::model::protocol::Facts;
 use crate::model::refusal::some_of;
 use crate::model::trust::Fingerprint;
@@ -97,7 +98,7 @@ impl Command {
         let (client, output) = (global.client()?, global.output);
         match self {
             Self::List { cluster, pool } => {
-                let mut nodes = client.nodes(&NodeFilter { cluster: cluster.clone(), pool: pool.clone() }).await?;
+                let mut nodes = client.nodes(&NodeFilter { cluster: cluster.clone(), pool: pool.clone(), brief: false }).await?;
                 // An older coordinator gives them all.
                 nodes.retain(|node| {
                     cluster.iter().all(|it| *it == node.cluster) && (pool.is_none() || pool == node.pool)
@@ -188,7 +189,13 @@ fn show(node: &NodeView) -> String {
         ("Step", node.step.clone().unwrap_or_default()),
     ];
     let problems = node.problems.iter().map(|problem| ("Problem", problem.clone()));
-    fields(head.into_iter().chain(problems)) + &node.facts.as_deref().map(describe_facts).unwrap_or_default()
+    let history = node.history.iter().map(|PastRun { rollout, change, outcome, failure, ended_at }| {
+        let failure =
+            failure.as_ref().map(|reason| format!("; it failed with: {reason}")).unwrap_or_default();
+        ("History", format!("{ended_at:.0} rollout {rollout} ({change}) {outcome}{failure}"))
+    });
+    fields(head.into_iter().chain(problems).chain(history))
+        + &node.facts.as_deref().map(describe_facts).unwrap_or_default()
 }
 
 pub fn describe_facts(facts: &Facts) -> String {

@@ -8,7 +8,9 @@ use clap::ValueEnum;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
+use crate::client::NoAnswer;
 use crate::model::name::{ClusterName, NodeName};
+pub use crate::model::sheet::inert;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
@@ -38,24 +40,24 @@ impl Format {
     }
 }
 
-/// No cell can be taken for a formula by a spreadsheet.
-pub fn print_csv<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> Result<()> {
-    let as_text = |cell: String| match cell.trim_start().starts_with(['=', '+', '-', '@']) {
-        true => format!("'{cell}"),
-        false => cell,
+/// An error that names no way out of its own gets the usual one for its cause.
+pub fn with_way_out(error: &anyhow::Error) -> String {
+    let text = format!("{error:#}");
+    let way_out = match error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind) {
+        _ if text.contains('\n') => return text,
+        _ if error.is::<NoAnswer>() => "Check that it runs, and that `coordinators` in the context has its address.",
+        Some(ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::IsADirectory) => {
+            "Check the path. The command's --help says what it is for, and how to give another."
+        }
+        Some(ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem) => {
+            "Run it as a user who may, or choose another place."
+        }
+        Some(ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable) => "Choose another address or port.",
+        Some(ErrorKind::StorageFull) => "Make room, or write elsewhere.",
+        Some(ErrorKind::InvalidData) if text.contains("UTF-8") => "Save it as UTF-8.",
+        _ => return text,
     };
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(header)?;
-    rows.into_iter().try_for_each(|row| writer.write_record(row.map(as_text)))?;
-    Format::Table.print(&String::from_utf8(writer.into_inner()?)?, Clone::clone)
-}
-
-/// Text from nodes and colleagues must not drive the terminal.
-pub fn inert(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+    format!("{text}\n  {way_out}")
 }
 
 pub fn note(message: impl Display) {

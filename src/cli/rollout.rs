@@ -169,15 +169,11 @@ async fn conclude(
                 .or(view.undo.map(|undo| undo.reason))
                 .map(|it| format!(": {it}"))
                 .unwrap_or_default();
-            note(format_args!("error: rollout {} {}{cause}", view.id, in_words(view.state)));
+            note(format_args!("error: rollout {} {}{cause}", view.id, view.state.in_words()));
             return Ok(Outcome::Failed);
         }
     }
     Ok(Outcome::Done)
-}
-
-pub fn in_words(state: RolloutState) -> String {
-    state.to_string().replace('_', " ")
 }
 
 fn list(rollouts: &[RolloutView]) -> String {
@@ -185,7 +181,7 @@ fn list(rollouts: &[RolloutView]) -> String {
         vec![
             view.id.to_string(),
             view.change.to_string(),
-            in_words(view.state),
+            view.state.in_words(),
             or_dash(view.phase.as_ref()),
             view.progress.pools.iter().map(|pool| pool.nodes).sum::<usize>().to_string(),
             format!("{:.0}", view.started_at),
@@ -200,7 +196,7 @@ fn show(view: &RolloutView) -> String {
         ("Rollout", view.id.to_string()),
         ("Name", view.name.as_ref().map(ToString::to_string).unwrap_or_default()),
         ("Change", view.change.to_string()),
-        ("State", in_words(view.state)),
+        ("State", view.state.in_words()),
         ("Started", format!("{:.0} by {}", view.started_at, view.started_by)),
         ("Ended", view.ended_at.map(|at| format!("{at:.0}")).unwrap_or_default()),
         ("Undone for", view.undo.as_ref().map(|undo| undo.reason.clone()).unwrap_or_default()),

@@ -11,7 +11,6 @@ use jiff::tz::Offset;
 
 use super::output::{Format, joined, note};
 use super::{Global, Outcome, block_on};
-use crate::model::api::NodeState;
 use crate::model::name::{ClusterName, PoolName};
 use crate::model::refusal::some_of;
 use crate::skew::exceptions::{self, Exception};
@@ -137,17 +136,13 @@ impl Command {
                 let rules = Rules::load(&rules)?;
                 let mut nodes = global.client()?.nodes(&Default::default()).await?;
                 nodes.retain(|node| {
-                    !matches!(node.state, NodeState::Pending | NodeState::Approved)
-                        && cluster.iter().all(|it| *it == node.cluster)
-                        && (pool.is_none() || pool == node.pool)
+                    cluster.iter().all(|it| *it == node.cluster) && (pool.is_none() || pool == node.pool)
                 });
+                let fleet = Fleet::of_enrolled(&nodes, &rules);
                 ensure!(
-                    !nodes.is_empty(),
+                    fleet.groups.len() + fleet.unreported.len() > 0,
                     "no enrolled node matches\n  `sluice node list` shows the nodes, their clusters and their pools."
                 );
-                let hosts =
-                    nodes.iter().map(|node| (node.id(), node.facts.as_ref().map(|facts| &facts.host)));
-                let fleet = Fleet::of(hosts, &rules);
                 global.output.print(&fleet, describe_fleet)?;
                 Ok(if fleet.has_skew() { Outcome::Failed } else { Outcome::Done })
             }),

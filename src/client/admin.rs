@@ -56,6 +56,10 @@ impl Client {
         self.list("contexts", &()).await
     }
 
+    pub async fn own_context(&self) -> Result<ContextView> {
+        self.call(Method::GET, &["context"]).await
+    }
+
     pub async fn create_context(&self, request: &ContextRequest) -> Result<NewContext> {
         self.post(&["contexts"], request).await
     }

@@ -66,6 +66,17 @@ pub struct Client {
     patience: Duration,
 }
 
+#[derive(Debug)]
+pub struct NoAnswer(String);
+
+impl std::fmt::Display for NoAnswer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "no answer from the coordinator at {}", self.0)
+    }
+}
+
+impl std::error::Error for NoAnswer {}
+
 /// Whether asking again would be of no use.
 pub fn is_lasting(error: &anyhow::Error) -> bool {
     error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.kind != RefusalKind::Unavailable)
@@ -181,7 +192,7 @@ impl Client {
             if !may_repeat || (has_tried_all && began.elapsed() >= self.patience) {
                 // Sorted, so that the same trouble always reads the same.
                 failures.sort();
-                bail!("no answer from the coordinator at {}", failures.join("; nor at "));
+                bail!(NoAnswer(failures.join("; nor at ")));
             }
             if has_tried_all {
                 failures.clear();

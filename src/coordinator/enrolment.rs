@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use ring::rand::{SecureRandom, SystemRandom};
 
 use super::approvals::merged;
 use super::engine::unavailable;
@@ -141,11 +140,7 @@ impl State {
                 "Give --ttl and --uses above zero.",
             ));
         }
-        let mut secret = [0; 24];
-        SystemRandom::new()
-            .fill(&mut secret)
-            .map_err(|_| unavailable("the system gives no random numbers"))?;
-        let text = hex::encode(secret);
+        let text = crate::host::secret::new().map_err(unavailable)?;
         let token = Token {
             hash: Fingerprint::of(text.as_bytes()),
             expires_at: after(self.now, request.ttl),

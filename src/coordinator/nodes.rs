@@ -57,12 +57,13 @@ impl State {
             self.gate.nodes().filter(move |it| is_past(&it.record.id) && is_wanted(&it.record.id, it.pool()));
         let applicants =
             self.applicants().filter(move |it| Some(&place(it)) > after && is_wanted(&it.id(), None));
-        enrolled.map(|node| self.enrolled_view(node)).chain(applicants)
+        let trimmed = |view: NodeView| NodeView { facts: view.facts.filter(|_| !filter.brief), ..view };
+        enrolled.map(|node| self.enrolled_view(node)).map(trimmed).chain(applicants)
     }
 
     pub fn node_view(&self, id: &NodeId) -> Result<NodeView, Refusal> {
         match self.gate.node(id) {
-            Ok(node) => Ok(self.enrolled_view(node)),
+            Ok(node) => Ok(NodeView { history: node.record.history.clone(), ..self.enrolled_view(node) }),
             Err(unknown) => self.applicants().find(|view| view.id() == *id).ok_or(unknown),
         }
     }
@@ -115,6 +116,10 @@ impl State {
             pool: node.pool().cloned(),
             step: record.order.as_ref().map(|order| order.step.clone()),
             rollouts: record.runs.keys().copied().collect(),
+            has_steps_left: record.runs.iter().any(|(id, run)| {
+                run.state == RunState::Active
+                    && self.gate.rollout(*id).is_ok_and(|it| run.position < it.steps().count())
+            }),
             facts: record.facts.clone(),
             problems,
             ..bare_view(&record.id, state, record.key, &record.labels)
@@ -132,7 +137,9 @@ fn bare_view(id: &NodeId, state: NodeState, fingerprint: Fingerprint, labels: &L
         pool: None,
         step: None,
         rollouts: Vec::new(),
+        has_steps_left: false,
         facts: None,
+        history: Vec::new(),
         problems: Vec::new(),
     }
 }

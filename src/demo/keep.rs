@@ -25,6 +25,7 @@ pub fn serve(lab: &Lab, doorway: TcpListener, dir: &Path, say: fn(&str)) -> Resu
     say(&format!(
         "\nThe cluster stays up until Ctrl-C. In another terminal:\n\n  \
          export SLUICE_CONTEXT={}\n  \
+         sluice dashboard    # prints a link for your browser, and keeps running\n  \
          sluice node list\n  \
          sluice mtu set --cluster {} --machine 9000 --overlay 8950 --pause-before c --wait\n  \
          sluice status --socket /proc/{}/root{}",

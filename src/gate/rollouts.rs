@@ -5,17 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::index::Tally;
 use super::{Gate, Node, Proposal, Write, tasks};
 use crate::model::name::NodeId;
-use crate::model::node::{Failure, NodeRecord, Run, RunState, Served};
+use crate::model::node::{Failure, NodeRecord, PastRun, Run, RunOutcome, RunState, Served};
 use crate::model::refusal::Refusal;
 use crate::model::rollout::{Claim, End, Rollout, RolloutId, Undo};
+
+/// How many ended rollouts a node's record keeps.
+const HISTORY: usize = 10;
 
 /// Brings a node's runs into line with their rollouts' records. A rollout turns in one write and its nodes follow,
 /// here or after a takeover, which is why every prefix of a decision is valid.
 pub(super) fn align(record: &mut NodeRecord, rollouts: &BTreeMap<RolloutId, Rollout>) {
-    let NodeRecord { runs, served, facts, order, .. } = record;
+    let NodeRecord { runs, served, facts, order, history, .. } = record;
     runs.retain(|id, run| {
         let Some(rollout) = rollouts.get(id) else { return false };
-        if rollout.end.is_some() {
+        if let Some(end) = &rollout.end {
+            history.push(past_run(rollout, run, end));
+            history.drain(..history.len().saturating_sub(HISTORY));
             // A rollout for this node alone was its turn however it went. Any other counts only if it finished there.
             let boot_id = match (
                 run.state == RunState::Active && rollout.undo.is_none(),
@@ -45,6 +50,18 @@ pub(super) fn align(record: &mut NodeRecord, rollouts: &BTreeMap<RolloutId, Roll
         true
     });
     order.take_if(|order| !runs.contains_key(&order.rollout));
+}
+
+fn past_run(rollout: &Rollout, run: &Run, end: &End) -> PastRun {
+    let outcome = match run.state {
+        RunState::Failed(_) => RunOutcome::Failed,
+        RunState::Skipped => RunOutcome::Skipped,
+        RunState::Active if rollout.undo.is_none() => RunOutcome::Succeeded,
+        RunState::Active if run.reached.is_some() => RunOutcome::Undone,
+        RunState::Active => RunOutcome::Untouched,
+    };
+    let failure = run.attempts.iter().rev().find_map(|attempt| attempt.failure.clone());
+    PastRun { rollout: rollout.id, change: rollout.change.to_string(), outcome, failure, ended_at: end.at }
 }
 
 /// Says whether the node held a slot, which goes with it. A failure stays one, so that its rollout stays halted.

@@ -22,6 +22,7 @@ pub mod ovnkube;
 pub mod ovs;
 pub mod program;
 pub mod retry;
+pub mod secret;
 pub mod service;
 pub mod signal;
 pub mod sockets;

@@ -268,11 +268,11 @@ mod tests {
     }
 
     #[test]
-    fn a_newer_format_is_refused_and_left_untouched() {
-        let dir = tempfile::tempdir().unwrap();
-        let (path, newer) = (dir.path().join("journal.json"), r#"{"version": 3, "step": "unheard of"}"#);
-        std::fs::write(&path, newer).unwrap();
-        assert!(Journal::open(dir.path()).err().unwrap().to_string().contains("format 3"));
-        assert_eq!(std::fs::read_to_string(path).unwrap(), newer);
+    fn every_released_format_opens_whole_and_a_newer_one_is_left_untouched() {
+        use crate::fixtures::assert_opens;
+        assert_opens("journal", "journal.json", |dir| Ok(Journal::open(dir)?.read()));
+        assert_opens("upgrade", "sysroot/ostree/sluice/upgrade.json", |root| {
+            upgrade::UpgradeJournal(root).read()
+        });
     }
 }

@@ -14,6 +14,7 @@ use super::mtu::{HostName, Layer, Mtu, Strategy, is_default};
 use super::name::{
     ClusterName, ConfigName, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName, RolloutName,
 };
+use super::node::PastRun;
 use super::pids::{Cap, KubeletConfig, PidLimit, PidsFacts};
 use super::pool::Pool;
 use super::protocol::{Facts, StepState};
@@ -148,6 +149,8 @@ pub struct ConfirmRequest {
 pub struct NodeFilter {
     pub cluster: Option<ClusterName>,
     pub pool: Option<PoolName>,
+    /// Leave out each node's facts.
+    pub brief: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -396,8 +399,14 @@ pub struct NodeView {
     /// The step in flight.
     pub step: Option<String>,
     pub rollouts: Vec<RolloutId>,
+    /// One of those has steps left for it.
+    #[serde(default)]
+    pub has_steps_left: bool,
     pub facts: Option<Arc<Facts>>,
     pub problems: Vec<String>,
+    /// The last rollouts that ended here, oldest first. A list leaves them out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<PastRun>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -476,6 +485,36 @@ pub struct StepView {
     pub state: StepState,
 }
 
+impl RolloutState {
+    pub fn in_words(self) -> String {
+        self.to_string().replace('_', " ")
+    }
+}
+
+impl KubeletConfigPlan {
+    pub fn headline(&self) -> String {
+        self.config.as_ref().map_or("Config: deleted".into(), |config| {
+            format!(
+                "Config \"{}\": {} PIDs a pod, for {}",
+                config.name,
+                config.pod_pids_limit,
+                config.scope()
+            )
+        })
+    }
+
+    pub fn effect(&self) -> &'static str {
+        match self.reboot {
+            _ if self.nodes.is_empty() => "No node has to change now.",
+            true => {
+                "Each of these nodes will reboot, max_unavailable of a pool at a time. Every pod on it is evicted or \
+                 restarted, and an application with one replica will be down meanwhile."
+            }
+            false => "Running pods get the limit at once. No pod, kubelet or node restarts.",
+        }
+    }
+}
+
 impl NodeView {
     pub fn id(&self) -> NodeId {
         NodeId { cluster: self.cluster.clone(), name: self.name.clone() }
@@ -499,6 +538,7 @@ shown_as_sent!(
     Role,
     Verb,
     NodeState,
+    super::node::RunOutcome,
     RolloutState,
     Layer,
     upgrade::Stage,

@@ -18,6 +18,7 @@ pub mod protocol;
 pub mod refusal;
 pub mod rollout;
 mod schema;
+pub mod sheet;
 pub mod summary;
 pub mod task;
 pub mod trust;

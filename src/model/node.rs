@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::name::{Labels, NodeId, PoolName};
 use super::protocol::{Facts, Order};
 use super::rollout::{Change, RolloutId};
+use super::schema::Moment;
 use super::summary::Attempt;
 use super::trust::Fingerprint;
 
@@ -42,6 +44,9 @@ pub struct NodeRecord {
     pub unconfirmed: bool,
     /// By claimed resource, the last rollout that had its turn here. It keeps catch-ups from looping.
     pub served: BTreeMap<String, Served>,
+    /// Oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<PastRun>,
 }
 
 impl NodeRecord {
@@ -63,6 +68,7 @@ impl NodeRecord {
             in_unknown_step: false,
             unconfirmed: false,
             served: BTreeMap::new(),
+            history: Vec::new(),
         }
     }
 
@@ -78,6 +84,29 @@ pub struct Served {
     /// What a catch-up was for. The rollout itself may have left the history.
     #[serde(default)]
     pub catch_up: Option<Change>,
+}
+
+/// How a rollout that has ended went on one node.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PastRun {
+    pub rollout: RolloutId,
+    pub change: String,
+    pub outcome: RunOutcome,
+    /// The last one, even if a retry then worked.
+    pub failure: Option<String>,
+    #[schemars(with = "Moment")]
+    pub ended_at: Timestamp,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RunOutcome {
+    Succeeded,
+    Failed,
+    Skipped,
+    Undone,
+    /// The rollout was undone before it came here.
+    Untouched,
 }
 
 /// A node's way through one unfinished rollout.

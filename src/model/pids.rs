@@ -108,6 +108,11 @@ impl KubeletConfig {
         format!("{}/{name}", cluster.map_or(Self::EVERY_CLUSTER.into(), ToString::to_string))
     }
 
+    pub fn scope(&self) -> String {
+        let pools = Vec::from_iter(self.pools.iter().map(ToString::to_string));
+        if pools.is_empty() { "all workers".into() } else { pools.join(", ") }
+    }
+
     /// The flags that choose it on the command line.
     pub fn flags(&self) -> String {
         let cluster =

@@ -147,3 +147,16 @@ pub struct SyncReply {
     #[schemars(with = "Option<Span>")]
     pub come_back_in: Option<Duration>,
 }
+
+#[test]
+fn every_released_message_reads_whole() {
+    use crate::fixtures::{assert_reads, documents};
+    for exchange in documents("protocol") {
+        let [request, reply] = match exchange["route"].as_str().unwrap() {
+            "/v1/agent/enrol" => [assert_reads::<EnrolRequest>, assert_reads::<EnrolReply>],
+            _ => [assert_reads::<SyncRequest>, assert_reads::<SyncReply>],
+        };
+        request(&exchange["request"]);
+        reply(&exchange["reply"]);
+    }
+}

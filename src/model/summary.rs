@@ -73,6 +73,15 @@ impl Spread {
     }
 }
 
+pub fn brief(seconds: f64) -> String {
+    match seconds.round() as u64 {
+        _ if seconds < 1.0 => format!("{:.0}ms", seconds * 1000.0),
+        ..60 => format!("{seconds:.1}s"),
+        whole @ ..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
+        whole => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
+    }
+}
+
 /// Failures whose reasons differ only in names and numbers.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cause {

@@ -289,6 +289,9 @@ pub struct UpgradeFacts {
     pub since: Option<Timestamp>,
     /// The stateroot that is running. Absent on a host with no ostree.
     pub booted: Option<String>,
+    /// The one that an upgrade began from, until it is finalized.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub old: Option<String>,
     pub target: Option<Target>,
     /// The target's image, by digest.
     pub pinned_image: Option<ImageRef>,

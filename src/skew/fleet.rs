@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::release::Release;
 use super::rules::Rules;
 use super::rules::risk::HostCondition;
+use crate::model::api::{NodeState, NodeView};
 use crate::model::host::HostFacts;
 use crate::model::name::NodeId;
 
@@ -121,6 +122,12 @@ impl Profile {
 }
 
 impl Fleet {
+    pub fn of_enrolled(nodes: &[NodeView], rules: &Rules) -> Self {
+        let enrolled =
+            nodes.iter().filter(|node| !matches!(node.state, NodeState::Pending | NodeState::Approved));
+        Self::of(enrolled.map(|node| (node.id(), node.facts.as_ref().map(|facts| &facts.host))), rules)
+    }
+
     pub fn of<'a>(nodes: impl IntoIterator<Item = (NodeId, Option<&'a HostFacts>)>, rules: &Rules) -> Self {
         let (mut alike, mut unreported) = (BTreeMap::<_, (Vec<_>, BTreeSet<_>)>::new(), Vec::new());
         for (node, host) in nodes {

@@ -54,6 +54,7 @@ fn facts_of(root: &Path, record: Record) -> UpgradeFacts {
         state: record.state,
         since: record.since,
         booted: Ostree(root).booted().ok().map(|entry| entry.deployment.stateroot),
+        old: record.trial.as_ref().map(|trial| trial.old.stateroot.clone()),
         target: record.target,
         pinned_image: record.pinned_image,
         progress: record.progress,

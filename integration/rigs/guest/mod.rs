@@ -115,7 +115,10 @@ impl Drop for Guest {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let console = |_| fs::read_to_string(self.tree.dir.path().join("console")).unwrap_or_default();
-            eprintln!("{}", self.try_run("journalctl --no-pager --lines 80").unwrap_or_else(console));
+            eprintln!(
+                "{}",
+                self.try_run("journalctl --no-pager | grep -v shell@ | tail -n 150").unwrap_or_else(console)
+            );
         }
     }
 }

@@ -22,8 +22,8 @@ const KUBELET: &str = "[Unit]\nAfter=ovs-configuration.service\nStartLimitInterv
     ExecStart=ovnkube --init-node 1 --config-file=/ovnkube.conf / 203.0.113.2";
 const PODS: &str = "[Unit]\nAfter=kubelet.service neighbour-agent.service\n\
     [Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=traffic pods";
-const NEIGHBOUR: &str = "[Service]\nExecStart=neighbour\n\
-    ExecStartPost=sh -c 'until grep -qs br-ex /proc/$MAINPID/net/route; do sleep 1; done'\n\
+const NEIGHBOUR: &str = "[Unit]\nAfter=ovs-configuration.service\n[Service]\nExecStart=neighbour\n\
+    ExecStartPost=sh -c 'until grep -qs br-ex /proc/$MAINPID/net/route; do sleep 3; done'\n\
     ExecStop=sh -c 'ip netns exec n2 cat /sys/class/net/br-ex/mtu >/n2/mtu'";
 const NEIGHBOUR_AGENT: &str = "[Unit]\nAfter=neighbour.service\n[Service]\n\
     ExecStart=nsenter --net=/run/netns/n2 sluice agent --config /n2/agent.toml";
@@ -107,8 +107,12 @@ impl Stack {
         Self { guest, lab, _dir: dir }
     }
 
+    pub fn until_pods_run(&self) {
+        assert_eq!(self.guest.until("systemctl is-active pods || systemctl is-failed pods"), "active");
+    }
+
     pub fn until_ready(&self) {
-        self.guest.until("systemctl is-active pods");
+        self.until_pods_run();
         for socket in ["/run/sluice/agent.sock", "/n2/agent.sock"] {
             self.guest.until(&format!("sluice status -o json --socket {socket} | grep 'connected\": true'"));
         }

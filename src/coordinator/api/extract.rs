@@ -15,7 +15,7 @@ use crate::coordinator::enrolment::Caller;
 use crate::coordinator::history::Deed;
 use crate::coordinator::state::State;
 use crate::model::refusal::{Refusal, RefusalKind};
-use crate::model::trust::Role;
+use crate::model::trust::{Fingerprint, Role};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 /// In KiB, for an inventory or a folder of files to apply.
@@ -52,6 +52,10 @@ impl FromRequestParts<Api> for User {
 }
 
 impl User {
+    pub fn key(&self) -> Fingerprint {
+        self.caller.key
+    }
+
     /// `work` also gets the caller's name.
     pub async fn run<T: Send + 'static>(
         &self,

@@ -52,6 +52,7 @@ routes! {
     post "/v1/agent/sync" agents::sync: "Report a node's state, and wait for its next order",
     post "/v1/tokens" people::create_token: "Make a join token",
     get "/v1/contexts" people::contexts: "List contexts",
+    get "/v1/context" people::own_context: "Show the caller's own context",
     post "/v1/contexts" people::create_context: "Issue a context's certificate",
     delete "/v1/contexts/{name}" people::revoke_context: "Revoke a context",
     get "/v1/audit" people::audit: "List who did what, oldest first",

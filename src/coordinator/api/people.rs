@@ -12,6 +12,7 @@ use crate::coordinator::history::Deed;
 use crate::model::api::{ContextRequest, ContextView, NewContext, NewToken, TokenRequest};
 use crate::model::audit::AuditEntry;
 use crate::model::name::ContextName;
+use crate::model::refusal::Refusal;
 
 pub async fn create_token(user: User, Body(request): Body<TokenRequest>) -> Reply<NewToken> {
     user.change(Deed::new("token create", "").with(&request), move |state, _| state.create_token(&request))
@@ -21,6 +22,15 @@ pub async fn create_token(user: User, Body(request): Body<TokenRequest>) -> Repl
 pub async fn contexts(user: User, paging: Query<Paging>) -> Listing<ContextView> {
     user.list(paging, |state, paging| {
         paging.page(state.context_views().into_iter(), |it| (it.name.clone(), it.fingerprint), Ok)
+    })
+    .await
+}
+
+pub async fn own_context(user: User) -> Reply<ContextView> {
+    let key = user.key();
+    user.read(move |state| {
+        let own = state.context_views().into_iter().find(|view| view.fingerprint == key);
+        own.ok_or_else(|| Refusal::unknown("context", key))
     })
     .await
 }

@@ -211,3 +211,29 @@ mod tests {
         }
     }
 }
+
+#[test]
+fn every_released_record_reads_whole() {
+    use crate::fixtures::{assert_reads, documents};
+    let mut records = documents("records");
+    macro_rules! check {
+        ($($type:ty),*) => {$(
+            let own = records.extract_if(.., |record| record["kind"] == <$type>::KIND);
+            assert!(own.map(|record| assert_reads::<$type>(&record["value"])).count() > 0, "{}", <$type>::KIND);
+        )*};
+    }
+    check!(
+        NodeRecord,
+        Pool,
+        Rollout,
+        MtuSetting,
+        ClusterRecord,
+        Token,
+        Approval,
+        KnownKey,
+        AuditEntry,
+        Applied
+    );
+    check!(KubeletConfig, UndoneConfig);
+    assert_eq!(records.first(), None);
+}

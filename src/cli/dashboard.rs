@@ -1,0 +1,30 @@
+//! `sluice dashboard`.
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::json;
+
+use super::output::note;
+use super::{Global, Outcome};
+use crate::dashboard;
+use crate::host::signal;
+
+#[derive(Args)]
+pub struct Dashboard {
+    /// The port on 127.0.0.1 [default: any that is free]
+    #[arg(long, value_name = "N")]
+    port: Option<u16>,
+}
+
+impl Dashboard {
+    pub async fn run(self, global: &Global) -> Result<Outcome> {
+        let dashboard = dashboard::Dashboard::open(global.client()?, self.port.unwrap_or(0)).await?;
+        let stop = signal::stop_requested()?;
+        note("Open this link. It works in one browser, until Ctrl-C.");
+        global.output.print(&json!({"url": dashboard.url}), |_| dashboard.url.clone())?;
+        tokio::select! {
+            served = dashboard.serve() => served.map(|()| Outcome::Done),
+            () = stop => Ok(Outcome::Done),
+        }
+    }
+}

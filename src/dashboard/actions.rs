@@ -1,0 +1,101 @@
+//! Steering pools and rollouts. A request is first answered with a dialog, and done when that is sent back.
+
+use axum::Form;
+use axum::extract::State;
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::parts::hidden;
+use super::{Shared, View, view};
+use crate::model::name::PoolName;
+use crate::model::refusal::Refusal;
+use crate::model::rollout::RolloutId;
+
+#[derive(Deserialize)]
+pub struct Steering {
+    verb: String,
+    pool: Option<PoolName>,
+    rollout: Option<RolloutId>,
+    #[serde(default)]
+    reason: String,
+    #[serde(default)]
+    now: bool,
+    #[serde(default)]
+    confirmed: bool,
+}
+
+/// An empty answer closes the dialog.
+pub const DONE: Markup = maud::PreEscaped(String::new());
+
+/// Cancel has the focus unless there is something to type, so that a second Enter does no harm.
+pub fn dialog(route: &str, title: &str, body: Markup, buttons: Markup) -> Markup {
+    html! { form data-act=(route) {
+        h2 #dialog-title { (title) }
+        (body)
+        p.warning role="alert" hidden {}
+        div.actions { button type="button" data-close { "Cancel" } (buttons) }
+    } }
+}
+
+pub fn checkbox(name: &str, label: &str, flag: &str, is_checked: bool) -> Markup {
+    html! { label.check { input type="checkbox" name=(name) value="true" checked[is_checked]; span { (label) " " code { (flag) } } } }
+}
+
+pub async fn steer(State(session): Shared, Form(form): Form<Steering>) -> View {
+    let (client, Steering { verb, pool, rollout, reason, now, confirmed }) = (&session.client, form);
+    let ask = |title: String, label: &str, body: Markup| {
+        let known =
+            [("pool", pool.as_ref().map(ToString::to_string)), ("rollout", rollout.map(|id| id.to_string()))];
+        let known = known.into_iter().filter_map(|(name, value)| Some((name, value?)));
+        let fields = Vec::from_iter(known.chain([("verb", verb.clone()), ("confirmed", "true".into())]));
+        view(dialog("steer", &title, html! { (hidden(&fields)) (body) }, html! { button.main { (label) } }))
+    };
+    match (verb.as_str(), &pool, rollout, confirmed) {
+        ("pause", Some(pool), _, false) => {
+            let body = html! {
+                p { "Its nodes get no more orders, of any rollout. A step that has begun still finishes." }
+                label { "Reason" input name="reason" autofocus; }
+            };
+            return ask(format!("Pause pool {pool}"), "Pause", body);
+        }
+        ("resume", Some(pool), _, false) => {
+            return ask(
+                format!("Resume pool {pool}"),
+                "Resume",
+                html! { p { "Every rollout that waits for it goes on." } },
+            );
+        }
+        ("approve", Some(pool), Some(id), false) => {
+            let body = html! { p { "Its nodes take the change as soon as the other rules allow." } };
+            return ask(format!("Approve pool {pool} for rollout {id}"), "Approve", body);
+        }
+        ("retry", _, Some(id), false) => {
+            return ask(
+                format!("Retry rollout {id}"),
+                "Retry",
+                html! { p { "Failed nodes get their step again." } },
+            );
+        }
+        ("abort", _, Some(id), false) => {
+            let body = html! {
+                p { (client.rollout(id).await?.change) }
+                p { "A new plan undoes what each node was sent into. It obeys pauses and slots, and never reverts a committed upgrade." }
+                (checkbox("now", "Do not wait for maintenance windows", "--now", false))
+            };
+            return ask(format!("Abort rollout {id}"), "Abort", body);
+        }
+        ("pause", Some(pool), _, true) => {
+            drop(
+                client
+                    .pause_pool(pool, Some(reason.trim().into()).filter(|it: &String| !it.is_empty()))
+                    .await?,
+            );
+        }
+        ("resume", Some(pool), _, true) => drop(client.resume_pool(pool).await?),
+        ("approve", Some(pool), Some(id), true) => drop(client.approve_pools(id, vec![pool.clone()]).await?),
+        ("retry", _, Some(id), true) => drop(client.retry_rollout(id).await?),
+        ("abort", _, Some(id), true) => drop(client.abort_rollout(id, now).await?),
+        _ => return Err(Refusal::invalid("there is no such action", "Load the page again.").into()),
+    }
+    view(DONE)
+}

@@ -1,0 +1,151 @@
+//! Pod PID limits. The coordinator checks and warns as it does for the CLI, and its dry run is shown first.
+
+use std::str::FromStr;
+
+use axum::Form;
+use axum::extract::State;
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::actions::{DONE, checkbox, dialog};
+use super::parts::{button, hidden, or_dash, table, warnings};
+use super::{Shared, View, view};
+use crate::model::api::{KubeletConfigPlan, KubeletConfigRequest, LimitChange, RolloutOptions, Verb};
+use crate::model::pids::KubeletConfig;
+use crate::model::refusal::Refusal;
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Stage {
+    #[default]
+    Edit,
+    Review,
+    Apply,
+}
+
+/// As it was typed, so that going back loses nothing.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Typed {
+    stage: Stage,
+    is_new: bool,
+    cluster: String,
+    name: String,
+    pools: String,
+    limit: String,
+    high: bool,
+    reboot: bool,
+    force: bool,
+}
+
+pub async fn list(State(session): Shared) -> View {
+    let configs = session.client.kubelet_configs().await?;
+    let row = |config: &KubeletConfig| {
+        let typed = Typed {
+            cluster: config.cluster.as_ref().map(ToString::to_string).unwrap_or_default(),
+            name: config.name.to_string(),
+            limit: config.pod_pids_limit.to_string(),
+            ..Typed::default()
+        };
+        html! { tr {
+            th scope="row" { (config.name) }
+            td { (config.cluster.as_ref().map_or("every one".into(), ToString::to_string)) }
+            td.prose { (config.scope()) }
+            td { (config.pod_pids_limit) }
+            td.actions { @if session.is_admin() { (button("limit", "Edit", &config.name, &typed.fields())) } }
+        } }
+    };
+    view(html! {
+        h1 { "Pod PID limits" }
+        section {
+            header {
+                p.quiet { "The most processes and threads that one pod may have. Nodes that no config covers keep the platform's own." }
+                @if session.is_admin() { (button("limit", "Set", "a new limit", &[("is_new", "true".into())])) }
+            }
+            @if !configs.is_empty() { (table(&["Config", "Cluster", "Pools", "Limit", ""], configs.iter().map(row))) }
+        }
+    })
+}
+
+pub async fn change(State(session): Shared, Form(typed): Form<Typed>) -> View {
+    view(match typed.stage {
+        Stage::Edit => typed.form(),
+        Stage::Review => {
+            typed.review(&session.client.change_kubelet_config(&typed.request(true)?).await?.plan)
+        }
+        Stage::Apply => session.client.change_kubelet_config(&typed.request(false)?).await.map(|_| DONE)?,
+    })
+}
+
+fn parse<T: FromStr<Err = String>>(text: &str) -> Result<T, Refusal> {
+    text.trim().parse().map_err(|error| Refusal::invalid(error, "Nothing was changed."))
+}
+
+fn parse_if_given<T: FromStr<Err = String>>(text: &str) -> Result<Option<T>, Refusal> {
+    (!text.trim().is_empty()).then(|| parse(text)).transpose()
+}
+
+impl Typed {
+    fn request(&self, dry_run: bool) -> Result<KubeletConfigRequest, Refusal> {
+        let pools = self.pools.split(',').filter_map(|pool| parse_if_given(pool).transpose());
+        Ok(KubeletConfigRequest {
+            verb: if self.is_new { Verb::Create } else { Verb::Edit },
+            cluster: parse_if_given(&self.cluster)?,
+            name: parse_if_given(&self.name)?,
+            pod_pids_limit: Some(parse(&self.limit)?),
+            allow_high_limit: self.high,
+            pools: self.is_new.then(|| pools.collect()).transpose()?,
+            options: RolloutOptions { reboot: self.reboot, force: self.force, dry_run, ..Default::default() },
+        })
+    }
+
+    fn fields(&self) -> [(&str, String); 8] {
+        [
+            ("is_new", self.is_new.to_string()),
+            ("cluster", self.cluster.clone()),
+            ("name", self.name.clone()),
+            ("pools", self.pools.clone()),
+            ("limit", self.limit.clone()),
+            ("high", self.high.to_string()),
+            ("reboot", self.reboot.to_string()),
+            ("force", self.force.to_string()),
+        ]
+    }
+
+    fn form(&self) -> Markup {
+        let body = html! {
+            (hidden(&self.fields()[..if self.is_new { 1 } else { 3 }]))
+            @if self.is_new {
+                label { "Cluster, or none for pools that span clusters" input name="cluster" value=(self.cluster) autofocus; }
+                label { "Pools, with commas, or none for all workers" input name="pools" value=(self.pools); }
+            }
+            label { "Limit, from 4096 to 16384" input name="limit" value=(self.limit) inputmode="numeric" required autofocus; }
+            (checkbox("high", "Allow up to 3694303", "--allow-high-limit", self.high))
+            (checkbox("reboot", "Also drain and reboot each node", "--reboot", self.reboot))
+            (checkbox("force", "Even if a running pod already uses more", "--force", self.force))
+        };
+        let title = if self.is_new {
+            "Set a pod PID limit".into()
+        } else {
+            format!("Edit the limit \"{}\"", self.name)
+        };
+        dialog("limit", &title, body, html! { button.main name="stage" value="review" { "Review" } })
+    }
+
+    fn review(&self, plan: &KubeletConfigPlan) -> Markup {
+        let row = |it: &LimitChange| {
+            html! { tr {
+                th scope="row" { @if let Some(cluster) = &it.cluster { (cluster) "/" } (it.node) }
+                td { (it.pool) } td { (it.pods) } td { (or_dash(it.old_limit)) } td { (or_dash(it.new_limit)) }
+            } }
+        };
+        let body = html! {
+            (hidden(&self.fields()))
+            p.warning[plan.reboot] { (plan.effect()) }
+            (warnings(&plan.warnings))
+            @if !plan.nodes.is_empty() { (table(&["Node", "Pool", "Pods", "Old", "New"], plan.nodes.iter().map(row))) }
+        };
+        let buttons = html! { button name="stage" value="edit" { "Back" } button.main name="stage" value="apply" { "Apply" } };
+        dialog("limit", &plan.headline(), body, buttons)
+    }
+}

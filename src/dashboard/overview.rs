@@ -1,0 +1,84 @@
+//! The fleet at a glance.
+
+use std::collections::BTreeMap;
+
+use axum::extract::State;
+use maud::{Markup, html};
+
+use super::nodes::{self, Standing};
+use super::{Shared, View, rollouts, view};
+use crate::model::api::{NodeView, RolloutView};
+
+const OPEN_SHOWN: usize = 6;
+const ENDED_SHOWN: usize = 5;
+/// With more pools than this, those of the same name in many clusters are drawn as one.
+const MAX_GROUPS: usize = 60;
+
+pub async fn context(State(session): Shared) -> View {
+    view(html! { (session.context.name) @if !session.is_admin() { " (read-only)" } })
+}
+
+pub async fn show(State(session): Shared) -> View {
+    let client = &session.client;
+    let (nodes, all, pools) = tokio::try_join!(nodes::briefly(client), client.rollouts(), client.pools())?;
+    let (mut open, ended): (Vec<&RolloutView>, Vec<_>) =
+        all.iter().rev().partition(|it| it.ended_at.is_none());
+    open.sort_by_key(|rollout| rollout.started_by == crate::model::rollout::CATCH_UP);
+    view(html! {
+        h1.unseen { "Overview" }
+        div.tiles {
+            a.tile href="#/nodes" { b { (nodes.len()) } span { "nodes" } }
+            @for standing in Standing::ALL {
+                a.tile href={ "#/nodes?find=" (standing.words()) } {
+                    b { (nodes.iter().filter(|node| Standing::of(node) == standing).count()) }
+                    span { i.cell.(standing.class()) {} (standing.words()) }
+                }
+            }
+        }
+        div.columns {
+            div {
+                @for rollout in open.iter().take(OPEN_SHOWN) { (rollouts::card(&session, rollout, &pools)) }
+                @if open.len() > OPEN_SHOWN {
+                    p #more { a href="#/rollouts" { (open.len() - OPEN_SHOWN) " more are under way" } }
+                } @else if open.is_empty() {
+                    section #idle { p.quiet { "No rollout is under way." } }
+                }
+                @if !ended.is_empty() {
+                    section #ended { h2 { "Ended lately" } (rollouts::rows(ended.into_iter().take(ENDED_SHOWN))) }
+                }
+            }
+            section #map { h2 { "Nodes" } (map(&nodes)) }
+        }
+    })
+}
+
+fn groups(nodes: &[NodeView], name: impl Fn(String) -> String) -> BTreeMap<String, Vec<&NodeView>> {
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for node in nodes {
+        let pool = node.pool.as_ref().map_or("in no pool".into(), |pool| name(pool.to_string()));
+        groups.entry(pool).or_default().push(node);
+    }
+    groups
+}
+
+/// Each pool is one stop for Tab, and the arrow keys move within it.
+fn map(nodes: &[NodeView]) -> Markup {
+    let mut pools = groups(nodes, |pool| pool);
+    if pools.len() > MAX_GROUPS {
+        pools =
+            groups(nodes, |pool| pool.rsplit_once('/').map_or(pool.clone(), |(_, own)| format!("*/{own}")));
+    }
+    html! {
+        @if nodes.is_empty() { p.quiet { "No node has enrolled. " code { "sluice token create" } " lets them." } }
+        @for (pool, members) in pools {
+            h3 { (pool) " " span.quiet { (members.len()) } }
+            div.map.roomy[nodes.len() <= 300] role="group" aria-label={ "Nodes of " (pool) } {
+                @for (at, node) in members.iter().enumerate() {
+                    @let (id, standing) = (node.id(), Standing::of(node));
+                    a.cell.(standing.class()) href={ "#/nodes/" (id) } tabindex=(if at == 0 { 0 } else { -1 })
+                        title={ (id) ": " (standing.words()) @if let Some(step) = &node.step { ", " (step) } } {}
+                }
+            }
+        }
+    }
+}

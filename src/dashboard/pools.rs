@@ -1,0 +1,41 @@
+//! Pools, and their pauses.
+
+use axum::extract::State;
+use maud::{Markup, html};
+
+use super::parts::{MAX_ROWS, button, moment, table};
+use super::{Shared, View, view};
+use crate::model::api::PoolView;
+
+/// A pause that was made in the cluster is lifted there.
+pub fn switch(PoolView { pool, .. }: &PoolView) -> Markup {
+    let (verb, label) = if pool.pause.is_some() { ("resume", "Resume") } else { ("pause", "Pause") };
+    button("steer", label, &pool.name, &[("verb", verb.into()), ("pool", pool.name.to_string())])
+}
+
+pub async fn list(State(session): Shared) -> View {
+    let mut pools = session.client.pools().await?;
+    if pools.len() > MAX_ROWS {
+        pools.sort_by_key(|view| !view.paused);
+    }
+    let row = |view @ PoolView { pool, nodes, unavailable, .. }: &PoolView| {
+        html! { tr id={ "pool-" (pool.name) } {
+            th scope="row" { (pool.name) }
+            td { (nodes) }
+            td { (unavailable) " of " (pool.max_unavailable) " allowed" }
+            td { @for window in &pool.windows { div { (window) } } }
+            td.prose {
+                @if let Some(pause) = &pool.pause {
+                    span.badge.pending { "paused" } " by " (pause.by) " at " (moment(pause.at))
+                    @if let Some(reason) = &pause.reason { ": " (reason) }
+                }
+                @if pool.paused_in_cluster { div { "Its MachineConfigPool is paused." } }
+            }
+            td.actions { @if session.is_admin() { (switch(view)) } }
+        } }
+    };
+    view(html! {
+        h1 { "Pools " span.quiet { (pools.len()) } }
+        section { (table(&["Pool", "Nodes", "Unavailable", "Windows", "Pause", ""], pools.iter().map(row))) }
+    })
+}

@@ -1,0 +1,165 @@
+//! Rollouts as pools by phases, with their waits, failures and times.
+
+use axum::extract::{Path, State};
+use maud::{Markup, html};
+
+use super::parts::{badge, button, moment, node_links, rollout_link, table, warnings};
+use super::{Session, Shared, Trouble, View, pools, view};
+use crate::model::api::{PoolView, RolloutState, RolloutView};
+use crate::model::rollout::{PoolProgress, RolloutId};
+use crate::model::summary::{Cause, Spread, StageRow, brief};
+
+pub async fn list(State(session): Shared) -> View {
+    let mut all = session.client.rollouts().await?;
+    all.sort_by_key(|rollout| (rollout.ended_at.is_some(), std::cmp::Reverse(rollout.id)));
+    view(html! { h1 { "Rollouts " span.quiet { (all.len()) } } section { (rows(all.iter())) } })
+}
+
+pub fn rows<'a>(rollouts: impl ExactSizeIterator<Item = &'a RolloutView>) -> Markup {
+    let row = |it: &RolloutView| {
+        html! { tr {
+            th scope="row" { (rollout_link(it.id)) }
+            td.prose { (it.change) }
+            td { (badge(it.state)) }
+            td { (moment(it.started_at)) }
+            td { (it.started_by) }
+        } }
+    };
+    table(&["Rollout", "Change", "State", "Started", "By"], rollouts.map(row))
+}
+
+pub async fn show(State(session): Shared, Path(id): Path<RolloutId>) -> View {
+    let client = &session.client;
+    let (rollout, pools) = tokio::try_join!(client.rollout(id), client.pools())?;
+    let report = client.rollout_report(id).await;
+    view(html! {
+        h1.unseen { "Rollout " (id) }
+        (card(&session, &rollout, &pools))
+        @match &report {
+            Ok(report) => {
+                section #causes { h2 { "Failures by cause" } (causes(&report.summary.causes)) }
+                section #durations {
+                    header { h2 { "Step durations" } button data-csv=(id) { "Download CSV" } }
+                    (durations(&report.summary.stages))
+                }
+            }
+            Err(error) => section { p.quiet { (format!("{error:#}")) } }
+        }
+    })
+}
+
+pub async fn csv(State(session): Shared, Path(id): Path<RolloutId>) -> Result<String, Trouble> {
+    Ok(session.client.rollout_report(id).await?.to_csv()?)
+}
+
+pub fn card(session: &Session, rollout: &RolloutView, pools: &[PoolView]) -> Markup {
+    let (id, may_steer) = (rollout.id, session.is_admin() && rollout.ended_at.is_none());
+    let steer = |verb: &str, label| {
+        button("steer", label, format!("rollout {id}"), &[("verb", verb.into()), ("rollout", id.to_string())])
+    };
+    let row = |progress: &PoolProgress| {
+        let name = &progress.name;
+        let pool = pools.iter().find(|it| it.pool.name == *name).filter(|_| rollout.ended_at.is_none());
+        let approve = format!("sluice rollout approve {id} {name}");
+        html! { tr data-key=(name) {
+            th scope="row" { (name) @if pool.is_some_and(|it| it.paused) { " " span.badge.pending { "paused" } } }
+            @for at in 0..rollout.phases.len() { (phase(progress, at)) }
+            td.actions { @if may_steer {
+                @if rollout.waiting_for.iter().any(|wait| wait.command.as_ref() == Some(&approve)) {
+                    (button("steer", "Approve", name, &[("verb", "approve".into()), ("rollout", id.to_string()), ("pool", name.to_string())]))
+                }
+                @if let Some(pool) = pool { (pools::switch(pool)) }
+            } }
+        } }
+    };
+    let header: Vec<&str> =
+        ["Pool"].into_iter().chain(rollout.phases.iter().map(String::as_str)).chain([""]).collect();
+    html! {
+        section.rollout id={ "rollout-" (id) } {
+            header {
+                h2 { (rollout_link(id)) ": " (rollout.change) " " (badge(rollout.state)) }
+                div.actions { @if may_steer {
+                    @if rollout.state == RolloutState::Halted { (steer("retry", "Retry")) }
+                    (steer("abort", "Abort"))
+                } }
+            }
+            p.quiet {
+                @if let Some(name) = &rollout.name { (name) ". " }
+                "Started " (moment(rollout.started_at)) " by " (rollout.started_by) "."
+                @if let Some(at) = rollout.ended_at { " Ended " (moment(at)) "." }
+            }
+            @if let Some(undo) = &rollout.undo { p.warning data-key="undo" { "Undone for: " (undo.reason) } }
+            @if !rollout.phases.is_empty() { div data-key="pools" { (table(&header, rollout.progress.pools.iter().map(row))) } }
+            @if !rollout.waiting_for.is_empty() {
+                h3 { "Waiting for" }
+                ul.waits { @for wait in &rollout.waiting_for {
+                    li { (wait.reason) @if let Some(command) = &wait.command { code { (command) } } }
+                } }
+            }
+            @if !rollout.progress.skipped.is_empty() {
+                p { "Skipped: " (node_links(&rollout.progress.skipped, rollout.progress.skipped.len())) }
+            }
+            (warnings(&rollout.progress.notes))
+        }
+    }
+}
+
+/// Steps in flight and failures are shown at the first phase that the pool has not finished.
+fn phase(pool: &PoolProgress, at: usize) -> Markup {
+    let finished = pool.finished.get(at).copied().unwrap_or_default();
+    let is_current = pool.finished.iter().position(|done| *done < pool.nodes) == Some(at);
+    let (busy, failed) = if is_current { (pool.in_flight, pool.failed) } else { (0, 0) };
+    html! { td.phase {
+        progress.well[finished == pool.nodes] max=(pool.nodes.max(1)) value=(finished) aria-hidden="true" {}
+        (finished) "/" (pool.nodes)
+        @if busy > 0 { " " span.badge.busy { (busy) " busy" } }
+        @if failed > 0 { " " span.badge.problem { (failed) " failed" } }
+    } }
+}
+
+fn causes(causes: &[Cause]) -> Markup {
+    let row = |Cause { stage, reason, failed, recovered, nodes }: &Cause| {
+        html! { tr {
+            td { (failed) } td { (recovered) } td { (stage) } td.prose { (reason) }
+            td.prose { (node_links(nodes, failed + recovered)) }
+        } }
+    };
+    match causes {
+        [] => html! { p.quiet { "No step has failed." } },
+        _ => table(&["Failed", "Recovered", "Step", "Cause", "Nodes"], causes.iter().map(row)),
+    }
+}
+
+/// One scale for all rows. The numbers beside each bar are the same figures, for those who cannot see it.
+fn durations(stages: &[StageRow]) -> Markup {
+    let timed: Vec<(&StageRow, Spread)> = stages.iter().filter_map(|row| Some((row, row.seconds?))).collect();
+    let longest = timed.iter().map(|(_, spread)| spread.max).fold(0.001, f64::max);
+    let at = |seconds: f64| format!("{:.1}%", 99.0 * seconds / longest);
+    let row = |(row, spread): &(&StageRow, Spread)| {
+        html! { tr.total[row.pool.is_none()] {
+            th scope="row" { @match &row.pool { Some(pool) => (pool), None => (row.stage) } }
+            td.chart { svg aria-hidden="true" {
+                line x1="0" x2=(at(spread.max)) y1="50%" y2="50%" {}
+                rect.slow width=(at(spread.p95)) height="100%" {}
+                rect width=(at(spread.p50)) height="100%" {}
+                line x1=(at(spread.max)) x2=(at(spread.max)) y1="0" y2="100%" {}
+            } }
+            @for seconds in [spread.p50, spread.p95, spread.max] { td { (brief(seconds)) } }
+            td { (row.succeeded) }
+        } }
+    };
+    match timed[..] {
+        [] => html! { p.quiet { "No step has finished." } },
+        _ => table(
+            &[
+                "Step and pool",
+                "Solid to the median, faint to p95, line to the slowest",
+                "Median",
+                "p95",
+                "Slowest",
+                "Nodes",
+            ],
+            timed.iter().map(row),
+        ),
+    }
+}

@@ -1,0 +1,35 @@
+//! What `sluice skew fleet` finds.
+
+use axum::extract::State;
+use maud::html;
+
+use super::parts::{MAX_ROWS, fields, node_links, warnings};
+use super::{Shared, View, view};
+use crate::skew::Rules;
+use crate::skew::fleet::{Fleet, Group};
+
+pub async fn show(State(session): Shared) -> View {
+    let fleet = Fleet::of_enrolled(&session.client.nodes(&Default::default()).await?, &Rules::load(&[])?);
+    view(html! {
+        // It needs every node's facts, and they seldom change.
+        h1 data-refresh="30000" { "Fleet skew" }
+        @if fleet.groups.is_empty() { section { p.quiet { "No node has sent host facts." } } }
+        @for Group { nodes, profile, differences, risks } in fleet.groups.iter().take(MAX_ROWS) {
+            section {
+                h2 { (if differences.is_empty() { "Usual" } else { "Outlier" }) " " span.quiet { (nodes.len()) } }
+                p { (node_links(nodes, nodes.len())) }
+                @if differences.is_empty() {
+                    @let names = Vec::from_iter(profile.facts.keys().map(|name| name.replace('_', " ")));
+                    (fields(names.iter().map(String::as_str).zip(profile.facts.values().cloned().map(Some))))
+                    p { @for argument in &profile.kernel_arguments { code { (argument) } " " } }
+                }
+                ul { @for difference in differences { li { (difference) } } }
+                (warnings(&Vec::from_iter(risks.iter().map(ToString::to_string))))
+            }
+        }
+        @if fleet.groups.len() > MAX_ROWS { p { code { "sluice skew fleet" } " has the other groups." } }
+        @if !fleet.unreported.is_empty() {
+            section { h2 { "No host facts" } p { (node_links(&fleet.unreported, fleet.unreported.len())) } }
+        }
+    })
+}
