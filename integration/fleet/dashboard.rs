@@ -133,13 +133,16 @@ fn a_pid_limit_gets_the_clis_checks_and_a_read_only_context_no_buttons() {
     page.click("dialog [value=edit]");
     page.click("dialog [type=checkbox][name=reboot]");
     page.click("dialog [value=review]");
+    page.until_shown("dialog", "for all workers in site-00001");
     page.until_shown("dialog", "No pod, kubelet or node restarts");
     assert_eq!(fleet.json("kubeletconfig list"), json!([]));
     page.click("dialog [value=apply]");
+    page.until_shown("dialog", "Rollout 1 is bringing the nodes to it");
+    page.press(ESCAPE);
     page.until_shown("main tbody", "20000");
     fleet.ok("rollout watch 1");
 
-    page.click("[aria-label='Edit workers']");
+    page.click("[aria-label='Edit site-00001/workers']");
     page.fill("dialog [name=limit]", &format!("8192{ENTER}"));
     page.click("dialog [value=apply]");
     page.until_shown("main tbody", "8192");
@@ -155,7 +158,7 @@ fn a_pid_limit_gets_the_clis_checks_and_a_read_only_context_no_buttons() {
         page.until_shown("main tbody", words);
         assert_eq!(page.count("main button"), 0);
     }
-    let request = "{method: 'POST', headers: {Authorization: 'Bearer ' + localStorage.secret}, \
+    let request = "{method: 'POST', headers: {Authorization: 'Bearer ' + sessionStorage.secret}, \
         body: new URLSearchParams('verb=pause&pool=default&confirmed=true')}";
     let answer = page.eval(&format!("fetch('/act/steer', {request}).then(it => it.text())"));
     assert!(answer.as_str().unwrap().contains("only an admin may do this"), "{answer}");

@@ -17,7 +17,10 @@ pub fn all() -> Vec<Test> {
         a_write_from_a_coordinator_that_has_lost_its_place_is_refused,
         etcd_that_is_foreign_newer_or_unwelcoming_is_refused_by_name,
     ];
-    tests![&[]; sqlite_conforms, a_store_of_format_1_opens_whole].into_iter().chain(on_etcd).collect()
+    tests![&[]; sqlite_conforms, a_store_of_format_1_opens_whole, a_store_of_format_2_opens_whole]
+        .into_iter()
+        .chain(on_etcd)
+        .collect()
 }
 
 fn conforms(fleet: &Fleet) {
@@ -38,15 +41,32 @@ fn etcd_conforms() {
     conforms(&fleet);
 }
 
-fn a_store_of_format_1_opens_whole() {
+fn opening(dump: &str) -> Fleet {
     let mut fleet = Fleet::wire("");
     fs::create_dir(fleet.path("c0")).unwrap();
     let store = rusqlite::Connection::open(fleet.path("c0/sluice.db")).unwrap();
-    store.execute_batch(include_str!("store-1.sql")).unwrap();
+    store.execute_batch(dump).unwrap();
     fleet.start_coordinator(0);
     fleet.until_active(0);
     assert_eq!(store.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0)).unwrap(), 2);
+    fleet
+}
 
+fn a_store_of_format_2_opens_whole() {
+    let fleet = opening(include_str!("../formats/store-2.sql"));
+    let nodes = fleet.json("node list");
+    assert_eq!([&nodes[0]["name"], &nodes[3]["state"]], ["n1", "approved"]);
+    assert_eq!(fleet.json("node show n1")["history"][2]["outcome"], "undone");
+    assert_eq!(fleet.json("pool list")[1]["canaries"], 1);
+    assert_eq!(fleet.json("kubeletconfig list")[0]["pod_pids_limit"], 8192);
+    assert!(fleet.ok("context list").contains("noc") && fleet.ok("audit").contains("mtu set"));
+    assert!(fleet.ok("rollout report 3").contains("does not carry 9000 bytes"));
+    assert_eq!(fleet.json("rollout show 4")["pools"][1]["finished"], json!([1, 1, 1, 0, 0]));
+    assert_eq!(fleet.json("rollout abort 4")["state"], "undoing");
+}
+
+fn a_store_of_format_1_opens_whole() {
+    let fleet = opening(include_str!("../formats/store-1.sql"));
     assert_eq!(fleet.json("node list").as_array().unwrap().len(), 2);
     assert_eq!(fleet.json("mtu list")[0]["mtu"]["machine"], 9000);
     assert_eq!(fleet.json("kubeletconfig list")[0]["cluster"], "other");

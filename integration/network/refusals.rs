@@ -107,7 +107,7 @@ fn daemons_refuse_bad_configuration_and_a_shared_state_folder() {
         &["bad.toml, line 3"],
     );
     cluster.exits(2, &format!("agent --config {dir}/none.toml"), &["none.toml", "Check the path"]);
-    cluster.exits(2, &format!("node list --context {dir}/none.toml"), &["does not exist", "SLUICE_CONTEXT"]);
+    cluster.exits(2, &format!("node list --context {dir}/none.toml"), &["none.toml", "SLUICE_CONTEXT"]);
     cluster.exits(2, &format!("coordinator --state-dir {dir}/other"), &["cannot listen", "another address"]);
     cluster.exits(2, &format!("agent --config {dir}/n1/agent.toml"), &["another sluice process"]);
     cluster.exits(

@@ -62,7 +62,10 @@ impl<'a> Browser<'a> {
         let mut browser = Self { fleet, driver, session: String::new() };
         let made = browser.call("", json!({"capabilities": {"alwaysMatch": wanted}}));
         browser.session = format!("/{}", made["sessionId"].as_str().unwrap());
-        browser.devtools("Browser.setDownloadBehavior", json!({"behavior": "allow", "downloadPath": fleet.lab.dir}));
+        browser.devtools(
+            "Browser.setDownloadBehavior",
+            json!({"behavior": "allow", "downloadPath": fleet.lab.dir}),
+        );
         browser
     }
 

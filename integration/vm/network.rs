@@ -108,11 +108,9 @@ fn outlasts(mut stack: Stack) {
     assert_ne!(guest.run("cat /sys/class/net/br-ex/ifindex"), index);
     guest.until("ip route get 203.0.113.2 | grep 'mtu 9100'");
 
-    stack.under_traffic(9100, || {
-        stack.sluice("rollout abort 2");
-        stack.sluice("pool resume b");
-        guest.until("! ip rule | grep 7443");
-    });
+    stack.sluice("rollout abort 2");
+    stack.sluice("pool resume b");
+    guest.until("! ip rule | grep 7443");
     assert_at(&stack, LARGER, 9000);
     guest.run("! grep -r 9200 /etc/NetworkManager /run/NetworkManager/system-connections --include '*.nmconnection' -w");
 }

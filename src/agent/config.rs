@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use serde::Deserialize;
 
 use crate::client::{AGENT_SOCKET, Endpoint};
-use crate::host::file;
+use crate::host::{document, file};
 use crate::model::name::{ClusterName, Labels, NodeName};
 use crate::mtu::NetworkConfig;
 
@@ -70,7 +70,7 @@ impl Config {
     fn merge(path: &Path, reads_main: bool) -> Result<Self> {
         let paths =
             reads_main.then(|| path.to_owned()).into_iter().chain(drop_ins(&path.with_added_extension("d"))?);
-        let files = paths.map(|path| file::read_toml(&path)).collect::<Result<Vec<Fragment>>>()?;
+        let files = paths.map(|path| document::read_toml(&path)).collect::<Result<Vec<Fragment>>>()?;
         macro_rules! last {
             ($($key:ident).+) => {
                 files.iter().rev().find_map(|file| file.$($key).+.clone())

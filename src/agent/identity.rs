@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::config::Config;
 use crate::client::{Credentials, new_key};
-use crate::host::{file, kubelet};
+use crate::host::{document, file, kubelet};
 use crate::model::name::NodeId;
 use crate::model::trust::Fingerprint;
 
@@ -30,7 +30,7 @@ struct Enrolment {
 }
 
 fn read(path: &Path) -> Result<Option<Stored>> {
-    file::read_versioned(path, VERSION)
+    document::read_versioned(path, VERSION)
 }
 
 pub struct Identity {

@@ -14,7 +14,7 @@ use super::identity::Identity;
 use crate::client::outage::{Outage, QUICK_STEP};
 use crate::client::{self, Client};
 use crate::cluster::{access, node};
-use crate::host::{file, kubelet, memory};
+use crate::host::{document, kubelet, memory};
 use crate::journal::{Entry, StepRecord};
 use crate::model::mtu::{NetworkFacts, PerNetwork};
 use crate::model::protocol::{EnrolReply, EnrolRequest, LONGEST_REST, Order, Report, StepState, SyncRequest};
@@ -57,7 +57,9 @@ pub struct Uplink<'a> {
 
 impl<'a> Uplink<'a> {
     pub fn new(agent: &'a Agent, config: &'a Config, identity: Identity) -> Result<Self> {
-        let ca = file::read_text(&config.ca_file)?;
+        let ca = document::read_text(&config.ca_file).map_err(|error| {
+            anyhow::anyhow!("{error:#}\n  Copy ca.crt from the coordinator's state folder, or set `ca_file`.")
+        })?;
         client::roots(&ca)
             .with_context(|| format!("{} is not the coordinator's ca.crt", config.ca_file.display()))?;
         let client = Client::new(config.coordinators.clone(), &ca, identity.credentials())?;
@@ -218,7 +220,7 @@ impl<'a> Uplink<'a> {
         // Read each time, so that a token can be supplied or corrected without a restart.
         let is_renewal = self.identity.credentials().is_some() && !self.must_enrol;
         let token_file = self.config.join_token_file.as_deref().filter(|_| !is_renewal);
-        let token = token_file.map(file::read_if_present).transpose()?.flatten();
+        let token = token_file.map(document::read_if_present).transpose()?.flatten();
         let request = EnrolRequest {
             node: self.agent.node.clone(),
             csr: self.identity.signing_request()?,

@@ -11,7 +11,7 @@ use super::output::{confirm, note, table};
 use super::rollout::StartFlags;
 use super::{Global, Outcome, progress};
 use crate::client::Client;
-use crate::host::file;
+use crate::host::{document, file};
 use crate::model::api::RolloutState;
 use crate::model::apply::{ApplyRequest, Effect, ItemOutcome, Kind, Manifest, VERSION};
 
@@ -34,8 +34,8 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
 fn parse(path: &Path, text: &str) -> Result<Vec<Manifest>> {
     fn documents<T: serde::de::DeserializeOwned>(path: &Path, text: &str) -> Result<Vec<T>> {
         match has_extension(path, &["toml"]) {
-            true => file::parse_toml(path, text).map(|document| vec![document]),
-            false => file::parse_yaml(text).with_context(|| path.display().to_string()),
+            true => document::parse_toml(path, text).map(|document| vec![document]),
+            false => document::parse_yaml(text).with_context(|| path.display().to_string()),
         }
     }
     #[derive(serde::Deserialize)]
@@ -44,7 +44,7 @@ fn parse(path: &Path, text: &str) -> Result<Vec<Manifest>> {
         version: Option<u32>,
     }
     for Versioned { version } in documents(path, text)? {
-        file::check_version(path, version.unwrap_or(VERSION), VERSION)?;
+        document::check_version(path, version.unwrap_or(VERSION), VERSION)?;
     }
     documents(path, text)
 }
@@ -60,8 +60,8 @@ fn read(paths: &[PathBuf]) -> Result<Manifest> {
         }
         for path in files {
             let text = match path == Path::new("-") {
-                true => file::read_up_to(io::stdin().by_ref(), Path::new("standard input"), MAX_MIB)?,
-                false => file::read_text_up_to(&path, MAX_MIB)?,
+                true => document::read_up_to(io::stdin().by_ref(), Path::new("standard input"), MAX_MIB)?,
+                false => document::read_text_up_to(&path, MAX_MIB)?,
             };
             for Manifest { pools, kubeletconfigs, rollouts, .. } in parse(&path, &text)? {
                 all.pools.extend(pools);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use super::output::{joined, note, table};
+use super::output::{joined, table, warn_of};
 use super::{Global, Outcome, node_pool};
 use crate::cluster::access;
 use crate::model::api::{ClusterRequest, ClusterView};
@@ -71,7 +71,7 @@ impl Command {
         match self {
             Self::Add(add) => {
                 let view = global.client()?.add_cluster(&add.name, &add.request()?).await?;
-                view.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+                warn_of(&view.warnings);
                 output.print(&view, |view| list(std::slice::from_ref(view)))?;
             }
             Self::NodePool(command) => return command.run(global).await,

@@ -20,7 +20,7 @@ impl Dashboard {
     pub async fn run(self, global: &Global) -> Result<Outcome> {
         let dashboard = dashboard::Dashboard::open(global.client()?, self.port.unwrap_or(0)).await?;
         let stop = signal::stop_requested()?;
-        note("Open this link. It works in one browser, until Ctrl-C.");
+        note("Open this link. It works in one tab, until Ctrl-C.");
         global.output.print(&json!({"url": dashboard.url}), |_| dashboard.url.clone())?;
         tokio::select! {
             served = dashboard.serve() => served.map(|()| Outcome::Done),

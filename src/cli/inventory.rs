@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use crate::host::file;
+use crate::host::document;
 use crate::model::name::NodeId;
 use crate::model::trust::Approval;
 
@@ -12,7 +12,8 @@ const MAX_MIB: u64 = 8;
 const COLUMNS: [&str; 4] = ["cluster", "node", "fingerprint", "labels"];
 
 pub fn read(path: &Path) -> Result<Vec<Approval>> {
-    parse(&file::read_text_up_to(path, MAX_MIB)?).with_context(|| format!("{} was not used", path.display()))
+    parse(&document::read_text_up_to(path, MAX_MIB)?)
+        .with_context(|| format!("{} was not used", path.display()))
 }
 
 /// Columns are found by name, and others are ignored, so a site's own inventory can be given as it is.

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Subcommand};
 
-use super::output::{ask, fields, is_yes, joined, node_in, note, or_dash, table};
+use super::output::{ask, fields, is_yes, joined, node_in, note, or_dash, table, warn_of};
 use super::{Global, Outcome, rollout};
 use crate::client::Client;
 use crate::model::api::{
@@ -165,7 +165,7 @@ impl How {
         request.options =
             RolloutOptions { reboot, force, pacing: pacing.into(), dry_run: start.dry_run || asks };
         let mut reply = client.change_kubelet_config(&request).await?;
-        reply.plan.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        warn_of(&reply.plan.warnings);
         if asks {
             note(describe_plan(&reply.plan));
             // As with rosa, declining is no error.
@@ -218,7 +218,7 @@ fn ceilings(facts: &PidsFacts) -> String {
 fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) -> String {
     let head = [
         ("Name", config.name.to_string()),
-        ("Cluster", config.cluster.as_ref().map_or("every one".into(), ToString::to_string)),
+        ("Cluster", config.clusters()),
         ("PID limit", config.pod_pids_limit.to_string()),
         ("Pools", config.scope()),
     ];
@@ -243,7 +243,7 @@ fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) 
 pub fn describe_facts(facts: &PidsFacts) -> String {
     let Some(limit) = facts.effective() else { return String::new() };
     let near = facts.usage.busiest.iter().filter(|pod| pod.is_near_limit() || pod.refused_forks > 0);
-    let source = if facts.wanted.is_some() { "set by Sluice" } else { "the platform's" };
+    let source = facts.source();
     fields([
         ("PID limit", format!("{limit} ({source}); the kubelet has {}", or_dash(facts.loaded))),
         ("Lower caps", ceilings(facts)),

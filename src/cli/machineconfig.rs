@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::output::{Format, note};
 use super::{Global, Outcome};
 use crate::client::Endpoint;
-use crate::host::file;
+use crate::host::document;
 use crate::install::input::{self, Checksum, Image, Role};
 use crate::install::machineconfig::{self, Spec};
 use crate::install::policy;
@@ -82,7 +82,7 @@ impl MachineConfig {
 
     fn render(self) -> Result<Value> {
         let ca_file = self.ca_file.context("--ca-file is missing")?;
-        let ca = input::authority(&file::read_text(&ca_file)?)
+        let ca = input::authority(&document::read_text(&ca_file)?)
             .with_context(|| format!("cannot use {} as the CA", ca_file.display()))?;
         machineconfig::render(&Spec {
             role: self.role.context("--role is missing")?,

@@ -169,12 +169,10 @@ impl Global {
             "no context says where the coordinator is\n  Take admin.toml from its state folder, and give it with \
              --context or SLUICE_CONTEXT, or save it as ~/.config/sluice/context.toml.",
         )?;
-        ensure!(
-            !matches!(path.try_exists(), Ok(false)),
-            "the context {} does not exist\n  Correct --context or SLUICE_CONTEXT. A demo's context ends with the demo.",
-            path.display()
-        );
-        Context::load(&path)
+        Context::load(&path).map_err(|error| match format!("{error:#}") {
+            text if text.contains('\n') => error,
+            text => anyhow::anyhow!("{text}\n  --context or SLUICE_CONTEXT must name a context, such as a coordinator's admin.toml."),
+        })
     }
 }
 
@@ -261,7 +259,8 @@ mod tests {
 
     #[test]
     fn every_command_in_the_manual_parses() {
-        let (mut pages, digest) = (crate::host::file::list("docs".as_ref()).unwrap(), format!("sha256:{:064}", 0));
+        let (mut pages, digest) =
+            (crate::host::file::list("docs".as_ref()).unwrap(), format!("sha256:{:064}", 0));
         pages.retain(|page| page.extension().is_some_and(|it| it == "md"));
         for page in pages.into_iter().chain(["README.md".into()]) {
             let text = std::fs::read_to_string(page).unwrap().replace("\\\n", "");

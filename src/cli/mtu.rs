@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum};
 
-use super::output::{confirm, joined, node_in, note, or_dash, table};
+use super::output::{confirm, joined, node_in, note, or_dash, table, warn_of};
 use super::{Global, Outcome, rollout};
 use crate::client::Client;
 use crate::model::api::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView, WindowNeed};
@@ -128,7 +128,7 @@ impl Set {
             dry_run: start.dry_run || !start.yes,
         };
         let mut reply = client.set_mtu(&request).await?;
-        reply.plan.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        warn_of(&reply.plan.warnings);
         if !start.dry_run && !start.yes {
             if !reply.plan.phases.is_empty() {
                 note(describe(&reply.plan));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 
-use super::output::{note, table};
+use super::output::{note, table, warn_of};
 use super::{Global, Outcome};
 use crate::cluster::capi::{ClusterApi, Unconfirmed};
 use crate::node_pool::change::{Action, Change, Report, Wanted};
@@ -110,7 +110,7 @@ impl Command {
             }
             result => result?,
         };
-        report.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        warn_of(&report.warnings);
         global.output.print(&report, describe)?;
         Ok(if flags.wait { follow(&api, &report, flags.timeout).await } else { Outcome::Done })
     }

@@ -43,9 +43,12 @@ impl Format {
 /// An error that names no way out of its own gets the usual one for its cause.
 pub fn with_way_out(error: &anyhow::Error) -> String {
     let text = format!("{error:#}");
-    let way_out = match error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind) {
+    let way_out = match error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind)
+    {
         _ if text.contains('\n') => return text,
-        _ if error.is::<NoAnswer>() => "Check that it runs, and that `coordinators` in the context has its address.",
+        _ if error.is::<NoAnswer>() => {
+            "Check that it runs, and that `coordinators` in the context has its address."
+        }
         Some(ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::IsADirectory) => {
             "Check the path. The command's --help says what it is for, and how to give another."
         }
@@ -63,6 +66,10 @@ pub fn with_way_out(error: &anyhow::Error) -> String {
 pub fn note(message: impl Display) {
     // With standard error closed there is nowhere left to complain.
     drop(writeln!(io::stderr(), "{}", inert(&message.to_string())));
+}
+
+pub fn warn_of(warnings: &[String]) {
+    warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
 }
 
 pub fn table(

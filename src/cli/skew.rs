@@ -151,8 +151,8 @@ impl Command {
 }
 
 fn describe_fleet(fleet: &Fleet) -> String {
-    let groups = fleet.groups.iter().map(|Group { nodes, profile, differences, risks }| {
-        let title = if differences.is_empty() { "Usual" } else { "Outlier" };
+    let groups = fleet.groups.iter().map(|group @ Group { nodes, profile, differences, risks }| {
+        let title = group.title();
         let mut lines = vec![format!("{title}: {} ({})", some_of(nodes), nodes.len())];
         if differences.is_empty() {
             lines

@@ -9,7 +9,7 @@ use clap::{ArgGroup, Args, Subcommand};
 use humantime::parse_duration;
 use semver::Version;
 
-use super::output::{confirm, joined, note, or_dash, table};
+use super::output::{confirm, joined, note, or_dash, table, warn_of};
 use super::upgrade_status::{self, Status};
 use super::{Global, Outcome, daemon, rollout};
 use crate::host::origin;
@@ -231,7 +231,7 @@ impl Command {
             dry_run: start.dry_run || !start.yes,
         };
         let mut reply = client.upgrade(&request).await?;
-        reply.plan.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        warn_of(&reply.plan.warnings);
         if !start.dry_run && !start.yes && !reply.plan.steps.is_empty() {
             note(describe(&reply.plan));
             confirm(question(request.action.verb))?;
@@ -270,7 +270,7 @@ async fn run_here(
     if is_needed && matches!(action.verb, Verb::Prep | Verb::Run) {
         let risks =
             upgrade::plan::born_in_risks([("this node".into(), &origin::facts(&machine.root))].into_iter());
-        risks.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        warn_of(&risks);
     }
     let mut outcome = Outcome::Done;
     if !is_needed {

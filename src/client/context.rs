@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Client, Credentials, Endpoint};
-use crate::host::file;
+use crate::host::{document, file};
 
 pub const VERSION: u32 = 1;
 
@@ -26,8 +26,8 @@ impl Context {
         struct Versioned {
             version: u32,
         }
-        file::check_version(path, file::read_toml::<Versioned>(path)?.version, VERSION)?;
-        file::read_toml(path)
+        document::check_version(path, document::read_toml::<Versioned>(path)?.version, VERSION)?;
+        document::read_toml(path)
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
@@ -39,4 +39,9 @@ impl Context {
         let client = Client::new(self.coordinators.clone(), &self.ca, Some(credentials));
         Ok(client.context("the context is unusable")?.patient())
     }
+}
+
+#[test]
+fn every_released_format_reads_whole() {
+    crate::fixtures::documents("context").iter().for_each(crate::fixtures::assert_reads::<Context>);
 }

@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
-use crate::host::file;
+use crate::host::document;
 use crate::model::cluster::Access;
 
 pub const TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,7 +29,8 @@ fn flatten(text: &str, locate: impl Fn(&Path) -> std::path::PathBuf) -> Result<K
     config.clusters.retain(|cluster| cluster.name == context.cluster);
     config.auth_infos.retain(|user| Some(&user.name) == context.user.as_ref());
 
-    let read = |path: Option<String>| path.map(|path| file::read_text(&locate(Path::new(&path)))).transpose();
+    let read =
+        |path: Option<String>| path.map(|path| document::read_text(&locate(Path::new(&path)))).transpose();
     let embed = |path| anyhow::Ok(read(path)?.map(|text| BASE64_STANDARD.encode(text)));
     for cluster in config.clusters.iter_mut().filter_map(|it| it.cluster.as_mut()) {
         let ca = embed(cluster.certificate_authority.take())?;
@@ -64,7 +65,7 @@ fn check_self_contained(config: &Kubeconfig) -> Result<()> {
 
 /// Reads an administrator's kubeconfig, to be sent to the coordinator.
 pub fn from_file(path: &Path) -> Result<Access> {
-    let config = flatten(&file::read_text(path)?, |named| path.with_file_name("").join(named));
+    let config = flatten(&document::read_text(path)?, |named| path.with_file_name("").join(named));
     let config = config.with_context(|| format!("cannot use {}", path.display()))?;
     Ok(Access::Kubeconfig { text: serde_json::to_string(&config)? })
 }
@@ -96,7 +97,7 @@ pub async fn connect(access: &Access) -> Result<(Client, String)> {
 /// Read afresh each time, since both the kubeconfig and its certificate rotate. `None` where there is no such file.
 pub async fn connect_from_node(root: &Path, kubeconfig: &str) -> Result<Option<Client>> {
     let path = root.join(kubeconfig);
-    let Some(text) = file::read_if_present(&path)? else { return Ok(None) };
+    let Some(text) = document::read_if_present(&path)? else { return Ok(None) };
     let locate = |named: &Path| match named.strip_prefix("/") {
         Ok(within) => root.join(within),
         Err(_) => path.with_file_name("").join(named),

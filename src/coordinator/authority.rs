@@ -15,7 +15,7 @@ use time::OffsetDateTime;
 use super::enrolment::Caller;
 use crate::client::new_key;
 use crate::gate::after;
-use crate::host::file;
+use crate::host::{document, file};
 use crate::model::name::{ContextName, NodeId};
 use crate::model::trust::Fingerprint;
 
@@ -81,7 +81,7 @@ impl CaPem {
     /// A lost certificate is made again, and those that agents hold stay good.
     pub fn read(dir: &Path) -> Result<Option<Self>> {
         let path = dir.join("ca.key");
-        match (file::read_if_present(&path)?, file::read_if_present(&dir.join("ca.crt"))?) {
+        match (document::read_if_present(&path)?, document::read_if_present(&dir.join("ca.crt"))?) {
             (None, None) => Ok(None),
             (Some(key), Some(certificate)) => Ok(Some(Self { certificate, key })),
             (Some(key), None) => {

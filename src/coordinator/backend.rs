@@ -11,7 +11,7 @@ use super::config::Config;
 use super::store::etcd::{Etcd, Term};
 use super::store::sqlite::{self, Sqlite};
 use super::store::{Snapshot, Store};
-use crate::host::file;
+use crate::host::{document, file};
 
 const CAMPAIGN: Duration = Duration::from_millis(250);
 
@@ -49,7 +49,7 @@ impl Backend {
     /// The fleet's CA, or a new one for a new fleet. With etcd, the folder gets its certificate and never its key.
     pub fn open_ca(&self) -> Result<CaPem> {
         let (dir, own) = (self.dir.display(), self.dir.join("ca.crt"));
-        let Some(known) = file::read_if_present(&own)?.filter(|_| self.etcd.is_some()) else {
+        let Some(known) = document::read_if_present(&own)?.filter(|_| self.etcd.is_some()) else {
             let ca = self.found(|| self.snapshot()?.check_whole().and_then(|()| CaPem::generate()))?;
             return match own.try_exists()? {
                 true => Ok(ca),

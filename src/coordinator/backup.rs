@@ -13,7 +13,7 @@ use super::backend::Backend;
 use super::config::Config;
 use super::state::State;
 use super::store::{Record, Snapshot, UNFINISHED, VERSION, Write};
-use crate::host::file;
+use crate::host::{document, file};
 use crate::model::audit::AuditEntry;
 use crate::model::node::NodeRecord;
 
@@ -49,7 +49,8 @@ impl Backup {
     }
 
     fn read(path: &Path) -> Result<Self> {
-        let backup: Self = file::parse_versioned(path, &file::read_text_up_to(path, MAX_MIB)?, VERSION)?;
+        let backup: Self =
+            document::parse_versioned(path, &document::read_text_up_to(path, MAX_MIB)?, VERSION)?;
         Authority::new(&backup.ca)
             .and_then(|_| State::load(backup.snapshot(), Config::default(), Timestamp::now()))
             .with_context(|| format!("{} is damaged", path.display()))?;
@@ -65,7 +66,7 @@ pub fn back_up(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<C
     )?;
     ensure!(
         !path.try_exists()?
-            || file::read_text_up_to(path, MAX_MIB)
+            || document::read_text_up_to(path, MAX_MIB)
                 .is_ok_and(|text| serde_json::from_str::<Backup>(&text).is_ok()),
         "{} exists, and is not a backup\n  Choose another name.",
         path.display()
@@ -122,4 +123,9 @@ pub fn restore(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<C
         store.commit(found.deletions().into_iter().chain(writes).chain([last]).collect())
     })?;
     Ok(backup.contents())
+}
+
+#[test]
+fn every_released_format_reads_whole() {
+    crate::fixtures::documents("backup").iter().for_each(crate::fixtures::assert_reads::<Backup>);
 }

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use crate::client::Endpoint;
 use crate::gate::ORDER_LIFETIME;
-use crate::host::file;
+use crate::host::document;
 use crate::model::name::NodeId;
 use crate::model::number;
 use crate::model::protocol::{HOLD, LONGEST_REST, PROMPT};
@@ -86,7 +86,7 @@ impl Default for Config {
 impl Config {
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let Some(path) = path else { return Ok(Self::default()) };
-        let mut config: Self = file::read_toml(path)?;
+        let mut config: Self = document::read_toml(path)?;
         if let Some(EtcdConfig { ca_file, certificate_file, key_file, .. }) = &mut config.etcd {
             [ca_file, certificate_file, key_file]
                 .into_iter()

@@ -9,6 +9,7 @@ pub mod backup;
 mod changes;
 mod clusters;
 mod config;
+mod contact;
 mod contexts;
 mod engine;
 mod enrolment;
@@ -24,20 +25,18 @@ mod sessions;
 mod state;
 mod store;
 
-use std::net::{IpAddr, SocketAddr, TcpListener};
-use std::path::{Path, PathBuf};
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context as _, Result, anyhow};
-use rcgen::KeyPair;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
+use anyhow::Result;
 use tokio::runtime::Runtime;
 use tokio_rustls::TlsAcceptor;
 
 use self::authority::Authority;
 use self::backend::Backend;
 use self::config::Config;
+use self::contact::{advertised, endpoint, server_names, write_admin_context};
 use self::engine::Engine;
 use self::enrolment::Caller;
 use self::metrics::Metrics;
@@ -45,8 +44,7 @@ use self::metrics::Metrics;
 pub use self::store::conformance::check_store;
 use self::store::sqlite::Sqlite;
 use self::store::{Deposed, Store};
-use crate::client::context::{self, Context};
-use crate::client::{Endpoint, new_key};
+use crate::client::Endpoint;
 use crate::host::{file, signal};
 
 pub struct Options {
@@ -160,59 +158,4 @@ impl Service {
         runtime.shutdown_background();
         ended
     }
-}
-
-/// The hosts by which clients are to reach the coordinator.
-fn advertised(given: &[String], listen: IpAddr) -> Vec<String> {
-    match (given, listen) {
-        ([], IpAddr::V4(ip)) if ip.is_unspecified() => vec!["127.0.0.1".into()],
-        ([], IpAddr::V6(ip)) if ip.is_unspecified() => vec!["::1".into()],
-        ([], ip) => vec![ip.to_string()],
-        _ => given.iter().map(|host| host.trim_matches(['[', ']']).to_owned()).collect(),
-    }
-}
-
-fn endpoint(host: &str, port: u16) -> Result<Endpoint> {
-    rustls::pki_types::ServerName::try_from(host).map_err(|_| {
-        anyhow!("--advertise takes a host name or an address, with no scheme or port, and not {host:?}")
-    })?;
-    let authority = host.parse().map_or(format!("{host}:{port}"), |ip| SocketAddr::new(ip, port).to_string());
-    Endpoint::try_from(format!("https://{authority}")).map_err(|error| anyhow!(error))
-}
-
-/// Every name that a client may have used to get here.
-fn server_names(mut names: Vec<String>, listen: IpAddr) -> Result<Vec<String>> {
-    names.extend(["localhost", "127.0.0.1", "::1"].map(String::from));
-    if listen.is_unspecified() {
-        let interfaces = nix::ifaddrs::getifaddrs().context("cannot list this host's addresses")?;
-        for address in interfaces.filter_map(|interface| interface.address) {
-            names.extend(address.as_sockaddr_in().map(|it| it.ip().to_string()));
-            names.extend(address.as_sockaddr_in6().map(|it| it.ip().to_string()));
-        }
-    } else {
-        names.push(listen.to_string());
-    }
-    names.sort();
-    names.dedup();
-    Ok(names)
-}
-
-/// Makes the context if it is missing, and keeps its addresses current.
-fn write_admin_context(path: &Path, authority: &Authority, coordinators: Vec<Endpoint>) -> Result<Caller> {
-    let ca = authority.certificate().to_owned();
-    let context = match path.try_exists()?.then(|| Context::load(path)).transpose()? {
-        // Its certificate stays, since its date says whether a revocation covers it.
-        Some(old) if old.ca == ca => Context { coordinators, ..old },
-        old => {
-            let key = old.map_or_else(new_key, |old| KeyPair::from_pem(&old.key));
-            let key = key.context("the admin context's key is unreadable")?;
-            let certificate = authority.issue_admin(&key)?;
-            Context { version: context::VERSION, coordinators, ca, certificate, key: key.serialize_pem() }
-        }
-    };
-    let caller = CertificateDer::from_pem_slice(context.certificate.as_bytes()).ok();
-    let caller = caller
-        .and_then(|it| authority::caller(&it))
-        .context("the admin context's certificate is unreadable")?;
-    context.save(path).map(|()| caller)
 }

@@ -64,7 +64,7 @@ impl State {
             )),
             (false, true) => Err(Refusal::invalid(
                 format!("pool \"{name}\" has no selector"),
-                format!("Say which labels its nodes have, such as --selector pool={name}."),
+                "Say which labels its nodes have, such as --selector role=gateway. A cluster's own pools come with `sluice cluster add`.",
             )),
             _ => Ok(pool),
         }

@@ -25,7 +25,7 @@ pub struct Steering {
 }
 
 /// An empty answer closes the dialog.
-pub const DONE: Markup = maud::PreEscaped(String::new());
+const DONE: Markup = maud::PreEscaped(String::new());
 
 /// Cancel has the focus unless there is something to type, so that a second Enter does no harm.
 pub fn dialog(route: &str, title: &str, body: Markup, buttons: Markup) -> Markup {
@@ -35,6 +35,11 @@ pub fn dialog(route: &str, title: &str, body: Markup, buttons: Markup) -> Markup
         p.warning role="alert" hidden {}
         div.actions { button type="button" data-close { "Cancel" } (buttons) }
     } }
+}
+
+/// What there is to say once something has been done.
+pub fn notice(title: &str, body: Markup) -> Markup {
+    html! { h2 #dialog-title { (title) } (body) div.actions { button data-close { "Close" } } }
 }
 
 pub fn checkbox(name: &str, label: &str, flag: &str, is_checked: bool) -> Markup {
@@ -91,7 +96,12 @@ pub async fn steer(State(session): Shared, Form(form): Form<Steering>) -> View {
                     .await?,
             );
         }
-        ("resume", Some(pool), _, true) => drop(client.resume_pool(pool).await?),
+        ("resume", Some(pool), _, true) => {
+            if client.resume_pool(pool).await?.paused {
+                let body = html! { p.warning { "Its MachineConfigPool is still paused. Lift that in the cluster." } };
+                return view(notice(&format!("Pool {pool} is resumed here"), body));
+            }
+        }
         ("approve", Some(pool), Some(id), true) => drop(client.approve_pools(id, vec![pool.clone()]).await?),
         ("retry", _, Some(id), true) => drop(client.retry_rollout(id).await?),
         ("abort", _, Some(id), true) => drop(client.abort_rollout(id, now).await?),

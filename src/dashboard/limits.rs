@@ -7,8 +7,8 @@ use axum::extract::State;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::actions::{DONE, checkbox, dialog};
-use super::parts::{button, hidden, or_dash, table, warnings};
+use super::actions::{checkbox, dialog, notice};
+use super::parts::{button, hidden, or_dash, rollout_link, table, warnings};
 use super::{Shared, View, view};
 use crate::model::api::{KubeletConfigPlan, KubeletConfigRequest, LimitChange, RolloutOptions, Verb};
 use crate::model::pids::KubeletConfig;
@@ -47,12 +47,12 @@ pub async fn list(State(session): Shared) -> View {
             limit: config.pod_pids_limit.to_string(),
             ..Typed::default()
         };
-        html! { tr {
+        html! { tr data-key=(typed.subject()) {
             th scope="row" { (config.name) }
-            td { (config.cluster.as_ref().map_or("every one".into(), ToString::to_string)) }
+            td { (config.clusters()) }
             td.prose { (config.scope()) }
             td { (config.pod_pids_limit) }
-            td.actions { @if session.is_admin() { (button("limit", "Edit", &config.name, &typed.fields())) } }
+            td.actions { @if session.is_admin() { (button("limit", "Edit", typed.subject(), &typed.fields())) } }
         } }
     };
     view(html! {
@@ -73,7 +73,17 @@ pub async fn change(State(session): Shared, Form(typed): Form<Typed>) -> View {
         Stage::Review => {
             typed.review(&session.client.change_kubelet_config(&typed.request(true)?).await?.plan)
         }
-        Stage::Apply => session.client.change_kubelet_config(&typed.request(false)?).await.map(|_| DONE)?,
+        Stage::Apply => {
+            let reply = session.client.change_kubelet_config(&typed.request(false)?).await?;
+            let body = html! {
+                @match &reply.rollout {
+                    Some(rollout) => p { (rollout_link(rollout.id)) " is bringing the nodes to it." }
+                    None => p { (reply.plan.effect()) }
+                }
+                (warnings(&reply.plan.warnings))
+            };
+            notice(&reply.plan.headline(), body)
+        }
     })
 }
 
@@ -86,6 +96,11 @@ fn parse_if_given<T: FromStr<Err = String>>(text: &str) -> Result<Option<T>, Ref
 }
 
 impl Typed {
+    /// Most clusters' configs have the same name.
+    fn subject(&self) -> String {
+        if self.cluster.is_empty() { self.name.clone() } else { format!("{}/{}", self.cluster, self.name) }
+    }
+
     fn request(&self, dry_run: bool) -> Result<KubeletConfigRequest, Refusal> {
         let pools = self.pools.split(',').filter_map(|pool| parse_if_given(pool).transpose());
         Ok(KubeletConfigRequest {
@@ -127,7 +142,7 @@ impl Typed {
         let title = if self.is_new {
             "Set a pod PID limit".into()
         } else {
-            format!("Edit the limit \"{}\"", self.name)
+            format!("Edit the limit {}", self.subject())
         };
         dialog("limit", &title, body, html! { button.main name="stage" value="review" { "Review" } })
     }

@@ -115,5 +115,6 @@ fn router(session: Arc<Session>, guard: Arc<Guard>) -> Router {
         .route("/", asset("text/html; charset=utf-8", include_str!("assets/index.html")))
         .route("/page.css", asset("text/css", include_str!("assets/page.css")))
         .route("/page.js", asset("text/javascript", include_str!("assets/page.js")))
+        .fallback(async || (StatusCode::NOT_FOUND, "There is no such view. Choose one above."))
         .layer(middleware::from_fn(guard::keep_other_sites_out))
 }

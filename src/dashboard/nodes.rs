@@ -2,6 +2,7 @@
 
 use axum::extract::{Path, Query, State};
 use maud::{Markup, html};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
 use super::parts::{fields, moment, node_link, or_dash, rollout_link, table, warnings};
@@ -31,9 +32,10 @@ impl Standing {
     pub fn of(node: &NodeView) -> Self {
         match node.state {
             NodeState::Pending | NodeState::Approved => Self::Pending,
-            _ if !node.problems.is_empty() => Self::Problem,
-            _ if node.step.is_some() => Self::Busy,
+            // One that has failed has no steps left, though its last may still be out.
+            _ if node.step.is_some() && node.has_steps_left => Self::Busy,
             NodeState::Offline | NodeState::Unknown => Self::Offline,
+            NodeState::Online if !node.problems.is_empty() => Self::Problem,
             NodeState::Online if node.has_steps_left => Self::Enlisted,
             NodeState::Online => Self::Well,
         }
@@ -56,7 +58,7 @@ pub async fn briefly(client: &Client) -> anyhow::Result<Vec<NodeView>> {
 #[derive(Deserialize)]
 pub struct Search {
     #[serde(default)]
-    find: String,
+    pub find: String,
 }
 
 pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>) -> View {
@@ -67,7 +69,7 @@ pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>)
     });
     let row = |node: &NodeView| {
         let standing = Standing::of(node);
-        html! { tr {
+        html! { tr data-key=(node.id()) {
             th scope="row" { (node_link(&node.id())) }
             td { (or_dash(node.pool.as_ref())) }
             td { span.badge.(standing.class()) { (standing.words()) } }
@@ -77,6 +79,7 @@ pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>)
     };
     view(html! {
         h1 { "Nodes" @if !wanted.is_empty() { ": " (find) } " " span.quiet { (nodes.len()) } }
+        @if !wanted.is_empty() { p { a href={ "#/pools?find=" (utf8_percent_encode(&wanted, NON_ALPHANUMERIC)) } { "Look among pools" } } }
         section { (table(&["Node", "Pool", "State", "Step", "Problems"], nodes.iter().map(row))) }
     })
 }
@@ -137,7 +140,7 @@ fn headroom(pids: &PidsFacts) -> Markup {
     html! {
         (warnings(pids.problem.iter().chain(&Vec::from_iter(ceilings))))
         (fields([
-            ("Limit", Some(format!("{limit}, {}", if pids.wanted.is_some() { "set by Sluice" } else { "the platform's" }))),
+            ("Limit", Some(format!("{limit}, {}", pids.source()))),
             ("Kubelet has", pids.loaded.map(|cap| cap.to_string())),
             ("Near the limit", Some(format!("{} of {} pods", pids.usage.pods_near_limit, pids.usage.pods))),
         ]))

@@ -1,8 +1,9 @@
 //! Pools, and their pauses.
 
-use axum::extract::State;
+use axum::extract::{Query, State};
 use maud::{Markup, html};
 
+use super::nodes::Search;
 use super::parts::{MAX_ROWS, button, moment, table};
 use super::{Shared, View, view};
 use crate::model::api::PoolView;
@@ -13,8 +14,9 @@ pub fn switch(PoolView { pool, .. }: &PoolView) -> Markup {
     button("steer", label, &pool.name, &[("verb", verb.into()), ("pool", pool.name.to_string())])
 }
 
-pub async fn list(State(session): Shared) -> View {
+pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>) -> View {
     let mut pools = session.client.pools().await?;
+    pools.retain(|view| view.pool.name.to_string().to_lowercase().contains(&find));
     if pools.len() > MAX_ROWS {
         pools.sort_by_key(|view| !view.paused);
     }

@@ -3,9 +3,10 @@
 use axum::extract::{Path, State};
 use maud::{Markup, html};
 
-use super::parts::{badge, button, moment, node_links, rollout_link, table, warnings};
+use super::parts::{MAX_ROWS, badge, button, moment, node_links, rollout_link, table, warnings};
 use super::{Session, Shared, Trouble, View, pools, view};
-use crate::model::api::{PoolView, RolloutState, RolloutView};
+use crate::model::api::{PoolView, RolloutState, RolloutView, Wait};
+use crate::model::name::PoolName;
 use crate::model::rollout::{PoolProgress, RolloutId};
 use crate::model::summary::{Cause, Spread, StageRow, brief};
 
@@ -57,15 +58,25 @@ pub fn card(session: &Session, rollout: &RolloutView, pools: &[PoolView]) -> Mar
     let steer = |verb: &str, label| {
         button("steer", label, format!("rollout {id}"), &[("verb", verb.into()), ("rollout", id.to_string())])
     };
+    let awaits_approval =
+        |pool: &PoolName| rollout.waiting_for.iter().any(|it| it.command == Some(Wait::approval(id, pool)));
+    let mut shown = Vec::from_iter(&rollout.progress.pools);
+    if shown.len() > MAX_ROWS {
+        shown.sort_by_key(|it| (!awaits_approval(&it.name), it.failed == 0, it.in_flight == 0));
+    }
     let row = |progress: &PoolProgress| {
         let name = &progress.name;
         let pool = pools.iter().find(|it| it.pool.name == *name).filter(|_| rollout.ended_at.is_none());
-        let approve = format!("sluice rollout approve {id} {name}");
         html! { tr data-key=(name) {
-            th scope="row" { (name) @if pool.is_some_and(|it| it.paused) { " " span.badge.pending { "paused" } } }
+            th scope="row" {
+                (name)
+                @if pool.is_some_and(|it| it.paused) { " " span.badge.pending { "paused" } }
+                @if progress.in_flight > 0 { " " span.badge.busy { (progress.in_flight) " busy" } }
+                @if progress.failed > 0 { " " span.badge.problem { (progress.failed) " failed" } }
+            }
             @for at in 0..rollout.phases.len() { (phase(progress, at)) }
             td.actions { @if may_steer {
-                @if rollout.waiting_for.iter().any(|wait| wait.command.as_ref() == Some(&approve)) {
+                @if awaits_approval(name) {
                     (button("steer", "Approve", name, &[("verb", "approve".into()), ("rollout", id.to_string()), ("pool", name.to_string())]))
                 }
                 @if let Some(pool) = pool { (pools::switch(pool)) }
@@ -89,7 +100,7 @@ pub fn card(session: &Session, rollout: &RolloutView, pools: &[PoolView]) -> Mar
                 @if let Some(at) = rollout.ended_at { " Ended " (moment(at)) "." }
             }
             @if let Some(undo) = &rollout.undo { p.warning data-key="undo" { "Undone for: " (undo.reason) } }
-            @if !rollout.phases.is_empty() { div data-key="pools" { (table(&header, rollout.progress.pools.iter().map(row))) } }
+            @if !rollout.phases.is_empty() { div data-key="pools" { (table(&header, shown.into_iter().map(row))) } }
             @if !rollout.waiting_for.is_empty() {
                 h3 { "Waiting for" }
                 ul.waits { @for wait in &rollout.waiting_for {
@@ -104,16 +115,11 @@ pub fn card(session: &Session, rollout: &RolloutView, pools: &[PoolView]) -> Mar
     }
 }
 
-/// Steps in flight and failures are shown at the first phase that the pool has not finished.
 fn phase(pool: &PoolProgress, at: usize) -> Markup {
     let finished = pool.finished.get(at).copied().unwrap_or_default();
-    let is_current = pool.finished.iter().position(|done| *done < pool.nodes) == Some(at);
-    let (busy, failed) = if is_current { (pool.in_flight, pool.failed) } else { (0, 0) };
     html! { td.phase {
         progress.well[finished == pool.nodes] max=(pool.nodes.max(1)) value=(finished) aria-hidden="true" {}
         (finished) "/" (pool.nodes)
-        @if busy > 0 { " " span.badge.busy { (busy) " busy" } }
-        @if failed > 0 { " " span.badge.problem { (failed) " failed" } }
     } }
 }
 

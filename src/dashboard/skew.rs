@@ -14,9 +14,10 @@ pub async fn show(State(session): Shared) -> View {
         // It needs every node's facts, and they seldom change.
         h1 data-refresh="30000" { "Fleet skew" }
         @if fleet.groups.is_empty() { section { p.quiet { "No node has sent host facts." } } }
-        @for Group { nodes, profile, differences, risks } in fleet.groups.iter().take(MAX_ROWS) {
+        @for group in fleet.groups.iter().take(MAX_ROWS) {
+            @let Group { nodes, profile, differences, risks } = group;
             section {
-                h2 { (if differences.is_empty() { "Usual" } else { "Outlier" }) " " span.quiet { (nodes.len()) } }
+                h2 { (group.title()) " " span.quiet { (nodes.len()) } }
                 p { (node_links(nodes, nodes.len())) }
                 @if differences.is_empty() {
                     @let names = Vec::from_iter(profile.facts.keys().map(|name| name.replace('_', " ")));

@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use self::lab::{Lab, Mtus, Scratch, Spec, Traffic};
 use crate::host::signal;
 use crate::model::api::{RolloutState, RolloutView};
+use crate::model::refusal::some_of;
 
 const SMALL: Mtus = Mtus { machine: 1500, overlay: 1450 };
 const LARGE: Mtus = Mtus { machine: 9000, overlay: 8950 };
@@ -105,8 +106,17 @@ fn compare(lab: &mut Lab, say: fn(&str)) -> Result<Results> {
             let rollout = change(lab, to)?;
             ensure!(
                 rollout.state == RolloutState::Succeeded,
-                "the change to {} ended as {rollout:?}",
-                to.machine
+                "the change to {} {}: {}\n  On a very busy machine, try again with --nodes 3.",
+                to.machine,
+                rollout.state.in_words(),
+                some_of(
+                    rollout
+                        .progress
+                        .failures
+                        .iter()
+                        .map(|it| &it.reason)
+                        .chain(rollout.undo.iter().map(|it| &it.reason))
+                )
             );
             Ok(())
         })

@@ -288,10 +288,9 @@ impl Gate {
                     Some(format!("sluice pool resume {pool}")),
                 )
             }
-            Hold::Approval(pool) => (
-                format!("pool \"{pool}\" needs approval"),
-                Some(format!("sluice rollout approve {id} {pool}")),
-            ),
+            Hold::Approval(pool) => {
+                (format!("pool \"{pool}\" needs approval"), Some(Wait::approval(id, pool)))
+            }
             Hold::Staggered(pool, at) => {
                 (format!("the next pool starts when \"{pool}\" has finished, or at {at:.0}"), None)
             }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use nix::sys::stat::{major, minor};
 
-use super::{file, mounts};
+use super::{document, file, mounts};
 
 /// A kernel argument that GRUB expands to the trial's arguments on a trial boot, and to nothing otherwise.
 pub const TRIAL_VARIABLE: &str = "$sluice_trial";
@@ -59,7 +59,7 @@ impl Grub<'_> {
     /// Fails with the reason why no trial can be armed here.
     pub fn check(&self) -> Result<()> {
         let config =
-            file::read_if_present(&self.path("grub.cfg"))?.context("there is no /boot/grub2/grub.cfg")?;
+            document::read_if_present(&self.path("grub.cfg"))?.context("there is no /boot/grub2/grub.cfg")?;
         let mut lines = config.lines().map(str::trim_start);
         let sources =
             lines.any(|line| !line.starts_with('#') && line.contains("source") && line.contains("user.cfg"));
@@ -77,7 +77,7 @@ impl Grub<'_> {
     }
 
     fn variables(&self) -> Result<Vec<String>> {
-        let Some(text) = file::read_if_present(&self.path("grubenv"))? else { return Ok(Vec::new()) };
+        let Some(text) = document::read_if_present(&self.path("grubenv"))? else { return Ok(Vec::new()) };
         let body = text.strip_prefix(HEADER).filter(|_| text.len() == ENVIRONMENT_SIZE);
         let body = body.context("/boot/grub2/grubenv is not a GRUB environment block")?;
         Ok(body.trim_end_matches('#').lines().map(Into::into).collect())

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use backon::{BlockingRetryable, ExponentialBuilder};
 use serde::Deserialize;
 
-use super::{file, program};
+use super::{document, program};
 use crate::model::upgrade::ImageRef;
 
 /// Asking again would get the same answer.
@@ -53,7 +53,7 @@ pub struct Images {
 impl Images {
     /// With the node's pull secret and the cluster's proxy.
     pub fn of(root: &Path) -> Result<Self> {
-        let proxy = file::read_if_present(&root.join("etc/mco/proxy.env"))?.unwrap_or_default();
+        let proxy = document::read_if_present(&root.join("etc/mco/proxy.env"))?.unwrap_or_default();
         let proxy =
             proxy.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('='));
         Ok(Self {

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::time::{ClockId, clock_gettime};
 
-use super::file;
+use super::document;
 
 /// New at every boot.
 pub fn boot_id(root: &Path) -> Result<String> {
-    Ok(file::read_text(&root.join("proc/sys/kernel/random/boot_id"))?.trim().into())
+    Ok(document::read_text(&root.join("proc/sys/kernel/random/boot_id"))?.trim().into())
 }
 
 /// Spaces within double quotes do not end an argument.
@@ -30,7 +30,7 @@ pub fn boot_age(root: &Path) -> Result<Duration> {
 
 /// Given the process's folder in /proc.
 pub fn age_of(process: &Path) -> Result<Duration> {
-    let stat = file::read_text(&process.join("stat"))?;
+    let stat = document::read_text(&process.join("stat"))?;
     // The 22nd field, in hundredths of a second. The second is a name, which may have spaces.
     let started =
         stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19)?.parse::<u64>().ok());

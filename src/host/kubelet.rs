@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
-use super::{certificate, file};
+use super::{certificate, document};
 use crate::model::name::{ClusterName, NodeName};
 
 pub const KUBECONFIG: &str = "var/lib/kubelet/kubeconfig";
@@ -30,7 +30,7 @@ struct Cluster {
 /// `api-int.edge-7.example.com` gives `edge-7.example.com`.
 pub fn cluster_name(root: &Path) -> Result<Option<ClusterName>> {
     let path = root.join(KUBECONFIG);
-    let Some(text) = file::read_if_present(&path)? else { return Ok(None) };
+    let Some(text) = document::read_if_present(&path)? else { return Ok(None) };
     // The parser's message would quote lines that may hold a key.
     let config: Kubeconfig =
         serde_saphyr::from_str(&text).map_err(|_| anyhow!("{} is not a kubeconfig", path.display()))?;
@@ -46,9 +46,9 @@ pub fn cluster_name_at(server: &str) -> Option<ClusterName> {
 /// The name in the kubelet's client certificate, which is the one that the cluster knows.
 pub fn node_name(root: &Path) -> Result<Option<NodeName>> {
     let path = root.join(CERTIFICATE);
-    let Some(text) = file::read_if_present(&path)? else {
+    let Some(text) = document::read_if_present(&path)? else {
         // A new node's kubeconfig names the certificate before it is issued, and its host name may not be its name.
-        let kubeconfig = file::read_if_present(&root.join(KUBECONFIG))?.unwrap_or_default();
+        let kubeconfig = document::read_if_present(&root.join(KUBECONFIG))?.unwrap_or_default();
         ensure!(
             !kubeconfig.contains(CERTIFICATE),
             "the kubelet has no certificate yet, so this node's name is not known\n  \

@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use nix::sys::statvfs::statvfs;
 use serde_json::Value;
 
-use super::{file, kernel};
+use super::{document, kernel};
 use crate::model::host::HostFacts;
 
 /// A fact that cannot be read is logged and left out: the agent has other work to do.
 pub fn facts(root: &Path) -> HostFacts {
-    let text = |path: &str| logged(file::read_if_present(&root.join(path)));
+    let text = |path: &str| logged(document::read_if_present(&root.join(path)));
     let json = |path: &str| -> Option<Value> {
         logged(serde_json::from_str(&text(path)?).with_context(|| format!("/{path} is not JSON")))
     };

@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{file, kernel, mounts, program};
+use super::{document, file, kernel, mounts, program};
 
 /// Indexes shift with every change, so a deployment is only ever remembered by this.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -67,7 +67,7 @@ impl Ostree<'_> {
     }
 
     fn entry(&self, path: &Path) -> Result<(u32, BootEntry)> {
-        let text = file::read_text(path)?;
+        let text = document::read_text(path)?;
         let values =
             |key: &'static str| text.lines().filter_map(move |line| line.strip_prefix(key)).map(str::trim);
         let arguments: Vec<String> =
@@ -114,7 +114,7 @@ impl Ostree<'_> {
     }
 
     pub fn is_pinned(&self, deployment: &Deployment) -> Result<bool> {
-        let origin = file::read_if_present(&self.origin(deployment))?.unwrap_or_default();
+        let origin = document::read_if_present(&self.origin(deployment))?.unwrap_or_default();
         Ok(origin.lines().any(|line| matches!(line.replace(' ', "").as_str(), "pinned=true" | "pinned=1")))
     }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::{file, kernel};
+use super::{document, kernel};
 use crate::model::operator::OvnkubeConfig;
 
 const CNI_SOCKET: &str = "run/ovn-kubernetes/cni/ovn-cni-server.sock";
@@ -44,7 +44,8 @@ impl Ovnkube {
 
     /// As the kubelet has last written it, which the process may not have read.
     pub fn config(&self) -> Result<OvnkubeConfig> {
-        OvnkubeConfig::parse(&file::read_text(&self.config)?).context("ovnkube's configuration states no MTU")
+        OvnkubeConfig::parse(&document::read_text(&self.config)?)
+            .context("ovnkube's configuration states no MTU")
     }
 
     pub fn has_read_its_config(&self) -> Result<bool> {

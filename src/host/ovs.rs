@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{file, program};
+use super::{document, program};
 
 /// The links by which the kernel's datapath and the one in user space show themselves.
 pub const DATAPATHS: [&str; 2] = ["ovs-system", "ovs-netdev"];
@@ -128,7 +128,7 @@ impl Switch {
     /// The database answers even while nothing acts on it.
     pub fn check_running(&self) -> Result<()> {
         let connect = || {
-            let pid = file::read_text(&self.run_dir.join("ovs-vswitchd.pid"))?;
+            let pid = document::read_text(&self.run_dir.join("ovs-vswitchd.pid"))?;
             anyhow::Ok(UnixStream::connect(self.run_dir.join(format!("ovs-vswitchd.{}.ctl", pid.trim())))?)
         };
         connect().map(drop).context("Open vSwitch's ovs-vswitchd is not running")

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::host::file;
+use crate::host::{document, file};
 use crate::model::mtu::{Interface, Mtu, Network, PerNetwork};
 use crate::model::pids::{Cap, PidLimit};
 use crate::model::protocol::{Order, StepState};
@@ -215,7 +215,7 @@ pub struct Journal {
 impl Journal {
     pub fn open(state_dir: &Path) -> Result<Self> {
         let path = state_dir.join("journal.json");
-        let entry = file::read_versioned(&path, VERSION)?.unwrap_or_default();
+        let entry = document::read_versioned(&path, VERSION)?.unwrap_or_default();
         Ok(Self { path, entry: watch::Sender::new(entry) })
     }
 

@@ -11,7 +11,7 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use serde::{Deserialize, Serialize};
 
 use crate::host::ostree::Deployment;
-use crate::host::{file, mounts};
+use crate::host::{document, file, mounts};
 use crate::model::upgrade::{ImageRef, State, Target, Terms};
 
 const VERSION: u32 = 1;
@@ -83,7 +83,7 @@ impl UpgradeJournal<'_> {
     }
 
     pub fn read(&self) -> Result<Record> {
-        Ok(file::read_versioned(&self.dir().join("upgrade.json"), VERSION)?.unwrap_or_default())
+        Ok(document::read_versioned(&self.dir().join("upgrade.json"), VERSION)?.unwrap_or_default())
     }
 
     /// On a full disk it takes the room that was set aside, which also lets the agent take the order to clean up.

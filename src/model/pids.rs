@@ -108,6 +108,10 @@ impl KubeletConfig {
         format!("{}/{name}", cluster.map_or(Self::EVERY_CLUSTER.into(), ToString::to_string))
     }
 
+    pub fn clusters(&self) -> String {
+        self.cluster.as_ref().map_or("every cluster".into(), ToString::to_string)
+    }
+
     pub fn scope(&self) -> String {
         let pools = Vec::from_iter(self.pools.iter().map(ToString::to_string));
         if pools.is_empty() { "all workers".into() } else { pools.join(", ") }
@@ -214,6 +218,10 @@ impl PidsFacts {
     /// The limit that pods are to have.
     pub fn effective(&self) -> Option<Cap> {
         self.wanted.map(Cap::from).or(self.platform)
+    }
+
+    pub fn source(&self) -> &'static str {
+        if self.wanted.is_some() { "set by Sluice" } else { "the platform's" }
     }
 
     /// The ceilings that a pod would meet before `limit`, each with what sets it.

@@ -107,8 +107,7 @@ pub(super) fn describe_nodes(
     }));
     view.keeps_old_mtu.extend(counts.iter().map(|(what, count)| format!("{what}: {count}")));
     view.keeps_old_mtu.extend(kept.into_iter().map(on_nodes));
-    let shrinks = |it: &Member| to.iter().any(|(on, mtu)| it.facts.mtu(*on) > Some(mtu.get()));
-    if members.iter().any(shrinks)
+    if members.iter().any(|it| it.facts.shrinks_to(to))
         && counts.keys().any(|what| what.starts_with("pods") || what.contains("network"))
     {
         view.warnings.push(

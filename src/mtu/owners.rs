@@ -1,80 +1,29 @@
 //! What else on a node gives its links their MTU at boot: kernel arguments, and MachineConfigs' files and units.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::BufReader;
+use std::fs::{self};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use regex::Regex;
-use serde::Deserialize;
 use serde_json::Value;
 
 use crate::cluster::objects::{items, text};
-use crate::host::{file, kernel};
+use crate::host::machine_config::MachineConfig;
+use crate::host::{document, kernel};
 use crate::model::encoded::decode;
 use crate::model::mtu::Owner;
 
 const SIZE: &str = r"(?i)mtu(?:bytes|_request)?[^0-9a-z\n]{1,4}([0-9]{3,5})\b";
 const PROFILES: &str = "/etc/NetworkManager/system-connections";
-const CURRENT_CONFIG: &str = "etc/machine-config-daemon/currentconfig";
 /// They follow the MTU that they find, or a migration.
 const PLATFORM: [&str; 4] =
     ["configure-ovs.sh", "nmstate-configuration.sh", "mtu-migration.sh", "mtu-migration.service"];
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Config {
-    spec: Spec,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Spec {
-    config: Ignition,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Ignition {
-    storage: Items,
-    systemd: Items,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Items {
-    #[serde(alias = "units")]
-    files: Option<Vec<Item>>,
-}
-
-/// A file by its path, or a unit or drop-in by its name.
-#[derive(Deserialize)]
-struct Item {
-    #[serde(alias = "name")]
-    path: PathBuf,
-    dropins: Option<Vec<Item>>,
-}
-
 /// The files that the node's rendered MachineConfig has written, as paths of the host.
 pub fn machine_config_files(root: &Path) -> Result<BTreeSet<PathBuf>> {
-    let path = root.join(CURRENT_CONFIG);
-    if !path.exists() {
-        return Ok(BTreeSet::new());
-    }
-    let read = || anyhow::Ok(serde_json::from_reader::<_, Config>(BufReader::new(File::open(&path)?))?);
-    let Ignition { storage, systemd } =
-        read().with_context(|| format!("cannot read {}", path.display()))?.spec.config;
-    let mut paths: BTreeSet<PathBuf> = storage.files.into_iter().flatten().map(|file| file.path).collect();
-    for unit in systemd.files.into_iter().flatten() {
-        let path = Path::new("/etc/systemd/system").join(unit.path);
-        paths.extend(
-            unit.dropins.into_iter().flatten().map(|it| path.with_added_extension("d").join(it.path)),
-        );
-        paths.insert(path);
-    }
-    Ok(paths)
+    Ok(MachineConfig::current(root)?.owned_paths().iter().map(|path| Path::new("/").join(path)).collect())
 }
 
 /// Reading every file is too much for each report, so the answer is kept until the MachineConfig or the links change.
@@ -86,7 +35,7 @@ pub struct Owners {
 
 impl Owners {
     pub fn of(&mut self, root: &Path, links: Vec<String>) -> Result<Vec<Owner>> {
-        let asked = (root.join(CURRENT_CONFIG).metadata().and_then(|it| it.modified()).ok(), links);
+        let asked = (root.join(MachineConfig::PATH).metadata().and_then(|it| it.modified()).ok(), links);
         if self.asked.as_ref() != Some(&asked) {
             self.found = find(root, &asked.1)?;
             self.asked = Some(asked);
@@ -96,7 +45,7 @@ impl Owners {
 }
 
 fn find(root: &Path, links: &[String]) -> Result<Vec<Owner>> {
-    let arguments = file::read_if_present(&root.join("proc/cmdline"))?.unwrap_or_default();
+    let arguments = document::read_if_present(&root.join("proc/cmdline"))?.unwrap_or_default();
     let mut owners: Vec<Owner> =
         kernel::split_arguments(&arguments).filter_map(|it| argument(it, links)).collect();
     let files = machine_config_files(root)?;
@@ -182,7 +131,8 @@ mod tests {
             }
         };
         let config = json!({"spec": {"config": config}}).to_string();
-        for (path, text) in [("proc/cmdline", arguments), (CURRENT_CONFIG, &config), (&path[1..], text)] {
+        for (path, text) in [("proc/cmdline", arguments), (MachineConfig::PATH, &config), (&path[1..], text)]
+        {
             fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
             fs::write(root.path().join(path), text).unwrap();
         }

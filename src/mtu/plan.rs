@@ -105,12 +105,14 @@ pub fn plan(
 
     all.retain(|member| claim.clusters.contains(&member.node.record.id.cluster));
     let Sizes { from, clamp } = Sizes::of(&facts_of(&all), &to);
-    let shrinks = |it: &Member| to.iter().any(|(on, mtu)| it.facts.mtu(*on) > Some(mtu.get()));
     let action = MtuAction {
         to: to.clone(),
         clamp,
         outside: request.probe.clone(),
-        linger: all.iter().any(shrinks).then(|| request.connection_wait.unwrap_or(CONNECTION_WAIT)),
+        linger: all
+            .iter()
+            .any(|it| it.facts.shrinks_to(&to))
+            .then(|| request.connection_wait.unwrap_or(CONNECTION_WAIT)),
         force: request.force,
         ..MtuAction::default()
     };

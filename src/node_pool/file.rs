@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::cluster::capi::is_dns_name;
-use crate::host::file::{parse_yaml, read_text};
+use crate::host::document::{parse_yaml, read_text};
 
 const LABEL_RULE: &str =
     "Use at most 63 letters, digits, dashes, dots and underscores, with a letter or digit at each end.";

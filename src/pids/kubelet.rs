@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 
-use crate::host::file;
 use crate::host::systemd::{ExecStart, Service, Systemd};
+use crate::host::{document, file};
 use crate::model::pids::{Cap, PidLimit};
 
 pub const UNIT: &str = "kubelet.service";
@@ -87,7 +87,7 @@ impl<'a> Kubelet<'a> {
             .chain(drop_ins)
             .filter(|path| counts(path))
         {
-            let config: Config = serde_saphyr::from_str(&file::read_text(&path)?)
+            let config: Config = serde_saphyr::from_str(&document::read_text(&path)?)
                 .map_err(|_| anyhow!("{} is not a kubelet configuration", path.display()))?;
             limit = config.pod_pids_limit.map_or(limit, Cap::from);
         }
@@ -110,7 +110,7 @@ impl<'a> Kubelet<'a> {
 
     /// What the running kubelet has loaded, provided that its files are as they were when it started.
     pub fn loaded_limit(&self) -> Result<Cap> {
-        let line = file::read_text(&self.root.join(format!("proc/{}/cmdline", self.service.main_pid)))?;
+        let line = document::read_text(&self.root.join(format!("proc/{}/cmdline", self.service.main_pid)))?;
         let arguments: Vec<String> = line.split('\0').map(String::from).collect();
         flag(&arguments, "--config").context("the kubelet's process has not begun yet")?;
         self.limit_with(&arguments, |_| true)
@@ -182,7 +182,7 @@ impl<'a> Kubelet<'a> {
 fn put(dir: &Path, text: Option<String>) -> Result<bool> {
     let path = dir.join(DROP_IN);
     match text {
-        Some(text) if file::read_if_present(&path)?.as_ref() == Some(&text) => Ok(false),
+        Some(text) if document::read_if_present(&path)?.as_ref() == Some(&text) => Ok(false),
         Some(text) => {
             fs::create_dir_all(dir).with_context(|| format!("cannot make {}", dir.display()))?;
             file::replace(&path, text.as_bytes(), file::PUBLIC).map(|()| true)

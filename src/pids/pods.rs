@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
 
 use crate::host::cgroups::{Cgroup, Hierarchy};
-use crate::host::file;
+use crate::host::document;
 use crate::host::systemd::Systemd;
 use crate::model::pids::{Cap, PidsUsage, PodUsage};
 use crate::model::refusal::some_of;
@@ -103,7 +103,7 @@ fn crio_limit(root: &Path) -> Option<Cap> {
     let files =
         [root.join("etc/crio/crio.conf")].into_iter().chain(drop_ins.map(walkdir::DirEntry::into_path));
     let limits = files.filter_map(|path| {
-        file::read_toml::<toml::Table>(&path)
+        document::read_toml::<toml::Table>(&path)
             .ok()?
             .get("crio")?
             .get("runtime")?

@@ -41,7 +41,7 @@ fn date<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Date>, D::E
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    #[serde(rename = "version", skip_serializing)]
+    #[serde(rename = "version", deserialize_with = "crate::model::number::lenient", skip_serializing)]
     _version: u32,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     exception: Vec<Exception>,
@@ -71,4 +71,13 @@ pub fn draft(findings: &[Finding], template: &Exception, is_whole_file: bool) ->
     let entries = new.map(|it| Exception { id: it.id.clone(), finding: it.title(), ..template.clone() });
     let head = if is_whole_file { format!("version = {FORMAT}\n") } else { String::new() };
     Ok(format!("{head}\n{}", toml::to_string(&File { _version: FORMAT, exception: entries.collect() })?))
+}
+
+#[test]
+fn the_example_reads_the_same_with_a_quoted_version_crlf_and_a_byte_order_mark() {
+    let (example, file) =
+        (include_str!("../../examples/skew-exceptions.toml"), tempfile::NamedTempFile::new().unwrap());
+    let typed = example.replace("version = 1", "version = \"1\"").replace('\n', "\r\n");
+    std::fs::write(&file, format!("\u{feff}{typed}")).unwrap();
+    assert_eq!(load(file.path()).unwrap()[0].id, "006ee1fcb65f");
 }

@@ -91,6 +91,12 @@ pub struct Profile {
     pub kernel_arguments: BTreeSet<String>,
 }
 
+impl Group {
+    pub fn title(&self) -> &'static str {
+        if self.differences.is_empty() { "Usual" } else { "Outlier" }
+    }
+}
+
 impl Profile {
     fn of(host: &HostFacts, rules: &Rules) -> Self {
         let facts = [

@@ -6,17 +6,20 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::host::file;
+use crate::host::document;
+use crate::model::number;
 
 /// The version is checked first, since a newer format may have fields that this one refuses.
 pub fn read<T: DeserializeOwned>(path: &Path, supported: u32) -> Result<T> {
     #[derive(Deserialize)]
     struct Versioned {
+        #[serde(default, deserialize_with = "number::optional")]
         version: Option<u32>,
     }
-    let version = file::read_toml::<Versioned>(path)?.version.filter(|it| *it > 0).with_context(|| {
-        format!("{} has no version\n  Start it with `version = {supported}`.", path.display())
-    })?;
-    file::check_version(path, version, supported)?;
-    file::read_toml(path)
+    let version =
+        document::read_toml::<Versioned>(path)?.version.filter(|it| *it > 0).with_context(|| {
+            format!("{} has no version\n  Start it with `version = {supported}`.", path.display())
+        })?;
+    document::check_version(path, version, supported)?;
+    document::read_toml(path)
 }

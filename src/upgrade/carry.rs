@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::Machine;
-use super::seed::MachineConfig;
 use super::session::Session;
 use super::tree::{Tree, own_path};
 use crate::host::file;
+use crate::host::machine_config::MachineConfig;
 use crate::install::{BINARY, CONFIG, PACKAGED_BINARY, SETTINGS, UNITS};
 
 pub const AGENT_UNIT: &str = "sluice-agent.service";

@@ -12,7 +12,7 @@ use super::backups;
 use super::site::{self, CONFIG, Site};
 use super::tree::Tree;
 use crate::cluster::objects::{Objects, items, name, secret_text, text};
-use crate::host::{certificate, file};
+use crate::host::{certificate, document, file};
 
 /// The first boot waits for this folder, and deletes it when it has finished.
 pub const CLUSTER: &str = "var/opt/openshift/cluster-configuration";
@@ -200,12 +200,12 @@ async fn reconfiguration(root: &Path, api: &Objects, site: &Site) -> Result<Valu
         items(&install["networking"]["machineNetwork"]).map(|it| &it["cidr"]).collect();
     let infrastructure = api.get(&format!("{CONFIG}/infrastructures"), "cluster").await?;
     let kubeadmin = api.find(&site::core("kube-system", "secrets"), "kubeadmin").await?.unwrap_or_default();
-    let host_file = |path: &str| file::read_if_present(&root.join(path)).map(Option::unwrap_or_default);
+    let host_file = |path: &str| document::read_if_present(&root.join(path)).map(Option::unwrap_or_default);
     let mut host_keys = Vec::new();
     for path in file::list(&root.join("etc/ssh"))? {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         if name.starts_with("ssh_host_") && name.contains("_key") {
-            host_keys.push(json!({"file_name": name, "file_content": file::read_text(&path)?}));
+            host_keys.push(json!({"file_name": name, "file_content": document::read_text(&path)?}));
         }
     }
 

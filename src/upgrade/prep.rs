@@ -7,14 +7,15 @@ use indicatif::HumanBytes;
 use tempfile::NamedTempFile;
 
 use super::backups::Backups;
-use super::seed::{self, MachineConfig, Seed};
+use super::seed::{self, Seed};
 use super::session::Session;
 use super::site::{self, Site};
 use super::{carry, cleanup, manifests, precache, stateroot};
 use crate::cluster::objects::{Objects, secret_text};
 use crate::host::grub::{Grub, USER_CFG};
 use crate::host::images::{self, Images};
-use crate::host::{file, mounts};
+use crate::host::machine_config::MachineConfig;
+use crate::host::{document, mounts};
 use crate::journal::upgrade::Record;
 use crate::model::upgrade::{State, Target};
 
@@ -56,7 +57,7 @@ async fn build_and_precache(session: &mut Session<'_>, target: &Target) -> Resul
     }
     cleanup::discard_seed(session)?;
     session.begin("precaching images")?;
-    let list = file::read_text_up_to(&session.journal.dir().join(IMAGES), 16)?;
+    let list = document::read_text_up_to(&session.journal.dir().join(IMAGES), 16)?;
     precache::run(session, &precache::parse(&list)?)
 }
 

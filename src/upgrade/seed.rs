@@ -6,12 +6,12 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::site::Site;
 use crate::host::images::Remote;
-use crate::host::{file, kernel};
+use crate::host::machine_config::MachineConfig;
+use crate::host::{document, file};
 use crate::model::upgrade::Target;
 
 const FORMAT_LABEL: &str = "com.openshift.lifecycle-agent.seed_format_version";
@@ -78,7 +78,7 @@ impl Info {
             Ok(())
         };
         mismatch("a proxy", self.has_proxy, site.has_proxy())?;
-        mismatch("FIPS mode", self.has_fips, MachineConfig::current(root)?.spec.fips)?;
+        mismatch("FIPS mode", self.has_fips, MachineConfig::current(root)?.has_fips())?;
         if let Some(trust) = &self.trust {
             mismatch("a user CA bundle", trust.has_user_ca_bundle, !site.user_ca_bundle.is_empty())?;
             let (seed, own) = (&trust.proxy_configmap_name, &site.proxy_ca.0);
@@ -105,7 +105,7 @@ fn families(addresses: &[String]) -> Result<String> {
 /// The new stateroot mounts what the seed mounted, and must find the precached images there.
 fn check_storage(root: &Path, seeds: &str) -> Result<()> {
     let dir = root.join("var/lib/containers");
-    let mounts = file::read_text_up_to(Path::new("/proc/self/mountinfo"), MAX_FILE_MIB)?;
+    let mounts = document::read_text_up_to(Path::new("/proc/self/mountinfo"), MAX_FILE_MIB)?;
     ensure!(
         mounts.lines().any(|line| line.split(' ').nth(4).is_some_and(|point| Path::new(point) == dir)),
         "/var/lib/containers is not a mount of its own, so stateroots cannot share their images\n  \
@@ -121,79 +121,6 @@ fn check_storage(root: &Path, seeds: &str) -> Result<()> {
         "the seed keeps its containers on {seeds:?}, and this node does not"
     );
     Ok(())
-}
-
-/// The few fields that matter, of a rendered MachineConfig.
-#[derive(Default, Deserialize)]
-pub struct MachineConfig {
-    spec: Spec,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    kernel_arguments: Option<Vec<String>>,
-    fips: bool,
-    config: Option<Ignition>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Ignition {
-    storage: Owned,
-    systemd: Owned,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Owned {
-    #[serde(alias = "units")]
-    files: Option<Vec<Named>>,
-}
-
-#[derive(Deserialize)]
-struct Named {
-    #[serde(alias = "name")]
-    path: String,
-    dropins: Option<Vec<Named>>,
-}
-
-impl MachineConfig {
-    /// That of the system whose /etc is in `dir`. One with no Machine Config Operator has an empty one.
-    pub fn current(dir: &Path) -> Result<Self> {
-        let path = dir.join("etc/machine-config-daemon/currentconfig");
-        if path.exists() { read_json(&path) } else { Ok(Self::default()) }
-    }
-
-    pub fn kernel_arguments(&self) -> Vec<&str> {
-        let fips = ["fips=1", "boot=LABEL=boot"].into_iter().filter(|_| self.spec.fips);
-        self.spec
-            .kernel_arguments
-            .iter()
-            .flatten()
-            .flat_map(|it| kernel::split_arguments(it))
-            .chain(fips)
-            .collect()
-    }
-
-    /// Relative to the root.
-    pub fn owned_paths(&self) -> Vec<PathBuf> {
-        let Some(Ignition { storage, systemd }) = &self.spec.config else { return Vec::new() };
-        let files = storage.files.iter().flatten().map(|it| it.path.trim_start_matches('/').into());
-        let units = systemd.files.iter().flatten().flat_map(|unit| {
-            let drop_ins = unit.dropins.iter().flatten().map(|it| format!("{}.d/{}", unit.path, it.path));
-            drop_ins.chain([unit.path.clone()]).map(|name| Path::new("etc/systemd/system").join(name))
-        });
-        files.chain(units).collect()
-    }
-}
-
-/// The parser's own message could quote a secret.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&file::read_text_up_to(path, MAX_FILE_MIB)?).map_err(|error| {
-        let name = path.file_name().unwrap_or_default().display();
-        anyhow::anyhow!("{name} is damaged at line {}, column {}", error.line(), error.column())
-    })
 }
 
 /// A seed image, mounted.
@@ -224,10 +151,10 @@ impl Seed {
             ensure!(path.symlink_metadata().is_ok_and(|it| it.is_file()), "the seed image has no {name}");
             Ok(path)
         };
-        let text = |name: &str| file::read_text_up_to(&path(name)?, MAX_FILE_MIB);
+        let text = |name: &str| document::read_text_up_to(&path(name)?, MAX_FILE_MIB);
         ["ostree.tgz", "var.tgz", "etc.tgz"].into_iter().try_for_each(|name| path(name).map(drop))?;
 
-        let status: Status = read_json(&path("rpm-ostree.json")?)?;
+        let status: Status = document::read_json(&path("rpm-ostree.json")?)?;
         // A stateroot's name may have dashes of its own.
         let id = status.deployments.iter().find(|it| it.booted).and_then(|it| it.id.rsplit('-').next());
         let is_id = |(commit, serial): &(&str, &str)| is_checksum(commit) && serial.parse::<u32>().is_ok();
@@ -247,8 +174,8 @@ impl Seed {
         let deletions = text("etc.deletions")?;
         let deletions = deletions.lines().map(str::trim).filter(|line| !line.is_empty()).map(deletion);
         Ok(Self {
-            info: read_json(&path("manifest.json")?)?,
-            config: read_json(&path("mco-currentconfig.json")?)?,
+            info: document::read_json(&path("manifest.json")?)?,
+            config: document::read_json(&path("mco-currentconfig.json")?)?,
             origin: text(&format!("ostree-{commit}.{serial}.origin"))?,
             commit: commit.into(),
             deletions: deletions.collect::<Result<_>>().context("cannot use etc.deletions")?,

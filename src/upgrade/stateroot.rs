@@ -7,11 +7,12 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::fallback;
-use super::seed::{MachineConfig, Seed, is_checksum};
+use super::seed::{Seed, is_checksum};
 use super::session::Session;
 use super::tree::Tree;
 use crate::host::grub::TRIAL_VARIABLE;
-use crate::host::{archive, file, mounts, program};
+use crate::host::machine_config::MachineConfig;
+use crate::host::{archive, document, file, mounts, program};
 use crate::model::upgrade::Target;
 
 /// Beside the journal, and so on the repository's file system, where importing is linking.
@@ -84,7 +85,7 @@ fn import(session: &mut Session, seed: &Seed, tar: &Path, staged: &Path) -> Resu
         if name.starts_with("ostree/container/") || name.starts_with("rpmostree/") {
             if name.starts_with("rpmostree/base/") || repo.join("refs/heads").join(&name).exists() {
                 wanted.extend(
-                    Some(file::read_text(found.path())?.trim().to_owned()).filter(|it| is_checksum(it)),
+                    Some(document::read_text(found.path())?.trim().to_owned()).filter(|it| is_checksum(it)),
                 );
             } else {
                 session.record.made.refs.push(name.clone());

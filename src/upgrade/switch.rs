@@ -8,14 +8,14 @@ use jiff::Timestamp;
 
 use super::backups::Backups;
 use super::handoff::Handoff;
-use super::seed::{self, Info};
+use super::seed::Info;
 use super::session::Session;
 use super::site::Site;
 use super::tree::Tree;
 use super::{Machine, carry, fallback, health, manifests, prep};
 use crate::cluster::objects::Objects;
 use crate::host::systemd::Systemd;
-use crate::host::{certificate, file, kernel, mounts};
+use crate::host::{certificate, document, kernel, mounts};
 use crate::journal::upgrade::{Record, Trial, UpgradeJournal};
 use crate::model::refusal::Refusal;
 use crate::model::upgrade::{State, UpgradeAction, Verb};
@@ -66,7 +66,7 @@ async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
     // Days may have passed since prep.
     let api = Objects::connect(root).await?;
     let site = Site::read(&api).await?;
-    seed::read_json::<Info>(&session.journal.dir().join(prep::INFO))?.check(&target, &site, root)?;
+    document::read_json::<Info>(&session.journal.dir().join(prep::INFO))?.check(&target, &site, root)?;
     prep::check_nothing_pending(session)?;
     health::check_programs(root)?;
     if !action.force {
@@ -97,8 +97,8 @@ async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
 /// The old kubelet cannot join its cluster again once its certificates have expired.
 fn rollback_expiry(root: &Path) -> Option<Timestamp> {
     let expiry = |side| {
-        let text =
-            file::read_text(&root.join(format!("var/lib/kubelet/pki/kubelet-{side}-current.pem"))).ok()?;
+        let text = document::read_text(&root.join(format!("var/lib/kubelet/pki/kubelet-{side}-current.pem")))
+            .ok()?;
         certificate::read(&text).ok()?.expires_at.checked_sub(RENEWAL).ok()
     };
     ["client", "server"].into_iter().filter_map(expiry).min()

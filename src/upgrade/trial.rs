@@ -13,11 +13,11 @@ use super::backups::{self, Standing};
 use super::carry::AGENT_UNIT;
 use super::manifests::Waves;
 use super::session::Session;
-use super::{Machine, cleanup, fallback, handoff, health, seed, site};
+use super::{Machine, cleanup, fallback, handoff, health, site};
 use crate::client;
 use crate::cluster::objects::Objects;
 use crate::host::systemd::Systemd;
-use crate::host::{file, kernel};
+use crate::host::{document, file, kernel};
 use crate::journal::upgrade::{Trial, UpgradeJournal};
 use crate::model::upgrade::State;
 
@@ -105,7 +105,7 @@ pub fn shutting_down(machine: &Machine) -> Result<()> {
 }
 
 async fn judge(machine: &Machine, trial: &Trial) -> Result<()> {
-    let restores: Waves = seed::read_json(&UpgradeJournal(&machine.root).dir().join(backups::RESTORES))?;
+    let restores: Waves = document::read_json(&UpgradeJournal(&machine.root).dir().join(backups::RESTORES))?;
     // From the boot, as the fallback timer counts, so that a slow start does not let that win and lose the reason.
     let left = trial.terms.timeout.saturating_sub(kernel::boot_age(&machine.root)?);
     let (terms, deadline) = (&trial.terms, Instant::now() + left);

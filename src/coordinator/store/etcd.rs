@@ -17,7 +17,7 @@ use super::gateway::{Gateway, Patience, Range, Swap, encode, operation};
 use super::{Batch, Deposed, Snapshot, Store, VERSION};
 use crate::coordinator::authority::CaPem;
 use crate::coordinator::config::EtcdConfig;
-use crate::host::file;
+use crate::host::document;
 
 /// Outlasts an election in etcd itself.
 const TOTAL: Duration = Duration::from_secs(10);
@@ -66,7 +66,7 @@ impl Etcd {
 
     fn ca_in(&self, fleet: &str) -> Result<CaPem> {
         let name = format!("etcd's key {}", self.key("fleet"));
-        Ok(file::parse_versioned::<Fleet>(Path::new(&name), fleet, VERSION)?.ca)
+        Ok(document::parse_versioned::<Fleet>(Path::new(&name), fleet, VERSION)?.ca)
     }
 
     /// Absent while no fleet is kept here. A newer format is refused.

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::client::{self, Credentials, Endpoint};
 use crate::coordinator::config::EtcdConfig;
-use crate::host::file;
+use crate::host::document;
 
 /// gRPC's codes for a request that would fail on any member: invalid, not found, denied, no space, out of range,
 /// and not authenticated.
@@ -77,10 +77,10 @@ pub fn operation(key: &str, value: Option<&str>, lease: &str) -> Value {
 
 impl Gateway {
     pub fn new(config: &EtcdConfig) -> Result<Self> {
-        let roots = client::roots(&file::read_text(&config.ca_file)?)
+        let roots = client::roots(&document::read_text(&config.ca_file)?)
             .with_context(|| format!("{} is not etcd's CA", config.ca_file.display()))?;
         let (certificate, key) =
-            (file::read_text(&config.certificate_file)?, file::read_text(&config.key_file)?);
+            (document::read_text(&config.certificate_file)?, document::read_text(&config.key_file)?);
         // etcd 3.4 speaks nothing above TLS 1.2.
         let http = client::http(
             roots,

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rusqlite::{Connection, OpenFlags};
 
 use super::{Batch, Snapshot, Store, VERSION};
-use crate::host::file;
+use crate::host::{document, file};
 
 pub const FILE: &str = "sluice.db";
 
@@ -49,7 +49,7 @@ impl Sqlite {
             Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_WRITE).with_context(failed)?;
         let version =
             connection.pragma_query_value(None, "user_version", |row| row.get(0)).with_context(failed)?;
-        file::check_version(&path, version, VERSION)?;
+        document::check_version(&path, version, VERSION)?;
         Ok((Self { connection, path }, version))
     }
 }

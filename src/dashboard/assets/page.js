@@ -8,13 +8,15 @@ const PATIENCE_MS = 45000;
 const find = (selector, within = document) => /** @type {HTMLElement} */ (within.querySelector(selector));
 const [main, trouble] = [find("main"), find("#trouble")];
 const dialog = /** @type {HTMLDialogElement} */ (find("dialog"));
-const page = { route: "", shown: "", shownAt: "", turn: 0, timer: 0, isActing: false };
+const page = { route: "", shown: "", shownAt: "", turn: 0, timer: 0, isActing: false, isCutOff: false };
 
 /** @param {string} path @param {RequestInit} options @param {string | null} secret @returns {Promise<string>} */
-async function ask(path, options = {}, secret = localStorage.getItem("secret")) {
+async function ask(path, options = {}, secret = sessionStorage.getItem("secret")) {
   const headers = { Authorization: `Bearer ${secret}` };
   const response = await fetch(path, { ...options, headers, signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => {
-    throw new Error("`sluice dashboard` does not answer. If it has ended, start it again and open its new link.");
+    // Another program may take the port, so the secret is not sent again unasked.
+    page.isCutOff = true;
+    throw new Error("`sluice dashboard` does not answer. If it still runs, reload this page. If not, start it again.");
   });
   const text = await response.text();
   if (!response.ok) throw new Error(text);
@@ -81,6 +83,7 @@ function show(route, html) {
 }
 
 async function refresh() {
+  if (page.isCutOff) return;
   clearTimeout(page.timer);
   const [turn, route] = [++page.turn, location.hash.startsWith("#/") ? location.hash.slice(1) : "/"];
   for (const link of document.querySelectorAll("nav a")) {
@@ -105,6 +108,15 @@ async function refresh() {
   page.timer = setTimeout(() => document.hidden || refresh(), pause);
 }
 
+/** In the dialog, where it stays until it has been read. @param {unknown} error */
+function report(error) {
+  if (!dialog.open) {
+    dialog.replaceChildren(/** @type {HTMLTemplateElement} */ (find("#failure")).content.cloneNode(true));
+    dialog.showModal();
+  }
+  complain(find("[role=alert]", dialog), error);
+}
+
 /** @param {HTMLFormElement} form @param {HTMLElement | null} button */
 async function act(form, button) {
   if (page.isActing) return;
@@ -117,12 +129,10 @@ async function act(form, button) {
       dialog.innerHTML = html;
       if (!dialog.open) dialog.showModal();
       (find("[autofocus]", dialog) ?? find("[data-close]", dialog)).focus();
-    } else {
-      dialog.close();
-      refresh();
-    }
+    } else dialog.close();
+    refresh();
   } catch (error) {
-    complain(dialog.open ? find("[role=alert]", dialog) : trouble, error);
+    report(error);
   }
   page.isActing = false;
   form.ariaBusy = null;
@@ -156,13 +166,14 @@ function setTheme(theme) {
 }
 
 async function start() {
+  dialog.close();
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
   try {
     if (token) {
       history.replaceState(null, "", "#/");
-      // The same browser may open its link twice, and has the secret already.
+      // The same tab may open its link twice, and has the secret already.
       await ask("/session", { method: "POST" }, token).then(
-        (secret) => localStorage.setItem("secret", secret),
+        (secret) => sessionStorage.setItem("secret", secret),
         (spent) => ask("/view/context").catch(() => Promise.reject(spent)),
       );
     }
@@ -181,13 +192,15 @@ document.addEventListener("submit", (event) => {
 });
 document.addEventListener("click", (event) => {
   const { id, dataset } = /** @type {HTMLElement} */ (event.target);
-  if ("close" in dataset) dialog.close();
-  if (dataset.csv) download(dataset.csv).catch((error) => complain(trouble, error));
+  if ("close" in dataset && !page.isActing) dialog.close();
+  if (dataset.csv) download(dataset.csv).catch(report);
   if (id === "theme") {
     const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
     setTheme((document.documentElement.style.colorScheme || system) === "dark" ? "light" : "dark");
   }
 });
+// A request that has been sent cannot be called back.
+dialog.addEventListener("cancel", (event) => page.isActing && event.preventDefault());
 document.addEventListener("keydown", moveInMap);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 addEventListener("hashchange", start);

@@ -28,7 +28,7 @@ const BUILT_IN: [&str; 5] = [
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rules {
-    #[serde(rename = "version")]
+    #[serde(rename = "version", deserialize_with = "crate::model::number::lenient")]
     _version: u32,
     #[serde(rename = "trait")]
     pub traits: Vec<Trait>,

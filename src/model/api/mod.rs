@@ -1,4 +1,8 @@
-//! What administrators ask of the coordinator and of an agent's socket, and what they get back.
+//! What administrators ask of the coordinator, and what they get back.
+
+mod agent;
+mod mtu;
+mod pids;
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,17 +12,17 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::agent::*;
+pub use self::mtu::*;
+pub use self::pids::*;
 use super::cluster::{Access, NodePoolSource};
 use super::limit::Limit;
-use super::mtu::{HostName, Layer, Mtu, Strategy, is_default};
-use super::name::{
-    ClusterName, ConfigName, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName, RolloutName,
-};
+use super::mtu::Layer;
+use super::name::{ClusterName, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName, RolloutName};
 use super::node::PastRun;
-use super::pids::{Cap, KubeletConfig, PidLimit, PidsFacts};
 use super::pool::Pool;
-use super::protocol::{Facts, StepState};
-use super::rollout::{Change, Pacing, Progress, RolloutId, Undo};
+use super::protocol::Facts;
+use super::rollout::{Change, Progress, RolloutId, Undo};
 use super::schema::{Moment, Span};
 use super::summary::Summary;
 use super::trust::{Fingerprint, Role};
@@ -193,182 +197,6 @@ pub struct SkipRequest {
     pub node: NodeRef,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct MtuRequest {
-    /// With none, the change covers every cluster that has a node in `pools`.
-    pub cluster: Option<ClusterName>,
-    pub machine: Option<Mtu>,
-    pub overlay: Option<Mtu>,
-    #[serde(default)]
-    pub pools: Vec<PoolName>,
-    #[serde(default)]
-    pub pause_before: Vec<PoolName>,
-    #[serde(default)]
-    pub skip: Vec<NodeRef>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub strategy: Strategy,
-    /// Hosts outside the cluster that must carry the new size too.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub probe: Vec<HostName>,
-    /// On a decrease, how long a node waits for connections to the outside that use the large size.
-    #[serde(default, with = "humantime_serde", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<Span>")]
-    pub connection_wait: Option<Duration>,
-    /// Go ahead where someone else owns a link's MTU.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub force: bool,
-    #[serde(default, skip_serializing_if = "Pacing::is_usual")]
-    pub pacing: Pacing,
-    #[serde(default)]
-    pub dry_run: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct MtuReply {
-    pub plan: MtuPlanView,
-    /// Absent for a dry run, and when there is nothing to do.
-    pub rollout: Option<RolloutView>,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct MtuPlanView {
-    pub cluster: Option<ClusterName>,
-    /// Empty when there is nothing to do.
-    pub phases: Vec<PhaseView>,
-    pub pools: Vec<PoolName>,
-    pub interfaces: Vec<InterfaceChange>,
-    /// The most that one node takes.
-    #[serde(default)]
-    pub reboots: usize,
-    /// What workloads will notice.
-    #[serde(default)]
-    pub outages: Vec<String>,
-    #[serde(default)]
-    pub windows: Vec<WindowNeed>,
-    #[serde(default)]
-    pub keeps_old_mtu: Vec<String>,
-    pub warnings: Vec<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct WindowNeed {
-    pub pool: PoolName,
-    /// How often the change comes to the pool. Every other pool has its turn in between.
-    pub turns: usize,
-    /// How many groups of `max_unavailable` nodes make a turn.
-    pub rounds: usize,
-    /// How much of a window must be left for a round to start.
-    #[serde(with = "humantime_serde")]
-    #[schemars(with = "Span")]
-    pub at_least: Duration,
-    pub windows: Vec<Window>,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct PhaseView {
-    pub name: String,
-    pub steps: Vec<String>,
-    pub disruptive: bool,
-    pub barrier: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct InterfaceChange {
-    pub pool: PoolName,
-    /// Only in a change that spans clusters.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cluster: Option<ClusterName>,
-    pub node: NodeName,
-    pub interface: String,
-    pub layer: Layer,
-    pub old_mtu: u32,
-    pub new_mtu: u32,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[schemars(rename = "ConfigVerb")]
-pub enum Verb {
-    Create,
-    Edit,
-    Delete,
-}
-
-/// In an edit, what is left out stays as it is.
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct KubeletConfigRequest {
-    pub verb: Verb,
-    /// With none, the config covers its pools in every cluster.
-    pub cluster: Option<ClusterName>,
-    pub name: Option<ConfigName>,
-    pub pod_pids_limit: Option<PidLimit>,
-    #[serde(default)]
-    pub allow_high_limit: bool,
-    /// Empty for all workers.
-    pub pools: Option<Vec<PoolName>>,
-    #[serde(default)]
-    pub options: RolloutOptions,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct RolloutOptions {
-    pub reboot: bool,
-    pub force: bool,
-    #[serde(skip_serializing_if = "Pacing::is_usual")]
-    pub pacing: Pacing,
-    pub dry_run: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct KubeletConfigReply {
-    pub plan: KubeletConfigPlan,
-    /// Absent for a dry run, and when no node has to change.
-    pub rollout: Option<RolloutView>,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct KubeletConfigPlan {
-    /// Absent for a deletion.
-    pub config: Option<KubeletConfig>,
-    pub reboot: bool,
-    pub nodes: Vec<LimitChange>,
-    pub warnings: Vec<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct LimitChange {
-    pub pool: PoolName,
-    /// Only for a config that spans clusters.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cluster: Option<ClusterName>,
-    pub node: NodeName,
-    pub pods: usize,
-    pub old_limit: Option<Cap>,
-    pub new_limit: Option<Cap>,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct KubeletConfigView {
-    #[serde(flatten)]
-    pub config: KubeletConfig,
-    pub nodes: Vec<CoveredNode>,
-    pub conflicts: Vec<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct CoveredNode {
-    /// Only for a config that spans clusters.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cluster: Option<ClusterName>,
-    pub node: NodeName,
-    pub pool: Option<PoolName>,
-    #[serde(flatten)]
-    pub pids: PidsFacts,
-}
-
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct UpgradeReply {
     pub plan: UpgradePlan,
@@ -461,57 +289,15 @@ pub struct Wait {
     pub command: Option<String>,
 }
 
-/// `GET /v1/status` on an agent's socket.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct AgentStatus {
-    pub cluster: ClusterName,
-    pub node: NodeName,
-    pub fingerprint: Fingerprint,
-    pub enrolled: bool,
-    pub connected: bool,
-    /// Why the coordinator cannot be reached, or does not take this node.
-    pub connection_problem: Option<String>,
-    pub generation: u64,
-    pub last_step: Option<StepView>,
-    #[serde(flatten)]
-    pub facts: Facts,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct StepView {
-    pub rollout: RolloutId,
-    pub name: String,
-    #[serde(flatten)]
-    pub state: StepState,
+impl Wait {
+    pub fn approval(id: RolloutId, pool: &PoolName) -> String {
+        format!("sluice rollout approve {id} {pool}")
+    }
 }
 
 impl RolloutState {
     pub fn in_words(self) -> String {
         self.to_string().replace('_', " ")
-    }
-}
-
-impl KubeletConfigPlan {
-    pub fn headline(&self) -> String {
-        self.config.as_ref().map_or("Config: deleted".into(), |config| {
-            format!(
-                "Config \"{}\": {} PIDs a pod, for {}",
-                config.name,
-                config.pod_pids_limit,
-                config.scope()
-            )
-        })
-    }
-
-    pub fn effect(&self) -> &'static str {
-        match self.reboot {
-            _ if self.nodes.is_empty() => "No node has to change now.",
-            true => {
-                "Each of these nodes will reboot, max_unavailable of a pool at a time. Every pod on it is evicted or \
-                 restarted, and an application with one replica will be down meanwhile."
-            }
-            false => "Running pods get the limit at once. No pod, kubelet or node restarts.",
-        }
     }
 }
 

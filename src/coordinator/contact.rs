@@ -1,0 +1,74 @@
+//! How clients find the coordinator: its names, its addresses, and the admin context that holds them.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+
+use anyhow::{Context as _, Result, anyhow};
+use rcgen::KeyPair;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use crate::client::context::{self, Context};
+use crate::client::{Endpoint, new_key};
+
+use super::authority::{self, Authority};
+use super::enrolment::Caller;
+
+/// The hosts by which clients are to reach the coordinator.
+pub fn advertised(given: &[String], listen: IpAddr) -> Vec<String> {
+    match (given, listen) {
+        ([], IpAddr::V4(ip)) if ip.is_unspecified() => vec!["127.0.0.1".into()],
+        ([], IpAddr::V6(ip)) if ip.is_unspecified() => vec!["::1".into()],
+        ([], ip) => vec![ip.to_string()],
+        _ => given.iter().map(|host| host.trim_matches(['[', ']']).to_owned()).collect(),
+    }
+}
+
+pub fn endpoint(host: &str, port: u16) -> Result<Endpoint> {
+    rustls::pki_types::ServerName::try_from(host).map_err(|_| {
+        anyhow!("--advertise takes a host name or an address, with no scheme or port, and not {host:?}")
+    })?;
+    let authority = host.parse().map_or(format!("{host}:{port}"), |ip| SocketAddr::new(ip, port).to_string());
+    Endpoint::try_from(format!("https://{authority}")).map_err(|error| anyhow!(error))
+}
+
+/// Every name that a client may have used to get here.
+pub fn server_names(mut names: Vec<String>, listen: IpAddr) -> Result<Vec<String>> {
+    names.extend(["localhost", "127.0.0.1", "::1"].map(String::from));
+    if listen.is_unspecified() {
+        let interfaces = nix::ifaddrs::getifaddrs().context("cannot list this host's addresses")?;
+        for address in interfaces.filter_map(|interface| interface.address) {
+            names.extend(address.as_sockaddr_in().map(|it| it.ip().to_string()));
+            names.extend(address.as_sockaddr_in6().map(|it| it.ip().to_string()));
+        }
+    } else {
+        names.push(listen.to_string());
+    }
+    names.sort();
+    names.dedup();
+    Ok(names)
+}
+
+/// Makes the context if it is missing, and keeps its addresses current.
+pub fn write_admin_context(
+    path: &Path,
+    authority: &Authority,
+    coordinators: Vec<Endpoint>,
+) -> Result<Caller> {
+    let ca = authority.certificate().to_owned();
+    let context = match path.try_exists()?.then(|| Context::load(path)).transpose()? {
+        // Its certificate stays, since its date says whether a revocation covers it.
+        Some(old) if old.ca == ca => Context { coordinators, ..old },
+        old => {
+            let key = old.map_or_else(new_key, |old| KeyPair::from_pem(&old.key));
+            let key = key.context("the admin context's key is unreadable")?;
+            let certificate = authority.issue_admin(&key)?;
+            Context { version: context::VERSION, coordinators, ca, certificate, key: key.serialize_pem() }
+        }
+    };
+    let caller = CertificateDer::from_pem_slice(context.certificate.as_bytes()).ok();
+    let caller = caller
+        .and_then(|it| authority::caller(&it))
+        .context("the admin context's certificate is unreadable")?;
+    context.save(path).map(|()| caller)
+}

@@ -1,0 +1,80 @@
+//! The rendered MachineConfig that a system has.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use super::document::read_json;
+use super::kernel;
+
+/// The few fields that matter, of a rendered MachineConfig.
+#[derive(Default, Deserialize)]
+pub struct MachineConfig {
+    spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    kernel_arguments: Option<Vec<String>>,
+    fips: bool,
+    config: Option<Ignition>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Ignition {
+    storage: Owned,
+    systemd: Owned,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Owned {
+    #[serde(alias = "units")]
+    files: Option<Vec<Named>>,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    #[serde(alias = "name")]
+    path: String,
+    dropins: Option<Vec<Named>>,
+}
+
+impl MachineConfig {
+    pub const PATH: &str = "etc/machine-config-daemon/currentconfig";
+
+    /// That of the system whose /etc is in `dir`. One with no Machine Config Operator has an empty one.
+    pub fn current(dir: &Path) -> Result<Self> {
+        let path = dir.join(Self::PATH);
+        if path.exists() { read_json(&path) } else { Ok(Self::default()) }
+    }
+
+    pub fn has_fips(&self) -> bool {
+        self.spec.fips
+    }
+
+    pub fn kernel_arguments(&self) -> Vec<&str> {
+        let fips = ["fips=1", "boot=LABEL=boot"].into_iter().filter(|_| self.spec.fips);
+        self.spec
+            .kernel_arguments
+            .iter()
+            .flatten()
+            .flat_map(|it| kernel::split_arguments(it))
+            .chain(fips)
+            .collect()
+    }
+
+    /// Relative to the root.
+    pub fn owned_paths(&self) -> Vec<PathBuf> {
+        let Some(Ignition { storage, systemd }) = &self.spec.config else { return Vec::new() };
+        let files = storage.files.iter().flatten().map(|it| it.path.trim_start_matches('/').into());
+        let units = systemd.files.iter().flatten().flat_map(|unit| {
+            let drop_ins = unit.dropins.iter().flatten().map(|it| format!("{}.d/{}", unit.path, it.path));
+            drop_ins.chain([unit.path.clone()]).map(|name| Path::new("etc/systemd/system").join(name))
+        });
+        files.chain(units).collect()
+    }
+}
