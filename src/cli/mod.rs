@@ -242,7 +242,7 @@ mod tests {
             0 => part.split_whitespace().collect(),
             _ => vec![part],
         });
-        let words = words.take_while(|word| !["|", ">", ">>", "#"].contains(word));
+        let words = words.take_while(|word| !["|", ">", ">>", "&", "#"].contains(word));
         assert_eq!(Cli::try_parse_from(words).err().map(|error| error.to_string()), None, "{line}");
     }
 

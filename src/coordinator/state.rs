@@ -113,7 +113,7 @@ impl State {
                 gate::Write::Node(record) => {
                     self.sessions.wake(&record.id);
                     self.clusters.note_drain(&record.id, record.drain.as_ref().map(|drain| drain.stage));
-                    Write::put(&record)
+                    Write::put(&*record)
                 }
                 gate::Write::NodeRemoved(id) => {
                     self.clusters.note_drain(&id, None);

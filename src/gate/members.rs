@@ -91,7 +91,7 @@ impl Gate {
             record.runs.insert(id, Run { joined_late: true, ..Run::new(pool.clone(), RunState::Active) });
         }
         super::rollouts::align(&mut record, &self.rollouts);
-        self.writes.push(Write::Node(record.clone()));
+        self.writes.push(Write::Node(record.clone().into()));
         self.wake_for(&record);
         self.insert(record);
         Ok(())

@@ -121,7 +121,7 @@ impl Proposal {
 /// A change to the stored state. Writes are listed in an order in which every prefix is a valid state.
 #[derive(Debug, Clone)]
 pub enum Write {
-    Node(NodeRecord),
+    Node(Box<NodeRecord>),
     NodeRemoved(NodeId),
     Pool(Pool),
     PoolRemoved(PoolName),
@@ -303,7 +303,7 @@ impl Gate {
         self.index.add(node);
         if node.record != before.record {
             self.index.note_arrivals(&before.record, &node.record, self.now);
-            self.writes.push(Write::Node(node.record.clone()));
+            self.writes.push(Write::Node(node.record.clone().into()));
         }
         let runs: Vec<RolloutId> = node.record.runs.keys().copied().collect();
         runs.into_iter().for_each(|rollout| self.wake(rollout, &id.cluster));

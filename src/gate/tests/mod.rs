@@ -72,7 +72,7 @@ struct Store {
 impl Store {
     fn apply(&mut self, write: Write) {
         match write {
-            Write::Node(record) => drop(self.nodes.insert(record.id.clone(), record)),
+            Write::Node(record) => drop(self.nodes.insert(record.id.clone(), *record)),
             Write::NodeRemoved(id) => drop(self.nodes.remove(&id)),
             Write::Pool(pool) => drop(self.pools.insert(pool.name.clone(), pool)),
             Write::PoolRemoved(name) => drop(self.pools.remove(&name)),
