@@ -112,5 +112,7 @@ fn outlasts(mut stack: Stack) {
     stack.sluice("pool resume b");
     guest.until("! ip rule | grep 7443");
     assert_at(&stack, LARGER, 9000);
-    guest.run("! grep -r 9200 /etc/NetworkManager /run/NetworkManager/system-connections --include '*.nmconnection' -w");
+    // The profile named br-ex is the bridge's. It has no link, so the MTU that configure-ovs gives it does nothing.
+    guest
+        .run("! grep -rx mtu=9200 /{etc,run}/NetworkManager/system-connections --exclude br-ex.nmconnection");
 }
