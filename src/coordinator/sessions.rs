@@ -24,13 +24,24 @@ pub fn until_turn(session: u32, period: Duration, now: Timestamp) -> Duration {
     Duration::from_millis(period - (now.as_millisecond().unsigned_abs() + period - turn) % period)
 }
 
+#[derive(Clone, Copy, Default, PartialEq)]
+enum RollCall {
+    #[default]
+    None,
+    Due,
+    Made,
+}
+
 /// The latest request from one node.
+#[derive(Default)]
 struct Poll {
     session: u32,
     sequence: u64,
     received_at: Timestamp,
     wait: bool,
-    is_called_on: bool,
+    roll_call: RollCall,
+    /// It was sent before the node had heard of a roll call, so its facts may be from a cache.
+    is_behind: bool,
     generation: u64,
     step: Option<StepState>,
     /// How long the node is told to stay away.
@@ -91,14 +102,33 @@ impl Sessions {
 
     /// Ends the node's poll, so that it reports afresh.
     pub fn call_on(&mut self, node: &NodeId) {
-        if let Some(poll) = self.polls.get_mut(node) {
-            poll.is_called_on = true;
+        if let Some(poll) = self.polls.get_mut(node).filter(|poll| poll.roll_call == RollCall::None) {
+            poll.roll_call = RollCall::Due;
             self.wake(node);
         }
     }
 
     pub fn heard_since(&self, node: &NodeId, since: Timestamp) -> bool {
-        self.polls.get(node).is_some_and(|poll| poll.received_at > since)
+        self.polls.get(node).is_some_and(|poll| poll.received_at > since && !poll.is_behind)
+    }
+
+    /// A roll call that came between two polls is made on the second.
+    fn open(&mut self, node: &NodeId, mut poll: Poll) {
+        if poll.rest.is_none() && self.polls.get(node).is_some_and(|last| last.roll_call == RollCall::Due) {
+            (poll.roll_call, poll.is_behind) = (RollCall::Due, true);
+        }
+        self.polls.insert(node.clone(), poll);
+        self.wake(node);
+    }
+
+    /// The way to answer the node's poll, unless that has ended.
+    fn close(&mut self, node: &NodeId) -> Option<oneshot::Sender<SyncReply>> {
+        let poll = self.polls.get_mut(node)?;
+        let sender = poll.reply.take().filter(|sender| !sender.is_closed())?;
+        if poll.roll_call == RollCall::Due {
+            poll.roll_call = RollCall::Made;
+        }
+        Some(sender)
     }
 
     pub fn next_expiry(&self) -> Option<Timestamp> {
@@ -145,11 +175,10 @@ impl State {
             sequence,
             received_at: self.now,
             wait,
-            is_called_on: false,
             generation,
             step,
-            rest: None,
             reply: Some(sender),
+            ..Poll::default()
         };
         self.sessions.connected.insert(node.clone());
         if can_rest && self.must_rest(self.gate.node(node)?, &poll) {
@@ -158,8 +187,7 @@ impl State {
             self.decide(Event::Rest(node.clone()))?;
         }
         self.sessions.expect(node, after(self.now, poll.rest.unwrap_or(HOLD) + self.config.offline_after));
-        self.sessions.polls.insert(node.clone(), poll);
-        self.sessions.wake(node);
+        self.sessions.open(node, poll);
         Ok(reply)
     }
 
@@ -189,7 +217,7 @@ impl State {
         let woken = std::mem::take(&mut self.sessions.woken).into_iter();
         let replies = woken.filter_map(|node| {
             let reply = self.reply_for(&node)?;
-            Some((self.sessions.polls.get_mut(&node)?.reply.take()?, reply))
+            Some((self.sessions.close(&node)?, reply))
         });
         replies.collect()
     }
@@ -206,8 +234,9 @@ impl State {
             return Some(SyncReply { come_back_in: poll.rest, forget_mtu, ..SyncReply::default() });
         }
         if !poll.has_news(node) {
-            return (!poll.wait || poll.is_called_on || forget_mtu).then(|| SyncReply {
-                roll_call: poll.is_called_on,
+            let roll_call = poll.roll_call == RollCall::Due;
+            return (!poll.wait || roll_call || forget_mtu).then(|| SyncReply {
+                roll_call,
                 forget_mtu,
                 ..SyncReply::default()
             });
@@ -227,6 +256,29 @@ impl State {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_roll_call_is_answered_only_by_a_report_that_was_made_after_the_node_heard_it() {
+        let (node, mut sessions) = ("lab/n1".parse().unwrap(), Sessions::default());
+        let poll = |sessions: &mut Sessions| {
+            let (sender, receiver) = oneshot::channel();
+            sessions
+                .open(&node, Poll { received_at: Timestamp::MAX, reply: Some(sender), ..Poll::default() });
+            receiver
+        };
+        drop(poll(&mut sessions));
+        sessions.call_on(&node);
+        assert!(sessions.close(&node).is_none(), "that poll has run its time");
+
+        let _unaware = poll(&mut sessions);
+        assert!(sessions.polls[&node].roll_call == RollCall::Due && sessions.close(&node).is_some());
+        assert!(!sessions.heard_since(&node, Timestamp::MIN));
+
+        // Calls that keep coming must not make a node that answers look silent.
+        sessions.call_on(&node);
+        let _fresh = poll(&mut sessions);
+        assert!(sessions.heard_since(&node, Timestamp::MIN));
+    }
 
     #[test]
     fn agents_that_come_together_get_evenly_spread_turns_and_then_whole_periods() {
