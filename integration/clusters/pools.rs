@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::cluster::{LARGE, until};
+use crate::cluster::{LARGE, link_mtu, until};
 use crate::harness::{Test, data};
 use crate::site::{PROGRAMS, Site, WITH_DATA};
 use crate::tests;
@@ -103,7 +103,7 @@ fn a_rollout_follows_its_machine_config_pool() {
     assert_eq!(site.json("node show n3")["pool"], "lab/infra");
     site.patch("machineconfigpool worker", json!({"spec": {"maxUnavailable": "100%"}}));
     until("n1 has resized", || {
-        site.latest()["pools"][1]["finished"][2] == 0 && site.ok("node show n1").contains("9000")
+        site.latest()["pools"][1]["finished"][2] == 0 && link_mtu(site.host(0), "eth0") == 9000
     });
     site.until_shown("rollout show 1", "the Machine Config Operator is updating lab/n2");
     site.patch("node n2", json!({"metadata": {"annotations": {format!("{mco}/currentConfig"): "new"}}}));

@@ -159,7 +159,10 @@ fn a_frozen_coordinator_grants_nothing_when_it_thaws() {
     let mut fleet = Fleet::on_etcd(64);
     begin(&mut fleet, NODES, LIMIT, 2);
     advance(&fleet, 15);
-    fleet.until_waiting(2, "no free slot");
+    // So that no order is on its way out.
+    until("every slot is held", || {
+        fleet.work("start").iter().filter(|it| it.ended.is_none()).count() == LIMIT
+    });
     fleet.signal(0, Signal::SIGSTOP);
     fleet.until_active(1);
     // The frozen one knows of no pause, still holds the idle nodes' polls, and is where the busy ones try first.

@@ -61,7 +61,9 @@ fn oversized_slow_and_malformed_requests_are_refused_and_others_served() {
         ("/v1/nodes", "-X PUT", 405, "no such route"),
         ("/v1/nodes", "-H @headers", 431, ""),
     ] {
-        let (found, _, refusal) = curl(&fleet, path, arguments);
+        // A refusal that closes the connection in mid-upload may reach curl as a reset.
+        let mut answers = (0..3).map(|_| curl(&fleet, path, arguments));
+        let (found, _, refusal) = answers.find(|(found, ..)| *found != 0).unwrap_or_default();
         assert!(
             found == status && refusal.to_string().contains(says),
             "{path} {arguments}: {found} {refusal}"

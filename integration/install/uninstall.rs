@@ -29,9 +29,12 @@ fn in_a_rollout_it_refuses_until_forced_and_then_leaves_no_clamp() {
     assert_refused(&site, "--yes", "in the middle of a rollout");
 
     let routing = "for at in '' '-n pod'; do for v in -4 -6; do ip $at $v rule; ip $at $v route show table all; done; done";
-    assert_says(&site.node.run(routing), "7443");
+    // An address may hold the table's number by chance.
+    site.node.run("ip address add fe80::7443/64 dev eth0 nodad");
+    let shown = || ["lookup 7443", "table 7443"].map(|mark| site.node.run(routing).contains(mark));
+    assert_eq!(shown(), [true; 2]);
     site.node.run("sluice uninstall --yes --force");
-    assert!(!site.node.run(routing).contains("7443"));
+    assert_eq!(shown(), [false; 2]);
     assert_says(&site.node.run("ip link show eth0"), "mtu 9000");
 }
 

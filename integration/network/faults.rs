@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use sluice::lab::Scratch;
+use sluice::lab::{Scratch, Traffic};
 
 use crate::cluster::*;
 use crate::harness::Test;
@@ -32,7 +32,8 @@ pub fn all() -> Vec<Test> {
 fn until_journalled(cluster: &Cluster, node: &str, step: &str) {
     let (path, started) = (cluster.dir.join(node).join("state/journal.json"), Instant::now());
     let is_taken = |text: String| {
-        serde_json::from_str::<serde_json::Value>(&text).unwrap()["step"]["order"]["step"] == step
+        let taken = &serde_json::from_str::<serde_json::Value>(&text).unwrap()["step"]["order"]["step"];
+        taken == step || (step == "resize" && taken == "probe pool")
     };
     while !std::fs::read_to_string(&path).is_ok_and(is_taken) {
         assert!(started.elapsed() < Duration::from_secs(90), "{node} never took step {step}");
@@ -115,14 +116,22 @@ fn both_killed_in_every_phase_of_an_undo_resume() {
     assert_no_loss(traffic);
 }
 
-fn a_node_that_loses_the_coordinator_after_resizing_puts_its_links_back() {
+/// n1 is frozen, with its order to resize unread in its socket. None if its poll happened to end first.
+fn frozen_with_an_order() -> Option<(Cluster, Traffic)> {
+    const MORE_THAN_AN_EMPTY_REPLY: u32 = 350;
     let cluster = Cluster::start_with(3, SMALL, "revert_after = \"3s\"");
     let traffic = cluster.traffic();
     cluster.run_up_to(LARGE, "resize");
-    // The order waits in the frozen agent's socket while the way back is cut.
     cluster.signal(0, Signal::SIGSTOP);
     cluster.resume_all();
     until("n1 is ordered", || cluster.json("node show n1")["step"] == "resize");
+    let sockets = exec(cluster.host(0), "ss -Htn state established dport 7443");
+    let mut unread = sockets.lines().filter_map(|line| line.split_whitespace().next()?.parse::<u32>().ok());
+    unread.any(|bytes| bytes >= MORE_THAN_AN_EMPTY_REPLY).then_some((cluster, traffic))
+}
+
+fn a_node_that_loses_the_coordinator_after_resizing_puts_its_links_back() {
+    let (cluster, traffic) = (0..4).find_map(|_| frozen_with_an_order()).expect("the order reached n1");
     partition(&cluster, "add");
     cluster.signal(0, Signal::SIGCONT);
 

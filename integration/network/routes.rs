@@ -14,8 +14,9 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-const ODD_ROUTES: [&str; 15] = [
+const ODD_ROUTES: [&str; 16] = [
     "link add eth1 up type veth peer eth2",
+    "addr add fe80::7443/64 dev eth0 nodad",
     "addr add 203.0.113.1/24 dev eth1",
     "route add 198.51.100.0/28 nexthop via 192.0.2.100 weight 2 nexthop via 192.0.2.101",
     "route add 2001:db8:1::/64 nexthop via 2001:db8::100 weight 2 nexthop via 2001:db8::101",

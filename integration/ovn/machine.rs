@@ -15,6 +15,7 @@ pub fn all() -> Vec<Test> {
     tests![PROGRAMS;
         from_9000_to_9100_loses_nothing_leaves_ovnkube_alone_and_then_shows_drift,
         a_daemon_that_is_down_or_a_stack_that_is_not_supported_is_refused_by_name,
+        the_clamp_holds_and_is_mended_while_the_switchs_database_is_away,
         another_owner_is_refused_until_it_agrees_or_is_overridden,
         the_dry_run_names_outages_windows_and_what_keeps_its_mtu,
     ]
@@ -64,6 +65,32 @@ fn a_daemon_that_is_down_or_a_stack_that_is_not_supported_is_refused_by_name() {
     site.exits(2, TO_9100, &["n2", "ovsdb-server does not answer"]);
     assert_eq!(site.json("rollout list"), json!([]));
     assert_eq!(link_mtu(site.host(0), "br-ex"), 9000);
+}
+
+fn the_clamp_holds_and_is_mended_while_the_switchs_database_is_away() {
+    let mut site = Site::start(2, LARGE);
+    let traffic = site.traffic();
+    site.ok("mtu set --cluster lab --machine 9100 --yes --pause-before b");
+    until("n1 has resized", || link_mtu(site.host(0), "br-ex") == 9100);
+    site.until_it_waits_for("paused");
+
+    let run = site.root(0).join("run/openvswitch");
+    fs::rename(run.join("db.sock"), run.join("hidden")).unwrap();
+    site.nodes[0].agent = None;
+    exec(site.host(0), "ip rule del ipproto udp dport 6081");
+    site.start_agent(0).unwrap();
+    until("the tunnel is exempt again", || {
+        route_mtu(site.host(0), "192.0.2.2 ipproto udp dport 6081").is_none()
+    });
+    exec(site.host(0), "ip route add 203.0.113.0/24 via 192.0.2.7");
+    until("a new route is copied", || exec(site.host(0), "ip route get 203.0.113.9").contains("192.0.2.7"));
+    assert_eq!(["192.0.2.2", "203.0.113.9"].map(|to| route_mtu(site.host(0), to)), [Some(9000); 2]);
+
+    fs::rename(run.join("hidden"), run.join("db.sock")).unwrap();
+    site.ok("pool resume b");
+    site.until_ended("succeeded");
+    site.assert_at(Mtus { machine: 9100, ..LARGE });
+    assert_no_loss(traffic);
 }
 
 fn another_owner_is_refused_until_it_agrees_or_is_overridden() {
@@ -123,7 +150,7 @@ fn the_dry_run_names_outages_windows_and_what_keeps_its_mtu() {
     site.ok("pool set b --no-windows");
 
     site.ok("mtu set --cluster lab --machine 9100 --yes --pause-before b");
-    until("pool b is paused", || site.latest()["waiting_for"].to_string().contains("paused"));
+    site.until_it_waits_for("paused");
     assert_eq!(route_mtu(site.host(1), "192.0.2.1"), Some(9100));
     site.ok("rollout abort 1");
     site.ok("pool resume b");

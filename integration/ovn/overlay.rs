@@ -13,6 +13,7 @@ pub fn all() -> Vec<Test> {
     tests![WITH_API;
         an_abort_in_any_phase_loses_nothing_and_restores_the_operators,
         changes_lose_nothing_and_reboot_nothing_with_a_policy_or_paused_pools,
+        an_abort_waits_for_a_migration_that_the_operator_has_yet_to_take_up,
     ]
 }
 
@@ -132,5 +133,22 @@ fn an_abort_in_any_phase_loses_nothing_and_restores_the_operators() {
         operators.offer_policies();
     }
     assert_no_loss(traffic);
+    assert_eq!(operators.did("rebooted"), [""; 0]);
+}
+
+fn an_abort_waits_for_a_migration_that_the_operator_has_yet_to_take_up() {
+    let (site, operators) = Site::with_operators(SMALL);
+    let traffic = site.traffic();
+    operators.with_network_operator_stalled(|| {
+        site.ok(&LARGE.command());
+        site.until_it_waits_for("the network operator has yet to give ovnkube");
+        site.abort();
+        site.until_it_waits_for("has yet to take up the migration");
+        site.assert_machine_at(9000);
+    });
+    site.until_ended("aborted");
+    site.assert_at(SMALL);
+    assert_no_loss(traffic);
+    operators.assert_at_rest(1400, &[]);
     assert_eq!(operators.did("rebooted"), [""; 0]);
 }

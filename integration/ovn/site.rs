@@ -125,6 +125,11 @@ impl Site {
     }
 
     #[track_caller]
+    pub fn until_it_waits_for(&self, words: &str) {
+        until(&format!("it waits for {words}"), || self.latest()["waiting_for"].to_string().contains(words));
+    }
+
+    #[track_caller]
     pub fn until_ended(&self, state: &str) -> Value {
         until("the rollout has ended or halted", || {
             !["running", "undoing"].contains(&self.latest()["state"].as_str().unwrap())

@@ -20,9 +20,6 @@ fn five_pools_update_one_at_a_time_through_pauses_a_restart_a_bad_port_and_an_ab
     site.start_coordinator().unwrap();
     let pools = ["worker", "worker", "apps", "gateways", "storage", "master"];
     let operators = Operators::start(&site, &pools, SMALL.overlay);
-    let waits = |site: &Site, words: &str| {
-        until(&format!("it waits for {words}"), || site.latest()["waiting_for"].to_string().contains(words));
-    };
 
     let plan = site.ok(&format!("{CHANGE} --dry-run"));
     assert!(plan.contains("Reboots of each node: 3") && plan.contains("18 reboots in all"), "{plan}");
@@ -43,7 +40,7 @@ fn five_pools_update_one_at_a_time_through_pauses_a_restart_a_bad_port_and_an_ab
 
     // One that is aborted takes back only the pools that it has reached.
     site.ok(&format!("{CHANGE} --yes {ORDER} --pause-before apps"));
-    waits(&site, "sluice pool resume lab/apps");
+    site.until_it_waits_for("sluice pool resume lab/apps");
     site.exits(2, &format!("{CHANGE} --yes"), &["rollout 2", "still at work"]);
     site.exits(2, "cluster remove lab", &["rollout 2 has work left"]);
     site.ok("rollout abort 2 --wait");
@@ -59,11 +56,11 @@ fn five_pools_update_one_at_a_time_through_pauses_a_restart_a_bad_port_and_an_ab
     assert!(set.arg(later.to_string()).output().unwrap().status.success());
     site.set_switch_port(&site.nodes[4], 4000).unwrap();
     site.exits(0, &format!("{CHANGE} --yes {ORDER}"), &["gateways is paused", "18 reboots"]);
-    waits(&site, "sluice pool resume lab/gateways");
+    site.until_it_waits_for("sluice pool resume lab/gateways");
     site.coordinator = None;
     site.start_coordinator().unwrap();
     site.ok("pool resume lab/gateways");
-    waits(&site, "maintenance window");
+    site.until_it_waits_for("maintenance window");
     assert_eq!(operators.did("rebooted")[4..], ["n1", "n2", "n3", "n4"]);
     site.ok("pool set lab/storage --no-windows");
 

@@ -83,8 +83,9 @@ pub fn assert_unclamped(namespace: &File) {
     for family in ["-4", "-6"] {
         let state = exec(namespace, &format!("ip {family} rule"))
             + &exec(namespace, &format!("ip {family} route show table all"));
+        // Never the number alone, which a random link-local address may hold.
         assert!(
-            !["7443", "proto 74"].iter().any(|mark| state.contains(mark)),
+            !["lookup 7443", "table 7443", "proto 74"].iter().any(|mark| state.contains(mark)),
             "something is left over:\n{state}"
         );
     }

@@ -64,11 +64,11 @@ fn every_kind_of_failure_ends_in_the_old_stateroot() {
         (
             &agent,
             "[Unit]\nConditionPathExists=/missing",
-            15,
-            "the deadline of 15s passed: the agent is not running",
+            20,
+            "the deadline of 20s passed: the agent is not running",
             1,
         ),
-        (&agent, "[Service]\nPrivateNetwork=yes", 15, "the agent has not reached the coordinator", 1),
+        (&agent, "[Service]\nPrivateNetwork=yes", 20, "the agent has not reached the coordinator", 1),
         (&hook, "sleep infinity", 15, "passed: the first boot's configuration has not finished", 1),
         (&hook, "sleep 2; systemctl reboot; sleep infinity", 60, "more often than the 1 times", 2),
         (

@@ -69,6 +69,14 @@ impl Operators {
         self.api.kubectl(&format!("patch {what} --type merge -p {patch}"), "");
     }
 
+    /// The network operator applies nothing meanwhile. The others work on.
+    pub fn with_network_operator_stalled(&self, meanwhile: impl FnOnce()) {
+        let flag = self.log.with_file_name("network-operator.stalled");
+        fs::write(&flag, "").unwrap();
+        meanwhile();
+        fs::remove_file(flag).unwrap();
+    }
+
     /// As on 4.17 and later.
     pub fn offer_policies(&self) {
         let status = json!({"status": {"nodeDisruptionPolicyStatus": {"clusterPolicies": {}}}});
