@@ -1,4 +1,4 @@
-//! Bad seeds, a registry that fails, a full disk, and an agent that is killed.
+//! Bad seeds, a registry that fails, a full disk, an agent that is killed, and a reply that is lost.
 
 use std::fs;
 
@@ -19,6 +19,7 @@ pub fn all() -> Vec<Test> {
         a_damaged_seed_fails_prep_and_leaves_nothing,
         a_registry_that_fails_or_a_full_disk_fails_prep_and_leaves_nothing,
         an_agent_killed_at_every_step_resumes,
+        a_reboot_request_that_gets_no_reply_calls_nothing_off,
     ]
 }
 
@@ -199,5 +200,32 @@ fn an_agent_killed_at_every_step_resumes() {
         "deleting-the-old-stateroot",
     ] {
         assert_says(&steps.join(" "), step);
+    }
+}
+
+fn a_reboot_request_that_gets_no_reply_calls_nothing_off() {
+    let mut edge = Edge::start(Kind::Container);
+    let image = Seed::new(&edge, "good").pack().push(&edge, "seed");
+    edge.succeeds(&format!("prep --pools a {image}"));
+    let stages = [
+        (format!("start --pools a {BRIEF}"), "dbus", "upgraded", STATEROOT),
+        ("rollback --pools a".into(), "systemd-logind", "rolled_back", "rhcos"),
+    ];
+    for (stage, lost, state, booted) in stages {
+        edge.until_node("systemctl is-active systemd-logind");
+        edge.run("kill -STOP $(systemctl show --value -p MainPID systemd-logind)");
+        let rollout = edge.order(&stage);
+        let logged = |words| format!("journalctl --boot --unit {AGENT} | grep -q '{words}'");
+        edge.until_node(&logged("upgrade: rebooting"));
+        edge.run(&format!("sleep 2; systemctl kill --signal KILL {lost}"));
+        edge.until_node(&logged("did not confirm the reboot"));
+
+        let before = edge.reboots;
+        edge.machine
+            .try_run("systemctl kill --signal KILL systemd-logind; systemctl --no-block start reboot.target")
+            .ok();
+        edge.until("it has rebooted", |edge| edge.reboots > before);
+        assert_eq!(edge.outcome(rollout)["state"], "succeeded", "{stage}");
+        edge.assert_at(state, booted);
     }
 }

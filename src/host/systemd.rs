@@ -15,7 +15,17 @@ const MANAGER_PATH: &str = "/org/freedesktop/systemd1";
 /// A reload on a busy node takes many seconds.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
+const IN_PROGRESS: &str = "org.freedesktop.login1.OperationInProgress";
+
 pub struct Systemd(Connection);
+
+/// What came of asking for a reboot, short of a refusal.
+#[derive(Debug, PartialEq)]
+pub enum Reboot {
+    Accepted,
+    /// A shutdown can end logind or the bus before the reply is out, so only waiting will tell.
+    InDoubt,
+}
 
 /// Variables in the arguments are as the unit file has them, not yet expanded.
 #[derive(Debug, Clone)]
@@ -97,13 +107,22 @@ impl Systemd {
     }
 
     /// Through logind, so that the kubelet gets its time to stop pods.
-    pub async fn reboot(&self) -> Result<()> {
+    pub async fn reboot(&self) -> Result<Reboot> {
         let (logind, manager) = (Some("org.freedesktop.login1"), Some("org.freedesktop.login1.Manager"));
-        self.0
-            .call_method(logind, "/org/freedesktop/login1", manager, "Reboot", &false)
-            .await
-            .map(drop)
-            .context("logind refused to reboot")
+        let Err(error) =
+            self.0.call_method(logind, "/org/freedesktop/login1", manager, "Reboot", &false).await
+        else {
+            return Ok(Reboot::Accepted);
+        };
+        match &error {
+            zbus::Error::InputOutput(_) => (),
+            zbus::Error::FDO(error) if matches!(**error, zbus::fdo::Error::NoReply(_)) => (),
+            // An earlier request, which waits for the kubelet.
+            zbus::Error::MethodError(name, ..) if name.as_str() == IN_PROGRESS => (),
+            _ => return Err(error).context("logind refused to reboot"),
+        }
+        tracing::warn!("logind did not confirm the reboot, which may have begun all the same: {error}");
+        Ok(Reboot::InDoubt)
     }
 }
 

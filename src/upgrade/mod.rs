@@ -25,6 +25,7 @@ use anyhow::{Result, ensure};
 pub use self::carry::AgentFiles;
 use self::session::Session;
 use crate::host::ostree::Ostree;
+use crate::host::systemd::Reboot;
 use crate::journal::upgrade::{Record, UpgradeJournal};
 use crate::model::refusal::Refusal;
 use crate::model::upgrade::{Move, State, UpgradeAction, UpgradeFacts, Verb};
@@ -127,11 +128,9 @@ impl Machine {
             }
             Verb::Settle | Verb::Unknown => return Ok(()),
         };
-        if needs_reboot {
-            switch::reboot(&mut session).await?;
-        }
+        let is_in_doubt = needs_reboot && switch::reboot(&mut session).await? == Reboot::InDoubt;
         drop(session);
-        if order.is_some() {
+        if order.is_some() || is_in_doubt {
             let ended = switch::await_result(self).await?;
             ensure!(
                 matches!(ended.state, State::Upgraded | State::RolledBack),

@@ -14,7 +14,7 @@ use super::site::Site;
 use super::tree::Tree;
 use super::{Machine, carry, fallback, health, manifests, prep};
 use crate::cluster::objects::Objects;
-use crate::host::systemd::Systemd;
+use crate::host::systemd::{Reboot, Systemd};
 use crate::host::{certificate, document, kernel, mounts};
 use crate::journal::upgrade::{Record, Trial, UpgradeJournal};
 use crate::model::refusal::Refusal;
@@ -148,7 +148,7 @@ pub async fn roll_back(session: &mut Session<'_>, force: bool) -> Result<bool> {
     Ok(session.is_switched())
 }
 
-pub async fn reboot(session: &mut Session<'_>) -> Result<()> {
+pub async fn reboot(session: &mut Session<'_>) -> Result<Reboot> {
     session.show("rebooting".into());
     super::session::fail_point("rebooting");
     let asked = async { Systemd::connect(session.root).await?.reboot().await }.await;

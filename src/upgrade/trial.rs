@@ -16,7 +16,7 @@ use super::session::Session;
 use super::{Machine, cleanup, fallback, handoff, health, site};
 use crate::client;
 use crate::cluster::objects::Objects;
-use crate::host::systemd::Systemd;
+use crate::host::systemd::{Reboot, Systemd};
 use crate::host::{document, file, kernel};
 use crate::journal::upgrade::{Trial, UpgradeJournal};
 use crate::model::upgrade::State;
@@ -60,7 +60,10 @@ pub async fn supervise(machine: &Machine) -> Result<()> {
         let Some(mut session) = on_trial(machine)? else { return Ok(()) };
         if let Err(error) = verdict {
             condemn(&mut session, &error)?;
-            return Systemd::connect(session.root).await?.reboot().await;
+            // If this unit fails, another reboots the node without logind.
+            let asked = Systemd::connect(session.root).await?.reboot().await?;
+            ensure!(asked == Reboot::Accepted, "the reboot may not have begun");
+            return Ok(());
         }
         session.begin("making the new stateroot the default")?;
         fallback::disarm(&session)?;
