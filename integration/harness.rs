@@ -29,16 +29,20 @@ pub fn data(path: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("SLUICE_TEST_DATA").unwrap_or("../shared/data".into())).join(path)
 }
 
+/// No script can install the data. But where some is offered, a part that is missing is a fault.
+fn is_data_offered() -> bool {
+    std::env::var_os("SLUICE_TEST_DATA").is_some() || data("").parent().is_some_and(|shared| shared.is_dir())
+}
+
 /// `rig` says whether what all of the tests need is there.
 pub fn run(tests: Vec<Test>, rig: Result<(), String>) -> ExitCode {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let is_installed = |program: &str| std::env::split_paths(&path).any(|dir| dir.join(program).is_file());
     let is_ci = std::env::var("CI").is_ok_and(|value| value == "true");
     let trials = tests.into_iter().map(|Test { name, needs, run }| {
-        // No script can install the data, so its absence is never a failure.
         if let Some(folder) = needs.iter().find(|need| need.ends_with('/') && !data(need).is_dir()) {
             let why = format!("the test data has no {folder}");
-            return Trial::test(name, || Err(why.into())).with_ignored_flag(true);
+            return Trial::test(name, || Err(why.into())).with_ignored_flag(!(is_ci && is_data_offered()));
         }
         let absent = needs.iter().find(|need| !need.ends_with('/') && !is_installed(need));
         match rig.clone().err().or(absent.map(|program| format!("{program} is missing"))) {

@@ -18,7 +18,7 @@ pub fn documents(format: &str) -> Vec<Value> {
     let files = files
         .filter(|file| file.to_str().unwrap().rsplit_once('-').unwrap().0.ends_with(&format!("/{format}")));
     let text: String = files
-        .filter(|file| file.extension().unwrap() == "jsonl")
+        .filter(|file| file.extension().is_some_and(|it| it == "jsonl"))
         .map(|file| fs::read_to_string(file).unwrap())
         .collect();
     assert!(!text.is_empty(), "there is no fixture of {format}");

@@ -30,7 +30,7 @@ fn main() -> Result<()> {
         api.write_kubelet(&node.name, &lab.dir.join(&node.name).join("root"));
     }
     let enrol_s = slowest(&mut lab, 0)?;
-    std::fs::write(lab.dir.join("token"), lab.run("token create")?)?;
+    lab.issue_tokens()?;
     let with_token_s = slowest(&mut lab, EACH_WAY)?;
     let agent = lab.nodes[0].agent.as_ref().context("no agent")?.0.id();
     let rss = figures::mib(agent, "VmRSS")?;

@@ -10,14 +10,20 @@ use crate::tests;
 pub fn all() -> Vec<Test> {
     tests![PROGRAMS;
         a_drain_respects_budgets_and_lifts_only_its_own_cordon,
+        a_node_that_turns_not_ready_in_a_soak_halts_and_a_deleted_one_holds_nothing,
         with_the_api_down_no_disruptive_step_starts_and_the_own_node_goes_last,
     ]
 }
 
-fn run_pod(site: &Site, name: &str, owners: Value) {
+/// `owner` is the kind of its controller, if it has one.
+fn run_pod(site: &Site, name: &str, owner: Option<&str>, volumes: Value) {
+    let owners = Vec::from_iter(owner.map(
+        |kind| json!({"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": "1", "controller": true}),
+    ));
     site.create(json!({"apiVersion": "v1", "kind": "Pod",
         "metadata": {"name": name, "labels": {"app": name, "app.kubernetes.io/name": name}, "ownerReferences": owners},
-        "spec": {"nodeName": "n1", "terminationGracePeriodSeconds": 0, "containers": [{"name": "c", "image": "none"}]}}));
+        "spec": {"nodeName": "n1", "terminationGracePeriodSeconds": 0, "volumes": volumes,
+            "containers": [{"name": "c", "image": "none"}]}}));
     let running = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
     site.patch(&format!("pod {name} --subresource status"), json!({"status": running}));
 }
@@ -30,16 +36,25 @@ fn allow_disruptions(site: &Site, count: u32) {
 
 fn a_drain_respects_budgets_and_lifts_only_its_own_cordon() {
     let mut site = Site::start(3, "");
-    run_pod(&site, "web", json!([]));
-    run_pod(&site, "sluice-coordinator", json!([]));
-    let owner =
-        json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "logs", "uid": "1", "controller": true});
-    run_pod(&site, "logs", json!([owner]));
+    let scratch = || json!([{"name": "scratch", "emptyDir": {}}]);
+    run_pod(&site, "web", Some("ReplicaSet"), json!([]));
+    run_pod(&site, "sluice-coordinator", None, scratch());
+    run_pod(&site, "logs", Some("DaemonSet"), scratch());
+    run_pod(&site, "bare", None, json!([]));
+    run_pod(&site, "cache", Some("ReplicaSet"), scratch());
     site.api.kubectl("create pdb keep-web --selector app=web --min-available 1", "");
     allow_disruptions(&site, 0);
     site.ok("pool set all --drain");
 
     site.ok(&LARGE.command());
+    site.until_shown(
+        "rollout show 1",
+        "no controller (default/bare) and pods with emptyDir data (default/cache)",
+    );
+    site.ok("pool set all --force");
+    site.until_shown("rollout show 1", "sluice pool set all --delete-emptydir-data");
+    assert!(!site.is_cordoned("n1") && site.api.kubectl("get pods -o name", "").lines().count() == 5);
+    site.ok("pool set all --delete-emptydir-data");
     site.until_shown("rollout show 1", "cannot evict default/web: The disruption budget keep-web");
     assert!(site.is_cordoned("n1") && !site.is_cordoned("n2"));
     assert_eq!(link_mtu(site.host(0), "eth0"), 1500);
@@ -81,4 +96,24 @@ fn with_the_api_down_no_disruptive_step_starts_and_the_own_node_goes_last() {
         log.lines().find(|line| line.contains("starting step \"resize\"")).unwrap().to_owned()
     };
     assert!(resized("n1") > resized("n2").max(resized("n3")));
+}
+
+fn a_node_that_turns_not_ready_in_a_soak_halts_and_a_deleted_one_holds_nothing() {
+    let mut site = Site::start(3, "offline_after = '2s'");
+    site.ok("pool set all --soak 1h");
+    site.ok(&LARGE.command());
+    site.until_finished(0, "release");
+    site.patch(
+        "node n3 --subresource status",
+        json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}}),
+    );
+    site.exits(1, "rollout watch 1", &["lab/n3: it is NotReady"]);
+    site.ok("pool set all --soak 0s");
+    site.ok("rollout skip 1 n3 --wait");
+
+    site.nodes.pop();
+    site.api.kubectl("delete node n3", "");
+    site.until_shown("node show n3", "its cluster has no such Node");
+    site.ok(&SMALL.command());
+    assert_eq!(site.ends("succeeded", SMALL)["skipped"], json!(["lab/n3"]));
 }

@@ -60,7 +60,7 @@ fn only_the_key_that_a_nodes_own_kubelet_has_published_is_enrolled() {
 fn a_stale_token_does_not_keep_a_node_from_enrolling() {
     let mut site = Site::wire(1, "");
     site.add();
-    fs::write(site.dir.join("token"), "stale").unwrap();
+    fs::write(site.token_file("a"), "stale").unwrap();
     site.start_with_kubelet(0);
     site.until_shown("node list", "online");
 }

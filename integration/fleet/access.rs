@@ -26,7 +26,7 @@ fn a_read_only_context_sees_all_and_changes_nothing() {
     fleet.ok("context create noc --role read-only");
     assert_eq!(fleet.path("noc.toml").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     fs::write(fleet.path("pools.yaml"), "pools: [{name: a, selector: {a: b}}]").unwrap();
-    let before = fleet.ok("audit");
+    let before = fleet.json("audit").as_array().unwrap().len();
 
     let starts = [
         "upgrade start --pools default",
@@ -58,10 +58,16 @@ fn a_read_only_context_sees_all_and_changes_nothing() {
         "cluster remove a",
         "mtu unset --cluster a",
     ];
+    assert_eq!(fleet.json("audit").as_array().unwrap().len(), before);
     for command in changes.map(String::from).into_iter().chain(starts.map(|it| format!("{it} --yes"))) {
         fleet.exits(2, &format!("{command} --context noc.toml"), "is read-only");
+        let last = fleet.json("audit").as_array().unwrap().last().unwrap().clone();
+        assert!(
+            last["by"] == "noc" && command.starts_with(last["action"].as_str().unwrap()),
+            "{command}: {last}"
+        );
+        assert!(last["refused"].as_str().unwrap().contains("is read-only"));
     }
-    assert_eq!(fleet.ok("audit"), before);
     assert!(!fleet.path("x.toml").exists() && !fleet.ok("pool list").contains("a=b"));
 }
 
@@ -75,12 +81,23 @@ fn revoked_and_expired_contexts_are_refused_after_a_restart_too() {
     until("it has expired", || !fleet.run("pool list --context brief.toml").status.success());
     fleet.exits(2, "pool list --context brief.toml", "has expired");
 
-    fleet.ok("context revoke admin --context ops.toml");
+    fleet.ok("context create deputy --role admin --context ops.toml");
+    fleet.ok("context create intern --role read-only --context deputy.toml");
+    fleet.ok(&format!("node approve lab/n1 --fingerprint {} --context deputy.toml", "ab".repeat(32)));
+    for context in ["c0/admin", "deputy"] {
+        fleet.ok(&format!("token create --context {context}.toml"));
+    }
+    assert_eq!(fleet.json("context revoke ops")["also_revoked"], serde_json::json!(["deputy", "intern"]));
+    fleet.exits(2, "pool list --context intern.toml", "\"intern\" has been revoked");
+    let kept = &fleet.json("backup fleet.backup --state-dir c0")["records"];
+    assert!(kept["token"] == 1 && kept["approval"].is_null(), "{kept}");
+    assert!(fleet.ok("audit --by intern").contains("has been revoked"));
+
+    fleet.ok("context revoke admin");
     fleet.coordinators[0] = None;
     fleet.start_coordinator(0);
     fleet.until_active(0);
     fleet.exits(2, "pool list", "\"admin\" has been revoked");
-    fleet.ok("context revoke ops --context ops.toml");
     fleet.exits(2, "pool list --context ops.toml", "\"ops\" has been revoked");
 
     fleet.coordinators[0] = None;
@@ -93,7 +110,8 @@ fn revoked_and_expired_contexts_are_refused_after_a_restart_too() {
 fn revoking_admin_covers_a_standbys_file_that_was_never_used() {
     let mut fleet = Fleet::on_etcd(64);
     // Certificates are dated to the second.
-    std::thread::sleep(std::time::Duration::from_secs(1));
+    let made_by = jiff::Timestamp::now().as_second();
+    until("the next second has begun", || jiff::Timestamp::now().as_second() > made_by);
     fleet.ok("context revoke admin");
     fleet.signal(0, nix::sys::signal::Signal::SIGTERM);
     fleet.until_active(1);
@@ -134,8 +152,10 @@ fn the_audit_trail_names_who_did_what_and_history_is_bounded() {
         r#"5 "admin" "upgrade prep" 3"#,
         r#"6 "ops" "upgrade abort" 4"#,
         r#"7 "ops" "pool pause" null"#,
+        r#"8 "admin" "pool pause" null"#,
     ];
     assert_eq!(lines.collect::<Vec<_>>(), expected);
+    assert_eq!(entries[6]["refused"], "there is no pool \"none\"");
     assert_eq!(fleet.ok("audit --by ops -o csv").lines().filter(|line| line.contains("CHG-1042")).count(), 1);
     fleet.exits(2, "pool resume default -o csv", "print CSV");
     let rollouts = fleet.json("rollout list");

@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::signal::Signal;
 use serde_json::json;
+use sluice::lab::Lab;
 
 use crate::fleet::{Fleet, PREP, snos, until};
 use crate::harness::Test;
@@ -116,7 +117,12 @@ fn every_agent_reconnecting_at_once_is_served() {
     fleet.start_coordinator(0);
     fleet.until_active(0);
     fleet.signal(0, Signal::SIGSTOP);
-    std::thread::sleep(Duration::from_secs(2));
+    until("most of them are in the queue", || {
+        let mut ss = Lab::command(&fleet.lab.nodes[0].host.namespace, "ss").unwrap();
+        let listener =
+            String::from_utf8(ss.args(["-Hltn", "sport", "7443"]).output().unwrap().stdout).unwrap();
+        listener.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() > 900
+    });
     fleet.signal(0, Signal::SIGCONT);
     fleet.until_in_touch(1000);
     finish(&fleet, 1000, 200);

@@ -74,6 +74,11 @@ fn oversized_slow_and_malformed_requests_are_refused_and_others_served() {
         assert_eq!(stream.read(&mut [0]).unwrap(), 0, "a connection that says nothing is closed");
     }
     fleet.ok("upgrade start --pools default --yes --wait");
+    let flood = format!("-s --cacert c0/ca.crt https://{}/v1/nodes/n[1-100]", ADDRESSES[0]);
+    assert!(fleet.command("curl", &flood).output().unwrap().status.success());
+    let audit = fleet.ok("audit");
+    let strangers = audit.lines().filter(|line| line.contains("(192.0.2.254)")).count();
+    assert!((60..100).contains(&strangers) && audit.contains("422 Unprocessable"), "{audit}");
     assert_eq!(curl(&fleet, "/v1/openapi.json", "").2["openapi"], "3.1.0");
 }
 
@@ -85,7 +90,7 @@ fn lists_come_in_pages_that_miss_nothing() {
         fleet.ok(&format!("node approve a-site/n{node} --fingerprint {}", node.to_string().repeat(64)));
     }
     for (list, count) in
-        [("nodes?", 10), ("nodes?pool=odd&", 3), ("audit?", 5), ("pools?", 2), ("rollouts?", 0)]
+        [("nodes?", 10), ("nodes?pool=odd&", 3), ("audit?", 6), ("pools?", 2), ("rollouts?", 0)]
     {
         let (mut all, mut after) = (Vec::new(), String::new());
         loop {

@@ -15,7 +15,9 @@ pub fn all() -> Vec<Test> {
         each_site_has_its_own_clamp_and_its_own_barriers,
         one_config_covers_a_pool_in_every_cluster_and_waits_for_approval,
         no_late_node_gets_a_limit_that_failed_its_canary_or_was_never_approved,
-        a_dry_run_after_a_takeover_calls_no_node_offline,
+        no_dry_run_read_or_refused_request_calls_a_node_offline,
+        a_site_that_goes_dark_in_its_soak_halts_the_next_wave,
+        a_stalled_cluster_holds_no_other,
     ];
     let real =
         tests![&["etcd", "curl", "ip"]; a_real_agent_rests_fails_over_and_changes_its_mtu_among_other_sites];
@@ -94,15 +96,61 @@ fn no_late_node_gets_a_limit_that_failed_its_canary_or_was_never_approved() {
     fleet.until_begun("apply", 4);
 }
 
-fn a_dry_run_after_a_takeover_calls_no_node_offline() {
+fn no_dry_run_read_or_refused_request_calls_a_node_offline() {
     let mut fleet = Fleet::on_sqlite("offline_after = '5m'");
     fleet.enrol(snos(1, |_| String::new()), instant());
+    fleet.ok("kubeletconfig create all --pools default --pod-pids-limit 8192 --wait");
     fleet.nodes().control(|it| it.silent = vec![0]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| fleet.exits(2, "mtu set --pools default --machine 9000 --dry-run", "offline"));
+        scope.spawn(|| fleet.exits(2, "mtu set --pools default --machine 9000 --yes", "offline"));
+        fleet.ok("kubeletconfig describe all");
+    });
+    assert_eq!(fleet.json("node show sno")["state"], "online");
+
     fleet.coordinators[0] = None;
     fleet.start_coordinator(0);
     fleet.until_active(0);
-    fleet.exits(2, "mtu set --pools default --machine 9000 --dry-run", "offline");
+    fleet.ok("kubeletconfig edit all --pod-pids-limit 9000");
     assert_eq!(fleet.json("node show sno")["state"], "unknown");
+}
+
+fn a_site_that_goes_dark_in_its_soak_halts_the_next_wave() {
+    let upgrade = "upgrade run --image registry.example.com/seed:1 --version 4.19.3 --yes";
+    for (change, soak, step, soaks_in) in [
+        (upgrade, "0s", "start", "soak"),
+        ("mtu set --machine 9000 --yes", "1h", "resize", "resize"),
+        ("kubeletconfig create all --pod-pids-limit 8192", "1h", "apply", "apply"),
+    ] {
+        let mut fleet = Fleet::on_sqlite("offline_after = '2s'");
+        fleet.ok(&format!("pool set a --selector wave=0 --soak {soak}"));
+        fleet.ok("pool set b --selector wave=1");
+        let script = |_, step: &str, _| (Duration::from_hours((step == "soak").into()), None);
+        fleet.enrol(snos(2, |node| format!("wave={node}")), Box::new(script));
+        fleet.ok(&format!("{change} --pools a,b"));
+        fleet.until_begun(soaks_in, 1);
+        fleet.until_waiting(1, "soak");
+        fleet.nodes().control(|it| it.silent = vec![0]);
+        fleet.exits(1, "rollout watch 1", "site-00000/sno: it went offline after the change");
+        fleet.ok("pool set a --soak 0s");
+        assert_eq!((fleet.work(step).len(), &fleet.json("rollout show 1")["state"]), (1, &json!("halted")));
+    }
+}
+
+fn a_stalled_cluster_holds_no_other() {
+    let mut fleet = Fleet::on_sqlite("");
+    ["a", "b"]
+        .iter()
+        .for_each(|pool| drop(fleet.ok(&format!("pool set {pool} --selector pool={pool} --max-failures 1"))));
+    let nodes = ["x/a", "x/b", "y/a", "y/b"].map(|name| (name.into(), format!("pool={}", &name[2..]), 1500));
+    let script = |node, step: &str, tries| {
+        (Duration::ZERO, ((node, step, tries) == (1, "clamp", 0)).then(|| "no".into()))
+    };
+    fleet.enrol(nodes.into(), Box::new(script));
+    fleet.ok("mtu set --pools a,b --machine 9000 --yes");
+    fleet.until_begun("release", 2);
+    assert_eq!(Vec::from_iter(fleet.work("resize").iter().map(|work| work.node)), [2, 3]);
+    fleet.ok("rollout retry 1 --wait");
 }
 
 fn a_real_agent_rests_fails_over_and_changes_its_mtu_among_other_sites() {
@@ -110,6 +158,7 @@ fn a_real_agent_rests_fails_over_and_changes_its_mtu_among_other_sites() {
     fleet.add_etcd(64);
     fleet.start_coordinator(0);
     fleet.until_active(0);
+    fleet.copy_secrets_key("c0", "c1");
     fleet.start_coordinator(1);
     fleet.enrol(snos(2, |_| String::new()), instant());
     fs::write(fleet.path("token"), fleet.ok("token create")).unwrap();

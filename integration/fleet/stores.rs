@@ -5,15 +5,17 @@ use std::fs;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, SLUICE, until};
 use crate::harness::Test;
 use crate::tests;
 
 pub fn all() -> Vec<Test> {
     let on_etcd = tests![&["etcd", "curl"];
         etcd_conforms,
+        an_etcd_of_format_2_gets_its_secrets_encrypted_and_each_coordinator_needs_the_key,
+        etcd_is_compacted_only_while_it_holds_nobody_elses_keys,
         a_write_from_a_coordinator_that_has_lost_its_place_is_refused,
         etcd_that_is_foreign_newer_or_unwelcoming_is_refused_by_name,
     ];
@@ -48,7 +50,7 @@ fn opening(dump: &str) -> Fleet {
     store.execute_batch(dump).unwrap();
     fleet.start_coordinator(0);
     fleet.until_active(0);
-    assert_eq!(store.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0)).unwrap(), 2);
+    assert_eq!(store.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0)).unwrap(), 3);
     fleet
 }
 
@@ -101,11 +103,78 @@ fn etcd_that_is_foreign_newer_or_unwelcoming_is_refused_by_name() {
         |dir| format!("coordinator --listen 192.0.2.254:7443 --state-dir {dir} --config coordinator.toml");
     fleet.exits(2, &start("c0"), "To move its fleet there");
 
-    let newer = json!({"key": BASE64_STANDARD.encode("/sluice/fleet"), "value": BASE64_STANDARD.encode(r#"{"version":3}"#)});
+    let newer = json!({"key": BASE64_STANDARD.encode("/sluice/fleet"), "value": BASE64_STANDARD.encode(r#"{"version":99}"#)});
     fleet.etcd.as_ref().unwrap().call(0, "kv/put", &newer);
-    fleet.exits(2, &start("c1"), "has format 3");
+    fleet.exits(2, &start("c1"), "has format 99");
 
     let config = fs::read_to_string(fleet.path("coordinator.toml")).unwrap();
     fs::write(fleet.path("coordinator.toml"), config.replace("etcd/ca.crt", "c0/ca.crt")).unwrap();
     fleet.exits(2, &start("c1"), "certificate");
+}
+
+fn put(fleet: &Fleet, key: &str, value: &str) -> Value {
+    let request = json!({"key": BASE64_STANDARD.encode(key), "value": BASE64_STANDARD.encode(value)});
+    fleet.etcd.as_ref().unwrap().call(0, "kv/put", &request)["header"]["revision"].clone()
+}
+
+fn an_etcd_of_format_2_gets_its_secrets_encrypted_and_each_coordinator_needs_the_key() {
+    let mut fleet = Fleet::wire("");
+    fleet.add_etcd(64);
+    let released: Value = serde_json::from_str(include_str!("../formats/fleet-2/fleet.backup")).unwrap();
+    put(&fleet, "/sluice/fleet", &json!({"version": 2, "ca": released["ca"]}).to_string());
+    for (kind, records) in released["records"].as_object().unwrap() {
+        for (key, record) in records.as_object().unwrap() {
+            put(&fleet, &format!("/sluice/records/{kind}/{key}"), &record.to_string());
+        }
+    }
+    fleet.start_coordinator(0);
+    fleet.until_active(0);
+    assert_eq!(fleet.json("cluster list")[0]["name"], "other");
+    let all = fleet.etcd.as_ref().unwrap().call(0, "kv/range", &json!({"key": "AA==", "range_end": "AA=="}));
+    for pair in all["kvs"].as_array().unwrap() {
+        let value =
+            String::from_utf8(BASE64_STANDARD.decode(pair["value"].as_str().unwrap()).unwrap()).unwrap();
+        assert!(!value.contains("client-key-data") && !value.contains("PRIVATE KEY"), "{value}");
+    }
+
+    let standby = "coordinator --listen 192.0.2.254:7443 --state-dir c1 --config coordinator.toml";
+    fleet.exits(2, standby, "c1/secrets.key is missing");
+    fleet.copy_secrets_key("c0", "credentials");
+    let mut backup = fleet.command(SLUICE, "backup fleet.backup --state-dir c1 --config coordinator.toml");
+    assert!(
+        backup.env("CREDENTIALS_DIRECTORY", fleet.path("credentials")).output().unwrap().status.success()
+    );
+    let config = fs::read_to_string(fleet.path("coordinator.toml")).unwrap();
+    fs::write(
+        fleet.path("coordinator.toml"),
+        format!("secrets_key_file = 'credentials/secrets.key'\n{config}"),
+    )
+    .unwrap();
+    fleet.signal(0, Signal::SIGTERM);
+    fleet.start_coordinator(1);
+    fleet.until_active(1);
+    assert_eq!(fleet.json("cluster list")[0]["name"], "other");
+}
+
+fn etcd_is_compacted_only_while_it_holds_nobody_elses_keys() {
+    let mut fleet = Fleet::wire("");
+    fleet.add_etcd(64);
+    let config = fs::read_to_string(fleet.path("coordinator.toml")).unwrap();
+    fs::write(fleet.path("coordinator.toml"), config + "history = '1s'").unwrap();
+    let revision = put(&fleet, "/sluice-other", "1");
+    put(&fleet, "/sluice-other", "2");
+    fleet.start_coordinator(0);
+    fleet.until_active(0);
+    let (etcd, key) = (fleet.etcd.as_ref().unwrap(), BASE64_STANDARD.encode("/sluice-other"));
+    let is_compacted = || {
+        fleet.ok("token create");
+        etcd.call(0, "kv/range", &json!({"key": key, "revision": revision})).to_string().contains("compacted")
+    };
+    until("it has found the other key", || {
+        assert!(!is_compacted());
+        fleet.log(0).contains("does not compact it")
+    });
+    assert!(!is_compacted());
+    etcd.call(0, "kv/deleterange", &json!({"key": key}));
+    until("it is compacted", is_compacted);
 }

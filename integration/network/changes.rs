@@ -30,9 +30,8 @@ pub fn all() -> Vec<Test> {
 fn change_without_loss(cluster: &Cluster, command: &str, to: Mtus) {
     let traffic = cluster.traffic();
     cluster.ok(&format!("{command} --wait"));
-    std::thread::sleep(std::time::Duration::from_millis(100));
-    assert_no_loss(traffic);
     cluster.ends("succeeded", to);
+    assert_no_loss(traffic);
 }
 
 fn up_and_down_lose_nothing_and_leave_nothing() {

@@ -20,7 +20,7 @@ pub fn all() -> Vec<Test> {
         a_dead_node_is_replaced_mid_change,
         a_node_skipped_while_clamped_is_released_when_it_returns,
         a_peer_that_is_down_during_a_pause_undoes_nothing,
-        an_old_store_leaves_a_half_changed_cluster_clamped,
+        a_link_that_drifts_in_the_last_pools_soak_halts_the_rollout,
         control_traffic_survives_an_mtu_black_hole,
         a_full_disk_refuses_the_change_and_loses_nothing,
     ];
@@ -77,6 +77,12 @@ fn partition(cluster: &Cluster, verb: &str) {
     exec(&cluster.hub, &format!("ip route {verb} blackhole 192.0.2.1"));
 }
 
+/// The packets that the coordinator's host has found no route for.
+fn dropped(cluster: &Cluster) -> u64 {
+    let counters = exec(&cluster.hub, "nstat -asz IpOutNoRoutes");
+    counters.split_whitespace().find_map(|word| word.parse().ok()).unwrap()
+}
+
 fn an_agent_killed_in_every_phase_resumes() {
     strike_in_every_phase(restart_agent);
 }
@@ -87,8 +93,11 @@ fn a_coordinator_killed_in_every_phase_resumes() {
 
 fn a_partition_in_every_phase_only_delays() {
     strike_in_every_phase(|cluster| {
+        let before = dropped(cluster);
         partition(cluster, "add");
-        std::thread::sleep(Duration::from_millis(400));
+        // The step may be over already. This has the coordinator call on n1 in any case.
+        cluster.ok("node label n1 cut=off");
+        until("a packet and its retransmissions are lost", || dropped(cluster) >= before + 3);
         partition(cluster, "del");
     });
 }
@@ -158,7 +167,13 @@ fn an_acknowledged_node_keeps_its_links_however_long_the_coordinator_is_away() {
     cluster.enter("resize");
     cluster.coordinator = None;
     restart_agent(&mut cluster);
-    std::thread::sleep(Duration::from_secs(7));
+    // A timer that was still set would fire within five seconds of the agent's start.
+    let fires_by = Instant::now() + Duration::from_secs(6);
+    until("the agent has outlived any timer", || {
+        let step = &cluster.status(0)["last_step"];
+        assert!(step.is_null() || step["state"] == "done", "{step}");
+        !step.is_null() && Instant::now() > fires_by
+    });
     assert_eq!([0, 1].map(|node| link_mtu(cluster.host(node), "eth0")), [9000, 9000]);
     cluster.start_coordinator().unwrap();
     cluster.resume_all();
@@ -270,6 +285,9 @@ fn a_peer_that_is_down_during_a_pause_undoes_nothing() {
     exec(&cluster.hub, "ip link set n1 down");
     until("n1 is offline", || cluster.json("node show n1")["state"] == "offline");
     cluster.resume_all();
+    until("pool b waits for n1", || cluster.ok("rollout show 1").contains("lab/n1 (it went offline"));
+    assert_eq!(link_mtu(cluster.host(1), "eth0"), 1500);
+    cluster.ok("pool set a --max-failures 1");
     until("the last probe misses n1", || {
         cluster.ok("rollout show 1").contains("not connected: lab/n1") && cluster.latest()["phase"] == "probe"
     });
@@ -278,20 +296,20 @@ fn a_peer_that_is_down_during_a_pause_undoes_nothing() {
     cluster.ends("succeeded", LARGE);
 }
 
-fn an_old_store_leaves_a_half_changed_cluster_clamped() {
-    let mut cluster = Cluster::start(3, SMALL);
-    let dir = cluster.dir.display().to_string();
-    cluster.coordinator = None;
-    exec(&cluster.hub, &format!("cp -a {dir}/coordinator {dir}/backup"));
-    cluster.start_coordinator().unwrap();
-    cluster.wait_until_online().unwrap();
-    cluster.run_up_to(LARGE, "resize");
-    cluster.enter("resize");
-    cluster.coordinator = None;
-    exec(&cluster.hub, &format!("cp -aT {dir}/backup {dir}/coordinator"));
-    cluster.start_coordinator().unwrap();
-    cluster.wait_until_online().unwrap();
-    assert!(cluster.latest().is_null() && cluster.ok("node show n1").contains("store does not hold"));
+fn a_link_that_drifts_in_the_last_pools_soak_halts_the_rollout() {
+    let cluster = Cluster::start(3, SMALL);
+    cluster.ok("pool set c --soak 1h");
     cluster.ok(&LARGE.command());
+    cluster.until_finished(2, "release");
+    exec(cluster.host(2), "ip link set eth0 mtu 8999");
+    cluster.ok("node label n3 asked=now");
+    cluster.exits(1, "rollout watch 1", &["lab/n3", "no longer at machine 9000"]);
+
+    exec(cluster.host(2), "ip link set eth0 mtu 9000");
+    until("a retry finds n3 well", || {
+        cluster.ok("node label n3 asked=again");
+        cluster.json("rollout retry 1")["state"] == "running"
+    });
+    cluster.ok("pool set c --soak 0s");
     cluster.ends("succeeded", LARGE);
 }

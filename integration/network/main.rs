@@ -13,6 +13,7 @@ mod hosts;
 mod outside;
 mod refusals;
 mod routes;
+mod stores;
 mod trust;
 
 fn main() -> std::process::ExitCode {
@@ -22,6 +23,7 @@ fn main() -> std::process::ExitCode {
         routes::all(),
         faults::all(),
         refusals::all(),
+        stores::all(),
         trust::all(),
         demo::all(),
         hosts::all(),

@@ -10,6 +10,7 @@ use crate::harness::Test;
 pub fn all() -> Vec<Test> {
     crate::tests![&["ip"];
         a_token_enrols_only_as_often_and_as_long_as_it_says,
+        a_token_gives_only_the_cluster_and_the_labels_that_it_was_made_for,
         a_node_without_a_token_waits_for_approval,
         a_key_approved_in_advance_enrols_and_no_other_does,
         a_node_cannot_act_as_an_admin_or_relabel_itself,
@@ -49,16 +50,55 @@ fn context_with(cluster: &Cluster, certificate: &str, key: &str) -> String {
     format!("--context {}", path.display())
 }
 
+fn context_of(cluster: &Cluster, identity: &Value) -> String {
+    context_with(
+        cluster,
+        identity["enrolment"]["certificate"].as_str().unwrap(),
+        identity["key"].as_str().unwrap(),
+    )
+}
+
+fn a_token_gives_only_the_cluster_and_the_labels_that_it_was_made_for() {
+    let mut cluster = bare(2);
+    // A new agent asks at once, where a running one would be waiting out its refusal.
+    let offer = |cluster: &mut Cluster, node: usize, options: &str| {
+        let token = cluster.ok(&format!("token create {options}"));
+        std::fs::write(cluster.token_file(cluster.nodes[node].pool), token).unwrap();
+        cluster.nodes[node].agent = None;
+        cluster.start_agent(node).unwrap();
+    };
+    offer(&mut cluster, 0, "");
+    until_told(&cluster, 0, "does not give the labels pool=a");
+    offer(&mut cluster, 0, "--label pool=a --label rack=7");
+    until_connected(&cluster, 0);
+    assert_eq!(cluster.json("node show n1")["labels"], json!({"pool": "a", "rack": "7"}));
+
+    for (options, refusal) in [
+        ("--label pool=b", "already has nodes, and the join token does not name it"),
+        ("--label pool=b --cluster edge-*", "is for cluster \"edge-*\""),
+        ("--label pool=c --cluster lab", "does not give the labels pool=b"),
+    ] {
+        offer(&mut cluster, 1, options);
+        until_told(&cluster, 1, refusal);
+    }
+    assert!(cluster.ok("audit").contains("does not name it"));
+    offer(&mut cluster, 1, "--label pool=b --cluster l*");
+    until_connected(&cluster, 1);
+    cluster.exits(2, "token create --label a=b --label a=c", &["given twice"]);
+    cluster.exits(2, "token create --cluster a?", &["not a valid cluster name or pattern"]);
+}
+
 fn a_token_enrols_only_as_often_and_as_long_as_it_says() {
     let mut cluster = bare(2);
-    let file = cluster.dir.join("token");
-    std::fs::write(&file, cluster.ok("token create --ttl 1ms")).unwrap();
+    let file = cluster.token_file("a");
+    std::fs::write(&file, cluster.ok("token create --cluster lab --label pool=a --ttl 1ms")).unwrap();
     cluster.start_agent(0).unwrap();
     until_told(&cluster, 0, "wrong, expired or used up");
 
-    let token = cluster.ok("token create --uses 1");
+    let token = cluster.ok("token create --cluster lab --label pool=a --uses 1");
     std::fs::write(&file, format!("\u{feff}{}\r\n", token.trim())).unwrap();
     until_connected(&cluster, 0);
+    cluster.nodes[1].pool = "a";
     cluster.start_agent(1).unwrap();
     until_told(&cluster, 1, "wrong, expired or used up");
     assert_eq!(cluster.json("node list").as_array().unwrap().len(), 1);
@@ -66,6 +106,7 @@ fn a_token_enrols_only_as_often_and_as_long_as_it_says() {
     for name in [
         "coordinator/admin.toml",
         "coordinator/ca.key",
+        "coordinator/secrets.key",
         "coordinator/sluice.db",
         "coordinator/sluice.db-wal",
         "n1/state/identity.json",
@@ -111,12 +152,7 @@ fn a_key_approved_in_advance_enrols_and_no_other_does() {
 
 fn a_node_cannot_act_as_an_admin_or_relabel_itself() {
     let mut cluster = Cluster::start(1, SMALL);
-    let identity = identity(&cluster);
-    let as_node = context_with(
-        &cluster,
-        identity["enrolment"]["certificate"].as_str().unwrap(),
-        identity["key"].as_str().unwrap(),
-    );
+    let as_node = context_of(&cluster, &identity(&cluster));
     for command in [
         "token create",
         "node list",
@@ -147,11 +183,14 @@ fn a_node_cannot_act_as_an_admin_or_relabel_itself() {
 
 fn a_removed_node_stays_out_even_with_a_valid_token() {
     let mut cluster = Cluster::start(1, SMALL);
+    let before = identity(&cluster);
     cluster.ok("node remove n1");
     until_told(&cluster, 0, "revoked");
     cluster.coordinator = None;
     cluster.start_coordinator().unwrap();
     cluster.nodes[0].agent = None;
+    // A copy of the key does not know that it is revoked.
+    std::fs::write(cluster.dir.join("n1/state/identity.json"), before.to_string()).unwrap();
     cluster.start_agent(0).unwrap();
     until_told(&cluster, 0, "revoked");
     assert_eq!(cluster.json("node list"), json!([]));
@@ -164,7 +203,7 @@ fn a_removed_node_stays_out_even_with_a_valid_token() {
 
 fn certificates_renew_before_and_after_they_expire() {
     let mut cluster = Cluster::start_with(1, SMALL, "node_certificate_lifetime = \"4s\"");
-    std::fs::remove_file(cluster.dir.join("token")).unwrap();
+    std::fs::remove_file(cluster.token_file("a")).unwrap();
     let first = identity(&cluster);
     until("the certificate is renewed", || {
         cluster.ok(&format!("{} --dry-run", LARGE.command()));
@@ -176,7 +215,10 @@ fn certificates_renew_before_and_after_they_expire() {
     let mut stale = identity(&cluster);
     stale["enrolment"]["renew_at"] = json!("2999-01-01T00:00:00Z");
     std::fs::write(cluster.dir.join("n1/state/identity.json"), stale.to_string()).unwrap();
-    std::thread::sleep(std::time::Duration::from_secs(5));
+    let as_node = context_of(&cluster, &stale);
+    until("it has expired", || {
+        cluster.run(&format!("node list {as_node}")).unwrap_err().to_string().contains("expired")
+    });
     cluster.start_agent(0).unwrap();
     until_connected(&cluster, 0);
     assert!(cluster.log("n1").contains("has expired"));

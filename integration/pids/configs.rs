@@ -57,7 +57,7 @@ fn a_control_plane_node_is_changed_only_through_its_pool() {
     site.sluice("pool set sno --selector pool=a");
     site.sluice(&change("edit", "--pools sno"));
     assert_eq!(pod.limit(), Some(8192));
-    std::fs::write(site.lab.dir.join("token"), site.sluice("token create")).unwrap();
+    site.lab.issue_tokens().unwrap();
     site.lab.start_agent(1).unwrap();
     site.lab.wait_until_online().unwrap();
     site.sluice("node label lab/n2 node-role.kubernetes.io/master=");

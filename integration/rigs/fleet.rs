@@ -2,7 +2,7 @@
 
 #![allow(dead_code, reason = "each suite uses a part of the rig")]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -110,6 +110,7 @@ impl Fleet {
         fleet.add_etcd(quota_mib);
         fleet.start_coordinator(0);
         fleet.until_active(0);
+        fleet.copy_secrets_key("c0", "c1");
         fleet.start_coordinator(1);
         fleet.until_logged(1, "standing by");
         fleet
@@ -133,6 +134,21 @@ impl Fleet {
             .stdout(log.try_clone().unwrap())
             .stderr(log);
         self.coordinators[at] = Some(Process(command.spawn().unwrap()));
+    }
+
+    /// Puts a backup in the place of coordinator 0's state, which is kept as `lost`, and starts it on that.
+    pub fn restore(&mut self, backup: &str) {
+        self.coordinators[0] = None;
+        fs::rename(self.path("c0"), self.path("lost")).unwrap();
+        self.copy_secrets_key("lost", "c0");
+        self.ok(&format!("restore {backup} --state-dir c0"));
+        self.start_coordinator(0);
+        self.until_active(0);
+    }
+
+    pub fn copy_secrets_key(&self, from: &str, to: &str) {
+        fs::create_dir_all(self.path(to)).unwrap();
+        fs::copy(self.path(from).join("secrets.key"), self.path(to).join("secrets.key")).unwrap();
     }
 
     pub fn pid(&self, at: usize) -> u32 {
@@ -203,13 +219,16 @@ impl Fleet {
     /// The nodes know both addresses if there is, or is to be, a second coordinator.
     pub fn enrol_with(&mut self, coordinators: usize, nodes: Vec<(String, String, u32)>, script: Script) {
         let count = nodes.len();
+        let token =
+            |labels: &String| self.ok(&format!("token create --cluster * --label={labels}")).trim().into();
+        let labels = BTreeSet::from_iter(nodes.iter().map(|(_, labels, _)| labels));
         let spec = simulated::Spec {
             coordinators: ADDRESSES[..coordinators]
                 .iter()
                 .map(|address| format!("https://{address}"))
                 .collect(),
             ca: fs::read_to_string(self.path("c0/ca.crt")).unwrap(),
-            token: self.ok("token create").trim().into(),
+            tokens: labels.into_iter().map(|labels| (labels.clone(), token(labels))).collect(),
             nodes,
             script,
         };

@@ -2,7 +2,6 @@
 
 #![allow(dead_code, reason = "each suite uses a part of the rig")]
 
-use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -131,7 +130,7 @@ impl Site {
         );
         self.sluice("pool set a --selector pool=a");
         self.sluice("pool set b --selector pool=b");
-        fs::write(self.lab.dir.join("token"), self.sluice("token create")).unwrap();
+        self.lab.issue_tokens().unwrap();
         self.lab.start_agent(1).unwrap();
         self.lab.wait_until_online().unwrap();
         self.sluice(&format!("{} --pools a,b --pause-before b", LARGE.command()));

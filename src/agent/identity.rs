@@ -11,6 +11,7 @@ use super::config::Config;
 use crate::client::{Credentials, new_key};
 use crate::host::{document, file, kubelet};
 use crate::model::name::NodeId;
+use crate::model::refusal::{Refusal, RefusalKind};
 use crate::model::trust::Fingerprint;
 
 const VERSION: u32 = 1;
@@ -20,6 +21,9 @@ struct Stored {
     version: u32,
     key: String,
     enrolment: Option<Enrolment>,
+    /// The node has been removed. A coordinator that is restored from an older backup would not know that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    revoked: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -47,7 +51,12 @@ impl Identity {
         let stored = match read(&path)? {
             Some(stored) => stored,
             None => {
-                let stored = Stored { version: VERSION, key: new_key()?.serialize_pem(), enrolment: None };
+                let stored = Stored {
+                    version: VERSION,
+                    key: new_key()?.serialize_pem(),
+                    enrolment: None,
+                    revoked: false,
+                };
                 file::replace(&path, &serde_json::to_vec_pretty(&stored)?, file::SECRET)?;
                 stored
             }
@@ -99,12 +108,32 @@ impl Identity {
         let renew_at =
             Timestamp::from_second(if expires_at > now { now.midpoint(expires_at) } else { now + 3600 })?;
         self.stored.enrolment = Some(Enrolment { node: self.node.clone(), certificate, renew_at });
-        // The certificate works from memory, and the key can always get another.
-        if let Err(error) = file::replace(&self.path, &serde_json::to_vec_pretty(&self.stored)?, file::SECRET)
-        {
+        self.save();
+        Ok(())
+    }
+
+    pub fn check_not_revoked(&self) -> Result<(), Refusal> {
+        let error = || format!("the key of {} was revoked when the node was removed", self.node);
+        let hint = || {
+            format!(
+                "To enrol this machine again, stop its agent, delete {}, and start it.",
+                self.path.display()
+            )
+        };
+        if self.stored.revoked { Err(Refusal::new(RefusalKind::Forbidden, error(), hint())) } else { Ok(()) }
+    }
+
+    pub fn note_revocation(&mut self) {
+        self.stored.revoked = true;
+        self.save();
+    }
+
+    /// The identity works from memory, and the coordinator can always say the same again.
+    fn save(&self) {
+        let text = serde_json::to_vec_pretty(&self.stored).map_err(Into::into);
+        if let Err(error) = text.and_then(|text| file::replace(&self.path, &text, file::SECRET)) {
             tracing::error!("{error:#}");
         }
-        Ok(())
     }
 }
 

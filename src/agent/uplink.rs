@@ -126,6 +126,7 @@ impl<'a> Uplink<'a> {
 
     /// Gives the time to stay away for, if the coordinator is short of connections.
     async fn exchange(&mut self, entry: &Entry) -> Result<Option<Duration>> {
+        self.identity.check_not_revoked()?;
         if self.must_enrol || self.identity.is_due() {
             self.enrol().await?;
         }
@@ -146,7 +147,7 @@ impl<'a> Uplink<'a> {
             SyncRequest { session: self.session, sequence: self.sequence, wait, can_rest: true, report };
         memory::release();
         let sent_at = uptime()?;
-        let reply = self.client.sync(&request).await?;
+        let reply = self.client.sync(&request).await.inspect_err(|error| self.note_revocation(error))?;
 
         if reply.roll_call {
             self.survey = None;
@@ -170,6 +171,13 @@ impl<'a> Uplink<'a> {
             }
             Some(order) => self.take(order).map(|()| None),
             None => Ok(reply.come_back_in),
+        }
+    }
+
+    /// An enrolled key is forbidden to report or to renew only when it has been revoked.
+    fn note_revocation(&mut self, error: &anyhow::Error) {
+        if error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.kind == RefusalKind::Forbidden) {
+            self.identity.note_revocation();
         }
     }
 
@@ -228,6 +236,9 @@ impl<'a> Uplink<'a> {
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
         };
         let reply = self.client.enrol(&request).await;
+        if let Some(error) = reply.as_ref().err().filter(|_| is_renewal) {
+            self.note_revocation(error);
+        }
         // A token that has expired must not keep the cluster from vouching for the key.
         if request.token.is_some() && reply.as_ref().is_err_and(anyhow::Error::is::<Refusal>) {
             self.publish_key().await.unwrap_or_else(|error| tracing::debug!("{error:#}"));

@@ -86,11 +86,8 @@ async fn perform(agent: &Agent, order: &Order) -> StepState {
                 Err(error) => StepState::Failed { reason: format!("{error:#}") },
             }
         }
-        Action::Unknown => StepState::Rejected {
-            reason: format!(
-                "agent {} does not know this kind of step; upgrade it",
-                env!("CARGO_PKG_VERSION")
-            ),
+        Action::Unknown(unknown) => StepState::Rejected {
+            reason: format!("agent {} cannot read {unknown}; upgrade it", env!("CARGO_PKG_VERSION")),
         },
     }
 }
@@ -99,7 +96,7 @@ async fn perform(agent: &Agent, order: &Order) -> StepState {
 async fn revert(agent: &Agent, order: &Order) -> String {
     let result = match &order.action {
         Action::Mtu(action) => agent.network.restore(order, action).await,
-        Action::Pids(_) | Action::Upgrade(_) | Action::Unknown => Ok(()),
+        Action::Pids(_) | Action::Upgrade(_) | Action::Unknown(_) => Ok(()),
     };
     match result {
         Ok(()) => "the node undid the step by itself".into(),

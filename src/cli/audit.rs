@@ -12,7 +12,7 @@ use crate::gate::after;
 use crate::model::audit::AuditEntry;
 use crate::model::sheet::csv;
 
-const COLUMNS: [&str; 7] = ["id", "at", "by", "action", "target", "rollout", "detail"];
+const COLUMNS: [&str; 8] = ["id", "at", "by", "action", "target", "rollout", "detail", "refused"];
 
 #[derive(Args)]
 pub struct Audit {
@@ -24,10 +24,24 @@ pub struct Audit {
     since: Option<Duration>,
 }
 
-fn row(entry: &AuditEntry) -> [String; 7] {
-    let AuditEntry { id, at, by, action, target, detail, rollout } = entry.clone();
+fn row(entry: &AuditEntry) -> [String; 8] {
+    let AuditEntry { id, at, by, action, target, detail, rollout, refused, omitted } = entry.clone();
     let rollout = rollout.map(|id| id.to_string()).unwrap_or_default();
-    [id.to_string(), format!("{at:.0}"), by, action, target, rollout, detail]
+    let more = if omitted > 0 {
+        format!(" ({omitted} refusals before this one were not stored)")
+    } else {
+        String::new()
+    };
+    [
+        id.to_string(),
+        format!("{at:.0}"),
+        by,
+        action,
+        target,
+        rollout,
+        detail,
+        refused.unwrap_or_default() + &more,
+    ]
 }
 
 impl Audit {

@@ -11,7 +11,7 @@ use crate::coordinator::backup::{self, Contents};
 
 #[derive(Args)]
 pub struct Place {
-    /// The backup. It holds the CA's key and clusters' credentials
+    /// The backup. Its secrets are encrypted with the coordinator's secrets.key
     file: PathBuf,
     /// As the coordinator is given it
     #[arg(long, value_name = "DIR")]
@@ -26,20 +26,43 @@ fn counts(contents: &Contents) -> String {
     format!("{} nodes, {} pools and {} rollouts", count("node"), count("pool"), count("rollout"))
 }
 
+#[derive(Args)]
+pub struct Restore {
+    #[command(flatten)]
+    place: Place,
+    /// The coordinator has not run since the backup, so keep its contexts and tokens, and pause no pool
+    #[arg(long)]
+    up_to_date: bool,
+}
+
 impl Place {
     pub fn back_up(self, global: &Global) -> Result<Outcome> {
         let contents = backup::back_up(&self.state_dir, self.config.as_deref(), &self.file)?;
         global.output.print(&contents, |it| format!("{} holds {}", self.file.display(), counts(it)))?;
+        note(format!(
+            "Keep a copy of {} too, in another place. The backup cannot be restored without that key.",
+            contents.secrets_key.display()
+        ));
         Ok(Outcome::Done)
     }
+}
 
-    pub fn restore(self, global: &Global) -> Result<Outcome> {
-        let contents = backup::restore(&self.state_dir, self.config.as_deref(), &self.file)?;
+impl Restore {
+    pub fn run(self, global: &Global) -> Result<Outcome> {
+        let Place { file, state_dir, config } = &self.place;
+        let contents = backup::restore(state_dir, config.as_deref(), file, self.up_to_date)?;
         global.output.print(&contents, |it| format!("restored {}, as of {:.0}", counts(it), it.made_at))?;
         note(
             "Make sure that the old coordinator is stopped, and start the new. It gives no order until every node \
              has reported; for one that will not, see `sluice node confirm`.",
         );
+        if !self.up_to_date {
+            note(
+                "Every context, token and approval is revoked, so use the new admin.toml. Every pool is paused. Remove \
+                 the nodes and pause the pools that were removed or paused since the backup, and then run \
+                 `sluice pool resume --after-restore`.",
+            );
+        }
         Ok(Outcome::Done)
     }
 }

@@ -40,7 +40,7 @@ pub enum Command {
     /// List the contexts that have not been revoked
     #[command(after_help = "Example:\n  sluice context list")]
     List,
-    /// Refuse a context from its next request on
+    /// Refuse a context from its next request on, with the contexts, tokens and approvals that it issued
     #[command(after_help = "Example:\n  sluice context revoke night-shift")]
     Revoke { name: ContextName },
 }
@@ -59,8 +59,9 @@ impl Command {
         let output = global.output;
         match self {
             Self::List => output.print(&global.client()?.contexts().await?, |all| list(all)),
-            Self::Revoke { name } => output.print(&global.client()?.revoke_context(&name).await?, |_| {
-                format!("context {name} is revoked")
+            Self::Revoke { name } => output.print(&global.client()?.revoke_context(&name).await?, |it| {
+                let names = [name.to_string()].into_iter().chain(it.also_revoked.clone());
+                names.map(|name| format!("context {name} is revoked")).collect::<Vec<_>>().join("\n")
             }),
             Self::Create { name, role, ttl, file } => {
                 let path = file.unwrap_or_else(|| format!("{name}.toml").into());

@@ -40,6 +40,7 @@ fn parse(text: &str) -> Result<Vec<Approval>> {
                 return Err("it has more cells than the first row; put quotes round a list of labels".into());
             }
             Ok(Approval {
+                issued_by: None,
                 node: NodeId { cluster: cell(cluster).parse()?, name: cell(node).parse()? },
                 key: cell(key).parse()?,
                 labels: labels.map_or("", cell).replace([';', '\n'], ",").parse()?,

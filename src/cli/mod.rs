@@ -75,7 +75,7 @@ enum Command {
     #[command(
         after_help = "Example:\n  sluice restore fleet.backup --state-dir /var/lib/sluice-coordinator --config /etc/sluice/coordinator.toml"
     )]
-    Restore(backup::Place),
+    Restore(backup::Restore),
     /// Run this node's agent
     #[command(after_help = "Example:\n  sluice agent --config /etc/sluice/agent.toml")]
     Agent(daemon::Agent),
@@ -83,7 +83,7 @@ enum Command {
     #[command(after_help = "Example:\n  sluice status -o json")]
     Status(status::Status),
     /// Make join tokens
-    #[command(subcommand, after_help = "Example:\n  sluice token create --ttl 1h")]
+    #[command(subcommand, after_help = "Example:\n  sluice token create --cluster edge-7 --ttl 1h")]
     Token(token::Command),
     /// Issue and revoke read-only and admin contexts
     #[command(subcommand, after_help = "Example:\n  sluice context create noc --role read-only")]
@@ -194,7 +194,7 @@ fn run(command: Command, global: &Global) -> Result<Outcome> {
     ensure!(has_rows || global.output != Format::Csv, "{}", output::NO_CSV);
     match command {
         Command::Backup(place) => place.back_up(global),
-        Command::Restore(place) => place.restore(global),
+        Command::Restore(restore) => restore.run(global),
         Command::Context(context) => block_on(context.run(global)),
         Command::Audit(audit) => block_on(audit.run(global)),
         Command::Apply(apply) => block_on(apply.run(global)),

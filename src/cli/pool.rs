@@ -37,6 +37,12 @@ pub enum Command {
         /// Cordon each node and evict its pods before a disruptive step; needs `sluice cluster add`
         #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
         drain: Option<bool>,
+        /// Let a drain evict pods that no controller would make again
+        #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+        force: Option<bool>,
+        /// Let a drain evict pods that have an emptyDir volume, whose data is then lost
+        #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+        delete_emptydir_data: Option<bool>,
         /// How many nodes take a change before the rest; if one fails, the rollout halts [default: 0]
         #[arg(long, value_name = "N")]
         canaries: Option<usize>,
@@ -65,8 +71,14 @@ pub enum Command {
         reason: Option<String>,
     },
     /// Let a paused pool go on
-    #[command(after_help = "Example:\n  sluice pool resume storage")]
-    Resume { name: PoolName },
+    #[command(after_help = "Examples:\n  sluice pool resume storage\n  sluice pool resume --after-restore")]
+    Resume {
+        #[arg(required_unless_present = "after_restore")]
+        name: Option<PoolName>,
+        /// Every pool that `sluice restore` paused, and that nobody has paused since
+        #[arg(long, conflicts_with = "name")]
+        after_restore: bool,
+    },
 }
 
 impl Command {
@@ -82,6 +94,8 @@ impl Command {
                 max_unavailable,
                 max_failures,
                 drain,
+                force,
+                delete_emptydir_data,
                 canaries,
                 window,
                 no_windows,
@@ -94,6 +108,8 @@ impl Command {
                     max_unavailable,
                     max_failures,
                     drain,
+                    force,
+                    delete_emptydir_data,
                     canaries,
                     windows,
                     soak,
@@ -104,7 +120,16 @@ impl Command {
             }
             Self::Delete { name } => say(client.delete_pool(&name).await?, "deleted"),
             Self::Pause { name, reason } => say(client.pause_pool(&name, reason).await?, "paused"),
-            Self::Resume { name } => {
+            Self::Resume { name: None, .. } => {
+                let mut resumed = Vec::new();
+                for PoolView { pool, .. } in client.pools().await? {
+                    if pool.pause.is_some_and(|pause| pause.by == Pause::BY_RESTORE) {
+                        resumed.push(client.resume_pool(&pool.name).await?);
+                    }
+                }
+                output.print(&resumed, |pools| list(pools))
+            }
+            Self::Resume { name: Some(name), .. } => {
                 let view = client.resume_pool(&name).await?;
                 let what = if view.paused {
                     "resumed here, but its MachineConfigPool is still paused"
@@ -116,6 +141,15 @@ impl Command {
         }
         .map(|()| Outcome::Done)
     }
+}
+
+fn drain(pool: &Pool) -> String {
+    let parts = [
+        Some(if pool.drain { "yes" } else { "no" }),
+        pool.eviction.force.then_some("force"),
+        pool.eviction.delete_emptydir_data.then_some("delete-emptydir-data"),
+    ];
+    joined(parts.into_iter().flatten())
 }
 
 fn pacing(pool: &Pool) -> String {
@@ -144,7 +178,7 @@ fn list(pools: &[PoolView]) -> String {
             unavailable.to_string(),
             pool.max_unavailable.to_string(),
             pool.max_failures.to_string(),
-            if pool.drain { "yes" } else { "no" }.into(),
+            drain(pool),
             or_dash(Some(pacing(pool)).filter(|it| !it.is_empty())),
             or_dash(
                 pool.pause.as_ref().map(pause).or(pool.paused_in_cluster.then(|| "in its cluster".into())),

@@ -10,7 +10,8 @@ use crate::model::api::{
     AbortOptions, ApproveRequest, ClusterRequest, ClusterView, ConfirmRequest, ContextRequest, ContextView,
     InventoryReply, KubeletConfigReply, KubeletConfigRequest, KubeletConfigView, LabelRequest, MtuReply,
     MtuRequest, NEXT_PAGE, NewContext, NewToken, NodeFilter, NodeView, PauseRequest, PoolApproval,
-    PoolRequest, PoolView, RolloutReport, RolloutView, SkipRequest, TokenRequest, UpgradeReply,
+    PoolRequest, PoolView, RevokedContext, RolloutReport, RolloutView, SkipRequest, TokenRequest,
+    UpgradeReply,
 };
 use crate::model::apply::{ApplyRequest, ItemOutcome};
 use crate::model::audit::AuditEntry;
@@ -64,7 +65,7 @@ impl Client {
         self.post(&["contexts"], request).await
     }
 
-    pub async fn revoke_context(&self, name: &ContextName) -> Result<ContextView> {
+    pub async fn revoke_context(&self, name: &ContextName) -> Result<RevokedContext> {
         self.call(Method::DELETE, &["contexts", &name.to_string()]).await
     }
 

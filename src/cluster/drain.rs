@@ -1,23 +1,26 @@
 //! One round of evicting a node's pods.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{EvictParams, ListParams};
 use kube::{Api, Client, ResourceExt};
 
 use super::access::{ask, explain};
+use super::node::set_cordon;
 use crate::model::name::NodeName;
+use crate::model::pool::Pool;
 use crate::model::refusal::some_of;
 
 const AT_ONCE: usize = 8;
 
-/// Succeeds once no pod is left to evict. Until then the error says what is in the way.
-pub async fn evict_all(client: &Client, node: &NodeName) -> Result<()> {
-    let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
-    let mut pods =
-        ask(Api::<Pod>::all(client.clone()).list(&on_node)).await.context("cannot list its pods")?.items;
-    pods.retain(must_go);
+/// Cordons the node and evicts its pods, and succeeds once none is left. Until then the error says what is in the way.
+/// While a pod would lose something that its pool does not allow, it does neither.
+pub async fn drain(client: &Client, node: &NodeName, pool: &Pool) -> Result<()> {
+    pods_to_evict(client, node, pool).await?;
+    set_cordon(client, node, true).await?;
+    // A pod may have been scheduled before the cordon.
+    let pods = pods_to_evict(client, node, pool).await?;
     let running = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
     let evictions: Vec<_> = running.map(|pod| evict(client, pod)).collect();
     let results: Vec<Result<()>> = stream::iter(evictions).buffered(AT_ONCE).collect().await;
@@ -26,6 +29,47 @@ pub async fn evict_all(client: &Client, node: &NodeName) -> Result<()> {
         bail!("pods are still stopping: {}", some_of(pods.iter().map(full_name)));
     }
     Ok(())
+}
+
+async fn pods_to_evict(client: &Client, node: &NodeName, pool: &Pool) -> Result<Vec<Pod>> {
+    let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    let mut pods =
+        ask(Api::<Pod>::all(client.clone()).list(&on_node)).await.context("cannot list its pods")?.items;
+    pods.retain(must_go);
+    let guards: [(bool, fn(&Pod) -> bool, &str, &str); 2] = [
+        (pool.eviction.force, has_no_controller, "pods with no controller", "--force"),
+        (
+            pool.eviction.delete_emptydir_data,
+            has_empty_dir,
+            "pods with emptyDir data",
+            "--delete-emptydir-data",
+        ),
+    ];
+    let (mut losses, mut flags) = (Vec::new(), Vec::new());
+    for (_, applies, what, flag) in guards.into_iter().filter(|(is_allowed, ..)| !is_allowed) {
+        let running = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
+        let names = some_of(running.filter(|pod| applies(pod)).map(full_name));
+        if !names.is_empty() {
+            losses.push(format!("{what} ({names})"));
+            flags.push(flag);
+        }
+    }
+    ensure!(
+        losses.is_empty(),
+        "it would lose {}. Move them, or allow it: sluice pool set {} {}",
+        losses.join(" and "),
+        pool.name,
+        flags.join(" ")
+    );
+    Ok(pods)
+}
+
+fn has_no_controller(pod: &Pod) -> bool {
+    !pod.owner_references().iter().any(|owner| owner.controller == Some(true))
+}
+
+fn has_empty_dir(pod: &Pod) -> bool {
+    pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten()).any(|volume| volume.empty_dir.is_some())
 }
 
 /// Static pods and those of DaemonSets would only come back, and finished ones use nothing.

@@ -40,6 +40,7 @@ pub fn see(node: &Node) -> SeenNode {
         unavailable,
         cordoned_by_sluice,
         schedulable: !is_cordoned(node),
+        boot_id: node.status.iter().flat_map(|it| &it.node_info).map(|it| it.boot_id.as_str()).collect(),
         key: annotations.get(KEY).and_then(|key| key.parse().ok()),
         labels,
     }

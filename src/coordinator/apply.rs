@@ -104,6 +104,8 @@ impl State {
             max_unavailable: spec.max_unavailable.or(is_by_hand.then_some(usual.max_unavailable)),
             max_failures: spec.max_failures.or(Some(usual.max_failures)),
             drain: Some(spec.drain),
+            force: Some(spec.force),
+            delete_emptydir_data: Some(spec.delete_emptydir_data),
             canaries: Some(spec.canaries),
             windows: Some(spec.windows.clone()),
             soak: Some(spec.soak),

@@ -17,7 +17,7 @@ pub fn merged(own: &Labels, admins: &Labels) -> Result<Labels, Refusal> {
 
 impl State {
     /// With no fingerprint, the key is that of the one request that is waiting.
-    pub fn approve(&mut self, node: &NodeId, request: ApproveRequest) -> Result<(), Refusal> {
+    pub fn approve(&mut self, node: &NodeId, request: ApproveRequest, by: &str) -> Result<(), Refusal> {
         let enrolled = self.gate.node(node).ok().map(|found| found.record.key);
         let asking: Vec<Fingerprint> = self.trust.asking_as(node, self.now).map(|(key, _)| key).collect();
         let check_it = "Run `sluice status` on the node, and give its key with --fingerprint.";
@@ -37,14 +37,18 @@ impl State {
                 ));
             }
         };
-        self.approve_all(vec![Approval { node: node.clone(), key, labels: request.labels }]).map(drop)
+        self.approve_all(
+            vec![Approval { node: node.clone(), key, labels: request.labels, issued_by: None }],
+            by,
+        )
+        .map(drop)
     }
 
     /// All or nothing. A node that is enrolled with the same key gets the labels.
-    pub fn approve_all(&mut self, approvals: Vec<Approval>) -> Result<InventoryReply, Refusal> {
+    pub fn approve_all(&mut self, approvals: Vec<Approval>, by: &str) -> Result<InventoryReply, Refusal> {
         let (mut nodes, mut keys, mut checked) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
         for approval in approvals {
-            let Approval { node, key, labels } = &approval;
+            let Approval { node, key, labels, .. } = &approval;
             if !nodes.insert(node.clone()) || !keys.insert(*key) {
                 return Err(Refusal::invalid(
                     format!("{node}, or its key {key}, is listed twice"),
@@ -82,6 +86,7 @@ impl State {
                     reply.enrolled += 1;
                 }
                 (None, _) => {
+                    let approval = Approval { issued_by: Some(by.into()), ..approval };
                     self.writes.push(Write::put(&approval));
                     self.trust.approvals.insert(approval.node.clone(), approval);
                     reply.approved += 1;

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use super::enrolment::Caller;
+use super::secrets::{self, Secrets};
 use crate::client::new_key;
 use crate::gate::after;
 use crate::host::{document, file};
@@ -23,6 +24,9 @@ use crate::model::trust::Fingerprint;
 const LONG_LIFE: Duration = Duration::from_hours(30 * 365 * 24);
 /// Edge nodes' clocks can be a time zone or two off.
 const BACKDATE: Duration = Duration::from_hours(48);
+
+/// What the key is encrypted under. Stored ciphertexts depend on these words.
+const KEY_NAME: &str = "the CA's key";
 
 /// The name in the certificate of a coordinator's own admin.toml, which no request can get.
 pub const FOUNDER: &str = "admin";
@@ -59,7 +63,7 @@ fn params(name: &str, lifetime: Duration) -> CertificateParams {
     params
 }
 
-/// The CA as it is stored. Has no `Debug`, since it holds the key.
+/// The CA as it is stored. In etcd and in backups its key is encrypted. Has no `Debug`, since it holds the key.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct CaPem {
     pub certificate: String,
@@ -95,6 +99,18 @@ impl CaPem {
                 path.display()
             ),
         }
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        secrets::is_encrypted(&self.key)
+    }
+
+    pub fn encrypted(&self, secrets: &Secrets) -> Result<Self> {
+        Ok(Self { key: secrets.encrypt(KEY_NAME, &self.key)?, ..self.clone() })
+    }
+
+    pub fn decrypted(&self, secrets: &Secrets) -> Result<Self> {
+        Ok(Self { key: secrets.decrypt(KEY_NAME, &self.key)?, ..self.clone() })
     }
 
     pub fn write(&self, dir: &Path) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Where a fleet is kept: in the state folder, or in etcd.
 
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -8,6 +10,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use super::authority::CaPem;
 use super::config::Config;
+use super::secrets::{self, Secrets};
 use super::store::etcd::{Etcd, Term};
 use super::store::sqlite::{self, Sqlite};
 use super::store::{Snapshot, Store};
@@ -18,6 +21,8 @@ const CAMPAIGN: Duration = Duration::from_millis(250);
 pub struct Backend {
     pub dir: PathBuf,
     pub etcd: Option<Etcd>,
+    /// Where the key of the stored secrets is, if not in the state folder.
+    key_file: Option<PathBuf>,
     /// Has a thread of its own, so that no storm of agents can starve the lease.
     pub runtime: Runtime,
 }
@@ -26,11 +31,41 @@ impl Backend {
     pub fn new(dir: &Path, config: &Config) -> Result<Self> {
         let runtime =
             Builder::new_multi_thread().worker_threads(1).thread_name("control").enable_all().build()?;
-        Ok(Self { dir: dir.into(), etcd: config.etcd.as_ref().map(Etcd::new).transpose()?, runtime })
+        let credential =
+            std::env::var_os("CREDENTIALS_DIRECTORY").map(|it| Path::new(&it).join(secrets::FILE));
+        let key_file = config.secrets_key_file.clone().or(credential.filter(|it| it.exists()));
+        Ok(Self {
+            dir: dir.into(),
+            etcd: config.etcd.as_ref().map(Etcd::new).transpose()?,
+            key_file,
+            runtime,
+        })
+    }
+
+    pub fn existing_secrets(&self) -> Result<Secrets> {
+        Secrets::read(self.key_file.as_ref().unwrap_or(&self.dir.join(secrets::FILE)))
+    }
+
+    /// Makes a key in the state folder if there is none, and nothing has been encrypted yet.
+    pub fn secrets(&self) -> Result<Secrets> {
+        let own = self.dir.join(secrets::FILE);
+        let is_needed = self.key_file.is_some()
+            || own.try_exists()?
+            || self.stored_ca()?.is_some_and(|ca| ca.is_encrypted())
+            || secrets::has_encrypted_records(&self.snapshot()?);
+        if is_needed {
+            return self.existing_secrets();
+        }
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
+        Secrets::create(&own)
+    }
+
+    pub fn in_clear(&self, ca: CaPem) -> Result<CaPem> {
+        if ca.is_encrypted() { ca.decrypted(&self.existing_secrets()?) } else { Ok(ca) }
     }
 
     /// Absent while no fleet is kept here.
-    pub fn ca(&self) -> Result<Option<CaPem>> {
+    pub fn stored_ca(&self) -> Result<Option<CaPem>> {
         match &self.etcd {
             Some(etcd) => self.runtime.block_on(etcd.ca()),
             None => CaPem::read(&self.dir),
@@ -39,10 +74,15 @@ impl Backend {
 
     /// Starts a fleet with this CA, unless there is one. Gives the fleet's. The caller holds the folder's lock.
     pub fn found(&self, ca: impl FnOnce() -> Result<CaPem>) -> Result<CaPem> {
-        match (self.ca()?, &self.etcd) {
-            (Some(ca), _) => Ok(ca),
-            (None, Some(etcd)) => self.runtime.block_on(etcd.found(ca()?)),
+        match (self.stored_ca()?, &self.etcd) {
+            (Some(ca), None) => Ok(ca),
             (None, None) => ca().and_then(|ca| ca.write(&self.dir).map(|()| ca)),
+            (Some(ca), Some(_)) if ca.is_encrypted() => self.in_clear(ca),
+            // Format 2 kept the key in clear.
+            (found, Some(etcd)) => {
+                let ca = found.map_or_else(ca, Ok)?.encrypted(&self.secrets()?)?;
+                self.in_clear(self.runtime.block_on(etcd.store_ca(ca))?)
+            }
         }
     }
 
@@ -64,8 +104,9 @@ impl Backend {
                 "Check `endpoints` and `prefix`, or use `sluice restore`. For a new fleet, take a new folder."
             }
         };
-        let ca = self.ca()?.filter(|ca| ca.certificate == known);
-        ca.ok_or_else(|| anyhow!("{dir} belongs to a fleet that this etcd does not hold\n  {hint}"))
+        let foreign = || anyhow!("{dir} belongs to a fleet that this etcd does not hold\n  {hint}");
+        self.stored_ca()?.filter(|ca| ca.certificate == known).ok_or_else(foreign)?;
+        self.found(|| Err(foreign()))
     }
 
     pub fn snapshot(&self) -> Result<Snapshot> {
@@ -102,7 +143,11 @@ pub async fn stand_by(etcd: &Etcd, name: &str, ca: &CaPem) -> Result<Term> {
         let news = match etcd.campaign(name).await {
             Ok(Ok(term)) => {
                 // A newer coordinator, or a restore, may have been at work meanwhile.
-                let is_same = etcd.ca().await.context("cannot take over")?.as_ref() == Some(ca);
+                let is_same = etcd
+                    .ca()
+                    .await
+                    .context("cannot take over")?
+                    .is_some_and(|it| it.certificate == ca.certificate);
                 ensure!(is_same, "etcd no longer holds the fleet that this coordinator started with");
                 return Ok(term);
             }

@@ -1,7 +1,7 @@
 //! A fleet in one file, from either store and into either.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -11,11 +11,15 @@ use serde_json::value::RawValue;
 use super::authority::{Authority, CaPem};
 use super::backend::Backend;
 use super::config::Config;
+use super::secrets::Secrets;
 use super::state::State;
 use super::store::{Record, Snapshot, UNFINISHED, VERSION, Write};
 use crate::host::{document, file};
 use crate::model::audit::AuditEntry;
+use crate::model::name::PoolName;
 use crate::model::node::NodeRecord;
+use crate::model::pool::{Pause, Pool};
+use crate::model::trust::{Approval, KnownKey, Role, Token};
 
 const MAX_MIB: u64 = 2048;
 
@@ -33,12 +37,14 @@ pub struct Contents {
     pub made_at: Timestamp,
     /// How many of each kind.
     pub records: BTreeMap<String, usize>,
+    /// The file with the key that the secrets are encrypted with.
+    pub secrets_key: PathBuf,
 }
 
 impl Backup {
-    fn contents(&self) -> Contents {
+    fn contents(&self, secrets: &Secrets) -> Contents {
         let records = self.records.iter().map(|(kind, records)| (kind.clone(), records.len()));
-        Contents { made_at: self.made_at, records: records.collect() }
+        Contents { made_at: self.made_at, records: records.collect(), secrets_key: secrets.path.clone() }
     }
 
     fn snapshot(&self) -> Snapshot {
@@ -48,20 +54,23 @@ impl Backup {
         Snapshot(self.records.iter().map(|(kind, records)| (kind.clone(), texts(records))).collect())
     }
 
-    fn read(path: &Path) -> Result<Self> {
-        let backup: Self =
-            document::parse_versioned(path, &document::read_text_up_to(path, MAX_MIB)?, VERSION)?;
-        Authority::new(&backup.ca)
-            .and_then(|_| State::load(backup.snapshot(), Config::default(), Timestamp::now()))
+    /// Gives the CA and the records in clear, once it is known that a coordinator could start on them.
+    fn open(&self, path: &Path, backend: &Backend) -> Result<(CaPem, Snapshot)> {
+        let (ca, mut snapshot) = (backend.in_clear(self.ca.clone())?, self.snapshot());
+        if self.ca.is_encrypted() {
+            backend.existing_secrets()?.decrypt_records(&mut snapshot)?;
+        }
+        Authority::new(&ca)
+            .and_then(|_| State::load(Snapshot(snapshot.0.clone()), Config::default(), Timestamp::now()))
             .with_context(|| format!("{} is damaged", path.display()))?;
-        Ok(backup)
+        Ok((ca, snapshot))
     }
 }
 
 /// Safe beside a running coordinator, since every moment of the store is a valid state.
 pub fn back_up(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<Contents> {
     let backend = Backend::new(state_dir, &Config::load(config)?)?;
-    let ca = backend.ca()?.context(
+    let ca = backend.stored_ca()?.context(
         "no fleet is kept there\n  Give the --state-dir and the --config that the coordinator runs with.",
     )?;
     ensure!(
@@ -71,30 +80,65 @@ pub fn back_up(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<C
         "{} exists, and is not a backup\n  Choose another name.",
         path.display()
     );
-    let mut backup = Backup { version: VERSION, made_at: Timestamp::now(), ca, records: BTreeMap::new() };
-    let snapshot = backend.snapshot()?;
+    let (made_at, mut snapshot) = (Timestamp::now(), backend.snapshot()?);
     snapshot.check_whole()?;
+    // Decrypting first shows that the one key opens all of it.
+    let (ca, secrets) = (backend.in_clear(ca)?, backend.secrets()?);
+    secrets.decrypt_records(&mut snapshot)?;
+    secrets.encrypt_records(&mut snapshot)?;
+    let mut backup =
+        Backup { version: VERSION, made_at, ca: ca.encrypted(&secrets)?, records: BTreeMap::new() };
     for (kind, records) in snapshot.0 {
         let records = records.into_iter().map(|(key, text)| Ok((key, RawValue::from_string(text)?)));
         backup.records.insert(kind, records.collect::<Result<_>>().context("the store is damaged")?);
     }
     file::replace(&std::path::absolute(path)?, &serde_json::to_vec(&backup)?, file::SECRET)?;
-    Ok(backup.contents())
+    Ok(backup.contents(&secrets))
 }
 
-/// Only into a store that is empty, or that holds an unfinished restore.
-pub fn restore(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<Contents> {
-    let backup = Backup::read(path)?;
-    let backend = Backend::new(state_dir, &Config::load(config)?)?;
-    let taken = "this store already holds a fleet\n  Restore into a new state folder, or under a new `prefix` in etcd.";
-    ensure!(backend.ca()?.is_none_or(|ca| ca == backup.ca), taken);
+/// A backup cannot show what was revoked or paused after it. So it revokes every context, token and approval, and
+/// pauses every pool.
+fn assume_the_worst(snapshot: &mut Snapshot, made_at: Timestamp) -> Result<Vec<Write>> {
+    let now = Timestamp::now();
+    snapshot.take::<Token>()?;
+    snapshot.take::<Approval>()?;
+    let keys = snapshot.take::<KnownKey>()?.into_iter();
+    let keys = keys.map(|known| if known.role == Role::Revoked { known } else { known.revoked(now) });
+    let mut pools = snapshot.take::<Pool>()?;
+    if !pools.iter().any(|pool| pool.name == PoolName::fallback()) {
+        pools.push(Pool::new(PoolName::fallback()));
+    }
+    let reason = format!("it may have been paused, or nodes of it removed, since the backup of {made_at:.0}");
+    for pool in &mut pools {
+        pool.pause.get_or_insert(Pause {
+            by: Pause::BY_RESTORE.into(),
+            reason: Some(reason.clone()),
+            at: now,
+        });
+    }
+    Ok(keys.map(|known| Write::put(&known)).chain(pools.iter().map(Write::put)).collect())
+}
 
-    let mut snapshot = backup.snapshot();
+/// Only into a store that is empty, or that holds an unfinished restore. `is_up_to_date` is the administrator's word
+/// that nothing has changed since the backup.
+pub fn restore(
+    state_dir: &Path,
+    config: Option<&Path>,
+    path: &Path,
+    is_up_to_date: bool,
+) -> Result<Contents> {
+    let backup: Backup =
+        document::parse_versioned(path, &document::read_text_up_to(path, MAX_MIB)?, VERSION)?;
+    let backend = Backend::new(state_dir, &Config::load(config)?)?;
+    let (ca, mut snapshot) = backup.open(path, &backend)?;
+    let taken = "this store already holds a fleet\n  Restore into a new state folder, or under a new `prefix` in etcd.";
+    ensure!(backend.stored_ca()?.is_none_or(|found| found.certificate == ca.certificate), taken);
+
     let nodes = snapshot.take::<NodeRecord>()?.into_iter();
     let mut writes: Vec<Write> =
         nodes.map(|node| Write::put(&NodeRecord { unconfirmed: true, ..node })).collect();
-    for (kind, records) in snapshot.0 {
-        writes.extend(records.into_iter().map(|(key, value)| Write::raw(&kind, &key, Some(value))));
+    if !is_up_to_date {
+        writes.extend(assume_the_worst(&mut snapshot, backup.made_at)?);
     }
     let last = backup
         .records
@@ -109,20 +153,31 @@ pub fn restore(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<C
         by: "(local)".into(),
         action: "restore".into(),
         target: format!("the backup of {:.0}", backup.made_at),
-        detail: String::new(),
+        detail: if is_up_to_date { r#"{"up_to_date":true}"#.into() } else { String::new() },
         rollout: None,
+        refused: None,
+        omitted: 0,
     }));
 
     backend.alone(|store| {
         let mut found = store.read()?;
         ensure!(found.0.is_empty() || found.0.remove(UNFINISHED).is_some(), taken);
+        let secrets = backend.secrets()?;
+        secrets.encrypt_records(&mut snapshot)?;
+        for (kind, records) in snapshot.0 {
+            writes.extend(records.into_iter().map(|(key, value)| Write::raw(&kind, &key, Some(value))));
+        }
         // Before the CA, so that no coordinator can start on an empty fleet that its nodes would trust.
         store.commit(vec![Write::raw(UNFINISHED, "-", Some("{}".into()))])?;
-        ensure!(backend.found(|| Ok(backup.ca.clone()))? == backup.ca, taken);
+        ensure!(backend.found(|| Ok(ca.clone()))? == ca, taken);
+        if !is_up_to_date {
+            // It is revoked with the other contexts, and a coordinator that finds none makes a new one.
+            file::remove(&state_dir.join("admin.toml"))?;
+        }
         let last = Write::raw(UNFINISHED, "-", None);
-        store.commit(found.deletions().into_iter().chain(writes).chain([last]).collect())
-    })?;
-    Ok(backup.contents())
+        store.commit(found.deletions().into_iter().chain(writes).chain([last]).collect())?;
+        Ok(backup.contents(&secrets))
+    })
 }
 
 #[test]

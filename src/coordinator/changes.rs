@@ -9,8 +9,9 @@ use crate::gate::{self, Event, Node, ORDER_LIFETIME, Proposal};
 use crate::model::api::{RolloutView, UpgradeReply};
 use crate::model::mtu::Strategy;
 use crate::model::name::{ClusterName, NodeId, RolloutName};
+use crate::model::node::Run;
 use crate::model::pids::PidsChange;
-use crate::model::protocol::Order;
+use crate::model::protocol::{Facts, Order};
 use crate::model::refusal::{Refusal, some_of};
 use crate::model::rollout::{Action, Change, Pacing, Rollout, Step};
 use crate::model::upgrade::{UpgradeRequest, Verb};
@@ -141,9 +142,33 @@ impl State {
                 }
             }
             Action::Pids(action) => action.limit = self.kubelet_configs.wanted(node),
-            Action::Upgrade(_) | Action::Unknown => (),
+            Action::Upgrade(_) | Action::Unknown(_) => (),
         }
         order
+    }
+
+    /// How the node has left what a finished step gave it, if it has.
+    fn drift_from(&self, step: &Step, node: &Node, run: &Run, facts: &Facts) -> Option<String> {
+        match &step.action {
+            Action::Mtu(action) => mtu::settings::drift(action, &facts.network),
+            // A node that changes pools is meant to get another limit.
+            Action::Pids(_) => self.pids_drift(node, &facts.pids).filter(|_| node.pool() == Some(&run.pool)),
+            Action::Upgrade(action) => upgrade::plan::drift(action, &facts.upgrade),
+            Action::Unknown(_) => None,
+        }
+    }
+
+    /// Called ahead of the report itself, so that the gate lets no pool begin on the strength of a drifted node.
+    pub fn note_drift(&mut self, id: &NodeId, facts: &Facts) -> Result<(), Refusal> {
+        let (node, mut events) = (self.gate.node(id)?, Vec::new());
+        for (rollout, run) in node.record.runs.iter().filter(|(_, run)| !run.undoing) {
+            let mut finished = self.gate.rollout(*rollout)?.steps().take(run.position);
+            let drift = finished.find_map(|step| self.drift_from(step, node, run, facts));
+            if drift.as_ref() != node.drift(*rollout) {
+                events.push(Event::Drift(id.clone(), *rollout, drift));
+            }
+        }
+        events.into_iter().try_for_each(|event| self.decide(event))
     }
 
     /// Called before the rollout's own record is written, since a rollout that has turned or ended does so only once.
@@ -154,7 +179,7 @@ impl State {
             Change::Pids(change) if rollout.undo.is_some() && rollout.end.is_none() => {
                 self.undo_kubelet_config(change)
             }
-            Change::Mtu(_) | Change::Pids(_) | Change::Upgrade(_) => (),
+            Change::Mtu(_) | Change::Pids(_) | Change::Upgrade(_) | Change::Unknown(_) => (),
         }
     }
 
@@ -167,7 +192,8 @@ impl State {
                 node,
                 self.mtu_settings.get(cluster),
                 self.config.mtu_timing(),
-            ),
+            )
+            .filter(|_| !self.is_mtu_in_doubt(cluster)),
             pids::plan::catch_up(&self.gate, node, &self.kubelet_configs, self.config.step_deadline),
         ];
         proposals

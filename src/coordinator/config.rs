@@ -40,6 +40,8 @@ pub struct Config {
     pub keep_audit_entries: usize,
     /// The other coordinators, for admin.toml.
     pub peers: Vec<Endpoint>,
+    /// By default the systemd credential `secrets.key`, or else that file in the state folder.
+    pub secrets_key_file: Option<PathBuf>,
     pub etcd: Option<EtcdConfig>,
 }
 
@@ -55,6 +57,13 @@ pub struct EtcdConfig {
     /// How long a silent coordinator stays the active one.
     #[serde(default = "usual_lease", with = "humantime_serde")]
     pub lease: Duration,
+    /// How long old revisions are kept. A backup has this long to read one.
+    #[serde(default = "usual_history", with = "humantime_serde")]
+    pub history: Duration,
+}
+
+fn usual_history() -> Duration {
+    Duration::from_mins(5)
 }
 
 fn usual_prefix() -> String {
@@ -78,6 +87,7 @@ impl Default for Config {
             keep_rollouts: 500,
             keep_audit_entries: 10_000,
             peers: Vec::new(),
+            secrets_key_file: None,
             etcd: None,
         }
     }
@@ -92,6 +102,7 @@ impl Config {
                 .into_iter()
                 .for_each(|it| *it = path.with_file_name("").join(&it));
         }
+        config.secrets_key_file = config.secrets_key_file.map(|it| path.with_file_name("").join(it));
         let path = path.display();
         for (key, span) in [
             ("node_certificate_lifetime", config.node_certificate_lifetime),
@@ -120,6 +131,7 @@ impl Config {
         }
         if let Some(etcd) = &config.etcd {
             ensure!(!etcd.endpoints.is_empty(), "{path}: etcd's `endpoints` lists no address");
+            ensure!(etcd.history >= Duration::from_secs(1), "{path}: etcd's `history` must be at least 1s");
             ensure!(
                 etcd.lease >= Duration::from_secs(2) && etcd.lease + PROMPT < config.revert_after,
                 "{path}: etcd's lease must be at least 2s, and more than 10s below revert_after\n  \

@@ -5,12 +5,13 @@ use std::time::Duration;
 use super::authority::FOUNDER;
 use super::enrolment::Caller;
 use super::state::State;
+use super::store::Write;
 use crate::gate::after;
-use crate::model::api::{ContextRequest, ContextView};
+use crate::model::api::{ContextRequest, ContextView, RevokedContext};
 use crate::model::name::ContextName;
 use crate::model::refusal::{Refusal, RefusalKind};
 use crate::model::rollout::CATCH_UP;
-use crate::model::trust::{Fingerprint, KnownKey, Role};
+use crate::model::trust::{Approval, Fingerprint, KnownKey, Role, Token};
 
 const LONGEST_LIFE: Duration = Duration::from_hours(3653 * 24);
 
@@ -90,14 +91,31 @@ impl State {
         Ok(view(&known))
     }
 
-    /// Each coordinator has an admin.toml of its own, and they go together.
-    pub fn revoke_context(&mut self, name: &ContextName) -> Result<ContextView, Refusal> {
-        let named = self.live_contexts().filter(|known| known.name == name.to_string());
-        let named: Vec<KnownKey> = named
-            .map(|known| KnownKey { role: Role::Revoked, expires_at: Some(self.now), ..known.clone() })
-            .collect();
-        let revoked = named.first().map(view).ok_or_else(|| Refusal::unknown("context", name))?;
-        named.into_iter().for_each(|known| self.put_key(known));
-        Ok(revoked)
+    /// Whoever held it may have issued others, so those go too, with their tokens and approvals. Each coordinator has
+    /// an admin.toml of its own, and they go together.
+    pub fn revoke_context(&mut self, name: &ContextName) -> Result<RevokedContext, Refusal> {
+        let named = self.live_contexts().find(|known| known.name == name.to_string());
+        let context = view(&named.ok_or_else(|| Refusal::unknown("context", name))?.revoked(self.now));
+        let mut names = vec![name.to_string()];
+        let is_among =
+            |names: &[String], by: &Option<String>| by.as_ref().is_some_and(|by| names.contains(by));
+        while let Some(issued) =
+            self.live_contexts().find(|it| is_among(&names, &it.issued_by) && !names.contains(&it.name))
+        {
+            names.push(issued.name.clone());
+        }
+
+        // The named context goes last, so that a request cut short by a crash can be made again.
+        let tokens = self.trust.tokens.extract_if(.., |_, token| is_among(&names, &token.issued_by));
+        self.writes.extend(tokens.map(|(hash, _)| Write::delete::<Token>(&hash)));
+        let approvals =
+            self.trust.approvals.extract_if(.., |_, approval| is_among(&names, &approval.issued_by));
+        self.writes.extend(approvals.map(|(node, _)| Write::delete::<Approval>(&node)));
+        for name in names.iter().rev() {
+            let keys =
+                self.live_contexts().filter(|known| known.name == *name).map(|it| it.revoked(self.now));
+            keys.collect::<Vec<_>>().into_iter().for_each(|known| self.put_key(known));
+        }
+        Ok(RevokedContext { context, also_revoked: names.split_off(1) })
     }
 }

@@ -1,6 +1,6 @@
-//! Which key is whose: join tokens, approvals, enrolment and revocation.
+//! Which key is whose: enrolment and revocation.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -8,11 +8,9 @@ use anyhow::Result;
 use jiff::Timestamp;
 
 use super::approvals::merged;
-use super::engine::unavailable;
 use super::state::State;
 use super::store::{Snapshot, Write};
 use crate::gate::{Event, Gate, after};
-use crate::model::api::{NewToken, TokenRequest};
 use crate::model::name::{Labels, NodeId};
 use crate::model::node::NodeRecord;
 use crate::model::refusal::{Refusal, RefusalKind};
@@ -30,11 +28,13 @@ pub struct Pending {
 
 #[derive(Default)]
 pub struct Trust {
-    tokens: BTreeMap<Fingerprint, Token>,
+    pub tokens: BTreeMap<Fingerprint, Token>,
     pub keys: BTreeMap<Fingerprint, KnownKey>,
     nodes: BTreeMap<Fingerprint, NodeId>,
     pub approvals: BTreeMap<NodeId, Approval>,
     pending: BTreeMap<(NodeId, Fingerprint), Pending>,
+    /// Keys that the CA has certified and the store does not hold. Their nodes enrolled later than it knows.
+    forgotten: BTreeSet<Fingerprint>,
 }
 
 /// The key that a connection has proved that it holds.
@@ -54,6 +54,7 @@ impl Trust {
             nodes: gate.nodes().map(|node| (node.record.key, node.record.id.clone())).collect(),
             approvals: store.take::<Approval>()?.into_iter().map(|it| (it.node.clone(), it)).collect(),
             pending: BTreeMap::new(),
+            forgotten: BTreeSet::new(),
         })
     }
 
@@ -85,14 +86,14 @@ impl Trust {
         }
     }
 
+    /// The node or the context that has the key, or had it until it was revoked.
+    pub fn owner_of(&self, key: &Fingerprint) -> Option<String> {
+        self.nodes.get(key).map(ToString::to_string).or(self.keys.get(key).map(|known| known.name.clone()))
+    }
+
     pub fn check_unused(&self, key: &Fingerprint) -> Result<(), Refusal> {
         self.check_not_revoked(key)?;
-        match self
-            .nodes
-            .get(key)
-            .map(ToString::to_string)
-            .or(self.keys.get(key).map(|known| known.name.clone()))
-        {
+        match self.owner_of(key) {
             None => Ok(()),
             Some(owner) => Err(Refusal::conflict(
                 format!("key {key} already belongs to {owner}"),
@@ -117,7 +118,10 @@ impl State {
     }
 
     /// A request never says which node it is from. Its key does.
-    pub fn require_node(&self, caller: Caller) -> Result<NodeId, Refusal> {
+    pub fn require_node(&mut self, caller: Caller) -> Result<NodeId, Refusal> {
+        if !self.trust.nodes.contains_key(&caller.key) && !self.trust.keys.contains_key(&caller.key) {
+            self.trust.forgotten.insert(caller.key);
+        }
         self.check_caller(caller)?;
         self.trust.nodes.get(&caller.key).cloned().ok_or_else(|| {
             Refusal::new(
@@ -133,49 +137,12 @@ impl State {
         self.trust.keys.insert(known.key, known);
     }
 
-    pub fn create_token(&mut self, request: &TokenRequest) -> Result<NewToken, Refusal> {
-        if request.ttl.is_zero() || request.uses == Some(0) {
-            return Err(Refusal::invalid(
-                "such a token could never be used",
-                "Give --ttl and --uses above zero.",
-            ));
-        }
-        let text = crate::host::secret::new().map_err(unavailable)?;
-        let token = Token {
-            hash: Fingerprint::of(text.as_bytes()),
-            expires_at: after(self.now, request.ttl),
-            uses_left: request.uses,
-        };
-        let expired = self.trust.tokens.extract_if(.., |_, token| token.expires_at <= self.now);
-        self.writes.extend(expired.map(|(hash, _)| Write::delete::<Token>(&hash)));
-        self.writes.push(Write::put(&token));
-        let expires_at = token.expires_at;
-        self.trust.tokens.insert(token.hash, token);
-        Ok(NewToken { token: text, expires_at })
-    }
-
-    fn spend_token(&mut self, text: &str) -> Result<(), Refusal> {
-        let token = self.trust.tokens.get_mut(&Fingerprint::of(text.as_bytes()));
-        let token = token.filter(|token| self.now < token.expires_at && token.uses_left != Some(0)).ok_or_else(|| {
-            Refusal::new(
-                RefusalKind::Forbidden,
-                "the join token is wrong, expired or used up",
-                "Put a new one from `sluice token create` in the token file, or use `sluice node approve --fingerprint`.",
-            )
-        })?;
-        if let Some(left) = &mut token.uses_left {
-            *left -= 1;
-            self.writes.push(Write::put(token));
-        }
-        Ok(())
-    }
-
     /// Enrols the key on an admin's approval, its Node's word, or a token. Otherwise the request waits, for the reason returned.
     pub fn enrol(
         &mut self,
         node: NodeId,
         key: Fingerprint,
-        labels: Labels,
+        asked: Labels,
         token: Option<&str>,
     ) -> Result<Option<String>, Refusal> {
         if self.trust.nodes.get(&key) == Some(&node) {
@@ -183,16 +150,20 @@ impl State {
         }
         self.trust.check_unused(&key)?;
         self.gate.check_name_free(&node)?;
-        let labels =
-            merged(&labels, &self.gate.seen(&node).map(|seen| seen.labels.clone()).unwrap_or_default())?;
+        let labels = merged(&asked, &self.labels_of_node(&node))?;
         let approval = self.trust.approvals.get(&node).filter(|approval| approval.key == key);
         let labels = match (approval, self.doubt_about(&node, key), token) {
             (Some(approval), ..) => merged(&labels, &approval.labels)?,
             (None, None, _) => labels,
-            (None, Some(_), Some(token)) => self.spend_token(token).map(|()| labels)?,
+            (None, Some(_), Some(token)) => self.spend_token(token, &node, &asked)?,
             (None, Some(doubt), None) => return self.remember(node, key, labels).map(|()| Some(doubt)),
         };
         self.admit(node, key, labels).map(|()| None)
+    }
+
+    /// Those that its Node has, in a cluster that has been added.
+    pub fn labels_of_node(&self, node: &NodeId) -> Labels {
+        self.gate.seen(node).map(|seen| seen.labels.clone()).unwrap_or_default()
     }
 
     /// Why the node's cluster does not vouch for the key, if it does not. Anyone may ask, so the reason gives no detail.
@@ -225,7 +196,11 @@ impl State {
     }
 
     pub fn admit(&mut self, node: NodeId, key: Fingerprint, labels: Labels) -> Result<(), Refusal> {
-        self.decide(Event::Join(NodeRecord::new(node.clone(), key, labels, self.now)))?;
+        let diverged = self.trust.forgotten.remove(&key);
+        self.decide(Event::Join(NodeRecord {
+            diverged,
+            ..NodeRecord::new(node.clone(), key, labels, self.now)
+        }))?;
         tracing::info!("node {node} is enrolled with key {key}");
         self.drop_requests(&node);
         self.sessions.expect(&node, after(self.now, self.config.offline_after));

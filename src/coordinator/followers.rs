@@ -148,12 +148,18 @@ impl Follower {
     }
 
     async fn drain_round(&self, client: &Client, name: NodeName, stage: DrainStage) {
-        let evicting = stage == DrainStage::Evicting;
-        let mut result = node::set_cordon(client, &name, evicting).await;
-        if evicting && result.is_ok() {
-            result = drain::evict_all(client, &name).await;
-        }
         let id = NodeId { cluster: self.record.name.clone(), name };
+        let result = if stage == DrainStage::Evicting {
+            let asked = id.clone();
+            // The drain has been overtaken, or the store has failed. The next round finds out which.
+            let Ok(Some(pool)) = self.engine.call(move |state| Ok(state.gate.drained_as(&asked))).await
+            else {
+                return;
+            };
+            drain::drain(client, &id.name, &pool).await
+        } else {
+            node::set_cordon(client, &id.name, false).await
+        };
         let news = Event::Drain(id, stage, result.err().map(|error| format!("{error:#}")));
         // If it cannot be stored, the next round finds the same.
         drop(self.engine.call(|state| state.decide(news)).await);

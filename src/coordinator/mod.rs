@@ -3,6 +3,7 @@
 mod api;
 mod apply;
 mod approvals;
+mod audit;
 mod authority;
 mod backend;
 pub mod backup;
@@ -20,10 +21,13 @@ mod mtu;
 mod nodes;
 mod pids;
 mod pools;
+mod reconcile;
+mod secrets;
 mod server;
 mod sessions;
 mod state;
 mod store;
+mod tokens;
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
@@ -40,6 +44,7 @@ use self::contact::{advertised, endpoint, server_names, write_admin_context};
 use self::engine::Engine;
 use self::enrolment::Caller;
 use self::metrics::Metrics;
+use self::secrets::{Encrypted, Secrets};
 #[cfg(feature = "rig")]
 pub use self::store::conformance::check_store;
 use self::store::sqlite::Sqlite;
@@ -78,6 +83,7 @@ pub fn run(options: Options) -> Result<()> {
     let ca = backend.open_ca()?;
     let authority = Arc::new(Authority::new(&ca)?);
     let service = Service {
+        secrets: backend.secrets()?,
         tls: server::tls(&authority, server_names(advertised, address.ip())?)?,
         admin: write_admin_context(&dir.join("admin.toml"), &authority, endpoints)?,
         metrics: Arc::default(),
@@ -121,6 +127,7 @@ pub fn run(options: Options) -> Result<()> {
 /// What outlasts a spell as the active coordinator.
 struct Service {
     config: Config,
+    secrets: Secrets,
     authority: Arc<Authority>,
     tls: TlsAcceptor,
     admin: Caller,
@@ -138,6 +145,7 @@ impl Service {
         lost: impl Future<Output = Deposed>,
     ) -> Result<()> {
         let (channels, admin) = (clusters::Channels::default(), self.admin);
+        let store = Box::new(Encrypted { store, secrets: self.secrets.clone() });
         let (engine, crashed) =
             Engine::start(store, self.config.clone(), channels.clone(), self.metrics.clone())?;
         engine.post(move |state| state.add_founder(admin));

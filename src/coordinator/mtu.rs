@@ -7,7 +7,7 @@ use super::state::State;
 use super::store::Write;
 use crate::gate::Node;
 use crate::model::api::{MtuReply, MtuRequest};
-use crate::model::mtu::{MtuChange, MtuSetting, describe};
+use crate::model::mtu::{Mtu, MtuChange, MtuSetting, PerNetwork, describe};
 use crate::model::name::ClusterName;
 use crate::model::protocol::Facts;
 use crate::model::refusal::{Refusal, RefusalKind};
@@ -33,11 +33,9 @@ impl State {
         let rollout = proposal.map(|proposal| self.start(proposal)).transpose()?;
         // Their nodes got here by other means. An older setting must not pull them back.
         for cluster in settled {
-            let Some(old) = self.mtu_settings.get(&cluster) else { continue };
-            let mut setting = old.clone();
-            setting.mtu.extend(plan::targets(request));
-            if setting != *old {
-                self.put_mtu_setting(setting);
+            if self.mtu_settings.contains_key(&cluster) || self.is_mtu_in_doubt(&cluster) {
+                self.extend_mtu_setting(&cluster, plan::targets(request));
+                self.reconcile_cluster(&cluster)?;
             }
         }
         Ok(MtuReply { plan: view, rollout })
@@ -63,7 +61,9 @@ impl State {
     }
 
     pub fn must_forget_mtu(&self, node: &Node) -> bool {
-        settings::must_forget(&self.gate, node, self.mtu_settings.get(&node.record.id.cluster))
+        let cluster = &node.record.id.cluster;
+        settings::must_forget(&self.gate, node, self.mtu_settings.get(cluster))
+            && !self.is_mtu_in_doubt(cluster)
     }
 
     pub fn has_drifted(&self, node: &Node) -> bool {
@@ -80,6 +80,17 @@ impl State {
             {
                 self.put_mtu_setting(setting);
             }
+        }
+    }
+
+    /// For sizes that the cluster's nodes have reached by no rollout that this store holds.
+    pub fn extend_mtu_setting(&mut self, cluster: &ClusterName, sizes: PerNetwork<Mtu>) {
+        let old = self.mtu_settings.get(cluster);
+        let none = MtuSetting { cluster: cluster.clone(), mtu: PerNetwork::new(), rollout: 0, force: false };
+        let mut setting = old.cloned().unwrap_or(none);
+        setting.mtu.extend(sizes);
+        if old != Some(&setting) {
+            self.put_mtu_setting(setting);
         }
     }
 

@@ -99,8 +99,16 @@ impl State {
                     .into(),
             );
         }
-        if record.diverged {
-            problems.push("it has run orders that the store does not hold, so it is left as it is until you start or retry a rollout".into());
+        if self.contradicts_mtu_setting(node) {
+            problems.push(
+                "it has had an MTU change that the store does not hold, so its cluster is left as it is until `sluice mtu set`"
+                    .into(),
+            );
+        }
+        if node.is_gone() {
+            problems.push(
+                "its cluster has no such Node, so rollouts pass it by; see `sluice node remove`".into(),
+            );
         }
         for (rollout, run) in &record.runs {
             if let RunState::Failed(failure) = &run.state {

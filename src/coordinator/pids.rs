@@ -7,7 +7,7 @@ use crate::gate::Node;
 use crate::model::api::{CoveredNode, KubeletConfigReply, KubeletConfigRequest, KubeletConfigView, Verb};
 use crate::model::apply::UndoneConfig;
 use crate::model::name::{ClusterName, ConfigName, PoolName};
-use crate::model::pids::{KubeletConfig, PidLimit, PidsChange};
+use crate::model::pids::{KubeletConfig, PidLimit, PidsChange, PidsFacts};
 use crate::model::refusal::{Refusal, RefusalKind, some_of};
 use crate::model::rollout::{Rollout, RolloutId};
 use crate::pids::configs::Configs;
@@ -157,7 +157,7 @@ impl State {
         Ok(KubeletConfigReply { plan, rollout })
     }
 
-    fn set_kubelet_config(
+    pub fn set_kubelet_config(
         &mut self,
         cluster: Option<&ClusterName>,
         name: &ConfigName,
@@ -217,6 +217,14 @@ impl State {
         }
     }
 
+    pub fn pids_drift(&self, node: &Node, facts: &PidsFacts) -> Option<String> {
+        match facts.withdrawn {
+            true => Some("its kubelet would not start with the pod PID limit".into()),
+            false => (facts.wanted != self.kubelet_configs.wanted(node))
+                .then(|| "it no longer has the pod PID limit".into()),
+        }
+    }
+
     pub fn pids_problem(&self, node: &Node) -> Option<String> {
         let facts = &node.record.facts.as_ref()?.pids;
         let wanted = self.kubelet_configs.wanted(node);
@@ -227,7 +235,10 @@ impl State {
             );
         }
         (facts.wanted != wanted && node.record.runs.is_empty()).then(|| {
-            let why = facts.problem.as_deref().unwrap_or("see its last rollout");
+            let why = match node.record.is_ahead_in(plan::RESOURCE) {
+                true => "it keeps what a change that the store does not hold gave it, until a `kubeletconfig` change covers it",
+                false => facts.problem.as_deref().unwrap_or("see its last rollout"),
+            };
             format!("it does not have the pod PID limit that its config asks for: {why}")
         })
     }

@@ -7,7 +7,7 @@ use crate::gate::Event;
 use crate::model::api::{PoolRequest, PoolView};
 use crate::model::limit::Limit;
 use crate::model::name::PoolName;
-use crate::model::pool::Pool;
+use crate::model::pool::{Eviction, Pool};
 use crate::model::refusal::Refusal;
 
 const MAX_WINDOWS: usize = 32;
@@ -38,6 +38,12 @@ impl State {
         }
         let pool = Pool {
             drain: request.drain.unwrap_or(old.drain),
+            eviction: Eviction {
+                force: request.force.unwrap_or(old.eviction.force),
+                delete_emptydir_data: request
+                    .delete_emptydir_data
+                    .unwrap_or(old.eviction.delete_emptydir_data),
+            },
             selector: request.selector.unwrap_or(old.selector),
             max_unavailable: request.max_unavailable.unwrap_or(old.max_unavailable),
             max_failures: request.max_failures.unwrap_or(old.max_failures),

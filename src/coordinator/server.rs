@@ -1,6 +1,6 @@
 //! The HTTPS listener. It proves which key a connection holds, and leaves what that key may do to the API.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -91,17 +91,18 @@ pub async fn serve(listener: TcpListener, tls: TlsAcceptor, router: Router, most
     accept(listener, most, move |stream| {
         let (tls, router) = (tls.clone(), router.clone());
         async move {
+            let address = stream.peer_addr()?.ip().to_canonical();
             // On the heap, so that thousands of open connections do not each keep room for it.
             let stream = Box::pin(timeout(HANDSHAKE_TIMEOUT, tls.accept(stream))).await??;
             let caller = stream.get_ref().1.peer_certificates().and_then(|chain| caller(chain.first()?));
-            converse(stream, router, caller).await
+            converse(stream, router, caller, Some(address)).await
         }
     })
     .await
 }
 
 pub async fn serve_plain(listener: TcpListener, router: Router) {
-    let served = accept(listener, PLAIN_CONNECTIONS, |stream| converse(stream, router.clone(), None));
+    let served = accept(listener, PLAIN_CONNECTIONS, |stream| converse(stream, router.clone(), None, None));
     served.await.unwrap_or_else(|error| tracing::error!("cannot serve metrics: {error:#}"));
 }
 
@@ -137,10 +138,12 @@ async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     router: Router,
     caller: Option<Caller>,
+    address: Option<IpAddr>,
 ) -> Result<()> {
     let api = TowerToHyperService::new(router);
     let service = hyper::service::service_fn(move |mut request| {
         request.extensions_mut().insert(caller);
+        address.map(|address| request.extensions_mut().insert(address));
         api.call(request)
     });
     let mut http = hyper::server::conn::http1::Builder::new();

@@ -168,7 +168,10 @@ impl State {
         let before = &self.gate.node(node)?.record;
         self.clusters.note_report(before, &report);
         self.steps_ended.extend(EndedStep::of(before, &report, self.now));
+        self.note_drift(node, &report.facts)?;
+        let writes = self.writes.len();
         self.decide(Event::Report(node.clone(), report))?;
+        self.reconcile(node, self.writes.len() > writes)?;
         self.catch_up(node)?;
         let mut poll = Poll {
             session,

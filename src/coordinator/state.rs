@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use jiff::Timestamp;
 
+use super::audit::Audit;
 use super::clusters::Clusters;
 use super::config::Config;
 use super::enrolment::Trust;
@@ -33,8 +34,9 @@ pub struct State {
     pub sessions: Sessions,
     pub clusters: Clusters,
     pub history: History,
+    pub audit: Audit,
     boot_id: String,
-    is_rehearsal: bool,
+    pub is_rehearsal: bool,
     pub mtu_settings: BTreeMap<ClusterName, MtuSetting>,
     pub kubelet_configs: Configs,
     pub applied: BTreeMap<RolloutName, Applied>,
@@ -55,7 +57,8 @@ impl State {
         let mut state = Self {
             now,
             clusters: Clusters::default(),
-            history: History::load(&gate, store.take()?),
+            history: History::load(&gate),
+            audit: Audit::load(store.take()?),
             boot_id: kernel::boot_id(Path::new("/"))?,
             is_rehearsal: false,
             trust: Trust::load(&mut store, &gate)?,
@@ -63,7 +66,7 @@ impl State {
             mtu_settings: settings.map(|setting| (setting.cluster.clone(), setting)).collect(),
             kubelet_configs: Configs::default(),
             undone_configs: store.take::<UndoneConfig>()?.into_iter().map(|it| (it.key(), it)).collect(),
-            applied: store.take::<Applied>()?.into_iter().map(|it| (it.spec.name.clone(), it)).collect(),
+            applied: store.take_applied()?.into_iter().map(|it| (it.spec.name.clone(), it)).collect(),
             writes: Vec::new(),
             must_fence: false,
             steps_ended: Vec::new(),
@@ -88,6 +91,7 @@ impl State {
             sessions: Sessions::default(),
             clusters: self.clusters.clone(),
             history: History::default(),
+            audit: Audit::default(),
             boot_id: self.boot_id.clone(),
             is_rehearsal: true,
             mtu_settings: self.mtu_settings.clone(),
@@ -103,6 +107,7 @@ impl State {
     pub fn decide(&mut self, event: Event) -> Result<(), Refusal> {
         let writes = self.gate.decide(event, self.now)?;
         self.keep(writes);
+        self.gate.take_roll_call().iter().for_each(|node| self.sessions.call_on(node));
         Ok(())
     }
 

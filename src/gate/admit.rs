@@ -10,7 +10,7 @@ use crate::model::cluster::Unavailable;
 use crate::model::name::{ClusterName, NodeId, PoolName};
 use crate::model::node::{Presence, RunState};
 use crate::model::pool::Pool;
-use crate::model::rollout::{Rollout, Step};
+use crate::model::rollout::{Change, Rollout, Step};
 
 /// Why a step may not start. Each variant is one of the gate's rules.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +26,10 @@ pub enum Hold {
     /// Each with the earlier pool, and the time at which it stops holding this one.
     Staggered(PoolName, Timestamp),
     Soaking(PoolName, Timestamp),
+    /// More of this earlier pool's changed nodes are not known to be healthy than its budget covers.
+    InDoubt(PoolName),
+    /// Other clusters have gone on past an earlier pool that this stalled one has yet to finish.
+    Stalled,
     Canaries(PoolName),
     /// With the next time at which the step fits.
     Window(PoolName, Timestamp),
@@ -64,8 +68,11 @@ impl Hold {
         use Hold::*;
         match self {
             Restored | Halted | Task | Paused(_) | Approval(_) | EarlierPool | Staggered(..)
-            | Soaking(..) | Canaries(_) | Window(..) | ShortWindows(..) | NoSlot(_) | Crowded => Reach::Queue,
-            Barrier | Settling(_) | PoolMates | PauseDue | Blind(_) | CannotDrain(_) => Reach::Cluster,
+            | Soaking(..) | InDoubt(_) | Canaries(_) | Window(..) | ShortWindows(..) | NoSlot(_)
+            | Crowded => Reach::Queue,
+            Barrier | Settling(_) | PoolMates | PauseDue | Stalled | Blind(_) | CannotDrain(_) => {
+                Reach::Cluster
+            }
             Updating | GoesLast | TwoPools | Moved(_) | ControlPlanePeer(_) => Reach::Node,
         }
     }
@@ -79,7 +86,8 @@ pub enum Next {
 
 impl Gate {
     pub(super) fn is_halted(&self, tally: &Tally) -> bool {
-        self.rollouts.get(&tally.rollout).is_some_and(|rollout| rollout.tasks.failure.is_some())
+        let is_stopped = |it: &Rollout| it.tasks.failure.is_some() || matches!(it.change, Change::Unknown(_));
+        self.rollouts.get(&tally.rollout).is_some_and(is_stopped)
             || !tally.fatal.is_empty()
             || tally.failures.iter().any(|(pool, count)| count > self.budget(tally, pool))
     }
@@ -155,9 +163,22 @@ impl Gate {
         node: &Node,
         queue: &Queue,
     ) -> Result<Next, Hold> {
-        let id = &node.record.id;
         let step = rollout.steps().nth(queue.position).ok_or(Hold::Barrier)?;
         self.admit_queue(rollout, tally, queue, step)?;
+        self.check_turn_in_stalled_cluster(rollout, node, queue)?;
+        self.admit_node(rollout, tally, node, queue, step)
+    }
+
+    /// The rules that hold a cluster or one node.
+    pub(super) fn admit_node(
+        &self,
+        rollout: &Rollout,
+        tally: &Tally,
+        node: &Node,
+        queue: &Queue,
+        step: &Step,
+    ) -> Result<Next, Hold> {
+        let id = &node.record.id;
         self.check_barrier(rollout, tally, &id.cluster, queue.position)?;
         if step.after_pool {
             self.check_pool_mates(rollout, tally, id, queue)?;

@@ -17,6 +17,8 @@ pub struct Agenda {
     /// By pool, and by whether the node that waits is counted as unavailable already.
     slot_waiters: BTreeMap<(PoolName, bool), BTreeSet<RolloutId>>,
     alarms: BTreeSet<(Timestamp, RolloutId, Option<ClusterName>)>,
+    /// The clusters that may have stalled or recovered. `None` stands for all of the rollout's.
+    changed_clusters: BTreeMap<RolloutId, BTreeSet<Option<ClusterName>>>,
 }
 
 impl Agenda {
@@ -28,6 +30,10 @@ impl Agenda {
         self.alarms.insert((at, rollout, None));
     }
 
+    pub fn set_cluster_alarm(&mut self, at: Timestamp, rollout: RolloutId, cluster: &ClusterName) {
+        self.alarms.insert((at, rollout, Some(cluster.clone())));
+    }
+
     /// Notes what will end the hold, where no change to the rollout's own nodes or to a pool would.
     pub fn wait_out(&mut self, hold: &Hold, rollout: RolloutId, cluster: &ClusterName, is_down: bool) {
         match hold {
@@ -35,9 +41,7 @@ impl Agenda {
             Hold::NoSlot(pool) => {
                 self.slot_waiters.entry((pool.clone(), is_down)).or_default().insert(rollout);
             }
-            Hold::Settling(at) => {
-                self.alarms.insert((*at, rollout, Some(cluster.clone())));
-            }
+            Hold::Settling(at) => self.set_cluster_alarm(*at, rollout, cluster),
             Hold::Window(_, at) | Hold::Soaking(_, at) | Hold::Staggered(_, at) => {
                 self.set_alarm(*at, rollout)
             }
@@ -49,11 +53,13 @@ impl Agenda {
 impl Gate {
     pub(super) fn wake(&mut self, rollout: RolloutId, cluster: &ClusterName) {
         self.agenda.due.insert(rollout);
+        self.agenda.changed_clusters.entry(rollout).or_default().insert(Some(cluster.clone()));
         self.index.wake(rollout, Some(cluster));
     }
 
     pub(super) fn wake_rollout(&mut self, rollout: RolloutId) {
         self.agenda.due.insert(rollout);
+        self.agenda.changed_clusters.entry(rollout).or_default().insert(None);
         self.index.wake(rollout, None);
     }
 
@@ -93,6 +99,9 @@ impl Gate {
         }
         // Those that have waited for a slot come before the one that has just given it back.
         while let Some(rollout) = self.next_slot_waiter().or_else(|| self.agenda.due.pop_first()) {
+            let changed = self.agenda.changed_clusters.remove(&rollout).unwrap_or_default();
+            self.find_stalls(rollout, changed);
+            self.end_soaks(rollout);
             self.tend_task(rollout);
             self.end_if_finished(rollout);
             self.lift_late_drains(rollout);

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 
 use super::{Gate, Write};
-use crate::model::cluster::{Observation, SeenNode, SeenPool};
+use crate::model::cluster::{Observation, SeenNode, SeenPool, Unavailable};
 use crate::model::name::{ClusterName, NodeId, PoolName};
+use crate::model::node::RunState;
 use crate::model::pool::{Pause, Pool};
 
 /// The last that was seen of a cluster. It is never stored.
@@ -56,6 +57,8 @@ impl Gate {
 
     pub(super) fn lose_sight(&mut self, cluster: ClusterName, problem: String) {
         self.wake_cluster(&cluster);
+        let ids: Vec<NodeId> = self.cluster(&cluster).map(|node| node.record.id.clone()).collect();
+        ids.iter().for_each(|id| self.edit(id, |node| node.is_unobserved = true));
         self.sights.entry(cluster).or_default().problem = Some(problem);
     }
 
@@ -100,11 +103,44 @@ impl Gate {
     /// Pools and role are stored, so that they hold while the API is away.
     pub(super) fn apply_sight(&mut self, id: &NodeId) {
         let Some(node) = self.nodes.get(id) else { return };
-        let seen = self.seen(id).cloned().unwrap_or_default();
+        // An API that lists no Node at all says nothing of this one.
+        let has_nodes = self.sights.get(&id.cluster).is_some_and(|sight| !sight.seen.nodes.is_empty());
+        let is_deleted = has_nodes && self.seen(id).is_none();
+        let unlisted =
+            SeenNode { control_plane: is_deleted && node.record.control_plane, ..Default::default() };
+        let seen = self.seen(id).cloned().unwrap_or(unlisted);
         let pools = self.pools_of(&node.record.labels, &seen.pools);
+        let is_ready = seen.unavailable != Some(Unavailable::NotReady);
+        // A kubelet posts NotReady when it starts, so that is news only in a boot in which it has been Ready.
+        let has_become_not_ready = !is_ready && node.ready_in.as_ref() == Some(&seen.boot_id);
+        let is_unobserved = self.check_sight(&id.cluster).is_err();
         self.edit(id, |node| {
             (node.pools, node.unavailable) = (pools, seen.unavailable);
+            (node.is_deleted, node.is_unobserved) = (is_deleted, is_unobserved);
+            node.ready_in = is_ready.then_some(seen.boot_id);
             (node.record.cluster_pools, node.record.control_plane) = (seen.pools, seen.control_plane);
+        });
+        if has_become_not_ready {
+            self.fail_if_unhealthy(id, true);
+        }
+        self.skip_if_gone(id);
+    }
+
+    /// Rollouts go on without a node that has left its cluster. If the change may have killed it, it fails first:
+    /// at its disruptive step's deadline, or as unhealthy in its soak.
+    pub(super) fn skip_if_gone(&mut self, id: &NodeId) {
+        let is_gone = self.nodes.get(id).is_some_and(|node| node.is_gone() && !node.is_in_disruptive_step());
+        if !is_gone {
+            return;
+        }
+        self.fail_if_unhealthy(id, false);
+        self.edit(id, |node| {
+            for (rollout, run) in node.record.runs.iter_mut().filter(|(_, run)| run.state == RunState::Active)
+            {
+                (run.state, run.holds_slot) = (RunState::Skipped, false);
+                run.notes.push("it is skipped, since its cluster no longer has such a Node".into());
+                node.record.order.take_if(|order| order.rollout == *rollout);
+            }
         });
     }
 }

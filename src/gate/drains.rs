@@ -4,6 +4,7 @@ use super::admit::Hold;
 use super::{Gate, Node};
 use crate::model::name::NodeId;
 use crate::model::node::{Drain, DrainStage, NodeRecord, RunState};
+use crate::model::pool::Pool;
 use crate::model::rollout::{RolloutId, Step};
 
 /// A node stays drained only for the step that it was drained for, however that step is left.
@@ -45,6 +46,13 @@ impl Gate {
         let sight = self.sights.get(cluster).ok_or_else(|| Hold::CannotDrain(cluster.clone()))?;
         // A cluster of one has nowhere to move its pods to.
         Ok(sight.problem.is_some() || sight.seen.nodes.len() > 1)
+    }
+
+    /// The pool whose options the node's drain obeys. One that has left its cluster allows nothing.
+    pub fn drained_as(&self, id: &NodeId) -> Option<Pool> {
+        let record = &self.nodes.get(id)?.record;
+        let name = &record.runs.get(&record.drain.as_ref()?.rollout)?.pool;
+        Some(self.pools.get(name).cloned().unwrap_or_else(|| Pool::new(name.clone())))
     }
 
     /// A node whose window closes during its drain gets its pods back, and is not left empty until the next.

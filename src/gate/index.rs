@@ -1,7 +1,7 @@
 //! Counts derived from the node records, kept current so that a report costs the same in any size of fleet.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
+use std::ops::{Bound, Range};
 
 use jiff::Timestamp;
 
@@ -110,9 +110,9 @@ pub struct Tally {
     pub sizes: Counts<PoolName>,
     /// Positions, failed nodes included: a barrier waits for them too.
     pub by_cluster: Counts<(ClusterName, usize)>,
-    /// Positions of nodes that have not failed, apart for those that are offline and can be deferred.
+    /// Positions of nodes that have not failed, apart for those that are deferred, as offline or in a stalled cluster.
     pub present: Counts<(PoolName, usize)>,
-    pub offline: Counts<(PoolName, usize)>,
+    pub deferred: Counts<(PoolName, usize)>,
     pub failed: Counts<(PoolName, usize)>,
     pub failures: Counts<PoolName>,
     /// Failures that no budget covers: a canary's, or an order that the store does not hold.
@@ -129,6 +129,16 @@ pub struct Tally {
     /// When a pool's first node began each forward step, and when its last one so far finished it.
     pub began: BTreeMap<(PoolName, usize), Timestamp>,
     pub ended: BTreeMap<(PoolName, usize), Timestamp>,
+    /// The positions of the forward plan's paced phase.
+    paced: Option<Range<usize>>,
+    /// Changed nodes that have not failed, and are not known to be healthy.
+    pub in_doubt: BTreeMap<PoolName, BTreeSet<NodeId>>,
+    /// Those of them that owe a report, and may still make it.
+    pub unheard: BTreeSet<NodeId>,
+    /// For each pool, the end of the soak at which its nodes were last asked to report.
+    pub roll_calls: BTreeMap<PoolName, Timestamp>,
+    /// Clusters that cannot go on by themselves, and since when.
+    pub stuck_since: BTreeMap<ClusterName, Timestamp>,
     /// When a node last reached each position.
     arrivals: BTreeMap<(ClusterName, usize), Timestamp>,
 }
@@ -136,7 +146,20 @@ pub struct Tally {
 impl Tally {
     /// How many of the pool's nodes have reached the position.
     pub fn past(&self, pool: &PoolName, position: usize) -> usize {
-        [&self.present, &self.offline, &self.failed].iter().map(|it| it.at_or_past(pool, position)).sum()
+        [&self.present, &self.deferred, &self.failed].iter().map(|it| it.at_or_past(pool, position)).sum()
+    }
+
+    /// Whether the node has finished a step of the paced phase, so that its workloads can feel the change.
+    pub fn is_changed(&self, run: &Run) -> bool {
+        !run.undoing
+            && self.paced.as_ref().is_some_and(|paced| !paced.is_empty() && run.position > paced.start)
+    }
+
+    pub fn spans_clusters(&self) -> bool {
+        self.members
+            .first()
+            .zip(self.members.last())
+            .is_some_and(|(first, last)| first.cluster != last.cluster)
     }
 
     fn mark(&mut self, rollout: RolloutId, node: &Node, run: &Run, present: bool) {
@@ -160,7 +183,7 @@ impl Tally {
             RunState::Failed(failure) => {
                 self.failed.mark(place, present);
                 self.failures.mark(run.pool.clone(), present);
-                if *failure == Failure::UnknownGeneration || run.is_canary {
+                if *failure == Failure::UnknownGeneration || run.has_failed_as_canary() {
                     mark(&mut self.fatal, id.clone(), present);
                 }
             }
@@ -172,11 +195,20 @@ impl Tally {
                 {
                     mark_in(&mut self.draining, &place, id, present);
                 }
-                // A node that this rollout has taken down, as by a reboot, is waited for. So is a canary.
-                let is_awaited = order.is_some_and(|order| order.disruptive) || run.is_canary;
-                match node.presence == Presence::Offline && !is_awaited {
-                    true => self.offline.mark(place, present),
+                // Only a node whose silence cannot come from this rollout is deferred.
+                let is_paced =
+                    !run.undoing && self.paced.as_ref().is_some_and(|it| it.contains(&run.position));
+                let is_awaited = order.is_some_and(|order| order.disruptive || is_paced)
+                    || (is_paced && self.is_changed(run));
+                let is_away = node.presence == Presence::Offline && !is_awaited;
+                match (is_away || node.is_stalled(rollout)) && !run.is_canary {
+                    true => self.deferred.mark(place, present),
                     false => self.present.mark(place, present),
+                }
+                if self.is_changed(run) && node.doubt(rollout).is_some() {
+                    mark_in(&mut self.in_doubt, &run.pool, id, present);
+                    let may_report = node.owes_report(rollout) && node.presence != Presence::Offline;
+                    mark(&mut self.unheard, id.clone(), present && may_report);
                 }
             }
         }
@@ -238,7 +270,8 @@ impl Index {
     }
 
     pub fn open(&mut self, rollout: &Rollout) {
-        self.tallies.entry(rollout.id).or_default().rollout = rollout.id;
+        let tally = Tally { rollout: rollout.id, paced: rollout.paced_steps(), ..Tally::default() };
+        self.tallies.insert(rollout.id, tally);
         if rollout.phases.iter().any(|phase| !phase.tasks.is_empty()) {
             self.claimants.extend(rollout.claim.clusters.iter().map(|cluster| (cluster.clone(), rollout.id)));
         }
@@ -255,6 +288,10 @@ impl Index {
 
     pub fn tally(&self, rollout: RolloutId) -> Option<&Tally> {
         self.tallies.get(&rollout)
+    }
+
+    pub fn tally_mut(&mut self, rollout: RolloutId) -> Option<&mut Tally> {
+        self.tallies.get_mut(&rollout)
     }
 
     /// With no cluster, all of them.

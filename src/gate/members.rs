@@ -55,7 +55,11 @@ impl Gate {
             is_resting: false,
             is_busy: false,
             unavailable: self.seen(&record.id).and_then(|seen| seen.unavailable),
+            ready_in: None,
+            is_unobserved: self.check_sight(&record.id.cluster).is_err(),
+            is_deleted: false,
             drain_obstacle: None,
+            run_status: BTreeMap::new(),
             record,
         };
         self.index.add(&node);
@@ -93,7 +97,9 @@ impl Gate {
         super::rollouts::align(&mut record, &self.rollouts);
         self.writes.push(Write::Node(record.clone().into()));
         self.wake_for(&record);
+        let id = record.id.clone();
         self.insert(record);
+        self.apply_sight(&id);
         Ok(())
     }
 

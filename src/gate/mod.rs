@@ -11,6 +11,8 @@ mod orders;
 mod pacing;
 mod report;
 mod rollouts;
+mod soak;
+mod stalls;
 mod status;
 mod summary;
 mod tasks;
@@ -46,10 +48,16 @@ pub enum Event {
     Remove(NodeId),
     Report(NodeId, Report),
     Offline(NodeId),
+    /// The node has missed a roll call. It gets no order, but so short a silence is no failure.
+    Unanswered(NodeId),
+    /// How the node has left what a rollout's finished steps gave it, or that it has not.
+    Drift(NodeId, RolloutId, Option<String>),
     /// The node has been told to close its connection and come back later. Until then it gets no order.
     Rest(NodeId),
     /// An admin vouches for nodes that have not reported since a restore.
     Confirm(Vec<NodeId>),
+    /// The settings for this resource are no longer behind the node, and it may have a catch-up to them.
+    Reconcile(NodeId, &'static str),
     Observe(ClusterName, Observation),
     /// The cluster's API cannot be read, for the reason given.
     LoseSight(ClusterName, String),
@@ -140,7 +148,23 @@ pub struct Node {
     pub pools: Vec<PoolName>,
     /// As its cluster's API last showed it.
     pub unavailable: Option<Unavailable>,
+    /// The boot in which its cluster's API has shown it Ready, if it has not been NotReady since.
+    ready_in: Option<String>,
+    /// Its cluster has been added, and that API cannot be read.
+    is_unobserved: bool,
+    /// Its cluster's API has no Node of its name.
+    is_deleted: bool,
     pub drain_obstacle: Option<String>,
+    run_status: BTreeMap<RolloutId, RunStatus>,
+}
+
+/// What is known of a node's run, and never stored.
+#[derive(Debug, Clone, Default, PartialEq)]
+struct RunStatus {
+    drift: Option<String>,
+    /// Its pool's soak has run its time, and the node has yet to show that it is still there.
+    owes_report: bool,
+    is_stalled: bool,
 }
 
 impl Node {
@@ -151,15 +175,40 @@ impl Node {
         }
     }
 
+    pub fn drift(&self, rollout: RolloutId) -> Option<&String> {
+        self.run_status.get(&rollout)?.drift.as_ref()
+    }
+
+    fn owes_report(&self, rollout: RolloutId) -> bool {
+        self.run_status.get(&rollout).is_some_and(|status| status.owes_report)
+    }
+
+    fn is_stalled(&self, rollout: RolloutId) -> bool {
+        self.run_status.get(&rollout).is_some_and(|status| status.is_stalled)
+    }
+
+    fn is_in_disruptive_step(&self) -> bool {
+        self.record.order.as_ref().is_some_and(|order| order.disruptive)
+    }
+
+    /// Whether it is a worker that has left its cluster. A lost member of the control plane still weakens etcd.
+    pub fn is_gone(&self) -> bool {
+        self.is_deleted && self.presence == Presence::Offline && !self.record.is_control_plane()
+    }
+
     /// Whether it counts against `max_unavailable`. A node that is not heard from may be down.
     fn is_down(&self) -> bool {
+        let holds_slot = self.record.runs.values().any(|run| run.holds_slot);
+        if self.is_gone() {
+            return holds_slot;
+        }
         let excused = self.record.excused && !self.record.is_control_plane();
         ((self.presence != Presence::Online || self.unavailable.is_some()) && !excused)
             || self.record.in_unknown_step
             // Even past its deadline, when a failure within the budget has given the slot back.
-            || (self.is_busy && self.record.order.as_ref().is_some_and(|order| order.disruptive))
+            || (self.is_busy && self.is_in_disruptive_step())
             || self.record.drain.is_some()
-            || self.record.runs.values().any(|run| run.holds_slot)
+            || holds_slot
     }
 }
 
@@ -176,6 +225,7 @@ pub struct Gate {
     now: Timestamp,
     agenda: Agenda,
     writes: Vec<Write>,
+    roll_call: Vec<NodeId>,
 }
 
 impl Gate {
@@ -198,6 +248,7 @@ impl Gate {
             now,
             agenda: Agenda::default(),
             writes: Vec::new(),
+            roll_call: Vec::new(),
         };
         for rollout in gate.rollouts.values().filter(|rollout| rollout.end.is_none()) {
             gate.index.open(rollout);
@@ -221,7 +272,17 @@ impl Gate {
             Event::Relabel(id, labels) => self.relabel(&id, labels)?,
             Event::Remove(id) => self.remove(&id)?,
             Event::Report(id, report) => self.report(&id, report)?,
-            Event::Offline(id) => self.edit(&id, |node| node.presence = Presence::Offline),
+            Event::Offline(id) => {
+                self.edit(&id, |node| node.presence = Presence::Offline);
+                self.fail_if_unhealthy(&id, false);
+                self.skip_if_gone(&id);
+            }
+            Event::Unanswered(id) => self.edit(&id, |node| node.presence = Presence::Offline),
+            Event::Drift(id, rollout, drift) => self.note_drift(&id, rollout, drift),
+            Event::Reconcile(id, resource) => self.edit(&id, |node| {
+                node.record.reconcile(resource);
+                node.record.served.remove(resource);
+            }),
             Event::Rest(id) => self.edit(&id, |node| node.is_resting = true),
             Event::Confirm(ids) => {
                 ids.iter().for_each(|id| self.edit(id, |it| it.record.unconfirmed = false))
@@ -245,6 +306,11 @@ impl Gate {
         }
         self.advance();
         Ok(std::mem::take(&mut self.writes))
+    }
+
+    /// The nodes from which the gate has come to need a fresh report.
+    pub fn take_roll_call(&mut self) -> Vec<NodeId> {
+        std::mem::take(&mut self.roll_call)
     }
 
     /// When a `Tick` could next change something.
@@ -296,6 +362,8 @@ impl Gate {
         change(node);
         rollouts::align(&mut node.record, &self.rollouts);
         drains::align(&mut node.record);
+        let runs = &node.record.runs;
+        node.run_status.retain(|id, status| runs.contains_key(id) && *status != RunStatus::default());
         if *node == before {
             return;
         }

@@ -84,6 +84,7 @@ impl Gate {
             let record = &mut node.record;
             let Some(run) = record.runs.get_mut(&id) else { return };
             run.is_canary |= is_canary;
+            run.was_canary |= is_canary;
             let (undoing, position) = (run.undoing, run.position);
             if next == Next::Drain {
                 return super::drains::begin(record, id, undoing, position);

@@ -30,8 +30,9 @@ impl Gate {
         // Among many clusters, a barrier holds only its own.
         let waits_for_all = phase.barrier.is_some() && rollout.change.is_of_one_cluster();
         let mut wait: Option<(Timestamp, Hold)> = None;
-        for pool in rollout.pools.iter().take_while(|pool| **pool != queue.pool) {
-            let offline = if waits_for_all { tally.offline.least(pool) } else { usize::MAX };
+        let earlier = || rollout.pools.iter().take_while(|pool| **pool != queue.pool);
+        for pool in earlier() {
+            let offline = if waits_for_all { tally.deferred.least(pool) } else { usize::MAX };
             let soak = self.pools.get(pool).map(|it| it.soak).filter(|soak| phase.paced && !soak.is_zero());
             let held = if tally.present.least(pool).min(offline) < end {
                 // A soak and canaries are there to show a fault before it spreads, so neither is overlapped.
@@ -48,7 +49,11 @@ impl Gate {
             };
             wait = wait.max(held.filter(|(at, _)| self.now < *at));
         }
-        wait.map_or(Ok(()), |(_, hold)| Err(hold))
+        wait.map_or(Ok(()), |(_, hold)| Err(hold))?;
+        match phase.paced && began(&queue.pool).is_none() {
+            true => earlier().try_for_each(|pool| self.check_healthy(tally, pool)),
+            false => Ok(()),
+        }
     }
 
     pub(super) fn awaits_approval(&self, rollout: &Rollout, pool: &PoolName) -> bool {

@@ -33,20 +33,32 @@ impl Gate {
             node.record.generation = node.record.generation.max(report.generation);
             if diverged {
                 node.record.diverged = true;
+                node.record.reconciled.clear();
                 node.record.order = None;
                 for run in node.record.runs.values_mut().filter(|run| run.state != RunState::Skipped) {
                     run.state = RunState::Failed(Failure::UnknownGeneration);
                 }
             }
         });
+        self.settle_order(id, report.generation, report.step, report.note)?;
+        self.answer_roll_call(id);
+        Ok(())
+    }
 
+    fn settle_order(
+        &mut self,
+        id: &NodeId,
+        generation: u64,
+        step: Option<StepState>,
+        note: Option<String>,
+    ) -> Result<(), Refusal> {
         let node = self.node(id)?;
         let Some(order) = node.record.order.clone() else { return Ok(()) };
         let now = self.now;
-        match report.step.filter(|_| report.generation == order.generation) {
+        match step.filter(|_| generation == order.generation) {
             None if self.order_to_send(node, self.now).is_none() => self.withdraw(id, &order),
             None | Some(StepState::Running | StepState::Armed) => (),
-            Some(StepState::Done) => self.edit(id, |node| finish(&mut node.record, &order, report.note, now)),
+            Some(StepState::Done) => self.edit(id, |node| finish(&mut node.record, &order, note, now)),
             Some(StepState::Failed { reason }) => self.fail(id, &order, Failure::Reported(abridged(&reason))),
             Some(StepState::Rejected { reason }) => {
                 let reason = abridged(&reason);

@@ -7,7 +7,7 @@ use super::{Gate, Node, Proposal, Write, tasks};
 use crate::model::name::NodeId;
 use crate::model::node::{Failure, NodeRecord, PastRun, Run, RunOutcome, RunState, Served};
 use crate::model::refusal::Refusal;
-use crate::model::rollout::{Claim, End, Rollout, RolloutId, Undo};
+use crate::model::rollout::{Change, Claim, End, Rollout, RolloutId, Undo};
 
 /// How many ended rollouts a node's record keeps.
 const HISTORY: usize = 10;
@@ -84,7 +84,10 @@ impl Gate {
     }
 
     pub(super) fn require_open(&self, id: RolloutId) -> Result<(&Rollout, &Tally), Refusal> {
-        self.rollout(id)?;
+        if let Rollout { change: Change::Unknown(unknown), end: None, .. } = self.rollout(id)? {
+            let error = format!("rollout {id} is {unknown}, which this coordinator cannot read");
+            return Err(Refusal::conflict(error, "Run the newer coordinator that started it."));
+        }
         self.open(id).ok_or_else(|| {
             let hint = "To change the nodes again, start a new rollout.";
             Refusal::conflict(format!("rollout {id} has already ended"), hint)
@@ -140,11 +143,12 @@ impl Gate {
         Ok(())
     }
 
-    /// Open rollouts that are halted, or that wait for more than offline nodes.
+    /// Open rollouts that are halted or soaking, or that wait for more than offline nodes.
     pub fn undecided(&self) -> impl Iterator<Item = &Rollout> {
         let open = self.index.open_rollouts().filter_map(|id| self.open(id));
         let is_undecided = |(rollout, tally): &(&Rollout, &Tally)| {
             rollout.next_task().is_some()
+                || self.is_soaking(rollout, tally)
                 || tally.present.iter().any(|((_, at), _)| *at < rollout.steps().count())
                 || self.is_halted(tally)
         };
@@ -227,9 +231,12 @@ impl Gate {
                     run.holds_slot |= take_over(&mut node.record, *rival, *steps);
                 }
                 node.record.excused |= run.state == RunState::Skipped;
-                node.record.diverged &= run.state == RunState::Skipped;
+                if run.state == RunState::Active {
+                    node.record.reconcile(&rollout.claim.resource);
+                }
                 node.record.runs.insert(id, run);
             });
+            self.skip_if_gone(&node);
         }
         // Last, because a rollout that lacked some of its nodes would open its barriers too early.
         self.writes.push(Write::Rollout(rollout.into()));
@@ -291,14 +298,28 @@ impl Gate {
         if self.rollouts.get(&id).is_some_and(|rollout| rollout.tasks.failure.is_some()) {
             self.edit_rollout(id, |rollout| rollout.tasks.failure = None);
         }
-        self.edit_members(id, |record| {
-            if let Some(run) = record.runs.get_mut(&id).filter(|run| matches!(run.state, RunState::Failed(_)))
-            {
-                run.state = if run.taken_over { RunState::Skipped } else { RunState::Active };
-                record.diverged = false;
-                record.order.take_if(|order| order.rollout == id);
+        let Some(resource) = self.rollouts.get(&id).map(|it| it.claim.resource.clone()) else { return };
+        let failed = self.members(id).filter_map(|(node, run)| match &run.state {
+            RunState::Failed(failure) => {
+                Some((node.record.id.clone(), matches!(failure, Failure::Unhealthy(_))))
             }
+            RunState::Active | RunState::Skipped => None,
         });
+        for (node, was_unhealthy) in failed.collect::<Vec<_>>() {
+            self.edit(&node, |Node { record, .. }| {
+                if let Some(run) = record.runs.get_mut(&id) {
+                    run.state = if run.taken_over { RunState::Skipped } else { RunState::Active };
+                }
+                record.reconcile(&resource);
+                // A step that was running when its node turned unhealthy has not failed itself.
+                record.order.take_if(|order| order.rollout == id && !was_unhealthy);
+            });
+            if was_unhealthy {
+                self.ask_for_report(&node, id);
+                self.fail_if_unhealthy(&node, true);
+            }
+            self.skip_if_gone(&node);
+        }
     }
 
     pub(super) fn skip(&mut self, id: RolloutId, node: &NodeId) -> Result<(), Refusal> {
@@ -343,7 +364,9 @@ impl Gate {
         let steps = rollout.steps().count();
         let last_barrier = rollout.phase_ends().filter(|(phase, _)| phase.barrier.is_some()).last();
         let unfinished = rollout.next_task().is_some()
-            || tally.present.iter().chain(tally.offline.iter()).any(|((_, at), _)| *at < steps)
+            || matches!(rollout.change, Change::Unknown(_))
+            || self.is_soaking(rollout, tally)
+            || tally.present.iter().chain(tally.deferred.iter()).any(|((_, at), _)| *at < steps)
             || tally.failed.iter().any(|((_, at), _)| last_barrier.is_some_and(|(_, end)| *at < end));
         let holds_open = |(node, run): (&Node, &Run)| {
             node.record.drain.as_ref().is_some_and(|drain| drain.rollout == id)

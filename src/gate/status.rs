@@ -12,7 +12,7 @@ use crate::model::name::{NodeId, PoolName};
 use crate::model::node::{DrainStage, Failure, Presence, Run, RunState};
 use crate::model::pool::Pool;
 use crate::model::refusal::{SHOWN, first_of};
-use crate::model::rollout::{NodeFailure, PoolProgress, Progress, Rollout, RolloutId};
+use crate::model::rollout::{Change, NodeFailure, PoolProgress, Progress, Rollout, RolloutId};
 
 /// How many nodes' notes a rollout keeps.
 const NOTED: usize = 50;
@@ -21,6 +21,7 @@ const NOTED: usize = 50;
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Standing {
     Failed { silent: bool, canary: bool },
+    Unhealthy { reason: String, canary: bool },
     Draining { stage: DrainStage, obstacle: Option<String> },
     Offline,
     Held(Hold),
@@ -95,8 +96,10 @@ impl Gate {
         let (mut failures, mut in_flight) = (Vec::new(), BTreeMap::<&PoolName, usize>::new());
         for (Node { record, .. }, run) in self.unqueued(rollout.id) {
             if let RunState::Failed(failure) = &run.state {
-                let step =
-                    rollout.steps().nth(run.position).map(|step| step.name.clone()).unwrap_or_default();
+                let step = match failure {
+                    Failure::Unhealthy(_) => "soak".into(),
+                    _ => rollout.steps().nth(run.position).map(|step| step.name.clone()).unwrap_or_default(),
+                };
                 failures.push(NodeFailure { node: record.id.clone(), step, reason: failure.reason().into() });
             } else if record.order.as_ref().is_some_and(|order| order.rollout == rollout.id) {
                 *in_flight.entry(&run.pool).or_default() += 1;
@@ -170,6 +173,9 @@ impl Gate {
         }
         match (&run.state, &node.record.order) {
             (RunState::Skipped, _) => None,
+            (RunState::Failed(Failure::Unhealthy(reason)), _) => {
+                Some(Standing::Unhealthy { reason: reason.clone(), canary: run.was_canary })
+            }
             (RunState::Failed(failure), _) => {
                 Some(Standing::Failed { silent: *failure == Failure::Silent, canary: run.is_canary })
             }
@@ -182,6 +188,10 @@ impl Gate {
     }
 
     fn waiting_for(&self, rollout: &Rollout, tally: &Tally) -> Vec<Wait> {
+        if let Change::Unknown(unknown) = &rollout.change {
+            let reason = format!("this coordinator cannot read {unknown}");
+            return vec![Wait { reason, command: Some("run the newer coordinator that started it".into()) }];
+        }
         let mut groups: BTreeMap<Standing, Group> = BTreeMap::new();
         for (node, run) in self.unqueued(rollout.id) {
             if let Some(standing) = Self::standing(rollout, node, run) {
@@ -202,7 +212,26 @@ impl Gate {
             }
         }
         let waits = groups.iter().filter_map(|(standing, nodes)| self.explain(rollout.id, standing, nodes));
-        self.restore_wait().into_iter().chain(self.task_wait(rollout, tally)).chain(waits).collect()
+        let mut waits: Vec<Wait> =
+            self.restore_wait().into_iter().chain(self.task_wait(rollout, tally)).chain(waits).collect();
+        for wait in self.soak_waits(rollout, tally) {
+            if !waits.contains(&wait) {
+                waits.push(wait);
+            }
+        }
+        waits
+    }
+
+    /// The last pool's soak holds no node, but only the rollout's end.
+    fn soak_waits(&self, rollout: &Rollout, tally: &Tally) -> impl Iterator<Item = Wait> {
+        let holds = rollout.pools.iter().filter_map(|pool| match self.soak_until(rollout, tally, pool) {
+            Some(until) => Some(Hold::Soaking(pool.clone(), until)),
+            None => {
+                (!tally.in_doubt.get(pool)?.is_disjoint(&tally.unheard)).then(|| Hold::InDoubt(pool.clone()))
+            }
+        });
+        let explained = holds.filter_map(|hold| self.explain_hold(rollout.id, &hold, "", None));
+        explained.map(|(reason, command)| Wait { reason, command })
     }
 
     fn restore_wait(&self) -> Option<Wait> {
@@ -222,6 +251,12 @@ impl Gate {
                     false => format!("a step failed on {names}"),
                 } + if *canary { "; no budget covers a canary" } else { "" },
                 Some(format!("sluice rollout retry {id}  (or: skip {id} {first}, or: abort {id})")),
+            ),
+            Standing::Unhealthy { reason, canary } => (
+                format!("{names}: {reason}") + if *canary { "; no budget covers a canary" } else { "" },
+                Some(format!(
+                    "sluice rollout retry {id}  (once it is well; or: skip {id} {first}, or: abort {id})"
+                )),
             ),
             Standing::Draining { stage, obstacle } => {
                 let evicting = *stage == DrainStage::Evicting;
@@ -265,6 +300,7 @@ impl Gate {
             Hold::Halted
             | Hold::Task
             | Hold::EarlierPool
+            | Hold::Stalled
             | Hold::PoolMates
             | Hold::Crowded
             | Hold::Barrier
@@ -298,6 +334,18 @@ impl Gate {
                 format!("pool \"{pool}\" is soaking until {until:.0}"),
                 Some(format!("sluice pool set {pool} --soak 0s")),
             ),
+            Hold::InDoubt(pool) => {
+                let in_doubt = self.index.tally(id)?.in_doubt.get(pool)?;
+                let describe = |node| Some(format!("{node} ({})", self.nodes.get(node)?.doubt(id)?));
+                let names = first_of(in_doubt.iter().filter_map(describe), in_doubt.len());
+                (
+                    format!("changed nodes of pool \"{pool}\" are not known to be healthy: {names}"),
+                    Some(format!(
+                        "sluice rollout skip {id} {}  (if the change is not the cause)",
+                        in_doubt.first()?
+                    )),
+                )
+            }
             Hold::Canaries(pool) => (format!("the rest of pool \"{pool}\" waits for its canaries"), None),
             Hold::Window(pool, at) => (
                 format!("the step next fits a maintenance window of pool \"{pool}\" at {at:.0}"),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::Gate;
 use crate::model::name::{NodeId, PoolName};
-use crate::model::node::{Run, RunState};
+use crate::model::node::{Failure, Run, RunState};
 use crate::model::refusal::SHOWN;
 use crate::model::rollout::Rollout;
 use crate::model::summary::{Attempt, Cause, Spread, StageRow, Summary};
@@ -32,11 +32,11 @@ impl Stage {
         for run in nodes {
             count += 1;
             match self.attempt(run) {
+                Some(attempt) if is_still_failed(run, attempt) => failed += 1,
                 Some(Attempt { started_at, ended_at: Some(ended_at), failure, .. }) => {
                     seconds.push(started_at.duration_until(*ended_at).as_secs_f64().max(0.0));
                     recovered += usize::from(failure.is_some());
                 }
-                Some(Attempt { failure: Some(_), .. }) => failed += 1,
                 _ => skipped += usize::from(run.state == RunState::Skipped),
             }
         }
@@ -51,6 +51,13 @@ impl Stage {
             seconds: Spread::of(seconds),
         }
     }
+}
+
+/// A step that succeeded counts as failed after all while its node is unhealthy from it.
+fn is_still_failed(run: &Run, attempt: &Attempt) -> bool {
+    let is_unhealthy = matches!(run.state, RunState::Failed(Failure::Unhealthy(_)));
+    attempt.failure.is_some()
+        && (attempt.ended_at.is_none() || (is_unhealthy && run.attempts.last() == Some(attempt)))
 }
 
 /// The words of a reason, without those that differ from node to node.
@@ -100,7 +107,7 @@ impl Gate {
     fn causes(&self, rollout: &Rollout, stage: &Stage) -> impl Iterator<Item = Cause> {
         let mut causes: BTreeMap<Vec<String>, Cause> = BTreeMap::new();
         for (node, run) in self.members(rollout.id) {
-            let Some(Attempt { failure: Some(reason), ended_at, .. }) = stage.attempt(run) else { continue };
+            let Some(attempt @ Attempt { failure: Some(reason), .. }) = stage.attempt(run) else { continue };
             let cause = causes.entry(gist(&node.record.id, reason)).or_insert_with(|| Cause {
                 stage: stage.name.clone(),
                 reason: reason.clone(),
@@ -108,7 +115,7 @@ impl Gate {
                 recovered: 0,
                 nodes: Vec::new(),
             });
-            *if ended_at.is_some() { &mut cause.recovered } else { &mut cause.failed } += 1;
+            *if is_still_failed(run, attempt) { &mut cause.failed } else { &mut cause.recovered } += 1;
             cause.nodes.extend((cause.nodes.len() < SHOWN).then(|| node.record.id.clone()));
         }
         causes.into_values()

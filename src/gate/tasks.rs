@@ -6,6 +6,7 @@ use super::admit::Hold;
 use super::index::Tally;
 use super::report::abridged;
 use super::{Gate, after};
+use crate::model::cluster::Unavailable;
 use crate::model::name::{ClusterName, NodeId, NodeRef, PoolName};
 use crate::model::rollout::{Rollout, RolloutId};
 use crate::model::task::{Duty, Task, TaskNews};
@@ -82,6 +83,14 @@ impl Gate {
         }
     }
 
+    /// Where tasks make the change, nodes need no agent, so only the cluster's API can show how a soak goes.
+    fn not_ready_in(&self, rollout: &Rollout, pool: &PoolName) -> Option<NodeId> {
+        let cluster = rollout.claim.clusters.first()?;
+        let mut nodes = self.sight(cluster)?.seen.nodes.iter().filter(|(_, node)| node.pools.contains(pool));
+        let (name, _) = nodes.find(|(_, node)| node.unavailable == Some(Unavailable::NotReady))?;
+        Some(NodeId { cluster: cluster.clone(), name: name.clone() })
+    }
+
     /// Starts the next task, or stands it down when a rule has come to hold it.
     pub(super) fn tend_task(&mut self, id: RolloutId) {
         let Some((rollout, tally)) = self.open(id) else { return };
@@ -100,9 +109,13 @@ impl Gate {
             }),
             (Err(_), Some(_)) => self.edit_rollout(id, |rollout| rollout.tasks.running_since = None),
             (Err(Hold::PauseDue), None) => pool.iter().for_each(|pool| self.pause_for(id, pool)),
-            (Err(Hold::Settling(at) | Hold::Window(_, at) | Hold::Soaking(_, at)), None) => {
-                self.agenda.set_alarm(at, id)
-            }
+            (Err(Hold::Settling(at) | Hold::Window(_, at)), None) => self.agenda.set_alarm(at, id),
+            (Err(Hold::Soaking(pool, at)), None) => match self.not_ready_in(rollout, &pool) {
+                Some(node) => {
+                    self.fail_task(id, &format!("{node} is NotReady in the soak of pool \"{pool}\""))
+                }
+                None => self.agenda.set_alarm(at, id),
+            },
             (Err(_), None) => (),
         }
     }

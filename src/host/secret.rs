@@ -3,9 +3,13 @@
 use anyhow::{Result, anyhow};
 use ring::rand::{SecureRandom, SystemRandom};
 
+pub fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
+    let mut bytes = [0; BYTES];
+    SystemRandom::new().fill(&mut bytes).map_err(|_| anyhow!("the system gives no random numbers"))?;
+    Ok(bytes)
+}
+
 /// 192 bits, in hex.
 pub fn new() -> Result<String> {
-    let mut bytes = [0; 24];
-    SystemRandom::new().fill(&mut bytes).map_err(|_| anyhow!("the system gives no random numbers"))?;
-    Ok(hex::encode(bytes))
+    random::<24>().map(hex::encode)
 }

@@ -43,6 +43,10 @@ pub struct PoolSpec {
     pub max_failures: Option<Limit>,
     #[serde(default)]
     pub drain: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub force: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub delete_emptydir_data: bool,
     #[serde(default, deserialize_with = "number::lenient")]
     pub canaries: usize,
     #[serde(default)]

@@ -13,7 +13,7 @@ pub struct AuditEntry {
     pub id: u64,
     #[schemars(with = "Moment")]
     pub at: Timestamp,
-    /// The name of a context.
+    /// The name of a context or a node. A caller with no known key is its address, in brackets.
     pub by: String,
     /// As the command is called, such as "pool pause".
     pub action: String,
@@ -22,4 +22,10 @@ pub struct AuditEntry {
     pub detail: String,
     /// The first rollout that it started.
     pub rollout: Option<RolloutId>,
+    /// Why it was refused, if it was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refused: Option<String>,
+    /// How many refusals since the last such entry were not stored, as repeats or because they came too fast.
+    #[serde(default, skip_serializing_if = "super::mtu::is_default")]
+    pub omitted: u64,
 }

@@ -54,6 +54,8 @@ pub struct SeenNode {
     pub unavailable: Option<Unavailable>,
     pub cordoned_by_sluice: bool,
     pub schedulable: bool,
+    /// The boot in which the kubelet last posted its status.
+    pub boot_id: String,
     /// The key that the node's agent has put there.
     pub key: Option<Fingerprint>,
     pub labels: Labels,

@@ -76,6 +76,33 @@ name!(ConfigName, "config name", "-._");
 name!(RolloutName, "rollout name", "-._");
 name!(ContextName, "context name", "-._@");
 
+/// A cluster's name, in which `*` stands for any run of characters.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ClusterPattern(String);
+
+impl ClusterPattern {
+    pub fn matches(&self, cluster: &ClusterName) -> bool {
+        wildmatch::WildMatch::new(&self.0).matches(&cluster.0)
+    }
+}
+
+impl FromStr for ClusterPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        check("cluster name or pattern", &text.replacen('*', "x", text.starts_with('*').into()), "-._*")?;
+        Ok(Self(text.into()))
+    }
+}
+
+impl fmt::Display for ClusterPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+as_text!(ClusterPattern);
+
 impl ConfigName {
     /// The name of a config that was given none.
     pub fn after(pool: Option<&PoolName>) -> Self {
@@ -191,6 +218,11 @@ impl Labels {
     /// As in Kubernetes' MachineConfigPools, an empty selector matches nothing.
     pub fn selects(&self, labels: &Self) -> bool {
         !self.is_empty() && self.0.iter().all(|(key, value)| labels.0.get(key) == Some(value))
+    }
+
+    /// Those of these labels that `others` lacks, or has with another value.
+    pub fn beyond(&self, others: &Self) -> Self {
+        Self(self.0.clone().into_iter().filter(|(key, value)| others.0.get(key) != Some(value)).collect())
     }
 
     pub fn edited(&self, set: &Self, remove: &[String]) -> Result<Self, String> {

@@ -1,6 +1,6 @@
 //! The coordinator's one record of a node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -34,8 +34,11 @@ pub struct NodeRecord {
     pub facts: Option<Arc<Facts>>,
     /// Skipped by name and not heard from since, so its absence takes no slot.
     pub excused: bool,
-    /// It has run an order that the store does not hold, and no admin has dealt with that yet.
+    /// It has run an order that the store does not hold.
     pub diverged: bool,
+    /// The claimed resources in which the store has agreed with the node again since then.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub reconciled: BTreeSet<String>,
     /// That order is still running, and may be disruptive.
     #[serde(default)]
     pub in_unknown_step: bool,
@@ -65,6 +68,7 @@ impl NodeRecord {
             facts: None,
             excused: false,
             diverged: false,
+            reconciled: BTreeSet::new(),
             in_unknown_step: false,
             unconfirmed: false,
             served: BTreeMap::new(),
@@ -74,6 +78,15 @@ impl NodeRecord {
 
     pub fn is_control_plane(&self) -> bool {
         self.control_plane || self.labels.mark_control_plane()
+    }
+
+    /// Whether the node may have finished a change to the resource that the store knows nothing of.
+    pub fn is_ahead_in(&self, resource: &str) -> bool {
+        self.diverged && !self.reconciled.contains(resource)
+    }
+
+    pub fn reconcile(&mut self, resource: &str) {
+        self.reconciled.extend(self.diverged.then(|| resource.to_owned()));
     }
 }
 
@@ -131,6 +144,9 @@ pub struct Run {
     /// It is trying the change before the rest of its pool, and has yet to pass.
     #[serde(default)]
     pub is_canary: bool,
+    /// It has been a canary in this rollout, so no budget covers it if it turns unhealthy later.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_canary: bool,
     #[serde(default)]
     pub attempts: Vec<Attempt>,
     /// The change will take it off the network for a while.
@@ -155,11 +171,21 @@ impl Run {
             joined_late: false,
             taken_over: false,
             is_canary: false,
+            was_canary: false,
             attempts: Vec::new(),
             is_fragile: false,
             notes: Vec::new(),
             boot_id: String::new(),
             state,
+        }
+    }
+
+    /// Whether it has failed in a way that halts the rollout whatever the budget.
+    pub fn has_failed_as_canary(&self) -> bool {
+        match self.state {
+            RunState::Failed(Failure::Unhealthy(_)) => self.was_canary,
+            RunState::Failed(_) => self.is_canary,
+            RunState::Active | RunState::Skipped => false,
         }
     }
 
@@ -184,12 +210,14 @@ pub enum Failure {
     Silent,
     /// The node has seen an order that the store has not.
     UnknownGeneration,
+    /// The node took the change, and went offline, became NotReady or drifted before its pool's soak had ended.
+    Unhealthy(String),
 }
 
 impl Failure {
     pub fn reason(&self) -> &str {
         match self {
-            Self::Reported(reason) => reason,
+            Self::Reported(reason) | Self::Unhealthy(reason) => reason,
             Self::Silent => "no result came before the step's deadline",
             Self::UnknownGeneration => {
                 "the node has run an order that this coordinator's store does not hold"

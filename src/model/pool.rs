@@ -18,6 +18,8 @@ pub struct Pool {
     pub max_unavailable: Limit,
     pub max_failures: Limit,
     pub drain: bool,
+    #[serde(flatten)]
+    pub eviction: Eviction,
     /// How many nodes take a change first, alone.
     #[serde(default)]
     pub canaries: usize,
@@ -36,6 +38,16 @@ pub struct Pool {
     pub paused_in_cluster: bool,
 }
 
+/// The pods that a drain may evict although something is lost with them. The names are those of `oc adm drain`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Eviction {
+    /// Pods that no controller would make again.
+    pub force: bool,
+    /// Pods that have an emptyDir volume.
+    pub delete_emptydir_data: bool,
+}
+
 impl Pool {
     pub fn new(name: PoolName) -> Self {
         Self {
@@ -44,6 +56,7 @@ impl Pool {
             max_unavailable: Limit::Count(1),
             max_failures: Limit::Count(0),
             drain: false,
+            eviction: Eviction::default(),
             canaries: 0,
             windows: Vec::new(),
             soak: Duration::ZERO,
@@ -65,4 +78,9 @@ pub struct Pause {
     pub reason: Option<String>,
     #[schemars(with = "Moment")]
     pub at: Timestamp,
+}
+
+impl Pause {
+    /// No context can have this name.
+    pub const BY_RESTORE: &str = "(restore)";
 }

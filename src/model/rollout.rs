@@ -28,6 +28,23 @@ pub enum Change {
     Mtu(MtuChange),
     Pids(PidsChange),
     Upgrade(Box<UpgradeAction>),
+    /// The coordinator halts such a rollout, and says so.
+    #[serde(untagged)]
+    Unknown(UnknownKind),
+}
+
+/// Something of a kind that only a newer Sluice knows. It is stored and sent on whole.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UnknownKind {
+    pub kind: String,
+    #[serde(flatten)]
+    fields: serde_json::Map<String, serde_json::Value>,
+}
+
+impl fmt::Display for UnknownKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a change of kind {:?}", self.kind)
+    }
 }
 
 impl Change {
@@ -35,7 +52,7 @@ impl Change {
         match self {
             Self::Mtu(change) => change.cluster.is_some(),
             Self::Pids(change) => change.cluster.is_some(),
-            Self::Upgrade(_) => true,
+            Self::Upgrade(_) | Self::Unknown(_) => true,
         }
     }
 }
@@ -46,6 +63,7 @@ impl fmt::Display for Change {
             Self::Mtu(change) => change.fmt(f),
             Self::Pids(change) => change.fmt(f),
             Self::Upgrade(action) => action.fmt(f),
+            Self::Unknown(unknown) => unknown.fmt(f),
         }
     }
 }
@@ -57,9 +75,9 @@ pub enum Action {
     Mtu(MtuAction),
     Pids(PidsAction),
     Upgrade(Box<UpgradeAction>),
-    /// From a newer coordinator. The agent fails the step and says so.
-    #[serde(other)]
-    Unknown,
+    /// The agent rejects such a step, and says so.
+    #[serde(untagged)]
+    Unknown(UnknownKind),
 }
 
 impl Action {
@@ -241,11 +259,17 @@ impl Rollout {
         self.started_by == CATCH_UP
     }
 
+    /// The positions of the paced phase. An undo and a catch-up have none.
+    pub fn paced_steps(&self) -> Option<Range<usize>> {
+        let (phase, end) = self.phase_ends().find(|(phase, _)| phase.paced && !self.is_catch_up())?;
+        Some(end - phase.steps.len()..end)
+    }
+
     /// The positions that a canary has to pass: those of the paced phase, as far as a node can go without its pool.
     pub fn canary_steps(&self) -> Option<Range<usize>> {
-        let (phase, end) = self.phase_ends().find(|(phase, _)| phase.paced && !self.is_catch_up())?;
-        let start = end - phase.steps.len();
-        Some(start..phase.steps.iter().position(|step| step.after_pool).map_or(end, |at| start + at))
+        let Range { start, end } = self.paced_steps()?;
+        let alone = self.steps().take(end).skip(start).take_while(|step| !step.after_pool).count();
+        Some(start..start + alone)
     }
 }
 

@@ -6,7 +6,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
 use super::limit::Limit;
 use super::name::{
-    ClusterName, ConfigName, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName, RolloutName,
+    ClusterName, ClusterPattern, ConfigName, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName,
+    RolloutName,
 };
 use super::pids::Cap;
 use super::trust::Fingerprint;
@@ -36,6 +37,7 @@ schemas! {
     Moment: {"type": "string", "format": "date-time"},
     Span: {"type": "string", "examples": ["1h 30m"]},
     ClusterName: {"type": "string"},
+    ClusterPattern: {"type": "string", "description": "A cluster's name, in which * stands for any run of characters"},
     NodeName: {"type": "string"},
     PoolName: {"type": "string"},
     ConfigName: {"type": "string"},

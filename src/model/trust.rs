@@ -8,7 +8,7 @@ use ring::digest::{SHA256, digest};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::name::{Labels, NodeId, as_text};
+use super::name::{ClusterPattern, Labels, NodeId, as_text};
 
 /// The SHA-256 of a public key's SubjectPublicKeyInfo, or of a token.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -50,6 +50,15 @@ pub struct Token {
     pub expires_at: Timestamp,
     /// Unlimited when absent.
     pub uses_left: Option<u32>,
+    /// With none, it enrols only the first node of a cluster that is not known.
+    #[serde(default)]
+    pub cluster: Option<ClusterPattern>,
+    /// Each node that it enrols gets these, and may ask for no others.
+    #[serde(default)]
+    pub labels: Labels,
+    /// The context that made it.
+    #[serde(default)]
+    pub issued_by: Option<String>,
 }
 
 /// An admin's leave for one key to enrol under one name.
@@ -58,6 +67,9 @@ pub struct Approval {
     pub node: NodeId,
     pub key: Fingerprint,
     pub labels: Labels,
+    /// The context that gave it. The coordinator fills this in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub issued_by: Option<String>,
 }
 
 /// A key that is not, or is no longer, a node's.
@@ -76,6 +88,10 @@ pub struct KnownKey {
 impl KnownKey {
     pub fn new(key: Fingerprint, name: impl Into<String>, role: Role) -> Self {
         Self { key, name: name.into(), role, issued_by: None, expires_at: None }
+    }
+
+    pub fn revoked(&self, at: Timestamp) -> Self {
+        Self { role: Role::Revoked, expires_at: Some(at), ..self.clone() }
     }
 }
 

@@ -94,7 +94,7 @@ pub(super) fn members<'a>(
 ) -> Result<Vec<Member<'a>>, Refusal> {
     check_no_strangers(gate, cluster, skipped)?;
     let (mut members, mut offline) = (Vec::new(), Vec::new());
-    for node in gate.cluster(cluster).filter(|node| !skipped.contains(&node.record.id)) {
+    for node in gate.cluster(cluster).filter(|node| !skipped.contains(&node.record.id) && !node.is_gone()) {
         let id = &node.record.id;
         let pool = node.pool().ok_or_else(|| {
             Refusal::conflict(

@@ -135,7 +135,10 @@ impl Shape {
     pub fn phases(&self) -> Vec<Phase> {
         let (mut forward, back) = self.ovn.map_or_else(|| self.plain(), |ovn| self.through_ovnkube(ovn));
         forward.splice(0..0, [self.check(), self.alone("clamp", MtuStep::Clamp, None, &[])]);
-        if let Some(first) = forward.iter_mut().find(|phase| phase.steps.iter().any(|step| step.disruptive)) {
+        // A resize of the overlay alone disrupts no node, but workloads can feel it all the same.
+        let is_felt =
+            |phase: &Phase| phase.name == "resize" || phase.steps.iter().any(|step| step.disruptive);
+        if let Some(first) = forward.iter_mut().find(|phase| is_felt(phase)) {
             first.paced = true;
         }
         let steps: Vec<String> =

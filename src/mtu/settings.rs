@@ -5,7 +5,9 @@ use super::phases::{Shape, Sizes, Timing};
 use super::plan::RESOURCE;
 use super::{operator, outlook};
 use crate::gate::{Gate, Node, Proposal};
-use crate::model::mtu::{Mtu, MtuAction, MtuChange, MtuSetting, Network, PerNetwork, Strategy};
+use crate::model::mtu::{
+    Mtu, MtuAction, MtuChange, MtuSetting, MtuStep, Network, NetworkFacts, PerNetwork, Strategy, describe,
+};
 use crate::model::name::ClusterName;
 use crate::model::node::Presence;
 use crate::model::rollout::{CATCH_UP, Change, Claim, Rollout};
@@ -57,7 +59,7 @@ pub fn catch_up(gate: &Gate, node: &Node, setting: Option<&MtuSetting>, timing: 
     let ready = node.presence == Presence::Online
         && network.problem.is_none()
         && to.keys().all(|wanted| network.mtu(*wanted).is_some());
-    if had_its_turn || record.diverged || !ready || to.is_empty() || network.settled_at(&to) {
+    if had_its_turn || !ready || to.is_empty() || network.settled_at(&to) {
         return None;
     }
     let Sizes { from, clamp } = Sizes::of(&[network], &to);
@@ -76,6 +78,14 @@ pub fn catch_up(gate: &Gate, node: &Node, setting: Option<&MtuSetting>, timing: 
         fragile,
         ..Proposal::new(Change::Mtu(change), claim, phases, CATCH_UP)
     })
+}
+
+/// How the node's links have left the sizes that a finished step gave them. ovnkube sets its own port by itself.
+pub fn drift(action: &MtuAction, network: &NetworkFacts) -> Option<String> {
+    let mut sizes = action.own_sizes();
+    sizes.retain(|on, _| *on == Network::Machine || network.ovn.is_none());
+    (action.step == MtuStep::Resize && !network.links_at(&sizes))
+        .then(|| format!("its links are no longer at {}", describe(&sizes)))
 }
 
 /// Whether the node holds on to sizes that are no longer its cluster's setting.

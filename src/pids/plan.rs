@@ -187,7 +187,7 @@ pub fn catch_up(gate: &Gate, node: &Node, configs: &Configs, deadline: Duration)
     if facts.pids.wanted == limit
         || facts.pids.problem.is_some()
         || had_its_turn
-        || node.record.diverged
+        || node.record.is_ahead_in(RESOURCE)
         || !is_placed
         || node.record.runs.keys().any(|id| gate.rollout(*id).is_ok_and(|it| it.claim.resource == RESOURCE))
         || gate.undecided().any(|it| matches!(&it.change, Change::Pids(change) if may_cover(change)))

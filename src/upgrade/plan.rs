@@ -9,7 +9,9 @@ use crate::model::name::NodeId;
 use crate::model::node::RunState;
 use crate::model::refusal::{Refusal, some_of};
 use crate::model::rollout::{Action, Change, Claim, Phase, Step};
-use crate::model::upgrade::{Move, PlannedNode, State, UpgradeAction, UpgradePlan, UpgradeRequest, Verb};
+use crate::model::upgrade::{
+    Move, PlannedNode, State, UpgradeAction, UpgradeFacts, UpgradePlan, UpgradeRequest, Verb,
+};
 use crate::skew::{Rules, fleet};
 
 const RESOURCE: &str = "upgrade";
@@ -160,6 +162,13 @@ pub fn plan(
         ..Proposal::new(Change::Upgrade(action.clone().into()), claim, phases, by)
     };
     Ok((Some(proposal), plan))
+}
+
+/// Says so if a node that has finished its start is on its way back to the old stateroot, or there already.
+pub fn drift(action: &UpgradeAction, facts: &UpgradeFacts) -> Option<String> {
+    let is_back = matches!(facts.state, State::FellBack | State::RollingBack | State::RolledBack);
+    (action.verb == Verb::Start && is_back)
+        .then(|| format!("its upgrade is now \"{}\"", facts.state.in_words()))
 }
 
 /// One warning for each known risk that these hosts were born with.

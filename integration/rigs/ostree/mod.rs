@@ -191,7 +191,7 @@ impl Edge {
         );
         for (path, text) in [
             ("etc/sluice/agent.toml", config),
-            ("etc/sluice/token", self.sluice("token create")),
+            ("etc/sluice/token", self.sluice("token create --cluster lab --label pool=a")),
             ("etc/sluice/ca.crt", fs::read_to_string(self.lab.dir.join("coordinator/ca.crt")).unwrap()),
             ("etc/NetworkManager/system-connections/eth0.nmconnection", format!("psk={SECRET}")),
             ("etc/ssh/ssh_host_ed25519_key", format!("{SECRET} of the host")),

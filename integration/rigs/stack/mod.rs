@@ -89,14 +89,17 @@ impl Stack {
         symlink("/usr/lib/systemd/system/NetworkManager.service", enabled).unwrap();
 
         tree.install_agent(&lab);
-        let joining = "cluster = 'lab'\njoin_token_file = '/etc/sluice/token'\n";
+        let joining = |pool: &str| format!("cluster = 'lab'\njoin_token_file = '/etc/sluice/token-{pool}'\n");
+        let token = |pool: &str| lab.run(&format!("token create --cluster lab --label pool={pool}")).unwrap();
         let neighbour = format!(
-            "{joining}coordinators = ['https://{COORDINATOR}']\nca_file = '/etc/sluice/ca.crt'\nnode = 'n2'\n\
-             state_dir = '/n2/state'\nsocket = '/n2/agent.sock'\nroot = '/n2'\nlabels.pool = 'b'\n"
+            "{}coordinators = ['https://{COORDINATOR}']\nca_file = '/etc/sluice/ca.crt'\nnode = 'n2'\n\
+             state_dir = '/n2/state'\nsocket = '/n2/agent.sock'\nroot = '/n2'\nlabels.pool = 'b'\n",
+            joining("b")
         );
         for (path, text) in [
-            ("/etc/sluice/token", lab.run("token create").unwrap()),
-            ("/etc/sluice/agent.toml.d/join.toml", joining.into()),
+            ("/etc/sluice/token-a", token("a")),
+            ("/etc/sluice/token-b", token("b")),
+            ("/etc/sluice/agent.toml.d/join.toml", joining("a")),
             ("/ovnkube.conf", ovn::ovnkube_conf(mtus.overlay)),
             ("/n2/ovnkube.conf", ovn::ovnkube_conf(mtus.overlay)),
             ("/n2/agent.toml", neighbour),

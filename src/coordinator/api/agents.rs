@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use jiff::Timestamp;
 use rcgen::{CertificateSigningRequestParams, PublicKey};
 use tokio::time::timeout;
 
+use super::refusals::Intent;
 use super::{Api, Body, Reply};
+use crate::coordinator::audit::Deed;
 use crate::coordinator::authority::fingerprint;
 use crate::coordinator::engine::{Engine, unavailable};
 use crate::coordinator::enrolment::Caller;
@@ -34,8 +36,13 @@ pub fn requested_key(csr: &str) -> Result<PublicKey, Refusal> {
 
 /// Needs no certificate, so an expired one can be renewed. A replayed request gets only
 /// a certificate for a key that the sender does not hold.
-pub async fn enrol(State(api): State<Api>, Body(request): Body<EnrolRequest>) -> Reply<EnrolReply> {
+pub async fn enrol(
+    State(api): State<Api>,
+    Extension(intent): Extension<Intent>,
+    Body(request): Body<EnrolRequest>,
+) -> Reply<EnrolReply> {
     let EnrolRequest { node, csr, labels, token } = request;
+    intent.set(&Deed::new("enrol", &node).with(&labels), false);
     let key = requested_key(&csr)?;
     let (id, print) = (node.clone(), fingerprint(&key));
     let enrol = api.engine.call(move |state| {

@@ -5,7 +5,7 @@ use axum::Json;
 use super::paging::{Listing, Paging};
 use super::{Body, Path, Query, Reply, User};
 use crate::cluster::watch::Watch;
-use crate::coordinator::history::Deed;
+use crate::coordinator::audit::Deed;
 use crate::coordinator::state::State;
 use crate::host::kubelet;
 use crate::model::api::{ClusterRequest, ClusterView};
@@ -20,6 +20,8 @@ pub async fn add(
     Path(name): Path<ClusterName>,
     Body(request): Body<ClusterRequest>,
 ) -> Reply<ClusterView> {
+    let deed = Deed::new("cluster add", &name);
+    user.authorise(false, &deed).await?;
     let (ClusterRequest { access, node_pools }, known_as) = (request, name.clone());
     let draft = move |state: &mut State, _: &str| {
         // New credentials for the cluster itself must not change where its pools come from.
@@ -34,7 +36,6 @@ pub async fn add(
         )
     })?;
     let agents_name = kubelet::cluster_name_at(&watch.server).filter(|usual| *usual != name);
-    let deed = Deed::new("cluster add", &name);
     let add = move |state: &mut State, _: &str| {
         state.add_cluster(record, seen)?;
         let mut view = state.cluster_view(&name)?;

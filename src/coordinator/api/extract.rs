@@ -9,10 +9,11 @@ use axum::response::{IntoResponse, Response};
 use hyper::body::Body as _;
 use serde::de::DeserializeOwned;
 
+use super::refusals::Intent;
 use super::{Api, Reply};
+use crate::coordinator::audit::Deed;
 use crate::coordinator::engine::Engine;
 use crate::coordinator::enrolment::Caller;
-use crate::coordinator::history::Deed;
 use crate::coordinator::state::State;
 use crate::model::refusal::{Refusal, RefusalKind};
 use crate::model::trust::{Fingerprint, Role};
@@ -39,13 +40,19 @@ impl FromRequestParts<Api> for Caller {
 pub struct User {
     engine: Engine,
     caller: Caller,
+    intent: Intent,
 }
 
 impl FromRequestParts<Api> for User {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, Refusal> {
-        let user = Self { engine: api.engine.clone(), caller: Caller::from_request_parts(parts, api).await? };
+        let intent = parts.extensions.get().cloned().unwrap_or_default();
+        let user = Self {
+            engine: api.engine.clone(),
+            caller: Caller::from_request_parts(parts, api).await?,
+            intent,
+        };
         // Checked here too, so that nobody else's body is ever read.
         user.read(|_| Ok(())).await.map(|_| user)
     }
@@ -85,6 +92,11 @@ impl User {
         self.plan_or_change(false, deed, work).await
     }
 
+    /// For a handler that has work to do before the change itself, none of which a refused caller may cause.
+    pub async fn authorise(&self, dry_run: bool, deed: &Deed) -> Result<(), Refusal> {
+        self.plan_or_change(dry_run, deed.clone(), |_, _| Ok(())).await.map(drop)
+    }
+
     /// A read-only context may ask for a dry run.
     pub async fn plan_or_change<T: Send + 'static>(
         &self,
@@ -92,6 +104,7 @@ impl User {
         deed: Deed,
         work: impl FnOnce(&mut State, &str) -> Result<T, Refusal> + Send + 'static,
     ) -> Reply<T> {
+        self.intent.set(&deed, dry_run);
         let role = if dry_run { Role::ReadOnly } else { Role::Admin };
         self.run(role, |state, by| state.audited(by, deed, |state| work(state, by))).await
     }

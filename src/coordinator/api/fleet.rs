@@ -3,7 +3,7 @@
 use super::extract::LARGE;
 use super::paging::{Listing, Paging};
 use super::{Body, Path, Query, Reply, User};
-use crate::coordinator::history::Deed;
+use crate::coordinator::audit::Deed;
 use crate::coordinator::nodes::place;
 use crate::gate::Event;
 use crate::model::api::{
@@ -33,9 +33,9 @@ pub async fn approve_node(
     Path(node): Path<NodeRef>,
     Body(request): Body<ApproveRequest>,
 ) -> Reply<NodeView> {
-    user.change(Deed::new("node approve", &node).with(&request), move |state, _| {
+    user.change(Deed::new("node approve", &node).with(&request), move |state, by| {
         let id = state.resolve(&node)?;
-        state.approve(&id, request)?;
+        state.approve(&id, request, by)?;
         state.node_view(&id)
     })
     .await
@@ -43,7 +43,7 @@ pub async fn approve_node(
 
 pub async fn approve_all(user: User, Body(approvals): Body<Vec<Approval>, LARGE>) -> Reply<InventoryReply> {
     let deed = Deed::new("node approve", some_of(approvals.iter().map(|approval| &approval.node)));
-    user.change(deed, move |state, _| state.approve_all(approvals)).await
+    user.change(deed, move |state, by| state.approve_all(approvals, by)).await
 }
 
 pub async fn label_node(
@@ -119,7 +119,7 @@ pub async fn pause_pool(
     user.change(Deed::new("pool pause", &name).with(&request), move |state, by| {
         let pool = state.gate.pool(&name)?.clone();
         // Pausing again with no reason must not wipe out a colleague's.
-        let kept = pool.pause.clone().filter(|_| request.reason.is_none());
+        let kept = pool.pause.clone().filter(|old| request.reason.is_none() && old.by != Pause::BY_RESTORE);
         let pause = kept.unwrap_or(Pause { by: by.into(), reason: request.reason, at: state.now });
         state.put_pool(Pool { pause: Some(pause), ..pool })
     })

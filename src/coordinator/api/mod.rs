@@ -9,6 +9,8 @@ mod openapi;
 mod paging;
 mod people;
 mod pids;
+mod refusals;
+mod roll_call;
 mod rollouts;
 mod starts;
 
@@ -17,7 +19,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::{Json, Router, routing};
+use axum::{Extension, Json, Router, middleware, routing};
 
 use self::extract::{Body, Path, Query, User};
 use super::authority::Authority;
@@ -99,10 +101,12 @@ pub fn router(engine: Engine, authority: Arc<Authority>, metrics: Arc<Metrics>) 
             "It may be older than this client.",
         )
     };
+    let api = Api { engine, authority, metrics };
     routes()
         .fallback(async move || unknown())
         .method_not_allowed_fallback(async move || (StatusCode::METHOD_NOT_ALLOWED, unknown()))
-        .with_state(Api { engine, authority, metrics })
+        .layer(middleware::from_fn_with_state(api.clone(), refusals::record))
+        .with_state(api)
 }
 
 /// For a scraper that has no certificate.
@@ -141,6 +145,6 @@ impl IntoResponse for Refusal {
             RefusalKind::Forbidden => StatusCode::FORBIDDEN,
             RefusalKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         };
-        (status, Json(self)).into_response()
+        (status, Extension(self.clone()), Json(self)).into_response()
     }
 }

@@ -1,5 +1,6 @@
 //! Makes `docs/openapi.json` from the routes' own types, and checks that it is current.
 
+use axum::Extension;
 use axum::extract::State;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
@@ -27,6 +28,7 @@ fn json_of<T: JsonSchema>(schemas: &mut SchemaGenerator) -> Value {
 
 impl Part for State<Api> {}
 impl<T> Part for Path<T> {}
+impl<T> Part for Extension<T> {}
 
 impl Part for Caller {
     fn describe(operation: &mut Value, _: &mut SchemaGenerator) {

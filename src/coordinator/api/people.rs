@@ -6,17 +6,19 @@ use axum::extract::State;
 use super::agents::requested_key;
 use super::paging::{Listing, Paging};
 use super::{Api, Body, Path, Query, Reply, User};
+use crate::coordinator::audit::Deed;
 use crate::coordinator::authority::fingerprint;
 use crate::coordinator::engine::unavailable;
-use crate::coordinator::history::Deed;
-use crate::model::api::{ContextRequest, ContextView, NewContext, NewToken, TokenRequest};
+use crate::model::api::{ContextRequest, ContextView, NewContext, NewToken, RevokedContext, TokenRequest};
 use crate::model::audit::AuditEntry;
 use crate::model::name::ContextName;
 use crate::model::refusal::Refusal;
 
 pub async fn create_token(user: User, Body(request): Body<TokenRequest>) -> Reply<NewToken> {
-    user.change(Deed::new("token create", "").with(&request), move |state, _| state.create_token(&request))
-        .await
+    user.change(Deed::new("token create", "").with(&request), move |state, by| {
+        state.create_token(&request, by)
+    })
+    .await
 }
 
 pub async fn contexts(user: User, paging: Query<Paging>) -> Listing<ContextView> {
@@ -51,13 +53,13 @@ pub async fn create_context(
     }))
 }
 
-pub async fn revoke_context(user: User, Path(name): Path<ContextName>) -> Reply<ContextView> {
+pub async fn revoke_context(user: User, Path(name): Path<ContextName>) -> Reply<RevokedContext> {
     user.change(Deed::new("context revoke", &name), move |state, _| state.revoke_context(&name)).await
 }
 
 pub async fn audit(user: User, paging: Query<Paging>) -> Listing<AuditEntry> {
     user.list(paging, |state, paging| {
-        paging.page(state.history.audit.iter(), |it| it.id, |it| Ok(it.clone()))
+        paging.page(state.audit.entries.values(), |it| it.id, |it| Ok(it.clone()))
     })
     .await
 }

@@ -1,9 +1,9 @@
 //! Routes for kubelet configs.
 
 use super::paging::{Listing, Paging};
-use super::starts::roll_call;
+use super::roll_call::roll_call;
 use super::{Body, Path, Query, Reply, User};
-use crate::coordinator::history::Deed;
+use crate::coordinator::audit::Deed;
 use crate::model::api::{KubeletConfigReply, KubeletConfigRequest, KubeletConfigView};
 use crate::model::name::{ClusterName, ConfigName};
 use crate::model::pids::KubeletConfig;
@@ -21,14 +21,15 @@ pub async fn list(user: User, paging: Query<Paging>) -> Listing<KubeletConfig> {
 }
 
 pub async fn change(user: User, Body(request): Body<KubeletConfigRequest>) -> Reply<KubeletConfigReply> {
-    let asked = request.clone();
-    roll_call(&user, &[], move |state| state.pids_scope(&asked)).await?;
     let target =
         request.cluster.as_ref().map(ToString::to_string).or(request.name.as_ref().map(ToString::to_string));
     let deed =
         Deed::new(format!("kubeletconfig {}", request.verb), target.unwrap_or_default()).with(&request);
-    user.plan_or_change(request.options.dry_run, deed, move |state, by| {
-        state.change_kubelet_config(&request, by)
+    let (asked, dry_run) = (request.clone(), request.options.dry_run);
+    user.authorise(dry_run, &deed).await?;
+    let absent = roll_call(&user, &[], move |state| state.pids_scope(&asked)).await?;
+    user.plan_or_change(dry_run, deed, move |state, by| {
+        absent.plan_without(state, dry_run, |state| state.change_kubelet_config(&request, by))
     })
     .await
 }

@@ -2,7 +2,7 @@
 
 use super::paging::{Listing, Paging};
 use super::{Body, Path, Query, Reply, User};
-use crate::coordinator::history::Deed;
+use crate::coordinator::audit::Deed;
 use crate::coordinator::state::State;
 use crate::gate::{Event, Gate};
 use crate::model::api::{AbortOptions, PoolApproval, RolloutReport, RolloutView, SkipRequest};

@@ -1,4 +1,4 @@
-//! The store in a dedicated etcd, which also chooses the one active coordinator.
+//! The store in etcd, which also chooses the one active coordinator.
 //!
 //! The active one holds the key `active` on a lease. Each of its transactions requires the value that the last one
 //! left there, and leaves a new one. So neither a stale coordinator nor a delayed request can write, whatever
@@ -26,8 +26,6 @@ const USUAL: Patience = Patience { each: Duration::from_secs(2), total: TOTAL };
 const BULK: Patience = Patience { each: TOTAL, total: TOTAL };
 const ONCE: Patience = Patience { each: Duration::from_secs(1), total: Duration::ZERO };
 const PAGE: usize = 1000;
-/// etcd keeps every old value until it is told not to. A backup has this long to read one revision.
-const HISTORY: Duration = Duration::from_mins(5);
 const NO_LEASE: &str = "0";
 
 /// What all coordinators of one fleet share from the start.
@@ -42,6 +40,13 @@ pub struct Etcd {
     gateway: Gateway,
     prefix: String,
     lease: Duration,
+    history: Duration,
+}
+
+enum Compaction {
+    Done,
+    /// Others have keys in this etcd, and their history is not Sluice's to drop.
+    Shared,
 }
 
 /// The right to write, for as long as it lasts.
@@ -57,7 +62,7 @@ pub struct Term {
 impl Etcd {
     pub fn new(config: &EtcdConfig) -> Result<Self> {
         let prefix = config.prefix.trim_end_matches('/').to_owned();
-        Ok(Self { gateway: Gateway::new(config)?, prefix, lease: config.lease })
+        Ok(Self { gateway: Gateway::new(config)?, prefix, lease: config.lease, history: config.history })
     }
 
     fn key(&self, name: &str) -> String {
@@ -74,10 +79,16 @@ impl Etcd {
         self.gateway.get(&self.key("fleet"), USUAL).await?.map(|fleet| self.ca_in(&fleet)).transpose()
     }
 
-    /// Gives the fleet's CA, which is another if another coordinator was first.
-    pub async fn found(&self, ca: CaPem) -> Result<CaPem> {
+    /// Stores an encrypted CA in place of none, or of the same in clear. Gives the fleet's, which is another if another
+    /// coordinator was first.
+    pub async fn store_ca(&self, ca: CaPem) -> Result<CaPem> {
+        let old = self.gateway.get(&self.key("fleet"), USUAL).await?;
+        let found = old.as_deref().map(|fleet| self.ca_in(fleet)).transpose()?;
+        if let Some(found) = found.filter(|it| it.is_encrypted() || it.certificate != ca.certificate) {
+            return Ok(found);
+        }
         let new = serde_json::to_string(&Fleet { version: VERSION, ca })?;
-        let swap = Swap { key: &self.key("fleet"), old: None, new: &new, lease: NO_LEASE };
+        let swap = Swap { key: &self.key("fleet"), old: old.as_deref(), new: &new, lease: NO_LEASE };
         self.ca_in(&self.gateway.swap(swap, Vec::new(), USUAL).await?.unwrap_or_default())
     }
 
@@ -114,7 +125,7 @@ impl Etcd {
         let (mut snapshot, mut from, mut revision) = (Snapshot::default(), first.clone(), "0".to_owned());
         loop {
             let request = json!({"key": encode(&from), "range_end": encode(&past_last), "limit": PAGE, "revision": revision});
-            let Range { header, kvs, more } = self.gateway.call("kv/range", &request, BULK).await?;
+            let Range { header, kvs, more, .. } = self.gateway.call("kv/range", &request, BULK).await?;
             if from == first {
                 revision = header.revision;
             }
@@ -131,17 +142,28 @@ impl Etcd {
         }
     }
 
-    async fn compact(&self) -> Result<()> {
-        let request = json!({"key": encode(&self.key("fleet")), "keys_only": true});
-        let then: Range = self.gateway.call("kv/range", &request, USUAL).await?;
-        sleep(HISTORY).await;
-        let now: Range = self.gateway.call("kv/range", &request, USUAL).await?;
-        if now.header.revision != then.header.revision {
-            self.gateway
-                .call::<Value>("kv/compaction", &json!({"revision": then.header.revision}), BULK)
-                .await?;
+    /// The present revision, unless some key is outside the prefix.
+    async fn revision_if_alone(&self) -> Result<Option<String>> {
+        let count = |from: &str, to: &str, revision: &str| {
+            let request = json!({"key": encode(from), "range_end": encode(to), "count_only": true, "revision": revision});
+            async move { self.gateway.call::<Range>("kv/range", &request, BULK).await }
+        };
+        let all = count("\0", "\0", "0").await?;
+        let own = count(&self.key(""), &format!("{}0", self.prefix), &all.header.revision).await?;
+        Ok((!own.count.is_empty() && own.count == all.count).then_some(all.header.revision))
+    }
+
+    /// etcd keeps every old value until it is told not to, and can drop only the history of all keys together.
+    async fn compact(&self) -> Result<Compaction> {
+        let then = self.revision_if_alone().await?;
+        sleep(self.history).await;
+        let Some((then, now)) = then.zip(self.revision_if_alone().await?) else {
+            return Ok(Compaction::Shared);
+        };
+        if now != then {
+            self.gateway.call::<Value>("kv/compaction", &json!({"revision": then}), BULK).await?;
         }
-        Ok(())
+        Ok(Compaction::Done)
     }
 }
 
@@ -172,11 +194,19 @@ impl Term {
             }
         };
         let compact = async {
+            let mut has_warned = false;
             loop {
-                // It also fails where etcd's own compaction has been there first.
-                if let Err(error) = self.etcd.compact().await {
-                    tracing::debug!("cannot compact etcd: {error:#}");
-                    sleep(TOTAL).await;
+                match self.etcd.compact().await {
+                    Ok(Compaction::Shared) if !std::mem::replace(&mut has_warned, true) => tracing::warn!(
+                        "etcd holds keys outside {}/, so Sluice does not compact it; see that etcd has --auto-compaction-retention",
+                        self.etcd.prefix
+                    ),
+                    Ok(_) => (),
+                    // It also fails where etcd's own compaction has been there first.
+                    Err(error) => {
+                        tracing::debug!("cannot compact etcd: {error:#}");
+                        sleep(TOTAL).await;
+                    }
                 }
             }
         };

@@ -15,9 +15,6 @@ use crate::client::{self, Credentials, Endpoint};
 use crate::coordinator::config::EtcdConfig;
 use crate::host::document;
 
-/// gRPC's codes for a request that would fail on any member: invalid, not found, denied, no space, out of range,
-/// and not authenticated.
-const LASTING: [u8; 6] = [3, 5, 7, 8, 11, 16];
 const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
@@ -40,6 +37,7 @@ pub struct Range {
     pub header: Header,
     pub kvs: Vec<Pair>,
     pub more: bool,
+    pub count: String,
 }
 
 /// The gateway writes 64-bit numbers as text, and leaves out what is zero or empty.
@@ -56,6 +54,20 @@ pub struct Pair {
     pub key: String,
     #[serde(deserialize_with = "decode")]
     pub value: String,
+}
+
+#[derive(Deserialize)]
+struct Failure {
+    message: String,
+    code: u8,
+}
+
+impl Failure {
+    /// Whether the request would fail on any member: gRPC's codes for invalid, not found, denied, exhausted, out of
+    /// range and not authenticated. A member that is only behind with its work says "exhausted" too, as a full one does.
+    fn is_lasting(&self) -> bool {
+        [3, 5, 7, 8, 11, 16].contains(&self.code) && !self.message.contains("too many requests")
+    }
 }
 
 fn decode<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
@@ -98,11 +110,6 @@ impl Gateway {
         request: &Value,
         patience: Patience,
     ) -> Result<T> {
-        #[derive(Deserialize)]
-        struct Failure {
-            message: String,
-            code: u8,
-        }
         let give_up_at = Instant::now() + patience.total;
         loop {
             let at = self.current.load(Ordering::Relaxed);
@@ -119,8 +126,8 @@ impl Gateway {
                         .with_context(|| format!("{member} does not answer as etcd"));
                 }
                 Ok((status, body)) => match serde_json::from_slice(&body) {
-                    Ok(Failure { message, code }) if LASTING.contains(&code) => {
-                        bail!("etcd refused: {message}")
+                    Ok(failure @ Failure { .. }) if failure.is_lasting() => {
+                        bail!("etcd refused: {}", failure.message)
                     }
                     Ok(Failure { message, .. }) => message,
                     Err(_) => format!("{status}: {}", String::from_utf8_lossy(&body).trim()),
@@ -172,4 +179,11 @@ pub struct Swap<'a> {
     pub old: Option<&'a str>,
     pub new: &'a str,
     pub lease: &'a str,
+}
+
+#[test]
+fn a_busy_member_is_asked_again_and_a_full_one_is_not() {
+    let is_lasting = |message: &str| Failure { message: message.into(), code: 8 }.is_lasting();
+    assert!(!is_lasting("etcdserver: too many requests"));
+    assert!(is_lasting("etcdserver: mvcc: database space exceeded"));
 }

@@ -10,8 +10,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
 
 use crate::model::apply::{Applied, UndoneConfig};
 use crate::model::audit::AuditEntry;
@@ -23,8 +23,8 @@ use crate::model::pool::Pool;
 use crate::model::rollout::Rollout;
 use crate::model::trust::{Approval, KnownKey, Token};
 
-/// Records of format 1 are valid as they are. The number keeps out a coordinator that would ignore windows.
-pub const VERSION: u32 = 2;
+/// Older records are valid as they are, and their secrets are encrypted when a coordinator opens them.
+pub const VERSION: u32 = 3;
 /// A record of this kind is in the store from a restore's first write until its last.
 pub const UNFINISHED: &str = "restoring";
 /// The most in one transaction. etcd's own limits are 128 writes and 1.5 MiB.
@@ -40,6 +40,11 @@ pub trait Store: Send {
 
     /// All or nothing, and only while this is the active coordinator. An empty batch checks just that.
     fn write(&mut self, batch: &Batch) -> Result<()>;
+
+    /// Leaves no trace of overwritten values, where the store can do that. etcd drops them when it is compacted.
+    fn erase_old_values(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// In order. After an error, some prefix of the writes has been stored.
     fn commit(&mut self, writes: Vec<Write>) -> Result<()> {
@@ -92,6 +97,31 @@ impl Snapshot {
             .iter()
             .flat_map(|(kind, records)| records.keys().map(|key| Write::raw(kind, key, None)))
             .collect()
+    }
+
+    /// Passes over the records for a kind of change that only a newer coordinator knows. They stay in the store.
+    pub fn take_applied(&mut self) -> Result<Vec<Applied>> {
+        #[derive(Deserialize)]
+        struct Outline {
+            spec: Kinds,
+        }
+        #[derive(Deserialize)]
+        struct Kinds {
+            mtu: Option<IgnoredAny>,
+            upgrade: Option<IgnoredAny>,
+        }
+        let is_unknown = |text: &str| {
+            matches!(serde_json::from_str(text), Ok(Outline { spec: Kinds { mtu: None, upgrade: None } }))
+        };
+        for (name, _) in self
+            .0
+            .get_mut(Applied::KIND)
+            .into_iter()
+            .flat_map(|all| all.extract_if(.., |_, it| is_unknown(it)))
+        {
+            tracing::warn!("the applied rollout {name:?} is of a kind that this coordinator cannot read");
+        }
+        self.take()
     }
 
     pub fn take<R: Record>(&mut self) -> Result<Vec<R>> {

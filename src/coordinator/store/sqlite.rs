@@ -67,6 +67,11 @@ impl Store for Sqlite {
         read().with_context(|| format!("cannot read {}", self.path.display()))
     }
 
+    fn erase_old_values(&mut self) -> Result<()> {
+        let erased = self.connection.execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)");
+        erased.with_context(|| format!("cannot rewrite {}", self.path.display()))
+    }
+
     fn write(&mut self, batch: &Batch) -> Result<()> {
         let mut write = || -> rusqlite::Result<()> {
             let transaction = self.connection.transaction()?;
@@ -94,9 +99,9 @@ mod tests {
     fn a_newer_format_is_refused_and_left_untouched() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("sluice.db");
-        Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 3").unwrap();
+        Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 99").unwrap();
         let before = std::fs::read(&path).unwrap();
-        assert!(Sqlite::open(dir.path()).err().unwrap().to_string().contains("format 3"));
+        assert!(Sqlite::open(dir.path()).err().unwrap().to_string().contains("format 99"));
         assert_eq!(std::fs::read(&path).unwrap(), before);
     }
 }

@@ -12,7 +12,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 
-use super::{COORDINATOR, Lab, Node, POOLS, Process};
+use super::{CLUSTER, COORDINATOR, Lab, Node, POOLS, Process};
 use crate::model::api::{NodeState, NodeView};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -65,9 +65,22 @@ impl Lab {
         for pool in POOLS {
             self.run(&format!("pool set {pool} --selector pool={pool}"))?;
         }
-        fs::write(self.dir.join("token"), self.run("token create")?)?;
+        self.issue_tokens()?;
         (0..self.nodes.len()).try_for_each(|node| self.start_agent(node))?;
         self.wait_until_online()
+    }
+
+    /// A token gives its nodes their labels, so each pool has its own.
+    pub fn token_file(&self, pool: &str) -> PathBuf {
+        self.dir.join(format!("token-{pool}"))
+    }
+
+    pub fn issue_tokens(&self) -> Result<()> {
+        for pool in POOLS {
+            let token = self.run(&format!("token create --cluster {CLUSTER} --label pool={pool}"))?;
+            fs::write(self.token_file(pool), token)?;
+        }
+        Ok(())
     }
 
     pub fn wait_until_online(&self) -> Result<()> {
@@ -96,7 +109,7 @@ impl Lab {
         let config = serde_json::json!({
             "coordinators": [format!("https://{COORDINATOR}")],
             "ca_file": self.dir.join("coordinator/ca.crt"),
-            "join_token_file": self.dir.join("token"),
+            "join_token_file": self.token_file(node.pool),
             "cluster": node.cluster,
             "node": node.name,
             "state_dir": dir.join("state"),

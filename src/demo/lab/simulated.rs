@@ -1,6 +1,7 @@
 //! Simulated nodes. Each has its own key and connection, and speaks the real protocol through the agent's client.
 //! A step only waits, and then changes the facts that the node reports.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
@@ -27,7 +28,8 @@ pub type Script = Box<dyn Fn(usize, &str, usize) -> (Duration, Option<String>) +
 pub struct Spec {
     pub coordinators: Vec<String>,
     pub ca: String,
-    pub token: String,
+    /// By the labels that they give.
+    pub tokens: BTreeMap<String, String>,
     /// Each as CLUSTER/NAME, with its labels and its MTU.
     pub nodes: Vec<(String, String, u32)>,
     pub script: Script,
@@ -195,7 +197,7 @@ async fn enrol(shared: &Shared, number: usize) -> Result<Client> {
         node: id.parse().map_err(|error: String| anyhow!(error))?,
         csr: CertificateParams::default().serialize_request(&key)?.pem()?,
         labels: labels.parse().map_err(|error: String| anyhow!(error))?,
-        token: Some(spec.token.clone()),
+        token: spec.tokens.get(labels).cloned(),
     };
     let (stranger, mut outage) = (Client::new(endpoints.clone(), &spec.ca, None)?, Outage::default());
     loop {

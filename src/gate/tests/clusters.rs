@@ -1,7 +1,8 @@
 //! The rules that rest on a cluster's API.
 
 use super::*;
-use crate::model::cluster::{Observation, SeenNode, Unavailable};
+use crate::model::api::RolloutState;
+use crate::model::cluster::Unavailable;
 use crate::model::node::DrainStage;
 
 /// m1 has begun to drain.
@@ -15,8 +16,7 @@ fn draining() -> Fleet {
 }
 
 fn observe(fleet: &mut Fleet, nodes: [SeenNode; 2]) {
-    let nodes = ["m1", "m2"].map(|name| id(name).name).into_iter().zip(nodes).collect();
-    fleet.send(Event::Observe(id("m1").cluster, Observation { nodes, ..Default::default() }));
+    fleet.observe(&Vec::from_iter(["m1", "m2"].into_iter().zip(nodes)));
 }
 
 fn lose_sight(fleet: &mut Fleet) {
@@ -103,4 +103,41 @@ fn a_node_whose_nic_resets_is_drained_though_its_pool_is_not() {
     fleet.finish(&["m1"]);
     fleet.send(Event::Drain(id("m1"), DrainStage::Uncordoning, None));
     assert_eq!(fleet.in_flight(), "m2 move");
+}
+
+#[test]
+fn a_deleted_worker_is_skipped_and_takes_no_slot_once_its_agent_is_gone_too() {
+    let mut fleet = Fleet::new(&["a1", "a2"]);
+    fleet.observe(&[("a1", SeenNode::default()), ("a2", SeenNode::default())]);
+    fleet.send(Event::Offline(id("a1")));
+    fleet.start(full_plan());
+    fleet.finish(&["a2"]);
+    assert_eq!(fleet.in_flight(), "");
+    fleet.observe(&[("a2", SeenNode::default())]);
+    fleet.finish(&["a2", "a2", "a2"]);
+    assert_eq!(
+        (fleet.view().state, fleet.view().progress.skipped),
+        (RolloutState::Succeeded, vec![id("a1")])
+    );
+    fleet.start(move_only());
+    assert_eq!(fleet.in_flight(), "a2 move");
+}
+
+#[test]
+fn a_node_that_is_deleted_in_its_disruptive_step_still_fails() {
+    let mut fleet = Fleet::new(&["a1", "a2"]);
+    fleet.start(move_only());
+    fleet.send(Event::Offline(id("a1")));
+    fleet.observe(&[("a2", SeenNode::default())]);
+    fleet.wait(DEADLINE);
+    assert_eq!((fleet.view().state, fleet.in_flight().as_str()), (RolloutState::Halted, "a1 move"));
+}
+
+#[test]
+fn a_deleted_control_plane_node_still_holds_its_peers() {
+    let mut fleet = Fleet::with_pool(&["m1", "m2"], pool("m", 2, 0, false));
+    fleet.send(Event::Offline(id("m1")));
+    fleet.observe(&[("m2", SeenNode::default())]);
+    fleet.start(move_only());
+    assert!(fleet.in_flight().is_empty() && fleet.waits().contains("sluice node remove x/m1"));
 }

@@ -4,6 +4,9 @@ mod clusters;
 mod pacing;
 mod properties;
 mod rules;
+mod simulation;
+mod soak;
+mod stalls;
 mod tasks;
 
 use std::collections::BTreeMap;
@@ -13,6 +16,7 @@ use jiff::Timestamp;
 
 use super::{Event, Gate, Proposal, Write, after};
 use crate::model::api::RolloutView;
+use crate::model::cluster::{Observation, SeenNode};
 use crate::model::limit::Limit;
 use crate::model::mtu::MtuChange;
 use crate::model::name::{NodeId, PoolName};
@@ -24,6 +28,7 @@ use crate::model::rollout::{Action, Barrier, Change, Claim, Phase, Rollout, Roll
 use crate::model::trust::Fingerprint;
 
 const DEADLINE: Duration = Duration::from_secs(300);
+const MINUTE: Duration = Duration::from_mins(1);
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/master=";
 
 fn step(name: &str) -> Step {
@@ -36,7 +41,7 @@ fn step(name: &str) -> Step {
             "tidy" => Some(0),
             _ => None,
         },
-        ..Step::new(name, Action::Unknown, DEADLINE)
+        ..Step::new(name, Action::Unknown(Default::default()), DEADLINE)
     }
 }
 
@@ -152,6 +157,17 @@ impl Fleet {
         fleet
     }
 
+    fn with_pool(nodes: &[&str], pool: Pool) -> Self {
+        let mut fleet = Self::new(nodes);
+        fleet.send(Event::SetPool(pool));
+        fleet
+    }
+
+    fn start_on_many_sites(&mut self, phases: Vec<Phase>) {
+        let change = Change::Mtu(MtuChange::default());
+        self.send(Event::Start(Proposal { change, ..proposal(&self.gate, phases, "node") }));
+    }
+
     fn try_send(&mut self, event: Event) -> Result<(), Refusal> {
         self.gate.decide(event, self.now)?.into_iter().for_each(|write| self.store.apply(write));
         Ok(())
@@ -214,6 +230,23 @@ impl Fleet {
             .nodes()
             .filter_map(|node| Some((&node.record.id.name, &node.record.order.as_ref()?.step)));
         orders.map(|(name, step)| format!("{name} {step}")).collect::<Vec<_>>().join(", ")
+    }
+
+    /// A fresh report with no news in it.
+    fn hear_from(&mut self, name: &str) {
+        let record = &self.store.nodes[&id(name)];
+        let step = record.order.as_ref().map(|_| StepState::Running);
+        self.send(Event::Report(id(name), report(record.generation, step)));
+    }
+
+    /// Has cluster x's API show these Nodes.
+    fn observe(&mut self, nodes: &[(&str, SeenNode)]) {
+        let nodes = nodes.iter().map(|(name, seen)| (id(name).name, seen.clone())).collect();
+        self.send(Event::Observe(id("a1").cluster, Observation { nodes, ..Default::default() }));
+    }
+
+    fn waits(&self) -> String {
+        format!("{:?}", self.view().waiting_for)
     }
 
     fn view(&self) -> RolloutView {

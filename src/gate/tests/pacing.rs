@@ -4,30 +4,13 @@ use super::*;
 use crate::model::api::RolloutState;
 use crate::model::rollout::Pacing;
 
-const MINUTE: Duration = Duration::from_mins(1);
-
 fn failed(reason: &str) -> StepState {
     StepState::Failed { reason: reason.into() }
-}
-
-fn fleet_with(nodes: &[&str], pool: Pool) -> Fleet {
-    let mut fleet = Fleet::new(nodes);
-    fleet.send(Event::SetPool(pool));
-    fleet
 }
 
 fn start_staggered(fleet: &mut Fleet) {
     let pacing = Pacing { stagger: Some(MINUTE), ..Pacing::default() };
     fleet.send(Event::Start(Proposal { pacing, ..proposal(&fleet.gate, move_only(), "node") }));
-}
-
-fn start_on_many_sites(fleet: &mut Fleet) {
-    let change = Change::Mtu(MtuChange::default());
-    fleet.send(Event::Start(Proposal { change, ..proposal(&fleet.gate, full_plan(), "node") }));
-}
-
-fn waits(fleet: &Fleet) -> String {
-    format!("{:?}", fleet.view().waiting_for)
 }
 
 fn with_window(window: &str) -> Pool {
@@ -36,32 +19,33 @@ fn with_window(window: &str) -> Pool {
 
 #[test]
 fn canaries_go_alone_and_only_in_the_paced_phase() {
-    let mut fleet = fleet_with(&["a1", "a2", "a3", "a4"], Pool { canaries: 2, ..pool("a", 9, 0, false) });
+    let mut fleet =
+        Fleet::with_pool(&["a1", "a2", "a3", "a4"], Pool { canaries: 2, ..pool("a", 9, 0, false) });
     fleet.start(full_plan());
     fleet.finish(&["a1", "a2", "a3", "a4"]);
     assert_eq!(fleet.in_flight(), "a1 move, a2 move");
     fleet.finish(&["a1"]);
     fleet.restart();
     assert_eq!(fleet.in_flight(), "a2 move");
-    assert!(waits(&fleet).contains("waits for its canaries"));
+    assert!(fleet.waits().contains("waits for its canaries"));
     fleet.finish(&["a2"]);
     assert_eq!(fleet.in_flight(), "a3 move, a4 move");
 }
 
 #[test]
 fn a_failed_canary_halts_whatever_the_budget_and_a_skipped_one_is_replaced() {
-    let mut fleet = fleet_with(&["a1", "a2", "a3"], Pool { canaries: 1, ..pool("a", 9, 9, false) });
+    let mut fleet = Fleet::with_pool(&["a1", "a2", "a3"], Pool { canaries: 1, ..pool("a", 9, 9, false) });
     fleet.start(move_only());
     fleet.answer("a1", failed("no"));
     assert_eq!((fleet.view().state, fleet.in_flight().as_str()), (RolloutState::Halted, ""));
-    assert!(waits(&fleet).contains("no budget covers a canary"));
+    assert!(fleet.waits().contains("no budget covers a canary"));
     fleet.send(Event::Skip(1, id("a1")));
     assert_eq!(fleet.in_flight(), "a2 move");
 }
 
 #[test]
 fn the_coordinators_own_node_is_no_canary() {
-    let mut fleet = fleet_with(&["a1", "a2"], Pool { canaries: 1, ..pool("a", 9, 0, false) });
+    let mut fleet = Fleet::with_pool(&["a1", "a2"], Pool { canaries: 1, ..pool("a", 9, 0, false) });
     fleet.send(Event::Host(Some(id("a1"))));
     fleet.start(vec![phase(&["prepare", "move"], false, &[])]);
     assert_eq!(fleet.in_flight(), "a2 prepare");
@@ -72,7 +56,7 @@ fn the_coordinators_own_node_is_no_canary() {
 #[test]
 fn a_share_of_failures_is_a_share_of_the_pools_nodes_in_the_rollout() {
     let half = Pool { max_failures: Limit::Percent(50), ..pool("a", 1, 0, false) };
-    let mut fleet = fleet_with(&["a1", "a2", "a3", "a4", "a5"], half);
+    let mut fleet = Fleet::with_pool(&["a1", "a2", "a3", "a4", "a5"], half);
     fleet.start(move_only());
     ["a1", "a2"].into_iter().for_each(|node| fleet.answer(node, failed("no")));
     assert_eq!(fleet.view().state, RolloutState::Running);
@@ -82,20 +66,21 @@ fn a_share_of_failures_is_a_share_of_the_pools_nodes_in_the_rollout() {
 
 #[test]
 fn a_pool_that_needs_approval_prepares_and_then_waits_for_it() {
-    let mut fleet = fleet_with(&["a1", "b1"], Pool { require_approval: true, ..pool("b", 1, 0, false) });
+    let mut fleet =
+        Fleet::with_pool(&["a1", "b1"], Pool { require_approval: true, ..pool("b", 1, 0, false) });
     fleet.start(full_plan());
     fleet.finish(&["a1", "b1"]);
     assert!(fleet.try_send(Event::Approve(1, Vec::new())).unwrap_err().error.contains("no pool"));
     fleet.finish(&["a1", "a1"]);
     assert_eq!(fleet.in_flight(), "");
-    assert!(waits(&fleet).contains("sluice rollout approve 1 b"));
+    assert!(fleet.waits().contains("sluice rollout approve 1 b"));
     fleet.send(Event::Approve(1, Vec::new()));
     assert_eq!(fleet.in_flight(), "b1 move");
 }
 
 #[test]
 fn a_soak_holds_the_next_pool_even_with_a_stagger_and_outlasts_a_restart() {
-    let mut fleet = fleet_with(&["a1", "b1"], Pool { soak: 60 * MINUTE, ..pool("a", 1, 0, false) });
+    let mut fleet = Fleet::with_pool(&["a1", "b1"], Pool { soak: 60 * MINUTE, ..pool("a", 1, 0, false) });
     start_staggered(&mut fleet);
     fleet.wait(2 * MINUTE);
     fleet.finish(&["a1"]);
@@ -103,6 +88,7 @@ fn a_soak_holds_the_next_pool_even_with_a_stagger_and_outlasts_a_restart() {
     fleet.restart();
     assert_eq!(fleet.in_flight(), "");
     fleet.wait_for_alarm();
+    fleet.hear_from("a1");
     assert_eq!((fleet.clock().as_str(), fleet.in_flight().as_str()), ("Thu 01:02:00", "b1 move"));
 }
 
@@ -118,7 +104,7 @@ fn staggered_pools_overlap_and_one_that_finishes_early_is_not_waited_for() {
 
 #[test]
 fn a_stagger_does_not_overtake_canaries() {
-    let mut fleet = fleet_with(&["a1", "a2", "b1"], Pool { canaries: 1, ..pool("a", 9, 0, false) });
+    let mut fleet = Fleet::with_pool(&["a1", "a2", "b1"], Pool { canaries: 1, ..pool("a", 9, 0, false) });
     start_staggered(&mut fleet);
     fleet.wait(2 * MINUTE);
     assert_eq!(fleet.in_flight(), "a1 move");
@@ -128,34 +114,34 @@ fn a_stagger_does_not_overtake_canaries() {
 
 #[test]
 fn only_disruptive_steps_wait_for_a_window_and_none_starts_as_it_closes() {
-    let mut fleet = fleet_with(&["a1", "a2"], with_window("Sat 02:00-02:08"));
+    let mut fleet = Fleet::with_pool(&["a1", "a2"], with_window("Sat 02:00-02:08"));
     fleet.start(full_plan());
     fleet.finish(&["a1", "a2"]);
-    assert!(waits(&fleet).contains("at 1970-01-03T02:00:00Z"));
+    assert!(fleet.waits().contains("at 1970-01-03T02:00:00Z"));
     fleet.wait_for_alarm();
     assert_eq!((fleet.clock().as_str(), fleet.in_flight().as_str()), ("Sat 02:00:00", "a1 move"));
     fleet.wait(3 * MINUTE);
     fleet.finish(&["a1"]);
     assert_eq!(fleet.in_flight(), "");
-    assert!(waits(&fleet).contains("at 1970-01-10T02:00:00Z"));
+    assert!(fleet.waits().contains("at 1970-01-10T02:00:00Z"));
 }
 
 #[test]
 fn a_window_that_is_always_too_short_is_named() {
-    let mut fleet = fleet_with(&["a1"], with_window("00:00-00:05"));
+    let mut fleet = Fleet::with_pool(&["a1"], with_window("00:00-00:05"));
     fleet.start(move_only());
-    assert!(waits(&fleet).contains("as long as the 5m 30s"));
+    assert!(fleet.waits().contains("as long as the 5m 30s"));
 }
 
 #[test]
 fn an_abort_waits_for_the_window_unless_it_is_wanted_now() {
-    let mut fleet = fleet_with(&["a1", "a2"], with_window("Thu 00:00-00:08"));
+    let mut fleet = Fleet::with_pool(&["a1", "a2"], with_window("Thu 00:00-00:08"));
     fleet.start(full_plan());
     fleet.finish(&["a1", "a2"]);
     fleet.wait(4 * MINUTE);
     fleet.finish(&["a1"]);
     fleet.send(Event::Abort { rollout: 1, by: "admin".into(), now: false });
-    assert!(fleet.in_flight().is_empty() && waits(&fleet).contains("sluice rollout abort 1 --now"));
+    assert!(fleet.in_flight().is_empty() && fleet.waits().contains("sluice rollout abort 1 --now"));
     fleet.send(Event::Abort { rollout: 1, by: "admin".into(), now: true });
     assert_eq!(fleet.in_flight(), "a1 move back");
 }
@@ -166,7 +152,7 @@ fn a_resting_node_takes_no_slot_and_gets_its_order_when_it_returns() {
     fleet.send(Event::Rest(id("a1")));
     fleet.start(move_only());
     fleet.finish(&["a2"]);
-    assert!(fleet.in_flight().is_empty() && waits(&fleet).contains("resting"));
+    assert!(fleet.in_flight().is_empty() && fleet.waits().contains("resting"));
     let in_line = |name| fleet.gate.is_in_line(fleet.gate.node(&id(name)).unwrap());
     assert_eq!(["a1", "a2", "b1"].map(in_line), [true, false, false]);
     fleet.send(Event::Report(id("a1"), report(0, None)));
@@ -175,7 +161,7 @@ fn a_resting_node_takes_no_slot_and_gets_its_order_when_it_returns() {
 
 #[test]
 fn after_a_restore_nothing_starts_until_every_node_is_known_and_an_unknown_step_takes_a_slot() {
-    let mut fleet = fleet_with(&["a1", "a2", "a3", "b1"], pool("a", 2, 0, false));
+    let mut fleet = Fleet::with_pool(&["a1", "a2", "a3", "b1"], pool("a", 2, 0, false));
     fleet.store.nodes.values_mut().for_each(|record| record.unconfirmed = true);
     fleet.gate = fleet.store.open(fleet.now).0;
     fleet.send(Event::Report(id("a1"), report(7, Some(StepState::Running))));
@@ -184,7 +170,7 @@ fn after_a_restore_nothing_starts_until_every_node_is_known_and_an_unknown_step_
         nodes: vec![id("a2"), id("a3")],
         ..proposal(&fleet.gate, move_only(), "node")
     }));
-    assert!(fleet.in_flight().is_empty() && waits(&fleet).contains("since the restore: x/b1"));
+    assert!(fleet.in_flight().is_empty() && fleet.waits().contains("since the restore: x/b1"));
     fleet.send(Event::Confirm(vec![id("b1")]));
     assert_eq!(fleet.in_flight(), "a2 move");
     fleet.send(Event::Report(id("a1"), report(7, Some(StepState::Done))));
@@ -193,8 +179,8 @@ fn after_a_restore_nothing_starts_until_every_node_is_known_and_an_unknown_step_
 
 #[test]
 fn a_rejection_at_one_site_of_many_is_only_a_failure() {
-    let mut fleet = fleet_with(&["x/a1", "y/a2"], pool("a", 1, 1, false));
-    start_on_many_sites(&mut fleet);
+    let mut fleet = Fleet::with_pool(&["x/a1", "y/a2"], pool("a", 1, 1, false));
+    fleet.start_on_many_sites(full_plan());
     fleet.finish(&["x/a1", "y/a2"]);
     fleet.answer("x/a1", StepState::Rejected { reason: "no".into() });
     fleet.finish(&["y/a2", "y/a2"]);
@@ -203,7 +189,7 @@ fn a_rejection_at_one_site_of_many_is_only_a_failure() {
 
 #[test]
 fn the_summary_times_successes_and_groups_failures_that_differ_in_names_and_numbers() {
-    let mut fleet = fleet_with(&["a1", "a2", "a3", "a4", "b1"], pool("a", 9, 9, false));
+    let mut fleet = Fleet::with_pool(&["a1", "a2", "a3", "a4", "b1"], pool("a", 9, 9, false));
     fleet.start(move_only());
     fleet.wait(MINUTE);
     fleet.answer("a1", failed("a1: no route to 192.0.2.1"));
@@ -236,7 +222,7 @@ fn forgetting_rollouts_never_reuses_an_id() {
 
 #[test]
 fn a_node_that_is_still_at_work_past_its_deadline_keeps_counting() {
-    let mut fleet = fleet_with(&["a1", "a2"], pool("a", 1, 1, false));
+    let mut fleet = Fleet::with_pool(&["a1", "a2"], pool("a", 1, 1, false));
     fleet.start(move_only());
     fleet.answer("a1", StepState::Running);
     fleet.wait(DEADLINE);
@@ -249,7 +235,7 @@ fn a_node_that_is_still_at_work_past_its_deadline_keeps_counting() {
 fn an_offline_site_among_many_holds_no_later_pool() {
     let mut fleet = Fleet::new(&["x/a1", "y/b1"]);
     fleet.send(Event::Offline(id("x/a1")));
-    start_on_many_sites(&mut fleet);
+    fleet.start_on_many_sites(full_plan());
     fleet.finish(&["y/b1"]);
     assert_eq!(fleet.in_flight(), "b1 move");
 }

@@ -301,3 +301,20 @@ fn taking_over_a_failed_node_does_not_lift_the_halt() {
     take_over(&mut fleet, &["a2"]);
     assert_eq!(state(&fleet), RolloutState::Failed);
 }
+
+#[test]
+fn a_rollout_of_an_unknown_kind_is_kept_whole_halted_by_name_and_holds_no_other() {
+    let mut fleet = Fleet::new(&["a1"]);
+    fleet.start(full_plan());
+    let mut stored = serde_json::json!(fleet.store.rollouts[&1]);
+    stored["change"] = serde_json::json!({"kind": "sysctl", "keys": {"vm.swappiness": 10}});
+    stored["phases"][1]["steps"][0]["action"] = stored["change"].clone();
+    crate::fixtures::assert_reads::<Rollout>(&stored);
+    fleet.store.rollouts.insert(1, serde_json::from_value(stored).unwrap());
+    fleet.restart();
+    fleet.finish(&["a1"]);
+    assert!(fleet.view().state == RolloutState::Halted && fleet.waits().contains("sysctl"));
+    assert!(fleet.try_send(abort()).unwrap_err().error.contains("of kind \"sysctl\""));
+    fleet.send(Event::Start(proposal(&fleet.gate, move_only(), "other")));
+    assert_eq!(fleet.order("a1").unwrap().rollout, 2);
+}

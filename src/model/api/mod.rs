@@ -18,7 +18,9 @@ pub use self::pids::*;
 use super::cluster::{Access, NodePoolSource};
 use super::limit::Limit;
 use super::mtu::Layer;
-use super::name::{ClusterName, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName, RolloutName};
+use super::name::{
+    ClusterName, ClusterPattern, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName, RolloutName,
+};
 use super::node::PastRun;
 use super::pool::Pool;
 use super::protocol::Facts;
@@ -39,6 +41,12 @@ pub struct TokenRequest {
     #[schemars(with = "Span")]
     pub ttl: Duration,
     pub uses: Option<u32>,
+    /// With none, the token enrols only the first node of a cluster that is not known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterPattern>,
+    /// Each node that it enrols gets these, and may ask for no others.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -101,6 +109,10 @@ pub struct PoolRequest {
     pub max_failures: Option<Limit>,
     pub drain: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub force: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delete_emptydir_data: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub canaries: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub windows: Option<Vec<Window>>,
@@ -128,6 +140,15 @@ pub struct NewContext {
     #[serde(flatten)]
     pub context: ContextView,
     pub certificate: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RevokedContext {
+    #[serde(flatten)]
+    pub context: ContextView,
+    /// The contexts that it had issued, directly or through others.
+    #[serde(default)]
+    pub also_revoked: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

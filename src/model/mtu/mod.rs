@@ -181,6 +181,7 @@ impl fmt::Display for MtuChange {
 pub struct MtuSetting {
     pub cluster: ClusterName,
     pub mtu: PerNetwork<Mtu>,
+    /// The last one that this store knows to have changed it, or 0.
     pub rollout: RolloutId,
     #[serde(default)]
     pub force: bool,

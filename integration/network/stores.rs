@@ -1,0 +1,126 @@
+//! Real agents against a store that is behind them, or that another release wrote.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::cluster::*;
+use crate::harness::Test;
+
+const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/integration/formats/fleet-2");
+
+pub fn all() -> Vec<Test> {
+    crate::tests![&["ip"];
+        an_old_store_leaves_a_half_changed_cluster_clamped,
+        after_a_restore_the_nodes_mtu_wins_and_a_removed_node_stays_out,
+        a_rollout_goes_on_from_a_store_of_format_2,
+        a_rollout_goes_on_from_a_backup_of_format_2,
+        an_order_of_an_unknown_kind_is_refused_by_name_and_the_agent_goes_on,
+    ]
+}
+
+fn an_old_store_leaves_a_half_changed_cluster_clamped() {
+    let mut cluster = Cluster::start(3, SMALL);
+    let dir = cluster.dir.display().to_string();
+    cluster.coordinator = None;
+    exec(&cluster.hub, &format!("cp -a {dir}/coordinator {dir}/backup"));
+    cluster.start_coordinator().unwrap();
+    cluster.wait_until_online().unwrap();
+    cluster.run_up_to(LARGE, "resize");
+    cluster.enter("resize");
+    cluster.coordinator = None;
+    exec(&cluster.hub, &format!("cp -aT {dir}/backup {dir}/coordinator"));
+    cluster.start_coordinator().unwrap();
+    cluster.wait_until_online().unwrap();
+    assert!(cluster.latest().is_null() && cluster.ok("node show n1").contains("store does not hold"));
+    assert_eq!(route_mtu(cluster.host(0), "192.0.2.2"), Some(1500));
+    cluster.ok(&LARGE.command());
+    cluster.ends("succeeded", LARGE);
+}
+
+fn after_a_restore_the_nodes_mtu_wins_and_a_removed_node_stays_out() {
+    let mut cluster = Cluster::start(4, SMALL);
+    let dir = cluster.dir.display().to_string();
+    cluster.ok("mtu set --cluster lab --machine 1600 --yes --wait");
+    cluster.ok(&format!("backup {dir}/fleet.backup --state-dir {dir}/coordinator"));
+    cluster.ok(&format!("{} --wait", LARGE.command()));
+    cluster.ok("node remove n4");
+    until("n4 knows", || cluster.log("n4").contains("revoked"));
+    (cluster.coordinator, cluster.nodes[3].agent) = (None, None);
+    exec(&cluster.hub, &format!("mv {dir}/coordinator {dir}/lost"));
+    exec(&cluster.hub, &format!("install -D {dir}/lost/secrets.key {dir}/coordinator/secrets.key"));
+    cluster.ok(&format!("restore {dir}/fleet.backup --state-dir {dir}/coordinator"));
+    cluster.start_coordinator().unwrap();
+    cluster.start_agent(3).unwrap();
+    until("the setting is the nodes'", || {
+        cluster.json("mtu list")[0]["mtu"] == json!({"machine": 9000, "overlay": 8950})
+    });
+    until("n4 keeps out", || cluster.status(3)["connection_problem"].to_string().contains("revoked"));
+    assert_ne!(cluster.json("node show n4")["state"], "online");
+
+    cluster.ok("node remove n4");
+    cluster.ok("pool resume --after-restore");
+    assert_eq!(cluster.json(&format!("{} --dry-run", LARGE.command()))["plan"]["phases"], json!([]));
+    assert_eq!(cluster.ends("succeeded", LARGE)["id"], 1, "no node was brought back");
+    assert_eq!(cluster.status(0)["network"]["left_at"]["machine"], 9000);
+}
+
+/// The released nodes: n1 and n2 have gone from 1600 to 9000, and n3 waits in a paused pool.
+fn released_nodes() -> Cluster {
+    let cluster = Cluster::wire(3, sluice::lab::Mtus { machine: 1600, ..SMALL }, "");
+    exec(&cluster.hub, &format!("cp -rT {RELEASED} {}", cluster.dir.display()));
+    cluster
+}
+
+fn carry_on(mut cluster: Cluster) {
+    cluster.start_coordinator().unwrap();
+    (0..3).for_each(|node| cluster.start_agent(node).unwrap());
+    cluster.wait_until_online().unwrap();
+    assert_eq!(cluster.json("cluster list")[0]["name"], "other");
+    assert!(cluster.ok("audit").contains("cluster add") && cluster.ok("context list").contains("noc"));
+    cluster.ok("pool resume c");
+    assert_eq!(cluster.ends("succeeded", LARGE)["id"], 2);
+
+    let dir = cluster.dir.display();
+    cluster.ok(&format!("backup {dir}/new.backup --state-dir {dir}/coordinator"));
+    for name in ["coordinator/sluice.db", "coordinator/sluice.db-wal", "new.backup"] {
+        let text = String::from_utf8_lossy(&fs::read(cluster.dir.join(name)).unwrap()).into_owned();
+        assert!(!text.contains("client-key-data") && !text.contains("PRIVATE KEY"), "{name} holds a secret");
+    }
+}
+
+fn a_rollout_goes_on_from_a_store_of_format_2() {
+    let cluster = released_nodes();
+    let store = rusqlite::Connection::open(cluster.dir.join("coordinator/sluice.db")).unwrap();
+    store.execute_batch(&fs::read_to_string(cluster.dir.join("store.sql")).unwrap()).unwrap();
+    store.close().unwrap();
+    carry_on(cluster);
+}
+
+fn a_rollout_goes_on_from_a_backup_of_format_2() {
+    let cluster = released_nodes();
+    ["ca.crt", "ca.key"]
+        .iter()
+        .for_each(|it| fs::remove_file(cluster.dir.join("coordinator").join(it)).unwrap());
+    let dir = cluster.dir.display();
+    cluster.ok(&format!("restore {dir}/fleet.backup --state-dir {dir}/coordinator --up-to-date"));
+    carry_on(cluster);
+}
+
+fn an_order_of_an_unknown_kind_is_refused_by_name_and_the_agent_goes_on() {
+    let mut cluster = Cluster::start(3, SMALL);
+    cluster.begin(LARGE);
+    cluster.coordinator = None;
+    let store = rusqlite::Connection::open(cluster.dir.join("coordinator/sluice.db")).unwrap();
+    let edits = r#"
+        UPDATE records SET value = json_set(value, '$.phases[0].steps[0].action', json('{"kind": "sysctl", "keys": [1]}'))
+            WHERE kind = 'rollout';
+        INSERT INTO records VALUES ('applied', 'tune', '{"spec": {"name": "tune", "sysctl": {}}}');"#;
+    store.execute_batch(edits).unwrap();
+    cluster.start_coordinator().unwrap();
+    cluster.wait_until_online().unwrap();
+    cluster.resume_all();
+    cluster.exits(1, "rollout watch 1", &["cannot read a change of kind \"sysctl\""]);
+    cluster.ok(&LARGE.command());
+    cluster.ends("succeeded", LARGE);
+}

@@ -1,0 +1,90 @@
+//! Having nodes report afresh, so that a plan rests on what is true now.
+
+use std::time::Duration;
+
+use axum::Json;
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+
+use super::User;
+use crate::coordinator::state::State;
+use crate::gate::{Event, Node};
+use crate::model::name::{NodeId, NodeRef};
+use crate::model::node::Presence;
+use crate::model::refusal::Refusal;
+use crate::model::trust::Role;
+
+/// How long the last connected nodes get to answer, once the others have.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Well within the time that the CLI waits for an answer.
+const LONGEST: Duration = Duration::from_secs(20);
+
+/// The nodes that had their time to answer, and did not.
+#[derive(Default)]
+pub struct Absentees {
+    nodes: Vec<NodeId>,
+    called_at: Timestamp,
+}
+
+/// It changes nothing. A node that is resting cannot be asked, and its last report stands.
+pub async fn roll_call(
+    user: &User,
+    excused: &[NodeRef],
+    choose: impl FnOnce(&State) -> Result<Vec<&Node>, Refusal> + Send + 'static,
+) -> Result<Absentees, Refusal> {
+    let call = user.run(Role::ReadOnly, |state, _| {
+        let nodes =
+            choose(state)?.into_iter().filter(|node| node.presence != Presence::Offline && !node.is_resting);
+        let nodes: Vec<NodeId> = nodes.map(|node| node.record.id.clone()).collect();
+        nodes.iter().for_each(|node| state.sessions.call_on(node));
+        Ok((nodes, state.now))
+    });
+    let Json((mut silent, called_at)) = call.await?;
+    let (began, mut last_answer) = (Instant::now(), Instant::now());
+    while began.elapsed() < LONGEST && !silent.is_empty() {
+        sleep(Duration::from_millis(10 + silent.len() as u64 / 100)).await;
+        let (is_late, before) = (last_answer.elapsed() >= PATIENCE, silent.len());
+        let check = user.read(move |state| {
+            silent.retain(|node| !state.sessions.heard_since(node, called_at));
+            Ok(silent)
+        });
+        Json(silent) = check.await?;
+        if is_late {
+            return Ok(Absentees { nodes: silent, called_at });
+        }
+        if silent.iter().all(|node| excused.iter().any(|name| name.matches(node))) {
+            break;
+        }
+        if silent.len() < before {
+            last_answer = Instant::now();
+        }
+    }
+    Ok(Absentees::default())
+}
+
+impl Absentees {
+    /// Does `work` with these nodes offline. They become so for real only if it is no dry run, and is not refused.
+    pub fn plan_without<T>(
+        mut self,
+        state: &mut State,
+        dry_run: bool,
+        work: impl Fn(&mut State) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        // One that is unheard since a takeover may be resting, and must keep its place in every rollout.
+        self.nodes.retain(|id| {
+            state.gate.node(id).is_ok_and(|node| node.presence == Presence::Online)
+                && !state.sessions.heard_since(id, self.called_at)
+        });
+        let run = |state: &mut State| {
+            self.nodes.iter().try_for_each(|id| state.decide(Event::Unanswered(id.clone())))?;
+            work(state)
+        };
+        if !self.nodes.is_empty() {
+            let planned = run(&mut state.rehearsal())?;
+            if dry_run {
+                return Ok(planned);
+            }
+        }
+        run(state)
+    }
+}

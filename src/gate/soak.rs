@@ -1,0 +1,153 @@
+//! Watching the nodes that have taken a change. One that turns unhealthy before its pool's soak has ended has
+//! failed. After that it only keeps further pools from beginning, for as long as it stays unhealthy.
+
+use std::fmt;
+
+use jiff::Timestamp;
+
+use super::admit::Hold;
+use super::index::Tally;
+use super::report::abridged;
+use super::{Gate, Node, after};
+use crate::model::cluster::Unavailable;
+use crate::model::name::{NodeId, PoolName};
+use crate::model::node::{Failure, Presence, Run, RunState};
+use crate::model::rollout::{Rollout, RolloutId};
+
+/// Why a changed node is not known to be healthy.
+pub enum Doubt<'a> {
+    Offline,
+    Drifted(&'a str),
+    NotReady,
+    Unheard,
+    Unobserved,
+}
+
+impl fmt::Display for Doubt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Offline => f.write_str("it went offline after the change"),
+            Self::Drifted(how) => write!(f, "it drifted after the change: {how}"),
+            Self::NotReady => f.write_str("it is NotReady after the change"),
+            Self::Unheard => f.write_str("it has yet to report"),
+            Self::Unobserved => f.write_str("its cluster's API cannot be read"),
+        }
+    }
+}
+
+impl Node {
+    pub(super) fn doubt(&self, rollout: RolloutId) -> Option<Doubt<'_>> {
+        match (self.presence, self.drift(rollout)) {
+            (Presence::Offline, _) => Some(Doubt::Offline),
+            (_, Some(how)) => Some(Doubt::Drifted(how)),
+            _ if self.unavailable == Some(Unavailable::NotReady) => Some(Doubt::NotReady),
+            (Presence::Unknown, _) => Some(Doubt::Unheard),
+            _ if self.owes_report(rollout) => Some(Doubt::Unheard),
+            _ => self.is_unobserved.then_some(Doubt::Unobserved),
+        }
+    }
+}
+
+impl Gate {
+    /// Holds later pools while the pool's failures and its doubtful nodes together exceed its budget.
+    pub(super) fn check_healthy(&self, tally: &Tally, pool: &PoolName) -> Result<(), Hold> {
+        let Some(in_doubt) = tally.in_doubt.get(pool) else { return Ok(()) };
+        let is_held = in_doubt.len() + tally.failures.get(pool) > self.budget(tally, pool)
+            || self.runs_of(tally.rollout, in_doubt.iter()).any(|(_, run)| run.was_canary);
+        if is_held { Err(Hold::InDoubt(pool.clone())) } else { Ok(()) }
+    }
+
+    /// When the pool's soak is to end, from its last node's finishing the paced phase until the soak has ended.
+    pub(super) fn soak_until(&self, rollout: &Rollout, tally: &Tally, pool: &PoolName) -> Option<Timestamp> {
+        let soak = self.pools.get(pool).map(|it| it.soak).filter(|soak| !soak.is_zero())?;
+        let paced = rollout.paced_steps().filter(|paced| tally.present.least(pool) >= paced.end)?;
+        let until = after(*tally.ended.get(&(pool.clone(), paced.last()?))?, soak);
+        let is_over = self.now >= until
+            && (tally.roll_calls.get(pool) == Some(&until) || has_a_later_pool_begun(rollout, tally, pool));
+        (!is_over).then_some(until)
+    }
+
+    pub(super) fn is_soaking(&self, rollout: &Rollout, tally: &Tally) -> bool {
+        !tally.unheard.is_empty()
+            || rollout.pools.iter().any(|it| self.soak_until(rollout, tally, it).is_some())
+    }
+
+    /// A node that died a moment ago still looks online, so a soak ends with a fresh report from each changed node.
+    pub(super) fn end_soaks(&mut self, id: RolloutId) {
+        let Some((rollout, tally)) = self.open(id) else { return };
+        let soaks =
+            rollout.pools.iter().filter_map(|it| Some((it.clone(), self.soak_until(rollout, tally, it)?)));
+        for (pool, until) in soaks.collect::<Vec<_>>() {
+            if self.now < until {
+                self.agenda.set_alarm(until, id);
+                continue;
+            }
+            let Some(tally) = self.index.tally(id) else { return };
+            let changed = self.members(id).filter(|(_, run)| run.pool == pool && tally.is_changed(run));
+            let changed = changed.filter(|(_, run)| run.state == RunState::Active);
+            let changed: Vec<NodeId> = changed.map(|(node, _)| node.record.id.clone()).collect();
+            changed.iter().for_each(|node| self.ask_for_report(node, id));
+            if let Some(tally) = self.index.tally_mut(id) {
+                tally.roll_calls.insert(pool, until);
+            }
+        }
+    }
+
+    pub(super) fn ask_for_report(&mut self, id: &NodeId, rollout: RolloutId) {
+        self.edit(id, |node| node.run_status.entry(rollout).or_default().owes_report = true);
+        self.roll_call.push(id.clone());
+    }
+
+    /// A node that has rebooted may take a while to be Ready, but no longer than the soak.
+    pub(super) fn answer_roll_call(&mut self, id: &NodeId) {
+        let Some(node) = self.nodes.get(id).filter(|node| !node.run_status.is_empty()) else { return };
+        self.fail_if_unhealthy(id, node.run_status.values().any(|status| status.owes_report));
+        self.edit(id, |node| node.run_status.values_mut().for_each(|status| status.owes_report = false));
+    }
+
+    /// The report that shows the drift follows, and fails the node.
+    pub(super) fn note_drift(&mut self, id: &NodeId, rollout: RolloutId, drift: Option<String>) {
+        self.edit(id, |node| {
+            node.run_status.entry(rollout).or_default().drift = drift.as_deref().map(abridged)
+        });
+    }
+
+    fn is_watched(&self, id: RolloutId, node: &Node, run: &Run) -> bool {
+        let Some((rollout, tally)) = self.open(id) else { return false };
+        let is_pool_at_work = rollout.paced_steps().is_some_and(|it| tally.present.least(&run.pool) < it.end);
+        run.state == RunState::Active
+            && tally.is_changed(run)
+            && (is_pool_at_work
+                || node.owes_report(id)
+                || self.soak_until(rollout, tally, &run.pool).is_some())
+    }
+
+    /// A disruptive step and the Machine Config Operator take a node down on purpose, so neither counts.
+    pub(super) fn fail_if_unhealthy(&mut self, id: &NodeId, counts_not_ready: bool) {
+        let is_meant =
+            |node: &Node| node.is_in_disruptive_step() || node.unavailable == Some(Unavailable::Updating);
+        let Some(node) = self.nodes.get(id).filter(|node| !is_meant(node)) else { return };
+        let watched = node.record.runs.iter().filter(|(rollout, run)| self.is_watched(**rollout, node, run));
+        let failures = watched.filter_map(|(rollout, _)| match node.doubt(*rollout)? {
+            Doubt::Unheard | Doubt::Unobserved => None,
+            Doubt::NotReady if !counts_not_ready => None,
+            doubt => Some((*rollout, doubt.to_string())),
+        });
+        for (rollout, reason) in failures.collect::<Vec<_>>() {
+            self.edit(id, |node| {
+                let Some(run) = node.record.runs.get_mut(&rollout) else { return };
+                if let Some(attempt) = run.last_attempt(false) {
+                    attempt.failure = Some(reason.clone());
+                }
+                run.state = RunState::Failed(Failure::Unhealthy(reason));
+            });
+        }
+    }
+}
+
+fn has_a_later_pool_begun(rollout: &Rollout, tally: &Tally, pool: &PoolName) -> bool {
+    let mut later = rollout.pools.iter().skip_while(|it| *it != pool).skip(1);
+    rollout
+        .paced_steps()
+        .is_some_and(|paced| later.any(|it| tally.began.contains_key(&(it.clone(), paced.start))))
+}

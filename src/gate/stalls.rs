@@ -1,0 +1,108 @@
+//! A cluster that cannot go on by itself is deferred, as an offline node is, so that it holds no other cluster.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::admit::Hold;
+use super::index::{Queue, Tally};
+use super::{Gate, Node, after};
+use crate::model::name::{ClusterName, NodeId};
+use crate::model::node::{Presence, Run, RunState};
+use crate::model::rollout::{Rollout, RolloutId};
+
+/// It outlasts a hiccup of an API, and the first listing after a takeover.
+const HOLD_PATIENCE: Duration = Duration::from_secs(30);
+/// Every drain waits a while for its pods to stop.
+const DRAIN_PATIENCE: Duration = Duration::from_mins(10);
+
+impl Gate {
+    /// Looks again at the clusters given. `None` stands for all.
+    pub(super) fn find_stalls(&mut self, id: RolloutId, changed: BTreeSet<Option<ClusterName>>) {
+        let Some(tally) = self.index.tally(id) else { return };
+        let clusters: BTreeSet<ClusterName> = match changed.contains(&None) {
+            _ if !tally.spans_clusters() => tally.stuck_since.keys().cloned().collect(),
+            true => tally.members.iter().map(|node| node.cluster.clone()).collect(),
+            false => changed.into_iter().flatten().collect(),
+        };
+        for cluster in &clusters {
+            let (now, patience) = (self.now, self.stuck(id, cluster));
+            let Some(tally) = self.index.tally_mut(id) else { return };
+            let stalls_at = match patience {
+                Some(patience) => {
+                    Some(after(*tally.stuck_since.entry(cluster.clone()).or_insert(now), patience))
+                }
+                None if tally.stuck_since.remove(cluster).is_some() => None,
+                None => continue,
+            };
+            let members: Vec<NodeId> = tally.members.range(NodeId::all_in(cluster)).cloned().collect();
+            if let Some(at) = stalls_at.filter(|at| now < *at) {
+                self.agenda.set_cluster_alarm(at, id, cluster);
+            }
+            let is_stalled = stalls_at.is_some_and(|at| at <= now);
+            for member in &members {
+                self.edit(member, |node| node.run_status.entry(id).or_default().is_stalled = is_stalled);
+            }
+        }
+    }
+
+    /// If nothing moves in the cluster, for a reason of its own: how long that may last before it is deferred.
+    fn stuck(&self, id: RolloutId, cluster: &ClusterName) -> Option<Duration> {
+        let (rollout, tally) = self.open(id).filter(|(_, tally)| tally.spans_clusters())?;
+        let members = || self.runs_of(id, tally.members.range(NodeId::all_in(cluster)));
+        let is_at_work = |(node, run): (&Node, &Run)| {
+            let order = node.record.order.as_ref().filter(|_| run.state == RunState::Active);
+            let is_paced = rollout.paced_steps().is_some_and(|paced| paced.contains(&run.position));
+            order.is_some_and(|order| order.disruptive || is_paced || node.presence != Presence::Offline)
+                || (node.record.drain.as_ref().is_some_and(|it| !it.is_ready_for(id))
+                    && node.drain_obstacle.is_none())
+        };
+        if members().any(is_at_work) {
+            return None;
+        }
+        members().filter_map(|(node, run)| self.patience_with(rollout, tally, node, run)).min()
+    }
+
+    fn patience_with(&self, rollout: &Rollout, tally: &Tally, node: &Node, run: &Run) -> Option<Duration> {
+        let step = rollout.steps().nth(run.position).filter(|_| run.state != RunState::Skipped)?;
+        if run.state != RunState::Active || node.presence == Presence::Offline {
+            let mut ahead = rollout.phase_ends().filter(|(_, end)| run.position < *end);
+            return ahead.any(|(phase, _)| phase.barrier.is_some()).then_some(Duration::ZERO);
+        }
+        if node.drain_obstacle.is_some() {
+            return Some(DRAIN_PATIENCE);
+        }
+        let is_own = match self.admit_node(rollout, tally, node, &Queue::of(node, run), step).err()? {
+            Hold::Blind(_)
+            | Hold::CannotDrain(_)
+            | Hold::Updating
+            | Hold::ControlPlanePeer(_)
+            | Hold::TwoPools => true,
+            Hold::Moved(hold) => {
+                matches!(&*hold, Hold::NoSlot(pool) if self.pools.get(pool).is_some_and(|it| it.cluster.is_some()))
+            }
+            _ => false,
+        };
+        is_own.then_some(HOLD_PATIENCE)
+    }
+
+    /// A stalled cluster's pools keep their order among themselves.
+    pub(super) fn check_turn_in_stalled_cluster(
+        &self,
+        rollout: &Rollout,
+        node: &Node,
+        queue: &Queue,
+    ) -> Result<(), Hold> {
+        if !node.is_stalled(rollout.id) || queue.has_slot {
+            return Ok(());
+        }
+        let end =
+            rollout.phase_ends().map(|(_, end)| end).find(|end| queue.position < *end).unwrap_or_default();
+        let is_earlier =
+            |run: &Run| rollout.pools.iter().take_while(|it| **it != queue.pool).any(|it| *it == run.pool);
+        let mut runs = self.cluster(&node.record.id.cluster).filter_map(|it| it.record.runs.get(&rollout.id));
+        match runs.any(|run| run.state == RunState::Active && run.position < end && is_earlier(run)) {
+            true => Err(Hold::Stalled),
+            false => Ok(()),
+        }
+    }
+}
