@@ -60,7 +60,7 @@ fn after_a_restore_the_nodes_mtu_wins_and_a_removed_node_stays_out() {
 
     cluster.ok("node remove n4");
     cluster.ok("pool resume --after-restore");
-    assert_eq!(cluster.json(&format!("{} --dry-run", LARGE.command()))["plan"]["phases"], json!([]));
+    assert_eq!(cluster.json(&format!("{} --dry-run", LARGE.command()))["phases"], json!([]));
     assert_eq!(cluster.ends("succeeded", LARGE)["id"], 1, "no node was brought back");
     assert_eq!(cluster.status(0)["network"]["left_at"]["machine"], 9000);
 }
