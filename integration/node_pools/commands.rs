@@ -188,11 +188,17 @@ fn wait_follows_the_replicas(it: &Management) {
         ready(1);
         reconciled(2);
     };
-    reconciled(1);
     it.write("pool.yml", "name: md-1");
     let create = "set shop -f pool.yml --base-machine-deployment md-0";
     it.exits(1, &format!("{create} --wait --timeout 1ms"), "not done after 1ms");
-    follow(create, &[("has not seen the change", &deploy), ("1 of 2 ready", &|| ready(2))]);
+    follow(
+        create,
+        &[
+            ("has not reported", &|| reconciled(1)),
+            ("has not seen the change", &deploy),
+            ("1 of 2 ready", &|| ready(2)),
+        ],
+    );
     follow("delete shop -n md-1", &[("2 left", &|| it.kubectl("delete machinedeployment shop-md-1-x7k2p"))]);
 }
 

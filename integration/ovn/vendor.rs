@@ -21,6 +21,9 @@ fn five_pools_update_one_at_a_time_through_pauses_a_restart_a_bad_port_and_an_ab
     let pools = ["worker", "worker", "apps", "gateways", "storage", "master"];
     let operators = Operators::start(&site, &pools, SMALL.overlay);
 
+    operators.set_network_health(None);
+    site.exits(2, &format!("{CHANGE} --dry-run"), &["has not reported its health"]);
+    operators.set_network_health(Some("False"));
     let plan = site.ok(&format!("{CHANGE} --dry-run"));
     assert!(plan.contains("Reboots of each node: 3") && plan.contains("18 reboots in all"), "{plan}");
     site.exits(2, &format!("{CHANGE} --yes --pools worker"), &["each MachineConfigPool", "lab/master"]);

@@ -1,5 +1,7 @@
 //! Which stage may follow which, with a coordinator and without.
 
+use serde_json::json;
+
 use crate::harness::Test;
 use crate::ostree::openshift;
 use crate::ostree::seed::{STATEROOT, Seed};
@@ -22,6 +24,12 @@ fn refuses(edge: &Edge, arguments: &str, words: &str) {
     assert_eq!(output.status.code(), Some(2), "{arguments}");
 }
 
+/// On the node itself, since a coordinator's retry would build the stateroot again.
+#[track_caller]
+fn refuses_to_start(edge: &Edge, words: &str) {
+    assert_says(&edge.machine.try_run("sluice upgrade start --local --yes").unwrap_err(), words);
+}
+
 fn a_rollback_takes_later_settings_back_and_expires() {
     let mut edge = Edge::start(Kind::Container);
     let image = Seed::new(&edge, "good").pack().push(&edge, "seed");
@@ -37,7 +45,18 @@ fn a_rollback_takes_later_settings_back_and_expires() {
 
     openshift::set_degraded(&edge.api, true);
     edge.fails(&format!("start --pools a {BRIEF}"), "cluster operators are not settled: dns");
+    // What says nothing of its health is not healthy either.
+    let available = json!({"status": {"conditions": [{"type": "Available", "status": "True"}]}});
+    edge.api.kubectl(&format!("patch clusteroperator dns --type merge -p {available}"), "");
+    refuses_to_start(&edge, "cluster operators are not settled: dns");
     openshift::set_degraded(&edge.api, false);
+    for patch in [json!({"spec": {"paused": false}}), json!({"status": null})] {
+        edge.api.kubectl(&format!("patch machineconfigpool master --type merge -p {patch}"), "");
+        refuses_to_start(&edge, "MachineConfigPools are not ready: master");
+    }
+    edge.api.kubectl("delete machineconfigpool master", "");
+    refuses_to_start(&edge, "there are no MachineConfigPools");
+    openshift::create(&edge.api, [openshift::ready_pool()]);
     edge.succeeds(&format!("start --failed {BRIEF}"));
     refuses(&edge, "abort --pools a", "`upgrade finalize` or `upgrade rollback`");
     edge.sluice("kubeletconfig create --cluster lab --pools a --pod-pids-limit 9000 --yes --wait");

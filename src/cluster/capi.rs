@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, anyhow, ensure};
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams};
 use kube::{Client, ResourceExt};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::objects::items;
 use crate::model::refusal::Refusal;
 
 const GROUP: &str = "cluster.x-k8s.io";
@@ -29,7 +31,7 @@ pub struct Cluster {
     pub topology: Value,
     /// A TanzuKubernetesCluster writes this topology, and would undo an edit.
     pub is_generated: bool,
-    /// Why the topology controller has not yet carried out this topology, where it says so.
+    /// Why the topology controller has not yet carried out this topology.
     pub unreconciled: Option<String>,
     resource_version: Option<String>,
 }
@@ -162,8 +164,10 @@ impl ClusterApi {
 
     fn deployment(&self, object: &DynamicObject) -> Deployment {
         let status = &object.data["status"];
+        // A count of zero is left out.
         let count = |field: &str| status[field].as_u64().unwrap_or(0);
-        let (desired, replicas) = (object.data["spec"]["replicas"].as_u64().unwrap_or(0), count("replicas"));
+        let asked_for = object.data["spec"]["replicas"].as_u64();
+        let (desired, replicas) = (asked_for.unwrap_or(0), count("replicas"));
         let (updated, unavailable) = match self.version {
             "v1beta1" => (count("updatedReplicas"), count("unavailableReplicas")),
             _ => {
@@ -172,7 +176,8 @@ impl ClusterApi {
         };
         Deployment {
             phase: status["phase"].as_str().map(String::from),
-            is_observed: status["observedGeneration"].as_i64() >= object.metadata.generation
+            is_observed: is_current(status["observedGeneration"].as_i64(), object)
+                && asked_for.is_some()
                 && object.metadata.deletion_timestamp.is_none(),
             desired,
             replicas,
@@ -202,15 +207,30 @@ impl ClusterApi {
     }
 }
 
+fn is_current(observed_generation: Option<i64>, object: &DynamicObject) -> bool {
+    observed_generation.zip(object.metadata.generation).is_some_and(|(observed, present)| observed >= present)
+}
+
 /// Only conditions in the newer form say which generation they are about. v1beta1 keeps those apart.
 fn unreconciled(cluster: &DynamicObject) -> Option<String> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Condition {
+        status: String,
+        #[serde(default)]
+        message: String,
+        observed_generation: Option<i64>,
+    }
     let status = &cluster.data["status"];
-    let conditions = status["v1beta2"]["conditions"].as_array().or(status["conditions"].as_array())?;
-    let condition = conditions.iter().find(|condition| condition["type"] == "TopologyReconciled")?;
-    if Some(condition["observedGeneration"].as_i64()?) < cluster.metadata.generation {
+    let mut conditions = items(&status["v1beta2"]["conditions"]).chain(items(&status["conditions"]));
+    let found = conditions.find(|condition| condition["type"] == "TopologyReconciled");
+    let Some(condition) = found.and_then(|it| Condition::deserialize(it).ok()) else {
+        return Some("it has not reported on this cluster".into());
+    };
+    if !is_current(condition.observed_generation.or(status["observedGeneration"].as_i64()), cluster) {
         return Some("it has not seen the change yet".into());
     }
-    (condition["status"] != "True").then(|| condition["message"].as_str().unwrap_or_default().into())
+    (condition.status != "True").then_some(condition.message)
 }
 
 /// kube shows the server's whole Status structure, where its message is enough.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::Client;
 use kube::core::Request;
@@ -32,8 +32,17 @@ pub fn name(object: &Value) -> &str {
     text(&object["metadata"]["name"])
 }
 
+/// `None` where the object does not say, or says Unknown.
+pub fn condition(object: &Value, kind: &str) -> Option<bool> {
+    match text(&items(&object["status"]["conditions"]).find(|it| it["type"] == kind)?["status"]) {
+        "True" => Some(true),
+        "False" => Some(false),
+        _ => None,
+    }
+}
+
 pub fn has_condition(object: &Value, kind: &str) -> bool {
-    items(&object["status"]["conditions"]).any(|it| it["type"] == kind && it["status"] == "True")
+    condition(object, kind) == Some(true)
 }
 
 /// One key of a Secret. A missing one is empty.
@@ -73,29 +82,47 @@ impl Objects {
         self.find(collection, name).await?.with_context(|| format!("the cluster has no {collection}/{name}"))
     }
 
-    /// What `pick` makes of each object, a page at a time. A kind that is not installed has none.
+    /// What `pick` makes of each object, a page at a time. `None` if the kind is not installed.
+    pub async fn scan_if_served<T>(
+        &self,
+        collection: &str,
+        labels: &str,
+        pick: impl Fn(Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>> {
+        let (mut picked, mut params) = (Vec::new(), ListParams::default().limit(PAGE).labels(labels));
+        loop {
+            let request = Request::new(collection).list(&params)?;
+            let Some(mut page) = ask(self.0.request(request), collection).await? else { return Ok(None) };
+            let Some(Value::Array(objects)) = page.get_mut("items").map(Value::take) else {
+                bail!("the cluster's API gave no list at {collection}");
+            };
+            picked.extend(objects.into_iter().filter_map(&pick));
+            match text(&page["metadata"]["continue"]) {
+                "" => return Ok(Some(picked)),
+                token => params = params.continue_token(token),
+            }
+        }
+    }
+
+    /// The same, where a kind that is not installed has no objects.
     pub async fn scan<T>(
         &self,
         collection: &str,
         labels: &str,
         pick: impl Fn(Value) -> Option<T>,
     ) -> Result<Vec<T>> {
-        let (mut picked, mut params) = (Vec::new(), ListParams::default().limit(PAGE).labels(labels));
-        loop {
-            let request = Request::new(collection).list(&params)?;
-            let Some(mut page) = ask(self.0.request(request), collection).await? else { return Ok(picked) };
-            if let Value::Array(objects) = page["items"].take() {
-                picked.extend(objects.into_iter().filter_map(&pick));
-            }
-            match text(&page["metadata"]["continue"]) {
-                "" => return Ok(picked),
-                token => params = params.continue_token(token),
-            }
-        }
+        self.scan_if_served(collection, labels, pick).await.map(Option::unwrap_or_default)
     }
 
     pub async fn list(&self, collection: &str) -> Result<Vec<Value>> {
         self.scan(collection, "", Some).await
+    }
+
+    /// For a kind that the cluster must have. Any check would hold for all of an empty list.
+    pub async fn list_required(&self, collection: &str) -> Result<Vec<Value>> {
+        let objects = self.list(collection).await?;
+        ensure!(!objects.is_empty(), "the cluster has no {collection}");
+        Ok(objects)
     }
 
     pub async fn create(&self, collection: &str, object: &Value) -> Result<()> {

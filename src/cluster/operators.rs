@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::objects::{Objects, has_condition, items, name, text};
+use super::objects::{Objects, condition, has_condition, items, name, text};
 use super::pools;
 use crate::model::mtu::Strategy;
 use crate::model::operator::{MachinePool, NetworkOperator, Operators, Policy};
@@ -18,7 +18,7 @@ pub const NODES: &str = "/api/v1/nodes";
 pub const OVN_NAMESPACE: &str = "openshift-ovn-kubernetes";
 pub const OPERATOR_NAMESPACE: &str = "openshift-network-operator";
 const NMSTATE_POLICIES: &str = "/apis/nmstate.io/v1/nodenetworkconfigurationpolicies";
-const SRIOV_STATES: &str = "/apis/sriovnetwork.openshift.io/v1/sriovnetworknodestates";
+pub const SRIOV_STATES: &str = "/apis/sriovnetwork.openshift.io/v1/sriovnetworknodestates";
 
 pub const ROLE: &str = "machineconfiguration.openshift.io/role";
 /// What the Machine Config Operator adds to every pool for as long as a migration is set.
@@ -38,14 +38,6 @@ pub fn overlay_mtu(spec: &Value) -> Option<u32> {
     number(&spec["defaultNetwork"]["ovnKubernetesConfig"]["mtu"])
 }
 
-/// Every node has the pool's rendered config, by a status that is not stale.
-pub fn is_updated(pool: &Value) -> bool {
-    let status = &pool["status"];
-    status["observedGeneration"] == pool["metadata"]["generation"]
-        && status["configuration"]["name"] == pool["spec"]["configuration"]["name"]
-        && status["updatedMachineCount"] == status["machineCount"]
-}
-
 pub fn takes_role(pool: &Value, role: &str) -> bool {
     pools::selects(&pool["spec"]["machineConfigSelector"], &[(ROLE.into(), role.into())].into())
 }
@@ -56,7 +48,15 @@ pub async fn read(api: &Objects, drives: Option<Strategy>) -> Result<Operators> 
     let mut operators = Operators { policies: policies(api).await?, ..Operators::default() };
     if let Some((network, strategy)) = network.as_mut().zip(drives) {
         network.obstacle = network.obstacle.take().or(missing_right(api, strategy).await?);
-        operators.pools = api.scan(POOLS, "", |pool| Some(machine_pool(&pool))).await?;
+        for pool in api.list(POOLS).await? {
+            match machine_pool(&pool) {
+                Some(pool) => operators.pools.push(pool),
+                // Taken for empty, it would get no turn of its own.
+                None => drop(network.obstacle.get_or_insert_with(|| {
+                    format!("MachineConfigPool {} has yet to count its nodes", name(&pool))
+                })),
+            }
+        }
         operators.takes_policy =
             api.find(MACHINE_CONFIGURATIONS, "cluster").await?.is_some_and(|it| takes_policy(&it));
     }
@@ -75,6 +75,7 @@ fn network_operator(object: &Value) -> Option<NetworkOperator> {
             "its network operator has a migration set",
         ),
         (has_condition(object, "Degraded"), "its network operator is Degraded"),
+        (condition(object, "Degraded").is_none(), "its network operator has not reported its health"),
     ];
     Some(NetworkOperator {
         mtu: overlay_mtu(spec).filter(|_| spec["defaultNetwork"]["type"] == "OVNKubernetes")?,
@@ -84,14 +85,14 @@ fn network_operator(object: &Value) -> Option<NetworkOperator> {
     })
 }
 
-fn machine_pool(pool: &Value) -> MachinePool {
-    MachinePool {
+fn machine_pool(pool: &Value) -> Option<MachinePool> {
+    Some(MachinePool {
         name: name(pool).into(),
-        nodes: number(&pool["status"]["machineCount"]).unwrap_or(0) as usize,
+        nodes: number(&pool["status"]["machineCount"])? as usize,
         is_paused: pool["spec"]["paused"] == true,
-        is_updated: is_updated(pool),
+        is_updated: pools::is_updated(pool),
         is_degraded: has_condition(pool, "Degraded"),
-    }
+    })
 }
 
 /// Not where the feature is off, nor where someone has given the migration's file or unit another action.

@@ -49,7 +49,7 @@ impl MachineConfig {
     /// That of the system whose /etc is in `dir`. One with no Machine Config Operator has an empty one.
     pub fn current(dir: &Path) -> Result<Self> {
         let path = dir.join(Self::PATH);
-        if path.exists() { read_json(&path) } else { Ok(Self::default()) }
+        if path.try_exists()? { read_json(&path) } else { Ok(Self::default()) }
     }
 
     pub fn has_fips(&self) -> bool {

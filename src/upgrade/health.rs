@@ -10,61 +10,64 @@ use serde_json::Value;
 
 use super::site::{CONFIG, NODES};
 use crate::cluster::access::NODE_ADMIN;
-use crate::cluster::objects::{Objects, has_condition, name};
+use crate::cluster::objects::{Objects, condition, has_condition, name};
+use crate::cluster::operators::{POOLS, SRIOV_STATES};
+use crate::cluster::pools;
 use crate::host::{file, program};
 use crate::model::refusal::some_of;
 
 const CHECKS: &str = "etc/sluice/upgrade-checks.d";
 const CHECK_TIMEOUT: Duration = Duration::from_mins(1);
 
-/// Returns how many there are.
+/// Returns how many there are, or `None` if the kind is not installed.
 async fn all_are(
     api: &Objects,
     collection: &str,
     labels: &str,
     what: &str,
     is_well: fn(&Value) -> bool,
-) -> Result<usize> {
-    let found = api.scan(collection, labels, |it| Some((is_well(&it), name(&it).to_owned()))).await?;
+) -> Result<Option<usize>> {
+    let judge = |it: Value| Some((is_well(&it), name(&it).to_owned()));
+    let Some(found) = api.scan_if_served(collection, labels, judge).await? else { return Ok(None) };
     let unwell: Vec<&String> = found.iter().filter(|(is_well, _)| !is_well).map(|(_, name)| name).collect();
     ensure!(unwell.is_empty(), "{what}: {}", some_of(unwell));
-    Ok(found.len())
+    Ok(Some(found.len()))
 }
 
 /// What restores depend on.
 pub async fn platform(api: &Objects) -> Result<()> {
     let operators = format!("{CONFIG}/clusteroperators");
     let operators = all_are(api, &operators, "", "cluster operators are not settled", |it| {
-        has_condition(it, "Available") && !has_condition(it, "Progressing") && !has_condition(it, "Degraded")
+        ["Available", "Progressing", "Degraded"].map(|kind| condition(it, kind))
+            == [true, false, false].map(Some)
     });
-    ensure!(operators.await? > 0, "there are no cluster operators");
-    let pools = "/apis/machineconfiguration.openshift.io/v1/machineconfigpools";
-    all_are(api, pools, "", "MachineConfigPools are not ready", |it| {
-        it["status"]["machineCount"].as_u64().unwrap_or(0)
-            == it["status"]["readyMachineCount"].as_u64().unwrap_or(0)
-    })
-    .await?;
-    let cards = "/apis/sriovnetwork.openshift.io/v1/sriovnetworknodestates";
-    all_are(api, cards, "", "SR-IOV is not in sync on", |it| it["status"]["syncStatus"] == "Succeeded")
-        .await
-        .map(drop)
+    ensure!(matches!(operators.await?, Some(1..)), "there are no cluster operators");
+    let pools = all_are(api, POOLS, "", "MachineConfigPools are not ready", pools::is_ready);
+    ensure!(matches!(pools.await?, Some(1..)), "there are no MachineConfigPools");
+    let cards = all_are(api, SRIOV_STATES, "", "SR-IOV is not in sync on", |it| {
+        it["status"]["syncStatus"] == "Succeeded"
+    });
+    ensure!(cards.await? != Some(0), "SR-IOV is installed, and has no SriovNetworkNodeState");
+    Ok(())
 }
 
 /// What may depend on restores.
 pub async fn workloads(api: &Objects) -> Result<()> {
+    // Only some network plugins ever set NetworkUnavailable.
     let nodes = all_are(api, NODES, "", "the node is not ready", |it| {
         has_condition(it, "Ready") && !has_condition(it, "NetworkUnavailable")
     });
-    ensure!(nodes.await? > 0, "the node has not registered");
-    // An operator is copied into every namespace that it serves.
+    ensure!(matches!(nodes.await?, Some(1..)), "the node has not registered");
+    // An operator is copied into every namespace that it serves. OLM's own package server is always one of them.
     let operators = "/apis/operators.coreos.com/v1alpha1/clusterserviceversions";
-    all_are(api, operators, "!olm.copiedFrom", "operators are not installed", |it| {
+    let operators = all_are(api, operators, "!olm.copiedFrom", "operators are not installed", |it| {
         it["status"]["phase"] == "Succeeded" || name(it).contains("lifecycle-agent")
-    })
-    .await?;
+    });
+    ensure!(operators.await? != Some(0), "OLM is installed, and has no ClusterServiceVersion");
     let requests = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
     let is_answered = |it: &Value| has_condition(it, "Approved") || has_condition(it, "Denied");
-    all_are(api, requests, "", "certificate requests are pending", is_answered).await.map(drop)
+    let requests = all_are(api, requests, "", "certificate requests are pending", is_answered);
+    requests.await?.map(drop).context("the cluster does not list its certificate requests")
 }
 
 /// The user's own. One that cannot be run fails, so that a forgotten `chmod` does not pass a broken system.

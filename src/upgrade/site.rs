@@ -1,6 +1,6 @@
 //! What the running cluster says about itself, as far as both prep and the hand-off need it.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use semver::Version;
 use serde_json::Value;
 
@@ -63,7 +63,7 @@ impl Site {
         let bundle = ca_bundle(api, trusted).await?;
         let operators = "/apis/apps/v1/namespaces/openshift-cluster-version/deployments";
         let operator = api.get(operators, "cluster-version-operator").await?;
-        Ok(Self {
+        let site = Self {
             version: text(&version["status"]["desired"]["version"])
                 .parse()
                 .context("the cluster has no version")?,
@@ -77,7 +77,11 @@ impl Site {
             source_policies: api.list(SOURCE_POLICIES).await?,
             node,
             proxy,
-        })
+        };
+        ensure!(!site.cluster_id.is_empty(), "the cluster has no id");
+        ensure!(!site.addresses.is_empty(), "the node has not reported its address");
+        ensure!(!site.release_registry.is_empty(), "the cluster version operator names no image");
+        Ok(site)
     }
 
     pub fn has_proxy(&self) -> bool {

@@ -63,10 +63,28 @@ pub fn key_pair(name: &str, subject: &str) -> Value {
     pair
 }
 
+fn operator_status(is_degraded: bool) -> Value {
+    let conditions = [("Available", true), ("Progressing", false), ("Degraded", is_degraded)]
+        .map(|(kind, holds)| json!({"type": kind, "status": if holds { "True" } else { "False" }}));
+    json!({"status": {"conditions": conditions}})
+}
+
 pub fn set_degraded(api: &ApiServer, is_degraded: bool) {
-    let degraded = json!({"type": "Degraded", "status": if is_degraded { "True" } else { "False" }});
-    let patch = json!({"status": {"conditions": [{"type": "Available", "status": "True"}, degraded]}});
-    api.kubectl(&format!("patch clusteroperator dns --type merge -p {patch}"), "");
+    api.kubectl(&format!("patch clusteroperator dns --type merge -p {}", operator_status(is_degraded)), "");
+}
+
+pub fn ready_pool() -> Value {
+    let status =
+        json!({"observedGeneration": 1, "machineCount": 1, "updatedMachineCount": 1, "readyMachineCount": 1});
+    object("MachineConfigPool", "master", json!({"status": status}))
+}
+
+/// `source` says where its data is.
+pub fn volume(name: &str, mut source: Value) -> Value {
+    let any_node = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]});
+    source["nodeAffinity"] = json!({"required": {"nodeSelectorTerms": [any_node]}});
+    (source["capacity"], source["accessModes"]) = (json!({"storage": "1Gi"}), json!(["ReadWriteOnce"]));
+    object("PersistentVolume", name, json!({"spec": source}))
 }
 
 pub fn populate(api: &ApiServer) {
@@ -104,12 +122,8 @@ pub fn populate(api: &ApiServer) {
     let objects = [
         object("Node", "n1", node),
         object("ClusterVersion", "version", version),
-        object(
-            "ClusterOperator",
-            "dns",
-            json!({"status": {"conditions": [{"type": "Available", "status": "True"}]}}),
-        ),
-        object("MachineConfigPool", "master", json!({"status": {"machineCount": 1, "readyMachineCount": 1}})),
+        object("ClusterOperator", "dns", operator_status(false)),
+        ready_pool(),
         object("ClusterServiceVersion", "openshift-adp/oadp", json!({"status": {"phase": "Succeeded"}})),
         object("Proxy", "cluster", json!({"spec": {}})),
         object("Infrastructure", "cluster", json!({"status": {"infrastructureName": "edge-7-x2k9p"}})),

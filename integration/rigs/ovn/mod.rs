@@ -46,6 +46,7 @@ impl Operators {
         let mut command = Lab::command(&lab.hub, file("operators")).unwrap();
         let process = Process(command.arg(&lab.dir).spawn().unwrap());
         let operators = Self { _process: process, api, log: lab.dir.join("operators.log") };
+        operators.set_network_health(Some("False"));
         operators.until_updated();
         let account = "system:serviceaccount:sluice:coordinator";
         let config = operators.api.write_user("own", account, "own", &lab.dir.join("own.pem"));
@@ -75,6 +76,13 @@ impl Operators {
         fs::write(&flag, "").unwrap();
         meanwhile();
         fs::remove_file(flag).unwrap();
+    }
+
+    /// The status of its Degraded condition, if it is to have one.
+    pub fn set_network_health(&self, degraded: Option<&str>) {
+        let condition = |status| json!([{"type": "Degraded", "status": status, "lastTransitionTime": "2025-01-01T00:00:00Z"}]);
+        let status = json!({"status": {"conditions": degraded.map(condition)}});
+        self.patch("network.operator cluster --subresource status", status);
     }
 
     /// As on 4.17 and later.

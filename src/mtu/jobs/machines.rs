@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{DONE, pods, pools};
 use crate::cluster::objects::{Objects, items, name, text};
 use crate::cluster::operators::{MACHINE_CONFIGS, NODES, POOLS, ROLE, labels, takes_role};
-use crate::cluster::pools::pools_of;
+use crate::cluster::pools::{is_windows, pools_of};
 use crate::model::mtu::{HostName, Owner};
 use crate::model::operator::Findings;
 use crate::model::refusal::some_of;
@@ -95,20 +95,27 @@ impl Inspection {
 
 /// Sorted by role.
 async fn machines(api: &Objects) -> Result<Vec<Machine>> {
-    let pools = api.list(POOLS).await?;
+    let pools = api.list_required(POOLS).await?;
     let typed: Vec<_> = serde_json::from_value(pools.clone().into())?;
+    // A node that was passed over would keep its MTU, and no probe would show it.
     let machine = |node: Value| {
-        let own = pools_of(&labels(&node), typed.iter()).pop()?;
-        let pool = pools.iter().find(|pool| name(pool) == own)?;
+        let (node_name, own) =
+            (name(&node), pools_of(&labels(&node), typed.iter()).pop().unwrap_or_default());
+        let pool = pools.iter().find(|pool| name(pool) == own);
+        let pool = pool.with_context(|| format!("node {node_name} is in no MachineConfigPool"))?;
         let addresses = items(&node["status"]["addresses"]).filter(|it| it["type"] == "InternalIP");
-        Some(Machine {
-            name: name(&node).into(),
+        let addresses: Vec<String> = addresses.map(|it| text(&it["address"]).into()).collect();
+        ensure!(!addresses.is_empty(), "node {node_name} has not reported its address");
+        Ok(Machine {
+            name: node_name.into(),
             role: if takes_role(pool, &own) { own } else { "worker".into() },
             rendered: text(&pool["spec"]["configuration"]["name"]).into(),
-            addresses: addresses.map(|it| text(&it["address"]).into()).collect(),
+            addresses,
         })
     };
-    let mut machines = api.scan(NODES, "", machine).await?;
+    let machines = api.scan(NODES, "", |node| (!is_windows(&labels(&node))).then(|| machine(node))).await?;
+    let mut machines = machines.into_iter().collect::<Result<Vec<_>>>()?;
+    ensure!(!machines.is_empty(), "the cluster lists no nodes");
     machines.sort_by(|a, b| a.role.cmp(&b.role));
     Ok(machines)
 }
@@ -163,8 +170,8 @@ pub async fn inspect(
         }
         let mut rendered = Value::Null;
         for (machine, found) in &all {
-            if name(&rendered) != machine.rendered {
-                rendered = api.get(MACHINE_CONFIGS, &machine.rendered).await?;
+            if rendered.is_null() || name(&rendered) != machine.rendered {
+                rendered = pools::rendered(api, &machine.rendered).await?;
             }
             let obstacle = findings.links.get(&machine.role).and_then(|links| found.obstacle(mtu, links));
             if let Some(reason) = obstacle.or(found.other_owner(mtu, &rendered)?.filter(|_| !force)) {

@@ -39,8 +39,9 @@ async fn await_effects(
     if applied(api).await?.1 != migration || found != Some(config) {
         return waiting(format!("the network operator has yet to give ovnkube {config}"));
     }
-    let to = migration.map(|migration| migration.to);
-    pools::await_rendered(api, |_, rendered| pools::migration_in(rendered) == to).await
+    let to = migration.map(|migration| Some(migration.to));
+    pools::await_rendered(api, |_, rendered| pools::migration_unit(rendered).map(pools::target_of) == to)
+        .await
 }
 
 pub async fn set(api: &Objects, wanted: Migration) -> Result<TaskNews> {

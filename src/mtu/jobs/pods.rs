@@ -79,11 +79,9 @@ pub async fn run<T: DeserializeOwned>(
         let said = text(&status["containerStatuses"][0]["state"]["terminated"]["message"]);
         let last_words = said.lines().next_back().unwrap_or(text(&status["message"]));
         match text(&status["phase"]) {
-            "Succeeded" | "Failed" => {
-                answers.insert(
-                    node,
-                    serde_json::from_str(said).map_err(|_| format!("its pod failed: {last_words}")),
-                );
+            phase @ ("Succeeded" | "Failed") => {
+                let answer = serde_json::from_str(said).ok().filter(|_| phase == "Succeeded");
+                answers.insert(node, answer.ok_or_else(|| format!("its pod failed: {last_words}")));
             }
             _ => awaited.push(node),
         }

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{DONE, waiting};
 use crate::cluster::objects::{Objects, has_condition, items, name, text};
 use crate::cluster::operators::{
-    MACHINE_CONFIGS, MACHINE_CONFIGURATIONS, MIGRATION_SCRIPT, MIGRATION_UNIT, NODES, POOLS, is_updated,
+    MACHINE_CONFIGS, MACHINE_CONFIGURATIONS, MIGRATION_SCRIPT, MIGRATION_UNIT, NODES, POOLS,
 };
-use crate::cluster::pools::{HOLD, TURN};
+use crate::cluster::pools::{HOLD, Status, TURN, is_ready, is_updated};
 use crate::model::refusal::some_of;
 use crate::model::task::TaskNews;
 
@@ -37,7 +37,7 @@ async fn hold_one(api: &Objects, pool: &Value) -> Result<()> {
 }
 
 pub async fn hold(api: &Objects) -> Result<TaskNews> {
-    for pool in api.list(POOLS).await? {
+    for pool in api.list_required(POOLS).await? {
         hold_one(api, &pool).await?;
     }
     DONE
@@ -45,10 +45,9 @@ pub async fn hold(api: &Objects) -> Result<TaskNews> {
 
 /// After a skipped task, pools that were given back together would reboot together.
 pub async fn expect_updated(api: &Objects) -> Result<TaskNews> {
-    let mut behind = api.list(POOLS).await?;
+    let mut behind = api.list_required(POOLS).await?;
     behind.retain(|pool| annotation(pool, HOLD) == Some("false") && !is_updated(pool));
-    let is_unjudged = |it: &Value| it["status"]["observedGeneration"] != it["metadata"]["generation"];
-    if behind.iter().any(is_unjudged) {
+    if behind.iter().any(|pool| Status::of(pool).is_none()) {
         return waiting("the Machine Config Operator has yet to look at every pool");
     }
     if behind.len() < 2 {
@@ -59,10 +58,10 @@ pub async fn expect_updated(api: &Objects) -> Result<TaskNews> {
 }
 
 pub async fn give_back(api: &Objects) -> Result<TaskNews> {
-    if let news @ TaskNews::Waiting(_) = await_rendered(api, |_, it| migration_in(it).is_none()).await? {
+    if let news @ TaskNews::Waiting(_) = await_rendered(api, |_, it| migration_unit(it).is_none()).await? {
         return Ok(news);
     }
-    for pool in api.list(POOLS).await? {
+    for pool in api.list_required(POOLS).await? {
         if let Some(before) = annotation(&pool, HOLD) {
             set_pause(api, &pool, before == "true", json!({HOLD: null, TURN: null})).await?;
         }
@@ -77,13 +76,15 @@ async fn node_configs(api: &Objects) -> Result<Vec<(String, [String; 2])>> {
             .unwrap_or_default()
             .to_owned()
     };
-    api.scan(NODES, "", |node| Some((name(&node).into(), ["current", "desired"].map(|it| config(&node, it)))))
-        .await
+    let both = |node: Value| Some((name(&node).into(), ["current", "desired"].map(|it| config(&node, it))));
+    let nodes = api.scan(NODES, "", both).await?;
+    ensure!(!nodes.is_empty(), "the cluster lists no nodes");
+    Ok(nodes)
 }
 
 pub async fn update(api: &Objects, own: &str, is_undo: bool) -> Result<TaskNews> {
     let (pool, others): (Vec<Value>, Vec<Value>) =
-        api.list(POOLS).await?.into_iter().partition(|it| name(it) == own);
+        api.list_required(POOLS).await?.into_iter().partition(|it| name(it) == own);
     for other in &others {
         hold_one(api, other).await?;
     }
@@ -96,7 +97,7 @@ pub async fn update(api: &Objects, own: &str, is_undo: bool) -> Result<TaskNews>
         let said = said.max_by_key(|message| message.len()).unwrap_or_default();
         return Ok(TaskNews::Failed(format!("MachineConfigPool {own} is Degraded: {said}")));
     }
-    if is_updated(pool) && status["readyMachineCount"] == status["machineCount"] {
+    if is_updated(pool) && is_ready(pool) {
         return hold_one(api, pool).await.and(DONE);
     }
     if pool["spec"]["paused"] == true && annotation(pool, TURN).is_none() {
@@ -127,10 +128,19 @@ fn is_rendered_for(config: &str, pool: &str) -> bool {
         .is_some_and(|(own, _)| own == pool)
 }
 
-/// The overlay MTU that a rendered config's migration leads to.
-pub fn migration_in(rendered: &Value) -> Option<u32> {
-    let unit =
-        items(&rendered["spec"]["config"]["systemd"]["units"]).find(|unit| unit["name"] == MIGRATION_UNIT)?;
+/// One that cannot be read must not pass for one with no migration, or with no file of Sluice's.
+pub async fn rendered(api: &Objects, name: &str) -> Result<Value> {
+    let rendered = api.get(MACHINE_CONFIGS, name).await?;
+    ensure!(rendered["spec"]["config"].is_object(), "MachineConfig {name} holds no configuration");
+    Ok(rendered)
+}
+
+pub fn migration_unit(rendered: &Value) -> Option<&Value> {
+    items(&rendered["spec"]["config"]["systemd"]["units"]).find(|unit| unit["name"] == MIGRATION_UNIT)
+}
+
+/// The overlay MTU that a migration's unit leads to.
+pub fn target_of(unit: &Value) -> Option<u32> {
     text(&unit["contents"])
         .lines()
         .find_map(|line| line.strip_prefix("Environment=CNI_TARGET_MTU=")?.parse().ok())
@@ -138,8 +148,8 @@ pub fn migration_in(rendered: &Value) -> Option<u32> {
 
 /// A paused pool is rendered too.
 pub async fn await_rendered(api: &Objects, is_right: impl Fn(&Value, &Value) -> bool) -> Result<TaskNews> {
-    for pool in api.list(POOLS).await? {
-        let rendered = api.get(MACHINE_CONFIGS, text(&pool["spec"]["configuration"]["name"])).await?;
+    for pool in api.list_required(POOLS).await? {
+        let rendered = rendered(api, text(&pool["spec"]["configuration"]["name"])).await?;
         if !is_right(&pool, &rendered) {
             return waiting(format!("the Machine Config Operator has yet to render pool {}", name(&pool)));
         }
@@ -175,7 +185,7 @@ pub async fn remove_policy(api: &Objects) -> Result<TaskNews> {
     let configs: BTreeSet<&String> =
         nodes.iter().flat_map(|(_, both)| both).filter(|it| !it.is_empty()).collect();
     for config in configs {
-        if api.find(MACHINE_CONFIGS, config).await?.is_some_and(|it| migration_in(&it).is_some()) {
+        if migration_unit(&rendered(api, config).await?).is_some() {
             let behind = nodes.iter().filter(|(_, both)| both.contains(config)).map(|(node, _)| node);
             return waiting(format!("the migration's unit is still on {}", some_of(behind)));
         }
