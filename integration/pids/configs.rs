@@ -49,6 +49,8 @@ fn a_node_gets_its_pools_config_or_else_its_clusters() {
 fn a_control_plane_node_is_changed_only_through_its_pool() {
     let mut site = PodSite::start();
     let pod = site.kubelet().add_pod("etcd", "burstable", 4096);
+    site.sluice("node label lab/n1 node-role.kubernetes.io/worker=");
+    site.refuses(&change("create", "--pod-pids-limit 8192 --reboot --dry-run"), "cannot be drained");
     site.sluice("node label lab/n1 node-role.kubernetes.io/master=");
     site.sluice(&change("create", "--pod-pids-limit 8192"));
     assert_eq!(site.json("kubeletconfig describe --cluster lab")["nodes"], json!([]));
@@ -60,8 +62,8 @@ fn a_control_plane_node_is_changed_only_through_its_pool() {
     site.lab.issue_tokens().unwrap();
     site.lab.start_agent(1).unwrap();
     site.lab.wait_until_online().unwrap();
+    site.refuses(&change("edit", "--reboot --dry-run"), "cannot be drained");
     site.sluice("node label lab/n2 node-role.kubernetes.io/master=");
-    site.refuses(&change("edit", "--reboot"), "quorum");
     site.sluice(&change("edit", "--all-workers"));
     assert_eq!(pod.limit(), Some(4096));
 }

@@ -1,5 +1,7 @@
 //! The kubelet's configuration: where it is written, a reboot, and a kubelet that will not start with it.
 
+use serde_json::Value;
+
 use crate::harness::Test;
 use crate::pods::PodSite;
 use crate::site::{NSPAWN, assert_says, until};
@@ -14,8 +16,9 @@ pub fn all() -> Vec<Test> {
         the_override_is_rebuilt_from_the_unit_that_a_reboot_brings,
         a_kubelet_that_will_not_start_gets_its_old_configuration_back,
         a_kubelet_that_is_still_starting_is_not_taken_to_have_the_new_limit,
-        an_override_that_is_outranked_fails_once_and_pods_still_get_the_limit,
+        an_override_that_is_outranked_is_shown_as_failed_and_tried_again,
         a_node_whose_systemd_is_stuck_still_reports,
+        a_step_that_the_node_cannot_undo_is_not_reported_as_undone,
     ]
 }
 
@@ -91,7 +94,7 @@ fn a_kubelet_that_is_still_starting_is_not_taken_to_have_the_new_limit() {
     assert_eq!(site.json("kubeletconfig describe --cluster lab")["nodes"][0]["loaded"], 4096);
 }
 
-fn an_override_that_is_outranked_fails_once_and_pods_still_get_the_limit() {
+fn an_override_that_is_outranked_is_shown_as_failed_and_tried_again() {
     let mut site = PodSite::new();
     let start = format!("[Service]\nExecStart=\nExecStart=/usr/bin/kubelet {CONFIG}\n");
     site.node.tree.add_unit("kubelet.service.d/zzz.conf", start, None);
@@ -102,10 +105,44 @@ fn an_override_that_is_outranked_fails_once_and_pods_still_get_the_limit() {
     let kubelet = site.kubelet();
     ["a", "b", "c"].iter().for_each(|name| kubelet.add_pod(name, "", 4096).until_limit(8192));
     assert_eq!(site.node.run("journalctl --output cat _PID=1 | grep -c '^Reloading\\.'"), "1");
+
+    site.sluice("rollout skip 1 lab/n1");
+    for command in ["kubeletconfig describe --cluster lab", "node show n1"] {
+        assert_says(&site.sluice(command), "another drop-in");
+    }
+    assert_eq!(site.json("kubeletconfig describe --cluster lab")["nodes"][0]["wanted"], Value::Null);
+    until("a catch-up has tried too", || {
+        site.lab.run("rollout show 2").is_ok_and(|shown| shown.contains("another drop-in"))
+    });
+    site.sluice("rollout abort 2 --wait");
+    let plan = site.json("kubeletconfig edit --cluster lab --pod-pids-limit 8192 --dry-run");
+    assert_eq!(plan["nodes"][0]["node"], "n1");
+
+    site.node.run("rm /etc/systemd/system/kubelet.service.d/zzz.conf; systemctl daemon-reload");
+    site.sluice(&change("edit", "--pod-pids-limit 8192"));
+    let node = &site.json("kubeletconfig describe --cluster lab")["nodes"][0];
+    assert_eq!([&node["wanted"], &node["failure"]], [&8192.into(), &Value::Null]);
 }
 
 fn a_node_whose_systemd_is_stuck_still_reports() {
     let site = PodSite::start();
     site.node.run("systemctl kill --signal STOP dbus.service");
     assert_says(&site.node.run("sluice status"), "the kubelet has 4096");
+}
+
+fn a_step_that_the_node_cannot_undo_is_not_reported_as_undone() {
+    let mut site = PodSite::start();
+    site.sluice(&change("create", "--pod-pids-limit 8192"));
+    site.lab.coordinator = None;
+    site.node.run("systemctl stop sluice-agent.socket sluice-agent.service");
+    // As if the order had come with an undo timer, which has run out.
+    let path = "/var/lib/sluice/journal.json";
+    let mut journal: Value = serde_json::from_str(&site.node.run(&format!("cat {path}"))).unwrap();
+    journal["step"]["state"]["state"] = "armed".into();
+    journal["step"]["order"]["revert_after"] = "1s".into();
+    journal["step"]["revert_at"] = "2020-01-01T00:00:00Z".into();
+    std::fs::write(site.node.path(path), journal.to_string()).unwrap();
+    site.node.run("systemctl start sluice-agent.service");
+    until("the timer has fired", || site.node.run("sluice status").contains("lost the coordinator"));
+    assert_says(&site.node.run("sluice status"), "could not undo the step");
 }

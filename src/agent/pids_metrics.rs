@@ -21,6 +21,11 @@ pub fn register(registry: &mut Registry, facts: &PidsFacts) {
             Some(facts.wanted.is_some().into()),
         ),
         (
+            "pod_pids_limit_failed",
+            "Whether the last limit that was ordered is not wholly in force",
+            Some(facts.failure.is_some().into()),
+        ),
+        (
             "pods_near_pids_limit",
             "Pods at four fifths of their limit or more",
             count(facts.usage.pods_near_limit as u64),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout_at};
 
@@ -96,7 +96,7 @@ async fn perform(agent: &Agent, order: &Order) -> StepState {
 async fn revert(agent: &Agent, order: &Order) -> String {
     let result = match &order.action {
         Action::Mtu(action) => agent.network.restore(order, action).await,
-        Action::Pids(_) | Action::Upgrade(_) | Action::Unknown(_) => Ok(()),
+        _ => Err(anyhow!("only the coordinator can take back this kind")),
     };
     match result {
         Ok(()) => "the node undid the step by itself".into(),

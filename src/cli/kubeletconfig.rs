@@ -215,6 +215,14 @@ fn ceilings(facts: &PidsFacts) -> String {
     joined(lower.map(|(source, ceiling)| format!("{source} {ceiling}")))
 }
 
+/// As read from their cgroups. With no pods, it is what the next one would get.
+fn pods_have(facts: &PidsFacts) -> String {
+    match facts.usage.pod_limits.is_empty() {
+        true => or_dash(facts.wanted.filter(|_| facts.failure.is_none())),
+        false => joined(facts.usage.pod_limits.iter().map(ToString::to_string)),
+    }
+}
+
 fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) -> String {
     let head = [
         ("Name", config.name.to_string()),
@@ -226,7 +234,7 @@ fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) 
         vec![
             node_in(cluster.as_ref(), node),
             or_dash(pool.as_ref()),
-            or_dash(pids.wanted),
+            pods_have(pids),
             or_dash(pids.loaded),
             pids.usage.pods_near_limit.to_string(),
             pids.usage.refused_forks.to_string(),
@@ -236,16 +244,26 @@ fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) 
     let header =
         ["node", "pool", "pods have", "kubelet has", "near limit", "refused forks", "lower ceilings"];
     let conflicts = conflicts.iter().map(|conflict| ("Conflict", conflict.clone()));
-    format!("{}\n{}", fields(head.into_iter().chain(conflicts)), table(header, nodes.iter().map(row)))
+    let failures = nodes.iter().filter_map(|CoveredNode { cluster, node, pids, .. }| {
+        Some(("Not applied", format!("on {}, {}", node_in(cluster.as_ref(), node), pids.failure.as_ref()?)))
+    });
+    format!(
+        "{}\n{}",
+        fields(head.into_iter().chain(conflicts).chain(failures)),
+        table(header, nodes.iter().map(row))
+    )
 }
 
 /// Lines for `node show` and `status`. Empty on a node with no kubelet.
 pub fn describe_facts(facts: &PidsFacts) -> String {
-    let Some(limit) = facts.effective() else { return String::new() };
+    let limit = match (&facts.failure, facts.effective()) {
+        (Some(failure), _) => format!("not applied ({failure}); pods have {}", pods_have(facts)),
+        (None, Some(limit)) => format!("{limit} ({})", facts.source()),
+        (None, None) => return String::new(),
+    };
     let near = facts.usage.busiest.iter().filter(|pod| pod.is_near_limit() || pod.refused_forks > 0);
-    let source = facts.source();
     fields([
-        ("PID limit", format!("{limit} ({source}); the kubelet has {}", or_dash(facts.loaded))),
+        ("PID limit", format!("{limit}; the kubelet has {}", or_dash(facts.loaded))),
         ("Lower caps", ceilings(facts)),
         (
             "Near limit",

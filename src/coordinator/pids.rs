@@ -234,10 +234,10 @@ impl State {
                     .into(),
             );
         }
-        (facts.wanted != wanted && node.record.runs.is_empty()).then(|| {
+        (!facts.is_at(wanted) && node.record.runs.is_empty()).then(|| {
             let why = match node.record.is_ahead_in(plan::RESOURCE) {
                 true => "it keeps what a change that the store does not hold gave it, until a `kubeletconfig` change covers it",
-                false => facts.problem.as_deref().unwrap_or("see its last rollout"),
+                false => facts.problem.as_deref().or(facts.failure.as_deref()).unwrap_or("see its last rollout"),
             };
             format!("it does not have the pod PID limit that its config asks for: {why}")
         })

@@ -198,6 +198,21 @@ pub struct PidsRecord {
     pub run: Option<KubeletRun>,
     /// The limit that all pods were set to after the kubelet had loaded it.
     pub swept: Option<Cap>,
+    /// Set from the order until `limit` has been read back from the kubelet's unit and from the pods.
+    #[serde(default)]
+    pub pending: Option<PendingLimit>,
+}
+
+impl PidsRecord {
+    /// The last limit that was read back.
+    pub fn applied(&self) -> Option<PidLimit> {
+        self.pending.map_or(self.limit, |pending| pending.previous)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct PendingLimit {
+    pub previous: Option<PidLimit>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -205,6 +205,10 @@ impl Labels {
             .any(|role| self.0.contains_key(*role))
     }
 
+    pub fn mark_worker(&self) -> bool {
+        self.0.contains_key("node-role.kubernetes.io/worker")
+    }
+
     /// As many of a Node's labels as are valid here and leave room for others. Roles come first.
     pub fn from_node(labels: &BTreeMap<String, String>) -> Self {
         let is_valid = |(key, value): &(String, String)| {

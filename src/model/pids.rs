@@ -1,5 +1,6 @@
 //! The data of a pod PID limit: what is wanted, what nodes have, and what they are told.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
@@ -168,7 +169,7 @@ pub struct PidsAction {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct PidsFacts {
-    /// What Sluice has set here.
+    /// What Sluice has set here, and read back.
     pub wanted: Option<PidLimit>,
     /// What the kubelet would have without Sluice.
     pub platform: Option<Cap>,
@@ -176,6 +177,9 @@ pub struct PidsFacts {
     pub loaded: Option<Cap>,
     /// The kubelet would not start with the limit, and has its old configuration back.
     pub withdrawn: bool,
+    /// Why the last limit that was ordered is not wholly in force. The agent keeps trying.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
     #[serde(flatten)]
     pub usage: PidsUsage,
     /// Why this node's limit cannot be changed.
@@ -187,6 +191,9 @@ pub struct PidsFacts {
 #[serde(default)]
 pub struct PidsUsage {
     pub pods: usize,
+    /// The limits that they have, each once.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub pod_limits: BTreeSet<Cap>,
     /// For all pods together.
     pub allocatable: Option<Cap>,
     /// The lowest limit on any one container, and the one in CRI-O's configuration.
@@ -218,6 +225,11 @@ impl PidsFacts {
     /// The limit that pods are to have.
     pub fn effective(&self) -> Option<Cap> {
         self.wanted.map(Cap::from).or(self.platform)
+    }
+
+    /// Whether the node has been brought to `limit`. With none, that is the platform's.
+    pub fn is_at(&self, limit: Option<PidLimit>) -> bool {
+        self.wanted == limit && self.failure.is_none()
     }
 
     pub fn source(&self) -> &'static str {

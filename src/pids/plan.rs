@@ -69,7 +69,7 @@ pub fn plan(
             continue;
         };
         let target = limit.map(Cap::from).or(facts.platform);
-        if facts.wanted == limit && !facts.withdrawn && !(options.reboot && facts.loaded != target) {
+        if facts.is_at(limit) && !facts.withdrawn && !(options.reboot && facts.loaded != target) {
             continue;
         }
         check::fits(id, facts, limit, options.force)?;
@@ -110,7 +110,7 @@ pub fn plan(
     let mut steps = vec![step("apply", PidsStep::Apply, options.force, deadline)];
     if options.reboot {
         let drain = can_drain(gate, &nodes)?;
-        plan.warnings.extend((!drain).then(|| "nodes will reboot without a drain, since the cluster has not been added with `sluice cluster add`".into()));
+        plan.warnings.extend((!drain).then(|| "a cluster that has not been added is taken to have no node but its enrolled one, which will reboot without a drain".into()));
         steps.push(Step {
             disruptive: true,
             drain,
@@ -127,17 +127,23 @@ fn by_cluster<'a, 'b>(nodes: &'a [&'b Node]) -> impl Iterator<Item = (&'b Cluste
     nodes.chunk_by(|a, b| a.record.id.cluster == b.record.id.cluster).map(|it| (&it[0].record.id.cluster, it))
 }
 
-/// Refuses a reboot that is not safe without the cluster's API, or that could drain only some of those that need it.
+/// Its control plane is on other nodes, whether or not those have agents.
+fn is_only_a_worker(node: &Node) -> bool {
+    node.record.labels.mark_worker() && !node.record.is_control_plane()
+}
+
+/// Only a cluster of one node may reboot with no drain, since its pods have nowhere else to go.
 fn can_drain(gate: &Gate, nodes: &[&Node]) -> Result<bool, Refusal> {
-    let is_control_plane = |node: &&Node| node.record.is_control_plane();
     let (seen, unseen): (Vec<_>, Vec<_>) = by_cluster(nodes).partition(|(it, _)| gate.sight(it).is_some());
     let must_drain =
         seen.iter().any(|(it, _)| gate.sight(it).is_some_and(|sight| sight.seen.nodes.len() > 1));
-    for (cluster, nodes) in &unseen {
+    for (cluster, _) in &unseen {
         let hint = format!("Run `sluice cluster add {cluster}` first, or leave out --reboot.");
-        if nodes.iter().any(is_control_plane) && gate.cluster(cluster).filter(is_control_plane).count() > 1 {
+        if gate.cluster(cluster).nth(1).is_some() || gate.cluster(cluster).any(is_only_a_worker) {
             return Err(Refusal::invalid(
-                "rebooting a control plane could cost etcd its quorum, since only the cluster's API says when a node is back",
+                format!(
+                    "cluster \"{cluster}\" has several nodes and has not been added, so they cannot be drained"
+                ),
                 hint,
             ));
         }
@@ -184,7 +190,9 @@ pub fn catch_up(gate: &Gate, node: &Node, configs: &Configs, deadline: Duration)
         && gate.sight(&node.record.id.cluster).is_none_or(|sight| sight.problem.is_none());
     // A config is stored when its rollout starts, and must not pass approvals and canaries by this back door.
     let may_cover = |change: &PidsChange| change.cluster.iter().all(|it| *it == node.record.id.cluster);
-    if facts.pids.wanted == limit
+    if facts.pids.is_at(limit)
+        // A kubelet that would not start with this limit gets it again only when someone asks.
+        || facts.pids.withdrawn && facts.pids.wanted == limit
         || facts.pids.problem.is_some()
         || had_its_turn
         || node.record.is_ahead_in(RESOURCE)

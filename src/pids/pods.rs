@@ -76,6 +76,7 @@ pub fn usage(root: &Path) -> PidsUsage {
         let refused_forks = pod.refused_forks().filter(|count| *count > 0).unwrap_or(in_containers);
         let pod = PodUsage { pod: names.get(&uid).cloned().unwrap_or(uid), current, limit, refused_forks };
         usage.pods += 1;
+        usage.pod_limits.insert(limit);
         usage.pods_near_limit += usize::from(pod.is_near_limit());
         usage.refused_forks += refused_forks;
         usage.busiest.push(pod);

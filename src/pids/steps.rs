@@ -13,7 +13,7 @@ use super::{check, pods};
 use crate::host::cgroups::{Hierarchy, PodWatch};
 use crate::host::kernel;
 use crate::host::systemd::Systemd;
-use crate::journal::{Entry, Journal, KubeletRun, PidsRecord};
+use crate::journal::{Entry, Journal, KubeletRun, PendingLimit, PidsRecord};
 use crate::model::name::NodeId;
 use crate::model::pids::{Cap, PidsAction, PidsFacts, PidsStep, PidsUsage};
 use crate::model::protocol::{Order, StepState};
@@ -35,6 +35,8 @@ pub struct NodePids {
     usage: Mutex<Option<(Instant, PidsUsage)>>,
     /// The platform's limit and the loaded one, as they were last read.
     last_limits: Mutex<Option<(Cap, Option<Cap>)>>,
+    /// Why the last pass failed.
+    failure: Mutex<Option<String>>,
     /// Held while the host is changed.
     turn: Mutex<Turn>,
 }
@@ -55,7 +57,14 @@ struct Standing {
 
 impl NodePids {
     pub fn new(root: PathBuf, journal: Arc<Journal>) -> Self {
-        Self { root, journal, usage: Mutex::default(), last_limits: Mutex::default(), turn: Mutex::default() }
+        Self {
+            root,
+            journal,
+            usage: Mutex::default(),
+            last_limits: Mutex::default(),
+            failure: Mutex::default(),
+            turn: Mutex::default(),
+        }
     }
 
     /// The next facts will be read afresh.
@@ -73,8 +82,10 @@ impl NodePids {
         let usage = cached.get_or_insert_with(|| (Instant::now(), pods::usage(&self.root))).1.clone();
         drop(cached);
         let record = self.journal.read().pids.unwrap_or_default();
+        let unread = record.pending.map(|_| "it has not been read back yet".into());
         let facts = PidsFacts {
-            wanted: record.limit,
+            wanted: record.applied(),
+            failure: self.failure.lock().await.clone().or(unread),
             withdrawn: record.for_kubelet != record.limit,
             usage,
             ..Default::default()
@@ -130,15 +141,11 @@ impl NodePids {
             let _turn = self.turn.lock().await;
             self.journal.update(|entry| {
                 let record = entry.pids.get_or_insert_default();
-                (record.limit, record.for_kubelet) = (action.limit, action.limit);
+                record.pending = Some(PendingLimit { previous: record.applied() });
+                (record.limit, record.for_kubelet, record.swept) = (action.limit, action.limit, None);
             })?;
         }
-        self.pass().await?;
-        let hierarchy = Hierarchy::of(&self.root);
-        let is_enforced =
-            hierarchy.pods().is_empty() || hierarchy.pods().iter().any(|pod| pod.limit().is_some());
-        ensure!(is_enforced, "pods' cgroups have no pids controller, so no limit can take effect");
-        Ok(())
+        self.pass().await.map(drop)
     }
 
     /// Runs twice: to ask for the reboot, and after it to wait for the kubelet.
@@ -158,7 +165,7 @@ impl NodePids {
                 Some(_) if facts.withdrawn => {
                     bail!("the kubelet would not start with the limit, and has its old configuration back")
                 }
-                Some(loaded) if Some(loaded) == facts.effective() => return Ok(()),
+                Some(loaded) if Some(loaded) == facts.effective() => return self.pass().await.map(drop),
                 Some(loaded) => bail!(
                     "the kubelet came back with a limit of {loaded}; check that Sluice's early-boot unit is enabled"
                 ),
@@ -186,7 +193,13 @@ impl NodePids {
     /// Makes the kubelet's files and the running pods match the journal. `None` when it asks nothing.
     async fn pass(&self) -> Result<Option<Standing>> {
         let mut turn = self.turn.lock().await;
-        let Turn { failed_start: last_failure, is_reloaded } = &mut *turn;
+        let standing = self.reconcile(&mut turn).await;
+        *self.failure.lock().await = standing.as_ref().err().map(|error| format!("{error:#}"));
+        standing
+    }
+
+    async fn reconcile(&self, turn: &mut Turn) -> Result<Option<Standing>> {
+        let Turn { failed_start: last_failure, is_reloaded } = turn;
         let Some(mut record) = self.journal.read().pids else { return Ok(None) };
         let systemd = Systemd::connect(&self.root).await?;
         let kubelet = Kubelet::inspect(&self.root, &systemd).await?;
@@ -219,6 +232,11 @@ impl NodePids {
             pods::set_limit(&self.root, target).await?;
         }
         configured?;
+        if record.pending.take().is_some() && record.limit.is_some() {
+            let pods = Hierarchy::of(&self.root).pods();
+            let is_enforced = pods.is_empty() || pods.iter().any(|pod| pod.limit().is_some());
+            ensure!(is_enforced, "pods' cgroups have no pids controller, so no limit can take effect");
+        }
         record.swept = Some(target).filter(|_| loaded == Some(target));
         let is_over = record.limit.is_none() && record.swept.is_some();
         self.journal.update(|entry| entry.pids = Some(record).filter(|_| !is_over))?;
