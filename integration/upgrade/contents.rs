@@ -266,11 +266,12 @@ fn applications_are_backed_up_and_restored_in_waves() {
     let policy = |edge: &Edge| edge.api.get("pv data")["spec"]["persistentVolumeReclaimPolicy"].clone();
 
     let start = edge.order(&format!("start --pools a {BRIEF}"));
-    end_next(&mut edge, "backups", "acm", "PartiallyFailed");
+    let failed = end_next(&mut edge, "backups", "acm", "PartiallyFailed");
     assert_says(&edge.outcome(start).to_string(), "ended as PartiallyFailed");
     edge.assert_at("start_failed", "rhcos");
 
-    std::thread::sleep(std::time::Duration::from_secs(1));
+    let begun_at = failed["metadata"]["name"].as_str().unwrap().rsplit('-').next().unwrap();
+    edge.until_node(&format!("test $(date +%s) -gt {begun_at}"));
     edge.sluice(&format!("rollout retry {start}"));
     let backup = end_next(&mut edge, "backups", "acm", "Completed");
     assert_eq!(

@@ -213,11 +213,13 @@ fn a_reboot_request_that_gets_no_reply_calls_nothing_off() {
     ];
     for (stage, lost, state, booted) in stages {
         edge.until_node("systemctl is-active systemd-logind");
+        edge.run("systemd-run -p StandardOutput=truncate:/run/calls busctl monitor --match member=Reboot");
+        edge.until_node("grep -q Monitoring /run/calls");
         edge.run("kill -STOP $(systemctl show --value -p MainPID systemd-logind)");
         let rollout = edge.order(&stage);
         let logged = |words| format!("journalctl --boot --unit {AGENT} | grep -q '{words}'");
-        edge.until_node(&logged("upgrade: rebooting"));
-        edge.run(&format!("sleep 2; systemctl kill --signal KILL {lost}"));
+        edge.until_node("grep -q Member=Reboot /run/calls");
+        edge.run(&format!("systemctl kill --signal KILL {lost}"));
         edge.until_node(&logged("did not confirm the reboot"));
 
         let before = edge.reboots;

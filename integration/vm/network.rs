@@ -75,7 +75,11 @@ fn outlasts(mut stack: Stack) {
     let guest = &stack.guest;
     stack.under_traffic(9100, || drop(stack.sluice("mtu set --cluster lab --machine 9100 --yes --wait")));
     // NetworkManager may refuse one, and that must change nothing either.
-    guest.run("for link in eth1 eth2 bond0 bond0.10 bond0.20 br-ex; do nmcli device reapply $link || :; done; sleep 3");
+    guest
+        .run("for link in eth1 eth2 bond0 bond0.10 bond0.20 br-ex; do nmcli device reapply $link || :; done");
+    guest.until("! nmcli -g device,state device | grep -E '^(eth[12]|bond0|br-ex).*:connecting'");
+    // This returns when the switch has acted on all that came before.
+    guest.run("ovs-vsctl set Open_vSwitch . external_ids:reapplied=true");
     assert_at(&stack, LARGER, 9000);
 
     // With no Sluice at work, only the profiles can bring it back.

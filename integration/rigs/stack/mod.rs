@@ -148,7 +148,7 @@ impl Stack {
         self.guest.until("[ -e /run/traffic ]");
         let before = connections();
         change();
-        self.guest.run("sleep 2; rm /run/traffic");
+        self.guest.run("rm /run/traffic");
         let counts: Value = serde_json::from_str(&self.guest.until("grep } /run/counts")).unwrap();
         eprintln!("{counts}");
         assert!(counts["lost"] == Value::Array(Vec::new()) && counts["largest"] == largest, "{counts:#}");
