@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod contents;
+mod data;
 mod faults;
 #[path = "../harness.rs"]
 mod harness;
@@ -26,7 +27,10 @@ fn main() -> std::process::ExitCode {
     let rig = tree::available("ostree")
         .and_then(|()| sluice::lab::enter_sandbox().map_err(|error| error.to_string()));
     harness::run(
-        [contents::all(), faults::all(), stages::all(), trials::all()].into_iter().flatten().collect(),
+        [contents::all(), data::all(), faults::all(), stages::all(), trials::all()]
+            .into_iter()
+            .flatten()
+            .collect(),
         rig,
     )
 }

@@ -6,12 +6,21 @@ use crate::ostree::seed::{STATEROOT, Seed};
 use crate::ostree::{Edge, Kind, PROGRAMS, USER_CFG, assert_says, sh};
 use crate::{BRIEF, tests};
 
+/// For a first boot whose fault is to come when the trial's units are at work.
+const AWAIT_SUPERVISOR: &str = "until grep -qf /proc/sys/kernel/random/boot_id /ostree/sluice/upgrade.json &&
+    systemctl is-active sluice-trial-again; do sleep 0.1; done";
+
+fn shows(words: &str) -> String {
+    format!("sluice upgrade status --local | grep -q '{words}'")
+}
+
 pub fn all() -> Vec<Test> {
     tests![PROGRAMS;
         a_failed_trial_rolls_back_once_and_is_kept_until_it_is_retried,
         a_trial_that_fills_the_disk_can_be_aborted,
         every_kind_of_failure_ends_in_the_old_stateroot,
         a_trial_may_reboot_and_if_allowed_pass_offline,
+        a_healthy_trial_outlasts_an_outage_of_the_coordinator,
     ]
 }
 
@@ -68,12 +77,21 @@ fn every_kind_of_failure_ends_in_the_old_stateroot() {
             "the deadline of 20s passed: the agent is not running",
             1,
         ),
-        (&agent, "[Service]\nPrivateNetwork=yes", 20, "the agent has not reached the coordinator", 1),
+        (&agent, "[Service]\nPrivateNetwork=yes", 25, "has not reached the coordinator, which answers", 1),
         (&hook, "sleep infinity", 15, "passed: the first boot's configuration has not finished", 1),
-        (&hook, "sleep 2; systemctl reboot; sleep infinity", 60, "more often than the 1 times", 2),
         (
             &hook,
-            "sleep 2; systemctl kill --signal KILL sluice-trial; sleep infinity",
+            &format!("{AWAIT_SUPERVISOR}; systemctl reboot; sleep infinity"),
+            60,
+            "more often than the 1 times",
+            2,
+        ),
+        // Even if it had been waiting for a coordinator.
+        (
+            &hook,
+            &format!(
+                "{AWAIT_SUPERVISOR}; touch /run/sluice-trial/waiting; systemctl kill --signal KILL sluice-trial; sleep infinity"
+            ),
             600,
             "a crash or a power cut",
             1,
@@ -112,25 +130,61 @@ fn a_trial_may_reboot_and_if_allowed_pass_offline() {
     edge.resume();
 
     // Health has to last: a lapse starts the time again.
-    let shows = |words: &str| format!("sluice upgrade status --local | grep -q '{words}'");
     edge.until_node(&shows("healthy, but not yet for 8s"));
     openshift::set_degraded(&edge.api, true);
     edge.until_node(&shows("not settled: dns"));
-    std::thread::sleep(std::time::Duration::from_secs(8));
     openshift::set_degraded(&edge.api, false);
     edge.until_node(&shows("healthy, but not yet for 8s"));
     assert_says(&edge.run("ostree admin status | head -1"), "rhcos ");
     edge.until_node(&format!("{}; test -e /run/sluice-trial-passed", shows("upgraded since")));
+    let logged_at = |words: &str| -> f64 {
+        let script =
+            format!("journalctl --boot --unit sluice-trial --output short-unix | grep '{words}' | tail -1");
+        edge.run(&script).split(' ').next().unwrap().parse().unwrap()
+    };
+    assert!(logged_at("making the new stateroot the default") - logged_at("not settled: dns") >= 8.0);
     assert_says(&edge.run("systemctl start sluice-trial-reboot; ostree admin status | head -1"), STATEROOT);
 
     edge.lab.start_coordinator().unwrap();
     assert_eq!((&edge.outcome(start)["state"], edge.reboots), (&"succeeded".into(), 2));
 }
 
+fn a_healthy_trial_outlasts_an_outage_of_the_coordinator() {
+    let mut edge = Edge::start(Kind::Container);
+    edge.succeeds(&format!("prep --pools a {}", Seed::new(&edge, "good").pack().push(&edge, "seed")));
+    edge.arm("rebooting");
+    let start = edge.order("start --pools a --healthy-for 1s --timeout 25s --reboots 0");
+    edge.until_stopped();
+    edge.lab.coordinator = None;
+    edge.resume();
+
+    let waits = shows("waiting for the coordinator");
+    edge.until_node(&format!("{waits} || {}", shows("fell back")));
+    // The timer comes after the supervisor's own deadline, so both have passed by then.
+    edge.until_node("systemctl show -P SubState 'sluice-trial-deadline@*.timer' | grep -q elapsed || test ! -e /usr/share/new-release");
+    assert_says(&edge.run("sluice status"), "waiting for the coordinator");
+    assert_says(&edge.run("ostree admin status | head -1"), "rhcos ");
+
+    // A route that only the new system lacks is its own fault.
+    edge.run("ip rule add dport 7443 unreachable");
+    edge.until_node(&shows("has no route to the coordinator"));
+    edge.run("ip rule del dport 7443 unreachable");
+
+    // A reboot meanwhile is not one that the new system has asked for.
+    edge.reboot_after("true");
+    edge.until_node(&format!("{waits}; test -e /run/sluice-trial/waiting"));
+    edge.lab.start_coordinator().unwrap();
+    assert_eq!((&edge.outcome(start)["state"], edge.reboots), (&"succeeded".into(), 2));
+    assert_says(&edge.run("ostree admin status | head -1"), STATEROOT);
+}
+
 fn a_trial_that_fills_the_disk_can_be_aborted() {
     let mut edge = Edge::start(Kind::Container);
     let (before, seed) = (edge.footprint(), Seed::new(&edge, "good"));
-    seed.write("/etc/first-boot-hook", "sleep 2; cat /dev/zero >/var/large || systemctl reboot --force");
+    seed.write(
+        "/etc/first-boot-hook",
+        &format!("{AWAIT_SUPERVISOR}; cat /dev/zero >/var/large || systemctl reboot --force"),
+    );
     edge.succeeds(&format!("prep --pools a {}", seed.pack().push(&edge, "seed")));
     sh(&edge.dir, "mount -o remount,size=$(($(df -m --output=used . | tail -1) + 400))m .");
     edge.fails("start --pools a", "rolled back");

@@ -29,8 +29,8 @@ struct Task {
 /// The node as its agent's configuration describes it. It need not have one.
 pub fn machine(config_path: &Path) -> Result<Machine> {
     let Config { coordinators, root, ca_file, state_dir, .. } = Config::load_what_is_left(config_path)?;
-    let agent = AgentFiles { config: config_path.into(), ca_file, state_dir };
-    Ok(Machine { root, agent: Some(agent).filter(|_| !coordinators.is_empty()) })
+    let agent = AgentFiles { coordinators, config: config_path.into(), ca_file, state_dir };
+    Ok(Machine { root, agent: Some(agent).filter(|agent| !agent.coordinators.is_empty()) })
 }
 
 /// Takes the stage's own children with it.

@@ -158,7 +158,7 @@ pub struct Trial {
     /// How many clean reboots the new system may ask for during its trial
     #[arg(long, value_name = "N", default_value_t = Terms::default().reboots)]
     reboots: u8,
-    /// Keep a healthy new system even if its agent cannot reach the coordinator
+    /// Make a healthy new system the default without waiting for its agent to reach the coordinator
     #[arg(long)]
     allow_offline: bool,
 }
@@ -249,7 +249,7 @@ fn question(verb: Verb) -> &'static str {
         Verb::Start | Verb::Rollback => "Each node will reboot. Go on?",
         Verb::Run => "Each node will reboot, and after the soak its old stateroot will be deleted. Go on?",
         Verb::Finalize | Verb::Abort => {
-            "The stateroot that is not running will be deleted, with all of its /var. Go on?"
+            "The stateroot that is not running will be deleted, with all of its /var but the home folders. Go on?"
         }
         _ => "Go on?",
     }

@@ -6,6 +6,7 @@ pub mod certificate;
 pub mod cgroups;
 pub mod document;
 pub mod file;
+pub mod folder;
 pub mod grub;
 pub mod icmp;
 pub mod images;

@@ -1,9 +1,12 @@
-//! Writing to file systems that the host keeps read-only, and their free space.
+//! Writing to file systems that the host keeps read-only, their free space, and where a path really is.
 
-use std::fs::File;
+use std::fs::{self, File, OpenOptions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use nix::fcntl::OFlag;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::statvfs::{FsFlags, statvfs};
@@ -43,4 +46,38 @@ pub fn flush(dir: &Path) -> Result<()> {
 pub fn space(dir: &Path) -> Result<(u64, u64)> {
     let found = statvfs(dir).with_context(|| format!("cannot read the free space of {}", dir.display()))?;
     Ok((found.blocks_available() * found.fragment_size(), found.blocks() * found.fragment_size()))
+}
+
+/// A place in a file system. It is the same through every link and bind mount that leads there.
+pub struct Location {
+    device: String,
+    path: PathBuf,
+}
+
+impl Location {
+    pub fn of(path: &Path) -> Result<Self> {
+        let find = || {
+            let real = path.canonicalize()?;
+            let file = OpenOptions::new().read(true).custom_flags(OFlag::O_PATH.bits()).open(&real)?;
+            let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
+            let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")).map(str::trim);
+            let mounts = fs::read("/proc/self/mountinfo")?;
+            let mounts = String::from_utf8_lossy(&mounts);
+            let line = mounts.lines().find(|line| line.split(' ').next() == id).unwrap_or_default();
+            let [_, _, device, top, point, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
+                return Err(anyhow!("the kernel lists none"));
+            };
+            Ok(Self { device: device.into(), path: unescape(top).join(real.strip_prefix(unescape(point))?) })
+        };
+        find().with_context(|| format!("cannot find the mount of {}", path.display()))
+    }
+
+    pub fn is_within(&self, other: &Self) -> bool {
+        self.device == other.device && self.path.starts_with(&other.path)
+    }
+}
+
+/// A path as mountinfo writes it.
+fn unescape(field: &str) -> PathBuf {
+    field.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\").into()
 }

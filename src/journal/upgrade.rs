@@ -69,6 +69,9 @@ pub struct Trial {
     /// The boots in which the supervisor has started.
     pub boots: Vec<String>,
     pub further_trials: u8,
+    /// This boot has proved healthy, and has been held up only for want of a coordinator.
+    #[serde(default)]
+    pub awaits_coordinator: bool,
     /// With no coordinator to order it, how long the node soaks before it finalizes.
     #[serde(with = "humantime_serde")]
     pub finalize_after: Option<Duration>,

@@ -125,7 +125,7 @@ pub struct Terms {
     pub timeout: Duration,
     /// Further trials, after clean reboots.
     pub reboots: u8,
-    /// A trial that a coordinator has ordered passes even if the agent never reaches one.
+    /// A trial that a coordinator has ordered passes without waiting for the agent to reach one.
     pub allow_offline: bool,
 }
 

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::manifests::{self, Waves};
 use super::session::Session;
+use super::volumes::VOLUMES;
 use crate::cluster::objects::{Objects, has_condition, items, name, text};
 use crate::model::upgrade::ObjectRef;
 
@@ -16,7 +17,6 @@ pub const APPLICATIONS: &str =
 /// Beside the journal.
 pub const RESTORES: &str = "restores.json";
 const VELERO: &str = "/apis/velero.io/v1/namespaces/openshift-adp";
-const VOLUMES: &str = "/api/v1/persistentvolumes";
 const APPLY_LABEL: &str = "lca.openshift.io/apply-label";
 const BACKUP_LABEL: &str = "lca.openshift.io/backup";
 const RETAINED: &str = "lca.openshift.io/updated-reclaim-policy";

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use super::Machine;
 use super::session::Session;
 use super::tree::{Tree, own_path};
+use crate::client::Endpoint;
 use crate::host::file;
 use crate::host::machine_config::MachineConfig;
 use crate::install::{BINARY, CONFIG, PACKAGED_BINARY, SETTINGS, UNITS};
@@ -25,8 +26,9 @@ const ENABLED: [(&str, &str); 3] = [
     ("sluice-agent.socket", "sockets.target"),
 ];
 
-/// Where the running agent has its files.
+/// Where the running agent has its files, and whom it dials.
 pub struct AgentFiles {
+    pub coordinators: Vec<Endpoint>,
     pub config: PathBuf,
     pub ca_file: PathBuf,
     pub state_dir: PathBuf,

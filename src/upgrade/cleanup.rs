@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::session::Session;
 use super::tree::Tree;
-use super::{backups, fallback, health, stateroot};
+use super::{backups, fallback, health, homes, stateroot};
 use crate::host::ostree::Deployment;
 use crate::host::{file, images, mounts};
 use crate::journal::upgrade::Record;
@@ -102,6 +102,7 @@ fn delete(session: &mut Session, stateroot: &str, is_recorded: impl Fn(&Deployme
         stateroot != session.booted.stateroot,
         "the stateroot {stateroot} is running, and cannot be deleted"
     );
+    homes::rescue(session, stateroot)?;
     session.ostree.refresh_base_refs()?;
     let mut is_needed = false;
     for deployment in

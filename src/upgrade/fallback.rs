@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use cpio::NewcBuilder;
 
+use super::homes;
 use super::session::Session;
 use super::tree::{Tree, wants_link};
 use crate::host::grub::Grub;
@@ -17,6 +18,8 @@ use crate::model::upgrade::{State, Terms};
 
 /// Under the root. Once it exists, no unit here reboots the node.
 pub const PASSED: &str = "run/sluice-trial-passed";
+/// Under the root. While it exists, the supervisor alone ends the trial. systemd removes it if the supervisor dies.
+pub const WAITING: &str = "run/sluice-trial/waiting";
 /// Beside the journal.
 pub const LOG: &str = "failed-boot.log";
 const SUPERVISOR: &str = "usr/local/bin/sluice-trial";
@@ -139,15 +142,27 @@ pub fn settle(session: &mut Session) -> Result<()> {
                 Ok(lines) => session.record.failed_boot_log = lines,
                 Err(error) => session.warn(format!("the failed boot left no log: {error:#}")),
             }
+            fetch_homes(session)?;
             // A trial may have filled the disk, and the abort that mends that has to get past here.
             session.enter(State::FellBack).unwrap_or_else(|error| tracing::error!("{error:#}"));
             Ok(())
         }
-        State::RollingBack => return_to_old(session).and_then(|()| session.enter(State::RolledBack)),
+        State::RollingBack => {
+            return_to_old(session)?;
+            fetch_homes(session)?;
+            session.enter(State::RolledBack)
+        }
         // Someone has gone back by hand.
-        State::Upgraded if session.ostree.is_default(&session.booted)? => session.enter(State::RolledBack),
+        State::Upgraded if session.ostree.is_default(&session.booted)? => {
+            fetch_homes(session)?;
+            session.enter(State::RolledBack)
+        }
         _ => Ok(()),
     }
+}
+
+fn fetch_homes(session: &mut Session) -> Result<()> {
+    session.target().map(|target| homes::catch_up(session, &target.stateroot()))
 }
 
 /// Copies the end of the failed boot's log beside the journal, and returns the part that may leave the node.

@@ -3,9 +3,11 @@
 mod backups;
 mod carry;
 mod cleanup;
+mod coordinators;
 mod fallback;
 mod handoff;
 mod health;
+mod homes;
 mod manifests;
 pub mod plan;
 mod precache;
@@ -17,6 +19,7 @@ mod stateroot;
 mod switch;
 mod tree;
 pub mod trial;
+mod volumes;
 
 use std::path::{Path, PathBuf};
 
@@ -132,11 +135,9 @@ impl Machine {
         drop(session);
         if order.is_some() || is_in_doubt {
             let ended = switch::await_result(self).await?;
-            ensure!(
-                matches!(ended.state, State::Upgraded | State::RolledBack),
-                "{}",
-                ended.reason.unwrap_or_default()
-            );
+            let asked_for = if action.verb == Verb::Rollback { State::RolledBack } else { State::Upgraded };
+            let state = format!("the node is {}", ended.state.in_words());
+            ensure!(ended.state == asked_for, "{}", ended.reason.unwrap_or(state));
         }
         Ok(())
     }

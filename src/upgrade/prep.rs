@@ -10,7 +10,7 @@ use super::backups::Backups;
 use super::seed::{self, Seed};
 use super::session::Session;
 use super::site::{self, Site};
-use super::{carry, cleanup, manifests, precache, stateroot};
+use super::{carry, cleanup, manifests, precache, stateroot, volumes};
 use crate::cluster::objects::{Objects, secret_text};
 use crate::host::grub::{Grub, USER_CFG};
 use crate::host::images::{self, Images};
@@ -66,6 +66,7 @@ async fn build(session: &mut Session<'_>, target: &Target) -> Result<()> {
     let api = Objects::connect(session.root).await?;
     let site = Site::read(&api).await?;
     check_node(session, target)?;
+    volumes::check_none_is_left_behind(session, &api).await?;
     manifests::extra(&api, &target.extra_manifests).await?;
     Backups::read(&api, &target.oadp_content).await?;
 

@@ -7,12 +7,13 @@ use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 
 use super::backups::Backups;
+use super::coordinators::Coordinators;
 use super::handoff::Handoff;
 use super::seed::Info;
 use super::session::Session;
 use super::site::Site;
 use super::tree::Tree;
-use super::{Machine, carry, fallback, health, manifests, prep};
+use super::{Machine, carry, fallback, health, homes, manifests, prep, volumes};
 use crate::cluster::objects::Objects;
 use crate::host::systemd::{Reboot, Systemd};
 use crate::host::{certificate, document, kernel, mounts};
@@ -58,6 +59,7 @@ async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
         armed_in: kernel::boot_id(root)?,
         boots: Vec::new(),
         further_trials: 0,
+        awaits_coordinator: false,
         finalize_after: Some(action.soak).filter(|_| action.verb == Verb::Run),
     });
     session.record.reason = None;
@@ -68,6 +70,7 @@ async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
     let site = Site::read(&api).await?;
     document::read_json::<Info>(&session.journal.dir().join(prep::INFO))?.check(&target, &site, root)?;
     prep::check_nothing_pending(session)?;
+    volumes::check_none_is_left_behind(session, &api).await?;
     health::check_programs(root)?;
     if !action.force {
         let hint =
@@ -80,9 +83,16 @@ async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
     let handoff = Handoff::gather(root, &api, &site, &extra, !backups.is_empty()).await?;
     backups.take(session, &api).await?;
 
+    session.begin("carrying the home folders")?;
+    let new = session.ostree.first_in(&target.stateroot())?.deployment;
+    homes::copy_to(session, &new)?;
+
     session.begin("handing over")?;
+    // The backups and the copy may have taken long.
     prep::check_nothing_pending(session)?;
-    let tree = Tree::of(&session.ostree, &session.ostree.first_in(&target.stateroot())?.deployment);
+    volumes::check_none_is_left_behind(session, &api).await?;
+    Coordinators::record(session)?;
+    let tree = Tree::of(&session.ostree, &new);
     let binary = std::fs::read("/proc/self/exe").context("cannot read Sluice's own binary")?;
     mounts::writable(root, || {
         handoff.write(&tree)?;
@@ -157,7 +167,7 @@ pub async fn reboot(session: &mut Session<'_>) -> Result<Reboot> {
 
 /// Waits for the trial's verdict, or to be ended by the reboot.
 pub async fn await_result(machine: &Machine) -> Result<Record> {
-    let started = Instant::now();
+    let mut started = Instant::now();
     loop {
         let record = UpgradeJournal(&machine.root).read()?;
         if !matches!(record.state, State::OnTrial | State::RollingBack) {
@@ -168,6 +178,8 @@ pub async fn await_result(machine: &Machine) -> Result<Record> {
             if session.record.state == State::RollingBack || !session.is_switched() {
                 return Err(call_off(&mut session, anyhow!("the node was asked to reboot, and has not")));
             }
+            // A trial can last for days, and its supervisor needs the lock.
+            started = Instant::now();
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }

@@ -27,6 +27,7 @@ pub fn own_path(path: &Path) -> Result<PathBuf> {
         ("usr/local", "var/usrlocal"),
         ("opt", "var/opt"),
         ("home", "var/home"),
+        ("root", "var/roothome"),
     ] {
         if let Ok(rest) = path.strip_prefix(link) {
             return Ok(Path::new(place).join(rest));

@@ -11,9 +11,10 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::backups::{self, Standing};
 use super::carry::AGENT_UNIT;
+use super::coordinators::Coordinators;
 use super::manifests::Waves;
 use super::session::Session;
-use super::{Machine, cleanup, fallback, handoff, health, site};
+use super::{Machine, cleanup, fallback, handoff, health, homes, site};
 use crate::client;
 use crate::cluster::objects::Objects;
 use crate::host::systemd::{Reboot, Systemd};
@@ -47,7 +48,9 @@ pub async fn supervise(machine: &Machine) -> Result<()> {
         if !trial.boots.contains(&boot) {
             trial.boots.push(boot);
         }
+        trial.awaits_coordinator = false;
         let trial = trial.clone();
+        homes::catch_up(&mut session, &trial.old.stateroot);
         session.begin("supervising the trial")?;
         drop(session);
         let verdict = match verdict {
@@ -98,11 +101,15 @@ fn condemn(session: &mut Session, reason: &anyhow::Error) -> Result<()> {
 pub fn shutting_down(machine: &Machine) -> Result<()> {
     let Some(mut session) = on_trial(machine)?.filter(|it| it.record.reason.is_none()) else { return Ok(()) };
     let trial = session.trial()?;
-    if trial.further_trials >= trial.terms.reboots {
+    if std::mem::take(&mut trial.awaits_coordinator) {
+        // This boot had passed its checks, so it does not count against the reboots that a first boot may ask for.
+        trial.boots.pop();
+    } else if trial.further_trials >= trial.terms.reboots {
         let reason = too_many_reboots(trial);
         return condemn(&mut session, &reason);
+    } else {
+        trial.further_trials += 1;
     }
-    trial.further_trials += 1;
     session.begin("rebooting into a further trial")?;
     fallback::arm(&mut session)
 }
@@ -111,7 +118,7 @@ async fn judge(machine: &Machine, trial: &Trial) -> Result<()> {
     let restores: Waves = document::read_json(&UpgradeJournal(&machine.root).dir().join(backups::RESTORES))?;
     // From the boot, as the fallback timer counts, so that a slow start does not let that win and lose the reason.
     let left = trial.terms.timeout.saturating_sub(kernel::boot_age(&machine.root)?);
-    let (terms, deadline) = (&trial.terms, Instant::now() + left);
+    let (terms, mut deadline) = (&trial.terms, Instant::now() + left);
     let (mut healthy_since, mut agent, mut last) =
         (None, AgentSeen::default(), "nothing had answered".to_owned());
     while let Ok(seen) = timeout_at(deadline, observe(machine, trial, &restores, &mut agent)).await {
@@ -120,7 +127,18 @@ async fn judge(machine: &Machine, trial: &Trial) -> Result<()> {
             Standing::Done
                 if healthy_since.get_or_insert_with(Instant::now).elapsed() >= terms.healthy_for =>
             {
-                return Ok(());
+                let Some(trouble) = &agent.trouble else { return Ok(()) };
+                match Coordinators::read(&machine.root)?.local_fault().await? {
+                    Some(fault) => format!("{fault}: {trouble}"),
+                    None => {
+                        // Whatever goes wrong from here on has a whole timeout to come right.
+                        deadline = Instant::now() + terms.timeout;
+                        await_coordinator(machine).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+                        format!(
+                            "healthy, and waiting for the coordinator before it becomes the default: {trouble}"
+                        )
+                    }
+                }
             }
             Standing::Done => format!("healthy, but not yet for {}", format_duration(terms.healthy_for)),
             Standing::Waiting(what) => {
@@ -140,10 +158,19 @@ async fn judge(machine: &Machine, trial: &Trial) -> Result<()> {
     bail!("the deadline of {} passed: {last}", format_duration(terms.timeout))
 }
 
+/// Keeps the deadline's timer and a clean reboot from ending the trial. The old stateroot stays the default.
+fn await_coordinator(machine: &Machine) -> Result<()> {
+    file::replace(&machine.root.join(fallback::WAITING), b"", file::PUBLIC)?;
+    let Some(mut session) = on_trial(machine)? else { return Ok(()) };
+    if std::mem::replace(&mut session.trial()?.awaits_coordinator, true) { Ok(()) } else { session.save() }
+}
+
 #[derive(Default)]
 struct AgentSeen {
     restarts: u32,
     has_connected: bool,
+    /// Why it has yet to reach the coordinator, if the trial needs it to.
+    trouble: Option<String>,
 }
 
 /// An error is something to wait for.
@@ -175,8 +202,10 @@ async fn observe(
     }
     // A system that is well by its own lights and cannot be reached is as stranded as one that does not boot.
     if trial.order.is_some() && !trial.terms.allow_offline && !agent.has_connected {
-        agent.has_connected = client::agent_status(Path::new(client::AGENT_SOCKET)).await?.connected;
-        ensure!(agent.has_connected, "the agent has not reached the coordinator");
+        let status = client::agent_status(Path::new(client::AGENT_SOCKET)).await?;
+        agent.has_connected = status.connected;
+        agent.trouble =
+            (!status.connected).then(|| status.connection_problem.unwrap_or("it is connecting".into()));
     }
 
     let api = Objects::connect(root).await?;

@@ -1,0 +1,104 @@
+//! Copying between folders that their users may change meanwhile. No link is followed, so that root cannot be led
+//! to read or write anywhere else.
+
+use std::ffi::OsStr;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::OFlag;
+use rustix::fs::{XattrFlags, fgetxattr, flistxattr, fremovexattr, fsetxattr, fstatvfs, ioctl_ficlone};
+use rustix::io::Errno;
+
+/// The name that an entry has until it is whole.
+pub const STAGED: &str = ".sluice-staged";
+/// The kernel's limit, for one extended attribute and for the list of their names.
+const XATTR_MAX: usize = 64 << 10;
+/// A copy leaves this much of the disk to the running system.
+const SPARE_BYTES: u64 = 100 << 20;
+
+/// An open folder. It stays the same one, whatever is renamed above it.
+pub struct Folder(File);
+
+fn open(path: &Path, flags: OFlag) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags((flags | OFlag::O_NOFOLLOW).bits()).open(path)
+}
+
+impl Folder {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        open(path, OFlag::O_DIRECTORY).map(Self)
+    }
+
+    /// The path of one of its entries, for as long as it is open.
+    pub fn entry(&self, name: impl AsRef<OsStr>) -> PathBuf {
+        Path::new("/proc/self/fd").join(self.0.as_raw_fd().to_string()).join(name.as_ref())
+    }
+
+    pub fn take_attributes_of(&self, source: &Self) -> io::Result<()> {
+        copy_attributes(&source.0, &self.0)
+    }
+
+    /// Makes an empty folder with the attributes of `source`.
+    pub fn add_folder(&self, name: &OsStr, source: &Self) -> io::Result<()> {
+        self.add(name, |staged| {
+            DirBuilder::new().mode(0o700).create(staged)?;
+            Self::open(staged)?.take_attributes_of(source)
+        })
+    }
+
+    /// Gives `source` a second name, which takes no room.
+    pub fn add_hard_link(&self, name: &OsStr, source: &Path) -> io::Result<()> {
+        self.add(name, |staged| fs::hard_link(source, staged))
+    }
+
+    /// Copies a regular file. Where the file system can, the two share their blocks.
+    pub fn add_copy(&self, name: &OsStr, source: &Path) -> io::Result<()> {
+        // A named pipe that has taken the file's place must not hold up the opening.
+        let mut source = open(source, OFlag::O_NONBLOCK)?;
+        // Read first, so that a write during the copy leaves the two with different times.
+        let found = source.metadata()?;
+        self.add(name, |staged| {
+            let mut copy = OpenOptions::new().write(true).create_new(true).mode(0o600).open(staged)?;
+            if ioctl_ficlone(&copy, &source).is_err() {
+                let disk = fstatvfs(&copy)?;
+                if disk.f_bavail * disk.f_frsize < found.len().saturating_add(SPARE_BYTES) {
+                    return Err(Errno::NOSPC.into());
+                }
+                io::copy(&mut source, &mut copy)?;
+            }
+            copy_attributes(&source, &copy)?;
+            copy.set_modified(found.modified()?)
+        })
+    }
+
+    /// The entry appears whole or not at all.
+    fn add(&self, name: &OsStr, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+        let staged = self.entry(STAGED);
+        // There is one only after a crash or a failure. If it stays, making the next one fails.
+        let clear = || drop(fs::remove_file(&staged).or_else(|_| fs::remove_dir(&staged)));
+        clear();
+        make(&staged).and_then(|()| fs::rename(&staged, self.entry(name))).inspect_err(|_| clear())
+    }
+}
+
+/// The owner, the mode and the extended attributes, which hold ACLs and the SELinux label too.
+fn copy_attributes(from: &File, to: &File) -> io::Result<()> {
+    let found = from.metadata()?;
+    // First, since a change of owner clears capabilities and the set-user-ID bit.
+    fchown(to, Some(found.uid()), Some(found.gid()))?;
+    for inherited in ["system.posix_acl_access", "system.posix_acl_default"] {
+        match fremovexattr(to, inherited) {
+            Ok(()) | Err(Errno::NODATA | Errno::NOTSUP) => (),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    let (mut names, mut value) = (vec![0; XATTR_MAX], vec![0; XATTR_MAX]);
+    let listed = flistxattr(from, &mut names[..])?;
+    for name in names[..listed].split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
+        let length = fgetxattr(from, name, &mut value[..])?;
+        fsetxattr(to, name, &value[..length], XattrFlags::empty())?;
+    }
+    to.set_permissions(found.permissions())
+}
