@@ -81,6 +81,9 @@ fn a_bad_backup_or_a_store_in_use_is_refused_and_nothing_is_lost() {
     fleet.ok("pool set a --selector a=b");
     fleet.exits(2, "backup fleet.backup --state-dir elsewhere", "no fleet is kept there");
     fleet.exits(2, "backup c0/admin.toml --state-dir c0", "is not a backup");
+    fs::rename(fleet.path("c0/secrets.key"), fleet.path("elsewhere.key")).unwrap();
+    fleet.exits(2, "backup fleet.backup --state-dir c0", "c0/secrets.key is missing");
+    fs::rename(fleet.path("elsewhere.key"), fleet.path("c0/secrets.key")).unwrap();
     fleet.exits(0, "backup fleet.backup --state-dir c0", "Keep a copy of c0/secrets.key");
     fleet.ok("pool set b --selector a=c");
     fleet.exits(2, "restore fleet.backup --state-dir c0", "another sluice process");

@@ -13,6 +13,8 @@ pub fn all() -> Vec<Test> {
     crate::tests![&["ip"];
         an_old_store_leaves_a_half_changed_cluster_clamped,
         after_a_restore_the_nodes_mtu_wins_and_a_removed_node_stays_out,
+        a_restore_does_not_bring_back_an_mtu_that_was_unset,
+        a_node_that_enrolled_after_the_backup_keeps_its_mtu_when_it_enrols_again,
         a_rollout_goes_on_from_a_store_of_format_2,
         a_rollout_goes_on_from_a_backup_of_format_2,
         an_order_of_an_unknown_kind_is_refused_by_name_and_the_agent_goes_on,
@@ -38,19 +40,58 @@ fn an_old_store_leaves_a_half_changed_cluster_clamped() {
     cluster.ends("succeeded", LARGE);
 }
 
-fn after_a_restore_the_nodes_mtu_wins_and_a_removed_node_stays_out() {
-    let mut cluster = Cluster::start(4, SMALL);
+fn back_up(cluster: &Cluster) {
+    cluster.ok(&format!("backup {0}/fleet.backup --state-dir {0}/coordinator", cluster.dir.display()));
+}
+
+fn restore(cluster: &mut Cluster) {
     let dir = cluster.dir.display().to_string();
-    cluster.ok("mtu set --cluster lab --machine 1600 --yes --wait");
-    cluster.ok(&format!("backup {dir}/fleet.backup --state-dir {dir}/coordinator"));
-    cluster.ok(&format!("{} --wait", LARGE.command()));
-    cluster.ok("node remove n4");
-    until("n4 knows", || cluster.log("n4").contains("revoked"));
-    (cluster.coordinator, cluster.nodes[3].agent) = (None, None);
+    cluster.coordinator = None;
     exec(&cluster.hub, &format!("mv {dir}/coordinator {dir}/lost"));
     exec(&cluster.hub, &format!("install -D {dir}/lost/secrets.key {dir}/coordinator/secrets.key"));
     cluster.ok(&format!("restore {dir}/fleet.backup --state-dir {dir}/coordinator"));
     cluster.start_coordinator().unwrap();
+}
+
+fn a_restore_does_not_bring_back_an_mtu_that_was_unset() {
+    let mut cluster = Cluster::start(1, SMALL);
+    cluster.ok("mtu set --cluster lab --machine 1600 --yes --wait");
+    back_up(&cluster);
+    cluster.ok("mtu unset --cluster lab");
+    until("n1 has forgotten it", || cluster.status(0)["network"]["left_at"].is_null());
+    exec(cluster.host(0), "ip link set eth0 mtu 1500");
+    restore(&mut cluster);
+    cluster.wait_until_online().unwrap();
+    assert!(cluster.ok("node show n1").contains("store does not hold"));
+    assert_eq!(cluster.ends("succeeded", SMALL)["id"], 1);
+}
+
+fn a_node_that_enrolled_after_the_backup_keeps_its_mtu_when_it_enrols_again() {
+    let mut cluster = Cluster::wire(1, SMALL, "");
+    cluster.start_coordinator().unwrap();
+    back_up(&cluster);
+    cluster.issue_tokens().unwrap();
+    cluster.start_agent(0).unwrap();
+    cluster.wait_until_online().unwrap();
+    cluster.ok(&format!("{} --wait", LARGE.command()));
+    restore(&mut cluster);
+    until("the old token is refused", || cluster.log("n1").contains("wrong, expired or used up"));
+    cluster.coordinator = None;
+    cluster.start_coordinator().unwrap();
+    cluster.issue_tokens().unwrap();
+    cluster.wait_until_online().unwrap();
+    assert_eq!(cluster.json("mtu list")[0]["mtu"], json!({"machine": 9000, "overlay": 8950}));
+}
+
+fn after_a_restore_the_nodes_mtu_wins_and_a_removed_node_stays_out() {
+    let mut cluster = Cluster::start(4, SMALL);
+    cluster.ok("mtu set --cluster lab --machine 1600 --yes --wait");
+    back_up(&cluster);
+    cluster.ok(&format!("{} --wait", LARGE.command()));
+    cluster.ok("node remove n4");
+    until("n4 knows", || cluster.log("n4").contains("revoked"));
+    cluster.nodes[3].agent = None;
+    restore(&mut cluster);
     cluster.start_agent(3).unwrap();
     until("the setting is the nodes'", || {
         cluster.json("mtu list")[0]["mtu"] == json!({"machine": 9000, "overlay": 8950})

@@ -36,8 +36,8 @@ async fn pods_to_evict(client: &Client, node: &NodeName, pool: &Pool) -> Result<
     let mut pods =
         ask(Api::<Pod>::all(client.clone()).list(&on_node)).await.context("cannot list its pods")?.items;
     pods.retain(must_go);
-    let guards: [(bool, fn(&Pod) -> bool, &str, &str); 2] = [
-        (pool.eviction.force, has_no_controller, "pods with no controller", "--force"),
+    let guards = [
+        (pool.eviction.force, has_no_controller as fn(&Pod) -> bool, "pods with no controller", "--force"),
         (
             pool.eviction.delete_emptydir_data,
             has_empty_dir,

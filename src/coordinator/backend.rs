@@ -60,6 +60,14 @@ impl Backend {
         Secrets::create(&own)
     }
 
+    /// A coordinator that has run has a key somewhere, and a backup under a new one would not open with it.
+    pub fn secrets_for_backup(&self) -> Result<Secrets> {
+        match self.etcd.is_none() && Sqlite::version(&self.dir)? >= secrets::FIRST_FORMAT {
+            true => self.existing_secrets(),
+            false => self.secrets(),
+        }
+    }
+
     pub fn in_clear(&self, ca: CaPem) -> Result<CaPem> {
         if ca.is_encrypted() { ca.decrypted(&self.existing_secrets()?) } else { Ok(ca) }
     }

@@ -83,7 +83,7 @@ pub fn back_up(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<C
     let (made_at, mut snapshot) = (Timestamp::now(), backend.snapshot()?);
     snapshot.check_whole()?;
     // Decrypting first shows that the one key opens all of it.
-    let (ca, secrets) = (backend.in_clear(ca)?, backend.secrets()?);
+    let (ca, secrets) = (backend.in_clear(ca)?, backend.secrets_for_backup()?);
     secrets.decrypt_records(&mut snapshot)?;
     secrets.encrypt_records(&mut snapshot)?;
     let mut backup =

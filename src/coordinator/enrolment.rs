@@ -70,6 +70,11 @@ impl Trust {
         fresh.map(|((_, key), pending)| (*key, &pending.labels))
     }
 
+    /// For a key that asks to enrol, and has a certificate already.
+    pub fn note_certified(&mut self, key: Fingerprint) {
+        self.forgotten.extend(self.owner_of(&key).is_none().then_some(key));
+    }
+
     fn check_not_revoked(&self, key: &Fingerprint) -> Result<(), Refusal> {
         match self.keys.get(key).filter(|known| known.role == Role::Revoked) {
             None => Ok(()),
@@ -118,10 +123,7 @@ impl State {
     }
 
     /// A request never says which node it is from. Its key does.
-    pub fn require_node(&mut self, caller: Caller) -> Result<NodeId, Refusal> {
-        if !self.trust.nodes.contains_key(&caller.key) && !self.trust.keys.contains_key(&caller.key) {
-            self.trust.forgotten.insert(caller.key);
-        }
+    pub fn require_node(&self, caller: Caller) -> Result<NodeId, Refusal> {
         self.check_caller(caller)?;
         self.trust.nodes.get(&caller.key).cloned().ok_or_else(|| {
             Refusal::new(

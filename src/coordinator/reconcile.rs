@@ -9,6 +9,7 @@ use crate::model::mtu::{Mtu, PerNetwork, describe};
 use crate::model::name::{ClusterName, NodeId};
 use crate::model::node::Presence;
 use crate::model::pids::{KubeletConfig, PidLimit};
+use crate::model::protocol::Facts;
 use crate::model::refusal::Refusal;
 use crate::mtu::plan::RESOURCE as MTU;
 use crate::pids::plan::RESOURCE as PIDS;
@@ -18,6 +19,26 @@ fn limit_of(node: &Node) -> Option<PidLimit> {
 }
 
 impl State {
+    /// Called ahead of each report. `mtu unset` and a change by MachineConfigs give nodes no order, but they tell them
+    /// to forget their sizes. So a node that has forgotten this store's setting has had one of those.
+    pub fn note_forgotten_mtu(&mut self, id: &NodeId, facts: &Facts) -> Result<(), Refusal> {
+        let record = &self.gate.node(id)?.record;
+        let was_at_setting =
+            record.facts.as_ref().zip(self.mtu_settings.get(&id.cluster)).is_some_and(|(old, setting)| {
+                let left = &old.network.left_at;
+                !left.is_empty() && left.iter().all(|(on, mtu)| setting.mtu.get(on) == Some(mtu))
+            });
+        match was_at_setting
+            && facts.network.left_at.is_empty()
+            && facts.network.clamp.is_empty()
+            && facts.network.problem.is_none()
+            && record.order.is_none()
+        {
+            true => self.decide(Event::Diverge(id.clone())),
+            false => Ok(()),
+        }
+    }
+
     /// Called after each report. `is_news` says that the report changed the node's record.
     pub fn reconcile(&mut self, id: &NodeId, is_news: bool) -> Result<(), Refusal> {
         if self.gate.node(id)?.record.is_ahead_in(MTU) {

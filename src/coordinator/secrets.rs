@@ -15,6 +15,8 @@ use crate::host::{document, secret};
 use crate::model::cluster::ClusterRecord;
 
 pub const FILE: &str = "secrets.key";
+/// The first format of the store that has a key.
+pub const FIRST_FORMAT: u32 = 3;
 const PREFIX: &str = "aes-256-gcm:";
 const KEY_BYTES: usize = 32;
 /// Records of this kind hold credentials. Each is stored as one JSON string, which is its ciphertext.
@@ -44,7 +46,8 @@ impl Secrets {
         let text = document::read_if_present(path)?.with_context(|| {
             format!(
                 "{shown} is missing, and the fleet's secrets cannot be read without it\n  \
-                 Copy {FILE} there from the fleet's other coordinators, or from where it was kept with the backups."
+                 Copy {FILE} there from the fleet's other coordinators, or from where it was kept with the backups. \
+                 If the coordinator has it elsewhere, give the same --config or credential."
             )
         })?;
         let key = hex::decode(text.trim()).ok().and_then(|bytes| UnboundKey::new(&AES_256_GCM, &bytes).ok());

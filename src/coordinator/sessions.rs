@@ -168,6 +168,7 @@ impl State {
         let before = &self.gate.node(node)?.record;
         self.clusters.note_report(before, &report);
         self.steps_ended.extend(EndedStep::of(before, &report, self.now));
+        self.note_forgotten_mtu(node, &report.facts)?;
         self.note_drift(node, &report.facts)?;
         let writes = self.writes.len();
         self.decide(Event::Report(node.clone(), report))?;

@@ -26,7 +26,7 @@ pub enum Hold {
     /// Each with the earlier pool, and the time at which it stops holding this one.
     Staggered(PoolName, Timestamp),
     Soaking(PoolName, Timestamp),
-    /// More of this earlier pool's changed nodes are not known to be healthy than its budget covers.
+    /// More of this pool's changed nodes are not known to be healthy than its budget covers.
     InDoubt(PoolName),
     /// Other clusters have gone on past an earlier pool that this stalled one has yet to finish.
     Stalled,
@@ -144,6 +144,9 @@ impl Gate {
         self.check_approval(rollout, queue)?;
         if !frees_slot {
             self.check_canaries(rollout, tally, queue)?;
+        }
+        if step.after_soak {
+            self.check_soaked(rollout, tally, &queue.pool)?;
         }
         if step.at_once.is_some_and(|most| tally.in_flight.get(&queue.position) >= most) {
             return Err(Hold::Crowded);

@@ -127,13 +127,14 @@ impl Gate {
     }
 
     /// Rollouts go on without a node that has left its cluster. If the change may have killed it, it fails first:
-    /// at its disruptive step's deadline, or as unhealthy in its soak.
+    /// at its disruptive step's deadline, or as unhealthy.
     pub(super) fn skip_if_gone(&mut self, id: &NodeId) {
         let is_gone = self.nodes.get(id).is_some_and(|node| node.is_gone() && !node.is_in_disruptive_step());
         if !is_gone {
             return;
         }
         self.fail_if_unhealthy(id, false);
+        self.fail_as_deleted(id);
         self.edit(id, |node| {
             for (rollout, run) in node.record.runs.iter_mut().filter(|(_, run)| run.state == RunState::Active)
             {

@@ -56,6 +56,8 @@ pub enum Event {
     Rest(NodeId),
     /// An admin vouches for nodes that have not reported since a restore.
     Confirm(Vec<NodeId>),
+    /// The node shows a change that the store does not hold, although it has had no order for it.
+    Diverge(NodeId),
     /// The settings for this resource are no longer behind the node, and it may have a catch-up to them.
     Reconcile(NodeId, &'static str),
     Observe(ClusterName, Observation),
@@ -279,6 +281,7 @@ impl Gate {
             }
             Event::Unanswered(id) => self.edit(&id, |node| node.presence = Presence::Offline),
             Event::Drift(id, rollout, drift) => self.note_drift(&id, rollout, drift),
+            Event::Diverge(id) => self.edit(&id, |node| node.record.diverge()),
             Event::Reconcile(id, resource) => self.edit(&id, |node| {
                 node.record.reconcile(resource);
                 node.record.served.remove(resource);

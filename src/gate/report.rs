@@ -32,8 +32,7 @@ impl Gate {
             node.record.facts = Some(report.facts);
             node.record.generation = node.record.generation.max(report.generation);
             if diverged {
-                node.record.diverged = true;
-                node.record.reconciled.clear();
+                node.record.diverge();
                 node.record.order = None;
                 for run in node.record.runs.values_mut().filter(|run| run.state != RunState::Skipped) {
                     run.state = RunState::Failed(Failure::UnknownGeneration);
@@ -132,6 +131,9 @@ fn finish(record: &mut NodeRecord, order: &Order, note: Option<String>, now: Tim
     if run.undoing == order.undoing {
         run.position += 1;
         run.boot_id = record.facts.as_ref().map(|facts| facts.boot_id.clone()).unwrap_or_default();
-        run.state = RunState::Active;
+        // A late result shows that the step worked, and not that the node stayed healthy.
+        if !matches!(run.state, RunState::Failed(Failure::Unhealthy(_))) {
+            run.state = RunState::Active;
+        }
     }
 }

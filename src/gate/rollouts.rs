@@ -211,6 +211,7 @@ impl Gate {
             name,
             pacing,
             approved: Vec::new(),
+            soaked: BTreeMap::new(),
             change,
             claim,
             pools,

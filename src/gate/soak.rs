@@ -57,13 +57,24 @@ impl Gate {
         if is_held { Err(Hold::InDoubt(pool.clone())) } else { Ok(()) }
     }
 
+    pub(super) fn check_soaked(&self, rollout: &Rollout, tally: &Tally, pool: &PoolName) -> Result<(), Hold> {
+        let has_soak = self.pools.get(pool).is_some_and(|pool| !pool.soak.is_zero());
+        let Some(paced) = rollout.paced_steps().filter(|_| has_soak) else { return Ok(()) };
+        match self.soak_until(rollout, tally, pool) {
+            Some(until) => Err(Hold::Soaking(pool.clone(), until)),
+            None if tally.present.least(pool) < paced.end => Err(Hold::EarlierPool),
+            None => self.check_healthy(tally, pool),
+        }
+    }
+
     /// When the pool's soak is to end, from its last node's finishing the paced phase until the soak has ended.
     pub(super) fn soak_until(&self, rollout: &Rollout, tally: &Tally, pool: &PoolName) -> Option<Timestamp> {
         let soak = self.pools.get(pool).map(|it| it.soak).filter(|soak| !soak.is_zero())?;
         let paced = rollout.paced_steps().filter(|paced| tally.present.least(pool) >= paced.end)?;
         let until = after(*tally.ended.get(&(pool.clone(), paced.last()?))?, soak);
         let is_over = self.now >= until
-            && (tally.roll_calls.get(pool) == Some(&until) || has_a_later_pool_begun(rollout, tally, pool));
+            && (tally.roll_calls.get(pool).max(rollout.soaked.get(pool)) >= Some(&until)
+                || later_pools(rollout, pool).any(|it| has_begun(rollout, tally, it)));
         (!is_over).then_some(until)
     }
 
@@ -74,6 +85,7 @@ impl Gate {
 
     /// A node that died a moment ago still looks online, so a soak ends with a fresh report from each changed node.
     pub(super) fn end_soaks(&mut self, id: RolloutId) {
+        self.store_ended_soaks(id);
         let Some((rollout, tally)) = self.open(id) else { return };
         let soaks =
             rollout.pools.iter().filter_map(|it| Some((it.clone(), self.soak_until(rollout, tally, it)?)));
@@ -90,6 +102,21 @@ impl Gate {
             if let Some(tally) = self.index.tally_mut(id) {
                 tally.roll_calls.insert(pool, until);
             }
+        }
+    }
+
+    /// Once its roll call is answered, a soak stays over for the next coordinator too.
+    fn store_ended_soaks(&mut self, id: RolloutId) {
+        let Some((rollout, tally)) = self.open(id) else { return };
+        let is_answered =
+            |pool| tally.in_doubt.get(pool).is_none_or(|nodes| nodes.is_disjoint(&tally.unheard));
+        let ended = tally
+            .roll_calls
+            .iter()
+            .filter(|(pool, at)| rollout.soaked.get(pool) != Some(at) && is_answered(*pool));
+        let ended: Vec<(PoolName, Timestamp)> = ended.map(|(pool, at)| (pool.clone(), *at)).collect();
+        if !ended.is_empty() {
+            self.edit_rollout(id, |rollout| rollout.soaked.extend(ended));
         }
     }
 
@@ -134,20 +161,41 @@ impl Gate {
             doubt => Some((*rollout, doubt.to_string())),
         });
         for (rollout, reason) in failures.collect::<Vec<_>>() {
-            self.edit(id, |node| {
-                let Some(run) = node.record.runs.get_mut(&rollout) else { return };
-                if let Some(attempt) = run.last_attempt(false) {
-                    attempt.failure = Some(reason.clone());
-                }
-                run.state = RunState::Failed(Failure::Unhealthy(reason));
-            });
+            self.fail_as_unhealthy(id, rollout, reason);
         }
+    }
+
+    /// A health check deletes the Nodes that a change has killed, and that must not clear the way for further pools.
+    pub(super) fn fail_as_deleted(&mut self, id: &NodeId) {
+        let is_evidence = |(rollout, run): &(&RolloutId, &Run)| {
+            self.open(**rollout).is_some_and(|(rollout, tally)| {
+                let mut later = later_pools(rollout, &run.pool).filter(|pool| tally.sizes.get(pool) > 0);
+                run.state == RunState::Active
+                    && tally.is_changed(run)
+                    && later.any(|it| !has_begun(rollout, tally, it))
+            })
+        };
+        let runs = self.nodes.get(id).into_iter().flat_map(|node| &node.record.runs);
+        for rollout in runs.filter(is_evidence).map(|(rollout, _)| *rollout).collect::<Vec<_>>() {
+            self.fail_as_unhealthy(id, rollout, "its Node was deleted after the change".into());
+        }
+    }
+
+    fn fail_as_unhealthy(&mut self, id: &NodeId, rollout: RolloutId, reason: String) {
+        self.edit(id, |node| {
+            let Some(run) = node.record.runs.get_mut(&rollout) else { return };
+            if let Some(attempt) = run.last_attempt(false) {
+                attempt.failure = Some(reason.clone());
+            }
+            run.state = RunState::Failed(Failure::Unhealthy(reason));
+        });
     }
 }
 
-fn has_a_later_pool_begun(rollout: &Rollout, tally: &Tally, pool: &PoolName) -> bool {
-    let mut later = rollout.pools.iter().skip_while(|it| *it != pool).skip(1);
-    rollout
-        .paced_steps()
-        .is_some_and(|paced| later.any(|it| tally.began.contains_key(&(it.clone(), paced.start))))
+fn later_pools<'a>(rollout: &'a Rollout, pool: &'a PoolName) -> impl Iterator<Item = &'a PoolName> {
+    rollout.pools.iter().skip_while(move |it| *it != pool).skip(1)
+}
+
+fn has_begun(rollout: &Rollout, tally: &Tally, pool: &PoolName) -> bool {
+    rollout.paced_steps().is_some_and(|paced| tally.began.contains_key(&(pool.clone(), paced.start)))
 }

@@ -15,6 +15,15 @@ const HOLD_PATIENCE: Duration = Duration::from_secs(30);
 /// Every drain waits a while for its pods to stop.
 const DRAIN_PATIENCE: Duration = Duration::from_mins(10);
 
+/// What keeps a node from its next step.
+enum Obstacle {
+    /// At most a rule of its pool, which is no fault of its cluster.
+    PoolRule,
+    OtherNodes,
+    /// With how long it may last before the cluster is deferred.
+    Cluster(Duration),
+}
+
 impl Gate {
     /// Looks again at the clusters given. `None` stands for all.
     pub(super) fn find_stalls(&mut self, id: RolloutId, changed: BTreeSet<Option<ClusterName>>) {
@@ -59,30 +68,64 @@ impl Gate {
         if members().any(is_at_work) {
             return None;
         }
-        members().filter_map(|(node, run)| self.patience_with(rollout, tally, node, run)).min()
+        // Only those whose turn it is in the cluster can say what it waits for.
+        let place = |run: &Run| {
+            let phase = rollout.phase_ends().position(|(_, end)| run.position < end)?;
+            Some((phase, rollout.pools.iter().position(|pool| *pool == run.pool)))
+        };
+        let is_lost =
+            |(node, run): &(&Node, &Run)| run.state != RunState::Active || node.presence == Presence::Offline;
+        let (lost, able): (Vec<_>, Vec<_>) = members()
+            .filter(|(_, run)| run.state != RunState::Skipped && place(run).is_some())
+            .partition(is_lost);
+        let first = able.iter().filter_map(|(_, run)| place(run)).min();
+        let mut patience = Vec::new();
+        for (node, run) in able.into_iter().filter(|(_, run)| place(run) == first) {
+            match self.obstacle(rollout, tally, node, run) {
+                Obstacle::PoolRule => return None,
+                Obstacle::OtherNodes => (),
+                Obstacle::Cluster(wait) => patience.push(wait),
+            }
+        }
+        let holds_a_barrier = |(_, run): &(&Node, &Run)| {
+            rollout.phase_ends().any(|(phase, end)| run.position < end && phase.barrier.is_some())
+        };
+        patience.into_iter().chain(lost.iter().any(holds_a_barrier).then_some(Duration::ZERO)).min()
     }
 
-    fn patience_with(&self, rollout: &Rollout, tally: &Tally, node: &Node, run: &Run) -> Option<Duration> {
-        let step = rollout.steps().nth(run.position).filter(|_| run.state != RunState::Skipped)?;
-        if run.state != RunState::Active || node.presence == Presence::Offline {
-            let mut ahead = rollout.phase_ends().filter(|(_, end)| run.position < *end);
-            return ahead.any(|(phase, _)| phase.barrier.is_some()).then_some(Duration::ZERO);
-        }
-        if node.drain_obstacle.is_some() {
-            return Some(DRAIN_PATIENCE);
-        }
-        let is_own = match self.admit_node(rollout, tally, node, &Queue::of(node, run), step).err()? {
-            Hold::Blind(_)
-            | Hold::CannotDrain(_)
-            | Hold::Updating
-            | Hold::ControlPlanePeer(_)
-            | Hold::TwoPools => true,
-            Hold::Moved(hold) => {
-                matches!(&*hold, Hold::NoSlot(pool) if self.pools.get(pool).is_some_and(|it| it.cluster.is_some()))
-            }
-            _ => false,
+    fn obstacle(&self, rollout: &Rollout, tally: &Tally, node: &Node, run: &Run) -> Obstacle {
+        let (queue, Some(step)) = (Queue::of(node, run), rollout.steps().nth(run.position)) else {
+            return Obstacle::OtherNodes;
         };
-        is_own.then_some(HOLD_PATIENCE)
+        let patience = match self.admit_node(rollout, tally, node, &queue, step) {
+            _ if node.drain_obstacle.is_some() => DRAIN_PATIENCE,
+            Err(Hold::Barrier | Hold::PoolMates) => return Obstacle::OtherNodes,
+            Err(
+                Hold::Blind(_)
+                | Hold::CannotDrain(_)
+                | Hold::Updating
+                | Hold::ControlPlanePeer(_)
+                | Hold::TwoPools,
+            ) => HOLD_PATIENCE,
+            Err(Hold::Moved(hold)) if self.is_a_clusters_own_slot(&hold) => HOLD_PATIENCE,
+            _ => return Obstacle::PoolRule,
+        };
+        // What an administrator has told a pool to wait for holds later pools, whatever else is wrong.
+        let is_open = self.check_pause(&run.pool).is_ok()
+            && self.check_approval(rollout, &queue).is_ok()
+            && self.check_window(rollout, step, &run.pool, self.now).is_ok();
+        if is_open { Obstacle::Cluster(patience) } else { Obstacle::PoolRule }
+    }
+
+    fn is_a_clusters_own_slot(&self, hold: &Hold) -> bool {
+        matches!(hold, Hold::NoSlot(pool) if self.pools.get(pool).is_some_and(|it| it.cluster.is_some()))
+    }
+
+    pub(super) fn stalled_clusters<'a>(&self, tally: &'a Tally) -> impl Iterator<Item = &'a ClusterName> {
+        tally
+            .stuck_since
+            .keys()
+            .filter(|cluster| self.cluster(cluster).any(|node| node.is_stalled(tally.rollout)))
     }
 
     /// A stalled cluster's pools keep their order among themselves.

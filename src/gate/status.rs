@@ -11,7 +11,7 @@ use crate::model::api::{PoolView, RolloutState, RolloutView, Wait};
 use crate::model::name::{NodeId, PoolName};
 use crate::model::node::{DrainStage, Failure, Presence, Run, RunState};
 use crate::model::pool::Pool;
-use crate::model::refusal::{SHOWN, first_of};
+use crate::model::refusal::{SHOWN, first_of, some_of};
 use crate::model::rollout::{Change, NodeFailure, PoolProgress, Progress, Rollout, RolloutId};
 
 /// How many nodes' notes a rollout keeps.
@@ -219,6 +219,9 @@ impl Gate {
                 waits.push(wait);
             }
         }
+        let stalled = some_of(self.stalled_clusters(tally));
+        let reason = format!("other clusters go on without these, in which nothing can move: {stalled}");
+        waits.extend((!stalled.is_empty()).then_some(Wait { reason, command: None }));
         waits
     }
 

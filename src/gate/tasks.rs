@@ -49,6 +49,7 @@ impl Gate {
             self.check_barrier(rollout, tally, cluster, position)?;
             self.check_sight(cluster)?;
         }
+        self.check_task_soak(rollout)?;
         let Some(pool) = &task.pool else {
             // A phase begins with its first pool. What the cluster has paused by itself is for the task to deal with.
             let first = rollout.pools.first().and_then(|name| self.pools.get(name));
@@ -60,11 +61,8 @@ impl Gate {
         let members = self.cluster(cluster).filter(|node| node.record.cluster_pools.contains(pool));
         let pools: Vec<&PoolName> = [pool].into_iter().chain(members.flat_map(|node| &node.pools)).collect();
         pools.iter().try_for_each(|pool| self.check_pause(pool))?;
-        if phase.paced {
-            if self.awaits_approval(rollout, pool) {
-                return Err(Hold::Approval(pool.clone()));
-            }
-            self.check_task_soak(rollout)?;
+        if phase.paced && self.awaits_approval(rollout, pool) {
+            return Err(Hold::Approval(pool.clone()));
         }
         let ends = pools.iter().map(|pool| self.check_window_for(rollout, task.needs, pool, self.now));
         let ends = ends.collect::<Result<Vec<_>, _>>()?;
@@ -75,7 +73,7 @@ impl Gate {
     }
 
     fn check_task_soak(&self, rollout: &Rollout) -> Result<(), Hold> {
-        let last = rollout.all_tasks().take(rollout.tasks.done).last();
+        let last = rollout.all_tasks().take(rollout.tasks.done).last().filter(|(_, phase, _)| phase.paced);
         let pool = last.and_then(|(task, ..)| self.pools.get(task.pool.as_ref()?));
         match pool.zip(rollout.tasks.last_ended_at).map(|(pool, ended)| (pool, after(ended, pool.soak))) {
             Some((pool, until)) if self.now < until => Err(Hold::Soaking(pool.name.clone(), until)),

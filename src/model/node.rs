@@ -34,7 +34,7 @@ pub struct NodeRecord {
     pub facts: Option<Arc<Facts>>,
     /// Skipped by name and not heard from since, so its absence takes no slot.
     pub excused: bool,
-    /// It has run an order that the store does not hold.
+    /// It has had a change that the store does not hold.
     pub diverged: bool,
     /// The claimed resources in which the store has agreed with the node again since then.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
@@ -83,6 +83,11 @@ impl NodeRecord {
     /// Whether the node may have finished a change to the resource that the store knows nothing of.
     pub fn is_ahead_in(&self, resource: &str) -> bool {
         self.diverged && !self.reconciled.contains(resource)
+    }
+
+    pub fn diverge(&mut self) {
+        self.diverged = true;
+        self.reconciled.clear();
     }
 
     pub fn reconcile(&mut self, resource: &str) {

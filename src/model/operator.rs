@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::mtu::HostName;
+use super::rollout::UnknownKind;
 
 /// The MTUs that ovnkube reads when it starts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -102,6 +103,9 @@ pub enum Job {
     },
     /// Removes the pods of an inspection or a probe that was cut short.
     Tidy,
+    /// The coordinator fails such a task, and says so.
+    #[serde(untagged)]
+    Unknown(UnknownKind),
 }
 
 /// What the nodes of a cluster with no agents were found to have.

@@ -1,6 +1,6 @@
 //! A rollout: a change, planned as phases, moving through pools.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
@@ -99,6 +99,9 @@ pub struct Step {
     pub drain_fragile: bool,
     /// Starts only when the node's whole pool has finished the steps before it.
     pub after_pool: bool,
+    /// It gives up the way back, so it starts only when the node's pool has soaked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub after_soak: bool,
     /// How many of the rollout's nodes may be in this step together, over all pools.
     #[serde(default)]
     pub at_once: Option<usize>,
@@ -124,6 +127,7 @@ impl Step {
             drain: false,
             drain_fragile: false,
             after_pool: false,
+            after_soak: false,
             at_once: None,
             deadline,
             needs: None,
@@ -209,6 +213,9 @@ pub struct Rollout {
     pub pause_before: Vec<PoolName>,
     #[serde(default)]
     pub approved: Vec<PoolName>,
+    /// For each pool, the end of the last soak that its nodes have come through.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub soaked: BTreeMap<PoolName, Timestamp>,
     #[serde(default)]
     pub pacing: Pacing,
     /// The node that the coordinator runs on. It takes each disruptive step last in its pool.

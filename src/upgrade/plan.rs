@@ -190,6 +190,7 @@ fn phases(request: &UpgradeRequest, has_failed_nodes: bool) -> Result<Vec<Phase>
     let action = &request.action;
     let step = |verb: Verb, deadline| Step {
         disruptive: matches!(verb, Verb::Start | Verb::Rollback),
+        after_soak: verb == Verb::Finalize,
         at_once: (verb == Verb::Prep).then(|| request.concurrency.map_or(CONCURRENCY, Into::into)),
         // One trial that fails at the last moment, and the way back.
         needs: (verb == Verb::Start).then(|| action.terms.timeout + TURNAROUND),

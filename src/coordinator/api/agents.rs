@@ -39,6 +39,7 @@ pub fn requested_key(csr: &str) -> Result<PublicKey, Refusal> {
 pub async fn enrol(
     State(api): State<Api>,
     Extension(intent): Extension<Intent>,
+    Extension(caller): Extension<Option<Caller>>,
     Body(request): Body<EnrolRequest>,
 ) -> Reply<EnrolReply> {
     let EnrolRequest { node, csr, labels, token } = request;
@@ -46,6 +47,9 @@ pub async fn enrol(
     let key = requested_key(&csr)?;
     let (id, print) = (node.clone(), fingerprint(&key));
     let enrol = api.engine.call(move |state| {
+        if caller.is_some_and(|caller| caller.key == print) {
+            state.trust.note_certified(print);
+        }
         Ok((state.enrol(id, print, labels, token.as_deref())?, state.config.node_certificate_lifetime))
     });
     Ok(Json(match enrol.await? {

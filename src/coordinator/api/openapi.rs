@@ -102,6 +102,7 @@ macro_rules! handler {
 handler!(A);
 handler!(A, B);
 handler!(A, B, C);
+handler!(A, B, C, D);
 
 impl Document {
     pub fn add<A, H: Handler<A>>(&mut self, method: &str, path: &str, name: &str, summary: &str, _: H) {

@@ -42,6 +42,10 @@ impl Sqlite {
         Self::connect(dir)?.0.read()
     }
 
+    pub fn version(dir: &Path) -> Result<u32> {
+        Ok(Self::connect(dir)?.1)
+    }
+
     fn connect(dir: &Path) -> Result<(Self, u32)> {
         let path = dir.join(FILE);
         let failed = || format!("cannot open {}", path.display());

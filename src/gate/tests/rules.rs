@@ -309,6 +309,8 @@ fn a_rollout_of_an_unknown_kind_is_kept_whole_halted_by_name_and_holds_no_other(
     let mut stored = serde_json::json!(fleet.store.rollouts[&1]);
     stored["change"] = serde_json::json!({"kind": "sysctl", "keys": {"vm.swappiness": 10}});
     stored["phases"][1]["steps"][0]["action"] = stored["change"].clone();
+    let task = serde_json::json!({"name": "flash", "job": {"kind": "flash", "slot": 1}, "deadline": "1m", "needs": "0s"});
+    stored["phases"][2]["tasks"] = vec![task].into();
     crate::fixtures::assert_reads::<Rollout>(&stored);
     fleet.store.rollouts.insert(1, serde_json::from_value(stored).unwrap());
     fleet.restart();

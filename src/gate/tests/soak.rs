@@ -25,7 +25,10 @@ fn a_node_that_goes_dark_in_its_own_soak_step_fails_and_is_not_deferred() {
     fleet.send(Event::Offline(id("a1")));
     assert_eq!((fleet.view().state, fleet.in_flight().as_str()), (Halted, "a1 soak"));
     fleet.finish(&["a1"]);
-    assert_eq!(fleet.in_flight(), "b1 move", "its late result still counts");
+    assert_eq!((fleet.view().state, fleet.in_flight().as_str()), (Halted, ""));
+    fleet.send(Event::Retry(1));
+    fleet.hear_from("a1");
+    assert_eq!(fleet.in_flight(), "b1 move");
 }
 
 #[test]
@@ -146,4 +149,31 @@ fn neither_a_missed_roll_call_nor_another_rollouts_reboot_is_a_failure() {
     fleet.send(Event::Start(proposal(&fleet.gate, move_only(), "other")));
     fleet.send(Event::Offline(id("a1")));
     assert_eq!(fleet.gate.state_of(&fleet.store.rollouts[&1]), Running);
+}
+
+#[test]
+fn the_way_back_is_given_up_only_after_the_pools_soak() {
+    let mut fleet = Fleet::with_pool(&["a1", "a2"], Pool { soak: 60 * MINUTE, ..pool("a", 1, 0, false) });
+    let mut plan = vec![phase(&["move"], false, &[]), phase(&["finalize"], false, &[])];
+    plan[1].steps[0].after_soak = true;
+    fleet.start(plan);
+    fleet.finish(&["a1", "a2"]);
+    fleet.wait(60 * MINUTE);
+    fleet.hear_from("a1");
+    assert_eq!(fleet.in_flight(), "");
+    fleet.hear_from("a2");
+    assert_eq!(fleet.in_flight(), "a1 finalize, a2 finalize");
+}
+
+#[test]
+fn a_soak_that_is_over_stays_over_and_a_deleted_node_still_counts_against_the_next_pool() {
+    let mut fleet = soaking(&["a1", "b1"], 0);
+    fleet.send(Event::SetPool(pool("b", 1, 0, true)));
+    fleet.wait_for_alarm();
+    fleet.hear_from("a1");
+    fleet.gate = fleet.store.open(fleet.now).0;
+    fleet.send(Event::Offline(id("a1")));
+    assert_eq!(fleet.view().state, Running);
+    fleet.observe(&[("b1", SeenNode::default())]);
+    assert!(fleet.view().state == Halted && fleet.waits().contains("x/a1: its Node was deleted"));
 }

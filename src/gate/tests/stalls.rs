@@ -36,4 +36,23 @@ fn a_drain_that_stays_blocked_holds_no_other_cluster() {
     fleet.send(Event::Drain(id("a1"), crate::model::node::DrainStage::Evicting, Some("a budget".into())));
     fleet.wait_for_alarm();
     assert_eq!((fleet.clock().as_str(), fleet.in_flight().as_str()), ("Thu 00:10:00", "b1 move"));
+    assert!(fleet.waits().contains("nothing can move: x"));
+}
+
+#[test]
+fn no_trouble_in_a_cluster_lets_another_pass_a_pool_that_waits_for_approval() {
+    let troubles: [fn(&mut Fleet); 2] = [
+        |fleet| fleet.send(Event::LoseSight(id("a1").cluster, "refused".into())),
+        |fleet| {
+            fleet.send(Event::SetPool(Pool { selector: "pool=m".parse().unwrap(), ..pool("c", 1, 0, false) }))
+        },
+    ];
+    for trouble in troubles {
+        let guarded = Pool { require_approval: true, ..pool("a", 1, 0, false) };
+        let mut fleet = Fleet::with_pool(&["x/a1", "y/b1", "x/m1"], guarded);
+        fleet.start_on_many_sites(move_only());
+        trouble(&mut fleet);
+        fleet.wait(60 * MINUTE);
+        assert_eq!(fleet.in_flight(), "");
+    }
 }

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::gate::duty;
+use crate::model::cluster::Unavailable;
 use crate::model::operator::Job;
 use crate::model::task::{Task, TaskNews};
 
@@ -100,4 +101,18 @@ fn an_abort_passes_by_pools_never_reached_and_is_refused_in_a_final_phase() {
     late.start(plan);
     (0..2).for_each(|_| late.tell(TaskNews::Done(None)));
     assert!(late.try_send(abort()).is_err());
+}
+
+#[test]
+fn a_pools_soak_holds_the_next_phase_and_fails_it_if_a_node_is_not_ready() {
+    let mut fleet = Fleet::with_pool(&["a1"], Pool { soak: 60 * MINUTE, ..pool("a", 1, 0, false) });
+    fleet.start(vec![Phase { paced: true, ..only(&["a"], &[]) }, only(&["last"], &[])]);
+    fleet.tell(TaskNews::Done(None));
+    let ready = SeenNode { pools: vec!["a".parse().unwrap()], ..Default::default() };
+    fleet.observe(&[("a9", SeenNode { unavailable: Some(Unavailable::NotReady), ..ready.clone() })]);
+    assert!(fleet.waits().contains("x/a9 is NotReady in the soak"));
+    fleet.observe(&[("a9", ready)]);
+    fleet.send(Event::Retry(1));
+    fleet.wait_for_alarm();
+    assert_eq!((fleet.task(), fleet.clock().as_str()), ("last", "Thu 01:00:00"));
 }

@@ -45,6 +45,9 @@ pub async fn advance(api: &Objects, duty: &Duty) -> TaskNews {
             machines::probe(api, duty, size.unwrap_or(found.machine), outside).await
         }
         Job::Tidy => pods::remove_all(api).await.and(DONE),
+        Job::Unknown(job) => {
+            Ok(TaskNews::Failed(format!("this coordinator cannot read a task of kind {:?}", job.kind)))
+        }
     };
     news.unwrap_or_else(|error| TaskNews::Waiting(format!("{error:#}")))
 }
