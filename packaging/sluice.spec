@@ -23,7 +23,7 @@ for unit in %{units}; do
   install -D -m 0644 -t %{buildroot}/usr/lib/systemd/system systemd/$unit
 done
 install -d %{buildroot}/etc/sluice/agent.toml.d %{buildroot}/usr/share/doc/sluice
-cp -r README.md docs examples %{buildroot}/usr/share/doc/sluice
+cp -r README.md CHANGELOG.md docs examples %{buildroot}/usr/share/doc/sluice
 ./sluice man %{buildroot}/usr/share/man/man1
 completions() { ./sluice completions $1 >$1.txt && install -D -m 0644 $1.txt %{buildroot}/usr/share/$2; }
 completions bash bash-completion/completions/sluice

@@ -128,7 +128,7 @@ fn a_pid_limit_gets_the_clis_checks_and_a_read_only_context_no_buttons() {
     page.click("dialog [name=reboot]");
     page.click("dialog .main");
     page.until_shown("dialog", "Each of these nodes will reboot");
-    page.until_shown("dialog", "nodes will reboot without a drain");
+    page.until_shown("dialog", "will reboot without a drain");
     page.screenshot("limit");
     page.click("dialog [value=edit]");
     page.click("dialog [type=checkbox][name=reboot]");

@@ -20,7 +20,9 @@ pub fn all() -> Vec<Test> {
 /// Boots the node with what packaging needs of the checkout in /src.
 fn builder() -> Site {
     let mut site = Site::new();
-    site.node.write("/src/README.md", source("README.md"), 0o644);
+    for page in ["README.md", "CHANGELOG.md"] {
+        site.node.write(&format!("/src/{page}"), source(page), 0o644);
+    }
     for folder in ["packaging", "systemd", "docs", "examples"] {
         let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(folder)).unwrap();
         for file in entries.map(Result::unwrap).filter(|entry| entry.path().is_file()) {
