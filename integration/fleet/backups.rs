@@ -32,6 +32,7 @@ fn a_fleet_moves_to_etcd_in_the_middle_of_a_rollout() {
     fs::write(fleet.path("coordinator.toml"), "").unwrap();
     fleet.add_etcd(64);
     fleet.copy_secrets_key("c0", "c1");
+    fs::set_permissions(fleet.path("c1/secrets.key"), fs::Permissions::from_mode(0o644)).unwrap();
     fleet.ok("restore fleet.backup --state-dir c1 --config coordinator.toml --up-to-date");
     fleet.start_coordinator(1);
     fleet.until_active(1);
@@ -47,6 +48,7 @@ fn a_fleet_moves_to_etcd_in_the_middle_of_a_rollout() {
     finish(&fleet, 40, 5);
 
     assert!(!fleet.path("c1/ca.key").exists());
+    assert_eq!(fleet.path("c1/secrets.key").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert!(fleet.ok("audit").contains("restore"));
     fleet.exits(2, "restore fleet.backup --state-dir c1 --config coordinator.toml", "is active");
     assert_eq!(

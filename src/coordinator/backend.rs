@@ -1,7 +1,7 @@
 //! Where a fleet is kept: in the state folder, or in etcd.
 
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{DirBuilder, Permissions, set_permissions};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -43,7 +43,20 @@ impl Backend {
     }
 
     pub fn existing_secrets(&self) -> Result<Secrets> {
-        Secrets::read(self.key_file.as_ref().unwrap_or(&self.dir.join(secrets::FILE)))
+        if let Some(path) = &self.key_file {
+            return Secrets::read(path);
+        }
+        let secrets = Secrets::read(&self.dir.join(secrets::FILE))?;
+        // A copy that was made by hand may be open to everyone.
+        if secrets.path.metadata()?.mode() & 0o077 != 0
+            && let Err(error) = set_permissions(&secrets.path, Permissions::from_mode(file::SECRET))
+        {
+            tracing::warn!(
+                "other users can read {}, and that cannot be changed: {error}",
+                secrets.path.display()
+            );
+        }
+        Ok(secrets)
     }
 
     /// Makes a key in the state folder if there is none, and nothing has been encrypted yet.
