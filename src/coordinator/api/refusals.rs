@@ -25,7 +25,9 @@ impl Intent {
 
 /// A read or a dry run is recorded only if it was refused for who asked.
 pub async fn record(State(api): State<Api>, mut request: Request, next: Next) -> Response {
-    let (method, uri, intent) = (request.method().clone(), request.uri().clone(), Intent::default());
+    // A clone of the URI would pin the connection's read buffer for the whole of a long poll.
+    let path = request.uri().path().to_owned();
+    let (method, intent) = (request.method().clone(), Intent::default());
     let caller = request.extensions().get::<Option<Caller>>().copied().flatten();
     let address = request.extensions().get::<IpAddr>().copied();
     request.extensions_mut().insert(intent.clone());
@@ -37,7 +39,7 @@ pub async fn record(State(api): State<Api>, mut request: Request, next: Next) ->
     if !(is_denied || (is_change && status.is_client_error())) {
         return response;
     }
-    let deed = intent.map_or_else(|| Deed::new(method.as_str(), uri.path()), |(deed, _)| deed.clone());
+    let deed = intent.map_or_else(|| Deed::new(method.as_str(), path), |(deed, _)| deed.clone());
     // A body that cannot be parsed leaves only its status, since the parser's words could quote a credential.
     let why =
         response.extensions().get::<Refusal>().map_or_else(|| status.to_string(), |it| it.error.clone());
