@@ -28,7 +28,7 @@ const OBSERVER: &str =
     "views = []; new PerformanceObserver(it => views.push(...it.getEntries())).observe({type: 'measure'})";
 
 fn main() -> Result<()> {
-    sluice::lab::enter_sandbox()?;
+    sluice_demo::lab::enter_sandbox()?;
     let mut fleet = Fleet::on_sqlite("");
     let pools = Vec::from_iter((1..=WAVES).map(|wave| format!("wave-{wave}")));
     for (at, pool) in pools.iter().enumerate() {

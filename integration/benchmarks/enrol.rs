@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use sluice::lab::{Lab, Mtus, Spec};
+use sluice_demo::lab::{Lab, Mtus, Spec};
 
 const EACH_WAY: usize = 10;
 
 fn main() -> Result<()> {
-    sluice::lab::enter_sandbox()?;
+    sluice_demo::lab::enter_sandbox()?;
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let spec =
         Spec { nodes: (2 * EACH_WAY).try_into()?, pods: 2, mtus: Mtus { machine: 1500, overlay: 1450 } };

@@ -160,7 +160,7 @@ fn on_etcd(nodes: usize, figures: &mut Value) {
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    sluice::lab::enter_sandbox()?;
+    sluice_demo::lab::enter_sandbox()?;
     let nodes = options.nodes.try_into()?;
     let mut figures = on_sqlite(nodes)?;
     if !options.no_etcd {

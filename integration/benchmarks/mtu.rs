@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
-use sluice::lab::{self, Flow, Lab, Mtus, Spec, Traffic};
+use sluice_demo::lab::{self, Flow, Lab, Mtus, Spec, Traffic};
 
 const SMALL: Mtus = Mtus { machine: 1500, overlay: 1450 };
 const LARGE: Mtus = Mtus { machine: 9000, overlay: 8950 };

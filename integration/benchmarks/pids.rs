@@ -27,7 +27,7 @@ const NEW_PODS: usize = 300;
 
 fn main() -> anyhow::Result<()> {
     nspawn::available().map_err(anyhow::Error::msg)?;
-    sluice::lab::enter_sandbox()?;
+    sluice_demo::lab::enter_sandbox()?;
     let site = PodSite::start();
     let kubelet = site.kubelet();
     let qos = |at: usize| ["burstable", "besteffort", ""][at % 3];

@@ -125,7 +125,7 @@ fn peak_memory(edge: &mut Edge, work: impl FnOnce(&mut Edge)) -> f64 {
 
 fn main() -> anyhow::Result<()> {
     tree::available("ostree").map_err(anyhow::Error::msg)?;
-    sluice::lab::enter_sandbox()?;
+    sluice_demo::lab::enter_sandbox()?;
     let mut edge = Edge::start(Kind::ContainerOnDisk);
     let small = Seed::new(&edge, "good").pack().push(&edge, "small");
     let small_mib = peak_memory(&mut edge, |edge| edge.succeeds(&format!("prep --pools a {small}")));

@@ -15,6 +15,6 @@ mod pools;
 mod site;
 
 fn main() -> std::process::ExitCode {
-    let sandbox = sluice::lab::enter_sandbox().map_err(|error| error.to_string());
+    let sandbox = sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string());
     harness::run([enrolment::all(), pools::all(), drains::all()].into_iter().flatten().collect(), sandbox)
 }

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::signal::Signal;
 use serde_json::json;
-use sluice::lab::Lab;
+use sluice_demo::lab::Lab;
 
 use crate::fleet::{Fleet, PREP, snos, until};
 use crate::harness::Test;

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use sluice::lab::Process;
+use sluice_demo::lab::Process;
 
 use crate::fleet::{Fleet, SLUICE, instant, most_at_once, snos, until};
 use crate::harness::Test;

@@ -20,7 +20,7 @@ mod sites;
 mod stores;
 
 fn main() -> std::process::ExitCode {
-    let sandbox = sluice::lab::enter_sandbox().map_err(|error| error.to_string());
+    let sandbox = sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string());
     let tests = [
         access::all(),
         backups::all(),

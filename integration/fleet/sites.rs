@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use sluice::lab::{Lab, Process};
+use sluice_demo::lab::{Lab, Process};
 
 use crate::fleet::{ADDRESSES, Fleet, SLUICE, instant, snos, until};
 use crate::harness::Test;

@@ -28,7 +28,7 @@ pub fn all() -> Vec<Test> {
 fn conforms(fleet: &Fleet) {
     let check = || {
         setns(&fleet.lab.hub, CloneFlags::CLONE_NEWNET).unwrap();
-        sluice::check_store(&fleet.path("c0"), Some(&fleet.path("coordinator.toml"))).unwrap();
+        sluice_coordinator::check_store(&fleet.path("c0"), Some(&fleet.path("coordinator.toml"))).unwrap();
     };
     std::thread::scope(|scope| scope.spawn(check).join().unwrap());
 }

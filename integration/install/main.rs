@@ -20,8 +20,8 @@ mod uninstall;
 mod units;
 
 fn main() -> std::process::ExitCode {
-    let rig =
-        nspawn::available().and_then(|()| sluice::lab::enter_sandbox().map_err(|error| error.to_string()));
+    let rig = nspawn::available()
+        .and_then(|()| sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string()));
     let tests = [
         installer::all(),
         units::all(),

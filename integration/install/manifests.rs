@@ -95,7 +95,7 @@ fn the_coordinator_is_admitted_as_restricted_with_only_the_rights_it_needs() {
     let in_lab = |text: &Value| text.as_str().unwrap().replace("/var/lib/sluice", &state);
     let container = &spec["containers"][0];
     let mut command = site.lab.sluice("").unwrap();
-    let _running = sluice::lab::Process(
+    let _running = sluice_demo::lab::Process(
         command.args(container["args"].as_array().unwrap().iter().map(in_lab)).spawn().unwrap(),
     );
     let context = in_lab(&container["env"][0]["value"]);

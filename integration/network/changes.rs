@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
-use sluice::lab::{Mtus, SWITCH_MTU};
+use sluice_demo::lab::{Mtus, SWITCH_MTU};
 
 use crate::cluster::*;
 use crate::harness::Test;

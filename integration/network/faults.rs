@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use sluice::lab::{Scratch, Traffic};
+use sluice_demo::lab::{Scratch, Traffic};
 
 use crate::cluster::*;
 use crate::harness::Test;
@@ -236,7 +236,7 @@ fn control_traffic_survives_an_mtu_black_hole() {
     let mut cluster = Cluster::wire(3, LARGE, "");
     // Every node believes in 9000, and the switch silently drops more than 600.
     cluster.nodes.iter().for_each(|node| cluster.set_switch_port(node, 600).unwrap());
-    sluice::lab::Lab::start(&mut cluster).unwrap();
+    sluice_demo::lab::Lab::start(&mut cluster).unwrap();
     cluster.exits(1, &format!("{} --wait", SMALL.command()), &["largest size that passed is 60"]);
     cluster.ends("rolled_back", LARGE);
 }
@@ -255,7 +255,7 @@ fn a_full_disk_refuses_the_change_and_loses_nothing() {
         .unwrap();
     };
     resize("size=4m");
-    sluice::lab::Lab::start(&mut cluster).unwrap();
+    sluice_demo::lab::Lab::start(&mut cluster).unwrap();
     assert!(std::fs::write(disk.path().join("filler"), vec![0; 4 << 20]).is_err());
     cluster.exits(2, &LARGE.command(), &["disk is full"]);
     cluster.assert_clean(SMALL);

@@ -17,7 +17,7 @@ mod stores;
 mod trust;
 
 fn main() -> std::process::ExitCode {
-    let sandbox = sluice::lab::enter_sandbox().map_err(|error| error.to_string());
+    let sandbox = sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string());
     let tests = [
         changes::all(),
         routes::all(),

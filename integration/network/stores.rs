@@ -108,7 +108,7 @@ fn after_a_restore_the_nodes_mtu_wins_and_a_removed_node_stays_out() {
 
 /// The released nodes: n1 and n2 have gone from 1600 to 9000, and n3 waits in a paused pool.
 fn released_nodes() -> Cluster {
-    let cluster = Cluster::wire(3, sluice::lab::Mtus { machine: 1600, ..SMALL }, "");
+    let cluster = Cluster::wire(3, sluice_demo::lab::Mtus { machine: 1600, ..SMALL }, "");
     exec(&cluster.hub, &format!("cp -rT {RELEASED} {}", cluster.dir.display()));
     cluster
 }

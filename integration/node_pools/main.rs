@@ -13,7 +13,7 @@ mod relay;
 use management::{Management, Version};
 
 fn main() -> std::process::ExitCode {
-    let sandbox = sluice::lab::enter_sandbox().map_err(|error| error.to_string());
+    let sandbox = sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string());
     let mut tests = Vec::new();
     for version in [Version::V1beta1, Version::V1beta2] {
         tests.extend(commands::ALL.iter().enumerate().map(|(at, (name, test))| harness::Test {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use nix::sched::{CloneFlags, setns};
 use serde_json::{Value, json};
-use sluice::lab::{Lab, Mtus, Spec};
+use sluice_demo::lab::{Lab, Mtus, Spec};
 
 use crate::harness::data;
 use crate::kube_rig::ApiServer;

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use serde_json::json;
-use sluice::lab::{Lab, Mtus};
+use sluice_demo::lab::{Lab, Mtus};
 
 use crate::cluster::{SLUICE, assert_no_loss, exec, link_mtu, route_mtu, until};
 use crate::harness::Test;

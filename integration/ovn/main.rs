@@ -17,6 +17,6 @@ mod site;
 mod vendor;
 
 fn main() -> std::process::ExitCode {
-    let sandbox = sluice::lab::enter_sandbox().map_err(|error| error.to_string());
+    let sandbox = sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string());
     harness::run([vendor::all(), overlay::all(), machine::all()].into_iter().flatten().collect(), sandbox)
 }

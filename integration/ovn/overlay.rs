@@ -1,7 +1,7 @@
 //! Live overlay changes, through the network operator.
 
 use serde_json::json;
-use sluice::lab::Mtus;
+use sluice_demo::lab::Mtus;
 
 use crate::cluster::{assert_no_loss, route_mtu, until};
 use crate::harness::Test;

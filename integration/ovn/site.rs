@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde_json::Value;
-use sluice::lab::{Lab, Mtus, Process, Traffic};
+use sluice_demo::lab::{Lab, Mtus, Process, Traffic};
 
 use crate::cluster::{Cluster, assert_unclamped, exec, link_mtu, until};
 use crate::ovn::{self, Operators};

@@ -17,8 +17,8 @@ mod site;
 mod tree;
 
 fn main() -> std::process::ExitCode {
-    let rig =
-        nspawn::available().and_then(|()| sluice::lab::enter_sandbox().map_err(|error| error.to_string()));
+    let rig = nspawn::available()
+        .and_then(|()| sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string()));
     harness::run([running::all(), configs::all(), kubelet::all()].into_iter().flatten().collect(), rig)
 }
 

@@ -11,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
-use sluice::lab::Process;
+use sluice_demo::lab::Process;
 
 use crate::fleet::{Fleet, SLUICE};
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
-use sluice::lab::{Lab, Mtus, Spec, Traffic};
+use sluice_demo::lab::{Lab, Mtus, Spec, Traffic};
 
 pub const SLUICE: &str = env!("CARGO_BIN_EXE_sluice");
 pub const SMALL: Mtus = Mtus { machine: 1500, overlay: 1450 };

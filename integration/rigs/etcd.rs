@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use serde_json::{Value, json};
-use sluice::lab::{Lab, Process};
+use sluice_demo::lab::{Lab, Process};
 
 use crate::fleet::until;
 

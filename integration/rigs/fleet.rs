@@ -12,8 +12,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
-use sluice::lab::simulated::{self, Script, Simulation, Work};
-use sluice::lab::{Lab, Mtus, Process, Spec};
+use sluice_demo::lab::simulated::{self, Script, Simulation, Work};
+use sluice_demo::lab::{Lab, Mtus, Process, Spec};
 
 use crate::etcd::Etcd;
 

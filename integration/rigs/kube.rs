@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use serde_json::{Value, json};
-use sluice::lab::{Lab, Process};
+use sluice_demo::lab::{Lab, Process};
 
 /// Nodes of the lab reach it here too.
 pub const SERVER: &str = "https://192.0.2.254:6443";

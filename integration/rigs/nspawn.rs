@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use sluice::lab::{Lab, Process};
+use sluice_demo::lab::{Lab, Process};
 
 use crate::tree::{self, Tree};
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use sluice::lab::{COORDINATOR, Lab, Mtus, Spec};
+use sluice_demo::lab::{COORDINATOR, Lab, Mtus, Spec};
 
 use crate::nspawn::Container;
 use crate::tree::{AGENT, SLUICE};

@@ -8,7 +8,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use sluice::lab::{COORDINATOR, Lab};
+use sluice_demo::lab::{COORDINATOR, Lab};
 use tempfile::TempDir;
 
 pub const SLUICE: &str = env!("CARGO_BIN_EXE_sluice");

@@ -25,7 +25,7 @@ const BRIEF: &str = "--healthy-for 1s --timeout 2m";
 
 fn main() -> std::process::ExitCode {
     let rig = tree::available("ostree")
-        .and_then(|()| sluice::lab::enter_sandbox().map_err(|error| error.to_string()));
+        .and_then(|()| sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string()));
     harness::run(
         [contents::all(), data::all(), faults::all(), stages::all(), trials::all()]
             .into_iter()

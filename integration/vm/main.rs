@@ -31,6 +31,6 @@ fn main() -> std::process::ExitCode {
         .into_iter()
         .reduce(Result::or)
         .unwrap()
-        .and_then(|()| sluice::lab::enter_sandbox().map_err(|error| error.to_string()));
+        .and_then(|()| sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string()));
     harness::run([network::all(), pids::all(), upgrade::all()].into_iter().flatten().collect(), rig)
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use serde_json::Value;
-use sluice::lab::Mtus;
+use sluice_demo::lab::Mtus;
 
 use crate::harness::Test;
 use crate::ovn::Operators;

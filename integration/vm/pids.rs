@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use sluice::lab::{Lab, Mtus, Spec};
+use sluice_demo::lab::{Lab, Mtus, Spec};
 
 use crate::guest::{Guest, PROGRAMS};
 use crate::harness::Test;

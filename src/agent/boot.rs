@@ -4,12 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use sluice_executors::journal::Journal;
+use sluice_executors::mtu;
+use sluice_executors::pids::steps::NodePids;
+use sluice_os::file;
 
-use super::config::Config;
-use crate::host::file;
-use crate::journal::Journal;
-use crate::mtu;
-use crate::pids::steps::NodePids;
+use crate::config::Config;
 
 /// Whether everything was restored. One part that fails does not stop the next, and the agent tries each again.
 pub async fn early_boot(config_path: &Path) -> Result<bool> {

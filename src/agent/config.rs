@@ -4,11 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use serde::Deserialize;
-
-use crate::client::{AGENT_SOCKET, Endpoint};
-use crate::host::{document, file};
-use crate::model::name::{ClusterName, Labels, NodeName};
-use crate::mtu::NetworkConfig;
+use sluice_api::name::{ClusterName, Labels, NodeName};
+use sluice_client::{AGENT_SOCKET, Endpoint};
+use sluice_executors::mtu::NetworkConfig;
+use sluice_os::{document, file};
 
 pub const DEFAULT_PATH: &str = "/etc/sluice/agent.toml";
 

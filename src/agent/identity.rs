@@ -6,13 +6,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use rcgen::{CertificateParams, KeyPair, PublicKeyData};
 use serde::{Deserialize, Serialize};
+use sluice_api::name::NodeId;
+use sluice_api::refusal::{Refusal, RefusalKind};
+use sluice_api::trust::Fingerprint;
+use sluice_client::{Credentials, new_key};
+use sluice_host::kubelet;
+use sluice_os::{document, file};
 
-use super::config::Config;
-use crate::client::{Credentials, new_key};
-use crate::host::{document, file, kubelet};
-use crate::model::name::NodeId;
-use crate::model::refusal::{Refusal, RefusalKind};
-use crate::model::trust::Fingerprint;
+use crate::config::Config;
 
 const VERSION: u32 = 1;
 
@@ -160,5 +161,5 @@ fn name(config: &Config) -> Result<NodeId> {
 
 #[test]
 fn every_released_format_opens_whole_and_a_newer_one_is_left_untouched() {
-    crate::fixtures::assert_opens("identity", "identity.json", |dir| read(&dir.join("identity.json")));
+    sluice_formats::assert_opens("identity", "identity.json", |dir| read(&dir.join("identity.json")));
 }

@@ -16,11 +16,11 @@ use axum::{Json, Router};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
+use sluice_api::admin::{AgentStatus, StepView};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::UnixListener;
 
-use super::Agent;
-use crate::model::api::{AgentStatus, StepView};
+use crate::Agent;
 
 pub fn bind(path: &Path) -> Result<UnixListener> {
     let bind = || -> Result<UnixListener> {
@@ -110,7 +110,7 @@ async fn metrics(agent: State<Arc<Agent>>) -> Result<impl IntoResponse, StatusCo
     registry.register("interface_mtu_bytes", "The MTU of each link that a change would move", links);
     registry.register("pods", "Pods on this node's overlay, by MTU", pods);
 
-    super::pids_metrics::register(&mut registry, &status.facts.pids);
+    crate::pids_metrics::register(&mut registry, &status.facts.pids);
 
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry)

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use sluice_api::protocol::StepState;
+use sluice_executors::journal::Entry;
+use sluice_host::service;
 use tokio::time::sleep;
 
-use super::Agent;
-use super::uplink::Connection;
-use crate::host::service;
-use crate::journal::Entry;
-use crate::model::protocol::StepState;
+use crate::Agent;
+use crate::uplink::Connection;
 
 /// It shares a thread with the agent's work, so work that blocks also starves the watchdog.
 /// The agent is ready without a coordinator: it has undo timers to run.

@@ -7,16 +7,17 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
+use sluice_api::pids::check::pods_over;
+use sluice_api::protocol::StepState;
+use sluice_api::refusal::some_of;
+use sluice_executors::journal::Journal;
+use sluice_executors::mtu;
+use sluice_executors::pids::steps::NodePids;
+use sluice_host::install;
+use sluice_host::service::systemctl;
+use sluice_os::file;
 
-use super::config::{Config, DEFAULT_PATH};
-use crate::host::file;
-use crate::host::service::systemctl;
-use crate::journal::Journal;
-use crate::model::protocol::StepState;
-use crate::model::refusal::some_of;
-use crate::pids::check::pods_over;
-use crate::pids::steps::NodePids;
-use crate::{install, mtu};
+use crate::config::{Config, DEFAULT_PATH};
 
 const STATE_FILES: [&str; 4] = ["journal.json", "journal.json.new", "identity.json", "identity.json.new"];
 
@@ -85,9 +86,9 @@ impl Uninstall {
             "this node is in the middle of a rollout\n  Let it finish, or abort it: `sluice rollout list` shows which. \
              --force removes any clamp now, and the node can then lose packets."
         );
-        let upgrade = crate::upgrade::facts(&self.config.root).state;
+        let upgrade = sluice_executors::upgrade::facts(&self.config.root).state;
         ensure!(
-            upgrade == crate::model::upgrade::State::Idle,
+            upgrade == sluice_api::upgrade::State::Idle,
             "this node's upgrade is {}\n  End it with `sluice upgrade finalize` or `abort`, or add --force.",
             upgrade.in_words()
         );

@@ -10,11 +10,11 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
+use sluice_api::upgrade::{UpgradeAction, Verb};
+use sluice_executors::upgrade::{self, AgentFiles, Machine};
 use tokio::io::AsyncWriteExt;
 
-use super::config::Config;
-use crate::model::upgrade::{UpgradeAction, Verb};
-use crate::upgrade::{self, AgentFiles, Machine};
+use crate::config::Config;
 
 /// A shutdown may reach the child before the agent, and that must not be reported as a failure.
 const RESTARTS: usize = 3;

@@ -6,19 +6,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use nix::time::{ClockId, clock_gettime};
+use sluice_api::mtu::{NetworkFacts, PerNetwork};
+use sluice_api::protocol::{EnrolReply, EnrolRequest, LONGEST_REST, Order, Report, StepState, SyncRequest};
+use sluice_api::refusal::{Refusal, RefusalKind};
+use sluice_client::Client;
+use sluice_client::outage::{Outage, QUICK_STEP};
+use sluice_executors::journal::{Entry, StepRecord};
+use sluice_host::{kubelet, memory};
+use sluice_openshift::{access, node};
+use sluice_os::document;
 use tokio::time::{sleep, timeout};
 
-use super::Agent;
-use super::config::Config;
-use super::identity::Identity;
-use crate::client::outage::{Outage, QUICK_STEP};
-use crate::client::{self, Client};
-use crate::cluster::{access, node};
-use crate::host::{document, kubelet, memory};
-use crate::journal::{Entry, StepRecord};
-use crate::model::mtu::{NetworkFacts, PerNetwork};
-use crate::model::protocol::{EnrolReply, EnrolRequest, LONGEST_REST, Order, Report, StepState, SyncRequest};
-use crate::model::refusal::{Refusal, RefusalKind};
+use crate::Agent;
+use crate::config::Config;
+use crate::identity::Identity;
 
 const REPUBLISH: Duration = Duration::from_mins(1);
 /// The kernel makes a few changes with no event.
@@ -60,7 +61,7 @@ impl<'a> Uplink<'a> {
         let ca = document::read_text(&config.ca_file).map_err(|error| {
             anyhow::anyhow!("{error:#}\n  Copy ca.crt from the coordinator's state folder, or set `ca_file`.")
         })?;
-        client::roots(&ca)
+        sluice_client::roots(&ca)
             .with_context(|| format!("{} is not the coordinator's ca.crt", config.ca_file.display()))?;
         let client = Client::new(config.coordinators.clone(), &ca, identity.credentials())?;
         agent.connection.send_modify(|connection| connection.enrolled = identity.credentials().is_some());

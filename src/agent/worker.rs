@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
+use sluice_api::protocol::{Order, StepState};
+use sluice_api::rollout::Action;
+use sluice_executors::journal::{Entry, StepRecord};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Agent, upgrades};
-use crate::journal::{Entry, StepRecord};
-use crate::model::protocol::{Order, StepState};
-use crate::model::rollout::Action;
+use crate::{Agent, upgrades};
 
 /// An agent that was down, or still in the step, when its timer ran out may yet find the coordinator there.
 const GRACE: Duration = Duration::from_secs(5);

@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use serde_json::Value;
+use sluice_api::admin::RolloutState;
+use sluice_api::apply::{ApplyRequest, Effect, ItemOutcome, Kind, Manifest, VERSION};
+use sluice_client::Client;
+use sluice_os::{document, file};
 
-use super::output::{confirm, note, table};
-use super::rollout::StartFlags;
-use super::{Global, Outcome, progress};
-use crate::client::Client;
-use crate::host::{document, file};
-use crate::model::api::RolloutState;
-use crate::model::apply::{ApplyRequest, Effect, ItemOutcome, Kind, Manifest, VERSION};
+use crate::output::{confirm, note, table};
+use crate::rollout::StartFlags;
+use crate::{Global, Outcome, progress};
 
 const MAX_MIB: u64 = 4;
 
@@ -40,7 +40,7 @@ fn parse(path: &Path, text: &str) -> Result<Vec<Manifest>> {
     }
     #[derive(serde::Deserialize)]
     struct Versioned {
-        #[serde(default, deserialize_with = "crate::model::number::optional")]
+        #[serde(default, deserialize_with = "sluice_api::number::optional")]
         version: Option<u32>,
     }
     for Versioned { version } in documents(path, text)? {
@@ -231,7 +231,7 @@ mod tests {
 
     #[test]
     fn the_examples_are_valid() {
-        let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples");
+        let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples");
         for name in ["mtu-five-pools.toml", "upgrade-fleet.yaml", "upgrade-finalize.yaml"] {
             let manifest = read(&[examples.join(name)]).unwrap();
             assert!(!manifest.rollouts.is_empty() && manifest.rollouts.iter().all(|it| it.request().is_ok()));

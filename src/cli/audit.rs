@@ -5,12 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use jiff::Timestamp;
+use sluice_api::audit::AuditEntry;
+use sluice_api::sheet::csv;
+use sluice_gate::after;
 
-use super::output::{Format, table};
-use super::{Global, Outcome};
-use crate::gate::after;
-use crate::model::audit::AuditEntry;
-use crate::model::sheet::csv;
+use crate::output::{Format, table};
+use crate::{Global, Outcome};
 
 const COLUMNS: [&str; 8] = ["id", "at", "by", "action", "target", "rollout", "detail", "refused"];
 

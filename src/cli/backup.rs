@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
+use sluice_coordinator::backup::{self, Contents};
 
-use super::output::note;
-use super::{Global, Outcome};
-use crate::coordinator::backup::{self, Contents};
+use crate::output::note;
+use crate::{Global, Outcome};
 
 #[derive(Args)]
 pub struct Place {

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
+use sluice_api::admin::{ClusterRequest, ClusterView};
+use sluice_api::cluster::{Access, NodePoolSource};
+use sluice_api::name::ClusterName;
+use sluice_openshift::access;
 
-use super::output::{joined, table, warn_of};
-use super::{Global, Outcome, node_pool};
-use crate::cluster::access;
-use crate::model::api::{ClusterRequest, ClusterView};
-use crate::model::cluster::{Access, NodePoolSource};
-use crate::model::name::ClusterName;
+use crate::output::{joined, table, warn_of};
+use crate::{Global, Outcome, node_pool};
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -7,15 +7,15 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use clap::{Subcommand, ValueEnum};
 use rcgen::CertificateParams;
+use sluice_api::admin::{ContextRequest, ContextView};
+use sluice_api::name::ContextName;
+use sluice_api::trust::Role;
+use sluice_client::context::Context;
+use sluice_client::new_key;
 use tempfile::NamedTempFile;
 
-use super::output::{or_dash, table};
-use super::{Global, Outcome};
-use crate::client::context::Context;
-use crate::client::new_key;
-use crate::model::api::{ContextRequest, ContextView};
-use crate::model::name::ContextName;
-use crate::model::trust::Role;
+use crate::output::{or_dash, table};
+use crate::{Global, Outcome};
 
 #[derive(Subcommand)]
 pub enum Command {

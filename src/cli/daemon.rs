@@ -5,15 +5,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
+use sluice_executors::upgrade::{Machine, trial};
+use sluice_host::service;
 use tracing::Level;
 use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use super::Outcome;
-use crate::host::service;
-use crate::upgrade::{Machine, trial};
-use crate::{agent, coordinator};
+use crate::Outcome;
 
 #[derive(Args)]
 pub struct Coordinator {
@@ -39,7 +38,7 @@ pub struct Coordinator {
 #[derive(Args)]
 pub struct Agent {
     /// Drop-ins are read from the folder FILE.d
-    #[arg(long, default_value = agent::DEFAULT_CONFIG, value_name = "FILE")]
+    #[arg(long, default_value = sluice_agent::DEFAULT_CONFIG, value_name = "FILE")]
     config: PathBuf,
     #[command(flatten)]
     logging: Logging,
@@ -87,25 +86,25 @@ impl Coordinator {
     pub fn run(self) -> Result<Outcome> {
         let Self { state_dir, listen, advertise, metrics_listen, config, logging } = self;
         logging.start();
-        let options = coordinator::Options { state_dir, listen, advertise, metrics_listen, config };
-        coordinator::run(options).map(|()| Outcome::Done)
+        let options = sluice_coordinator::Options { state_dir, listen, advertise, metrics_listen, config };
+        sluice_coordinator::run(options).map(|()| Outcome::Done)
     }
 }
 
 impl Agent {
     pub async fn run(self) -> Result<Outcome> {
         self.logging.start();
-        agent::run(&self.config).await.map(|()| Outcome::Done)
+        sluice_agent::run(&self.config).await.map(|()| Outcome::Done)
     }
 
     pub async fn upgrade_step(self) -> Result<Outcome> {
         self.logging.start();
-        Ok(if agent::upgrades::step(&self.config).await? { Outcome::Done } else { Outcome::Failed })
+        Ok(if sluice_agent::upgrades::step(&self.config).await? { Outcome::Done } else { Outcome::Failed })
     }
 
     pub async fn early_boot(self) -> Result<Outcome> {
         self.logging.start();
-        Ok(if agent::early_boot(&self.config).await? { Outcome::Done } else { Outcome::Failed })
+        Ok(if sluice_agent::early_boot(&self.config).await? { Outcome::Done } else { Outcome::Failed })
     }
 }
 

@@ -3,11 +3,10 @@
 use anyhow::Result;
 use clap::Args;
 use serde_json::json;
+use sluice_os::signal;
 
-use super::output::note;
-use super::{Global, Outcome};
-use crate::dashboard;
-use crate::host::signal;
+use crate::output::note;
+use crate::{Global, Outcome};
 
 #[derive(Args)]
 pub struct Dashboard {
@@ -18,7 +17,7 @@ pub struct Dashboard {
 
 impl Dashboard {
     pub async fn run(self, global: &Global) -> Result<Outcome> {
-        let dashboard = dashboard::Dashboard::open(global.client()?, self.port.unwrap_or(0)).await?;
+        let dashboard = sluice_dashboard::Dashboard::open(global.client()?, self.port.unwrap_or(0)).await?;
         let stop = signal::stop_requested()?;
         note("Open this link. It works in one tab, until Ctrl-C.");
         global.output.print(&json!({"url": dashboard.url}), |_| dashboard.url.clone())?;

@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use clap::Args;
+use sluice_demo::{Figures, Results};
 
-use super::output::{note, table};
-use super::{Global, Outcome};
-use crate::demo::{self, Figures, Results};
+use crate::output::{note, table};
+use crate::{Global, Outcome};
 
 #[derive(Args)]
 pub struct Demo {
@@ -21,7 +21,7 @@ impl Demo {
     pub fn run(self, global: &Global) -> Result<Outcome> {
         let format = global.output;
         let show = move |results: &Results| format.print(results, summary);
-        let as_promised = demo::run(self.nodes, self.keep, |line| note(line), show)?;
+        let as_promised = sluice_demo::run(self.nodes, self.keep, |line| note(line), show)?;
         Ok(if as_promised { Outcome::Done } else { Outcome::Failed })
     }
 }

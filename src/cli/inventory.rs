@@ -3,10 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-
-use crate::host::document;
-use crate::model::name::NodeId;
-use crate::model::trust::Approval;
+use sluice_api::name::NodeId;
+use sluice_api::trust::Approval;
+use sluice_os::document;
 
 const MAX_MIB: u64 = 8;
 const COLUMNS: [&str; 4] = ["cluster", "node", "fingerprint", "labels"];

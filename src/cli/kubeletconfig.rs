@@ -2,16 +2,16 @@
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Subcommand};
-
-use super::output::{ask, fields, is_yes, joined, node_in, note, or_dash, table, warn_of};
-use super::{Global, Outcome, rollout};
-use crate::client::Client;
-use crate::model::api::{
+use sluice_api::admin::{
     CoveredNode, KubeletConfigPlan, KubeletConfigRequest, KubeletConfigView, LimitChange, RolloutOptions,
     Verb,
 };
-use crate::model::name::{ClusterName, ConfigName, PoolName};
-use crate::model::pids::{KubeletConfig, PidLimit, PidsFacts};
+use sluice_api::name::{ClusterName, ConfigName, PoolName};
+use sluice_api::pids::{KubeletConfig, PidLimit, PidsFacts};
+use sluice_client::Client;
+
+use crate::output::{ask, fields, is_yes, joined, node_in, note, or_dash, table, warn_of};
+use crate::{Global, Outcome, rollout};
 
 #[derive(Subcommand)]
 pub enum Command {

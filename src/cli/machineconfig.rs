@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use serde_json::Value;
+use sluice_api::name::Labels;
+use sluice_client::Endpoint;
+use sluice_os::document;
 
-use super::output::{Format, note};
-use super::{Global, Outcome};
-use crate::client::Endpoint;
-use crate::host::document;
 use crate::install::input::{self, Checksum, Image, Role};
 use crate::install::machineconfig::{self, Spec};
 use crate::install::policy;
-use crate::model::name::Labels;
+use crate::output::{Format, note};
+use crate::{Global, Outcome};
 
 pub const EXAMPLES: &str = "Examples:
   sluice machineconfig --node-disruption-policy

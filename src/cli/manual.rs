@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use clap::{Args, CommandFactory};
 use clap_complete::Shell;
 
-use super::output::Format;
-use super::{Cli, Outcome};
+use crate::output::Format;
+use crate::{Cli, Outcome};
 
 #[derive(Args)]
 pub struct Completions {

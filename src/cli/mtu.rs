@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum};
+use sluice_api::admin::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView, WindowNeed};
+use sluice_api::mtu::{self, HostName, Mtu, MtuSetting, Network};
+use sluice_api::name::{ClusterName, NodeRef, PoolName};
+use sluice_client::Client;
 
-use super::output::{confirm, joined, node_in, note, or_dash, table, warn_of};
-use super::{Global, Outcome, rollout};
-use crate::client::Client;
-use crate::model::api::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView, WindowNeed};
-use crate::model::mtu::{self, HostName, Mtu, MtuSetting, Network};
-use crate::model::name::{ClusterName, NodeRef, PoolName};
+use crate::output::{confirm, joined, node_in, note, or_dash, table, warn_of};
+use crate::{Global, Outcome, rollout};
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -4,16 +4,16 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Subcommand};
+use sluice_api::admin::{ApproveRequest, InventoryReply, LabelRequest, NodeFilter, NodeState, NodeView};
+use sluice_api::mtu::{Layer, Network, describe};
+use sluice_api::name::{ClusterName, Labels, NodeRef, PoolName};
+use sluice_api::node::PastRun;
+use sluice_api::protocol::Facts;
+use sluice_api::refusal::some_of;
+use sluice_api::trust::Fingerprint;
 
-use super::output::{fields, joined, note, or_dash, table};
-use super::{Global, Outcome, inventory};
-use crate::model::api::{ApproveRequest, InventoryReply, LabelRequest, NodeFilter, NodeState, NodeView};
-use crate::model::mtu::{Layer, Network, describe};
-use crate::model::name::{ClusterName, Labels, NodeRef, PoolName};
-use crate::model::node::PastRun;
-use crate::model::protocol::Facts;
-use crate::model::refusal::some_of;
-use crate::model::trust::Fingerprint;
+use crate::output::{fields, joined, note, or_dash, table};
+use crate::{Global, Outcome, inventory};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -214,9 +214,9 @@ pub fn describe_facts(facts: &Facts) -> String {
             .upgrade
             .booted
             .as_ref()
-            .map(|_| super::upgrade_status::describe(&facts.upgrade))
+            .map(|_| crate::upgrade_status::describe(&facts.upgrade))
             .unwrap_or_default(),
-        super::kubeletconfig::describe_facts(&facts.pids),
+        crate::kubeletconfig::describe_facts(&facts.pids),
         table(["interface", "layer", "mtu"], rows)
     )
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
+use sluice_node_pool::change::{Action, Change, Report, Wanted};
+use sluice_node_pool::file::PoolFile;
+use sluice_node_pool::management;
+use sluice_node_pool::status::{PoolStatus, Progress, Snapshot};
+use sluice_openshift::capi::{ClusterApi, Unconfirmed};
 
-use super::output::{note, table, warn_of};
-use super::{Global, Outcome};
-use crate::cluster::capi::{ClusterApi, Unconfirmed};
-use crate::node_pool::change::{Action, Change, Report, Wanted};
-use crate::node_pool::file::PoolFile;
-use crate::node_pool::management;
-use crate::node_pool::status::{PoolStatus, Progress, Snapshot};
+use crate::output::{note, table, warn_of};
+use crate::{Global, Outcome};
 
 const POLL: Duration = Duration::from_secs(2);
 

@@ -7,10 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use comfy_table::{Table, presets};
 use serde::Serialize;
-
-use crate::client::NoAnswer;
-use crate::model::name::{ClusterName, NodeName};
-pub use crate::model::sheet::inert;
+use sluice_api::name::{ClusterName, NodeName};
+pub use sluice_api::sheet::inert;
+use sluice_client::NoAnswer;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {

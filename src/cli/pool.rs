@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Subcommand;
+use sluice_api::admin::{PoolRequest, PoolView};
+use sluice_api::limit::Limit;
+use sluice_api::name::{Labels, PoolName};
+use sluice_api::pool::{Pause, Pool};
+use sluice_api::window::Window;
 
-use super::output::{joined, or_dash, table};
-use super::{Global, Outcome};
-use crate::model::api::{PoolRequest, PoolView};
-use crate::model::limit::Limit;
-use crate::model::name::{Labels, PoolName};
-use crate::model::pool::{Pause, Pool};
-use crate::model::window::Window;
+use crate::output::{joined, or_dash, table};
+use crate::{Global, Outcome};
 
 #[derive(Subcommand)]
 pub enum Command {

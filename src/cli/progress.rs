@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use sluice_api::admin::{RolloutState, RolloutView, Wait};
+use sluice_api::name::PoolName;
+use sluice_api::rollout::PoolProgress;
+use sluice_client::Client;
 
-use super::output::{inert, note};
-use crate::client::Client;
-use crate::model::api::{RolloutState, RolloutView, Wait};
-use crate::model::name::PoolName;
-use crate::model::rollout::PoolProgress;
+use crate::output::{inert, note};
 
 const BRISK: Duration = Duration::from_millis(100);
 /// A rollout may be paused for days.
@@ -41,7 +41,7 @@ pub async fn follow(client: &Client, mut view: RolloutView) -> Result<RolloutVie
                 }
                 (view, trouble) = (now, None);
             }
-            Err(error) if crate::client::is_lasting(&error) => return Err(error),
+            Err(error) if sluice_client::is_lasting(&error) => return Err(error),
             Err(error) => trouble = Some(format!("Still trying: {error:#}")),
         }
     }

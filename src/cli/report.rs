@@ -1,11 +1,11 @@
 //! `sluice rollout report`.
 
 use anyhow::Result;
+use sluice_api::admin::RolloutReport;
+use sluice_api::sheet::{cells, examples};
+use sluice_api::summary::{Cause, brief};
 
-use super::output::{Format, fields, table};
-use crate::model::api::RolloutReport;
-use crate::model::sheet::{cells, examples};
-use crate::model::summary::{Cause, brief};
+use crate::output::{Format, fields, table};
 
 pub fn print(report: &RolloutReport, format: Format) -> Result<()> {
     if format != Format::Csv {

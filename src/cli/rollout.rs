@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
+use sluice_api::admin::{RolloutState, RolloutView};
+use sluice_api::name::{NodeRef, PoolName};
+use sluice_api::rollout::{Pacing, PoolProgress, RolloutId};
+use sluice_client::Client;
 
-use super::output::{fields, joined, note, or_dash, table};
-use super::{Global, Outcome, progress, report};
-use crate::client::Client;
-use crate::model::api::{RolloutState, RolloutView};
-use crate::model::name::{NodeRef, PoolName};
-use crate::model::rollout::{Pacing, PoolProgress, RolloutId};
+use crate::output::{fields, joined, note, or_dash, table};
+use crate::{Global, Outcome, progress, report};
 
 const SHOWN_FAILURES: usize = 10;
 

@@ -8,15 +8,16 @@ use clap::{Args, Subcommand};
 use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::Offset;
+use sluice_api::name::{ClusterName, PoolName};
+use sluice_api::refusal::some_of;
+use sluice_rules::Rules;
+use sluice_rules::fleet::{Fleet, Group};
+use sluice_skew::Difference;
+use sluice_skew::exceptions::{self, Exception};
+use sluice_skew::report::{Report, html, junit, text};
 
-use super::output::{Format, joined, note};
-use super::{Global, Outcome, block_on};
-use crate::model::name::{ClusterName, PoolName};
-use crate::model::refusal::some_of;
-use crate::skew::exceptions::{self, Exception};
-use crate::skew::fleet::{Fleet, Group};
-use crate::skew::report::{Report, html, junit, text};
-use crate::skew::{self, Difference, Rules};
+use crate::output::{Format, joined, note};
+use crate::{Global, Outcome, block_on};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -112,17 +113,20 @@ impl Command {
     pub fn run(self, global: &Global) -> Result<Outcome> {
         match self {
             Self::Diff { fresh, updated, inputs, outputs } => {
-                let report = inputs.review(|rules| skew::diff([&fresh, &updated], rules, outputs.explain))?;
+                let report =
+                    inputs.review(|rules| sluice_skew::diff([&fresh, &updated], rules, outputs.explain))?;
                 outputs.write(&report, &inputs, global.output)
             }
-            Self::Check { gather, inputs, outputs } => {
-                outputs.write(&inputs.review(|rules| skew::check(&gather, rules))?, &inputs, global.output)
-            }
+            Self::Check { gather, inputs, outputs } => outputs.write(
+                &inputs.review(|rules| sluice_skew::check(&gather, rules))?,
+                &inputs,
+                global.output,
+            ),
             Self::Draft { gathers, inputs, owner, reason, link, expires } => {
                 ensure!(global.output == Format::Table, "exceptions are TOML\n  Leave out --output.");
                 let report = inputs.review(|rules| match &gathers[..] {
-                    [fresh, updated] => skew::diff([fresh, updated], rules, false),
-                    _ => skew::check(&gathers[0], rules),
+                    [fresh, updated] => sluice_skew::diff([fresh, updated], rules, false),
+                    _ => sluice_skew::check(&gathers[0], rules),
                 })?;
                 inputs.require_complete(&report)?;
                 let [owner, reason, link] = [owner, reason, link].map(Option::unwrap_or_default);

@@ -4,17 +4,16 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use clap::Args;
+use sluice_api::admin::{AgentStatus, StepView};
+use sluice_api::protocol::StepState;
 
-use super::output::fields;
-use super::{Global, Outcome, node};
-use crate::client;
-use crate::model::api::{AgentStatus, StepView};
-use crate::model::protocol::StepState;
+use crate::output::fields;
+use crate::{Global, Outcome, node};
 
 #[derive(Args)]
 pub struct Status {
     /// The agent's socket
-    #[arg(long, default_value = client::AGENT_SOCKET, value_name = "PATH")]
+    #[arg(long, default_value = sluice_client::AGENT_SOCKET, value_name = "PATH")]
     socket: PathBuf,
 }
 
@@ -22,7 +21,7 @@ impl Status {
     pub async fn run(self, global: &Global) -> Result<Outcome> {
         let hint = "Start the agent, run this as root, or name its socket with --socket.";
         let status =
-            client::agent_status(&self.socket).await.map_err(|error| anyhow!("{error}\n  {hint}"))?;
+            sluice_client::agent_status(&self.socket).await.map_err(|error| anyhow!("{error}\n  {hint}"))?;
         global.output.print(&status, describe).map(|()| Outcome::Done)
     }
 }

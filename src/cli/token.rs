@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::Subcommand;
+use sluice_api::admin::TokenRequest;
+use sluice_api::name::ClusterPattern;
 
-use super::{Global, Outcome};
-use crate::model::api::TokenRequest;
-use crate::model::name::ClusterPattern;
+use crate::{Global, Outcome};
 
 #[derive(Subcommand)]
 pub enum Command {

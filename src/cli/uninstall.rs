@@ -5,15 +5,15 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
+use sluice_agent::uninstall;
 
-use super::output::{confirm, note};
-use super::{Global, Outcome};
-use crate::agent::{self, uninstall};
+use crate::output::{confirm, note};
+use crate::{Global, Outcome};
 
 #[derive(Args)]
 pub struct Uninstall {
     /// The agent's configuration. With any but the default, systemd's units and the binary are left alone
-    #[arg(long, default_value = agent::DEFAULT_CONFIG, value_name = "FILE")]
+    #[arg(long, default_value = sluice_agent::DEFAULT_CONFIG, value_name = "FILE")]
     config: PathBuf,
     /// Say what would be removed, and stop
     #[arg(long)]

@@ -8,18 +8,18 @@ use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args, Subcommand};
 use humantime::parse_duration;
 use semver::Version;
-
-use super::output::{confirm, joined, note, or_dash, table, warn_of};
-use super::upgrade_status::{self, Status};
-use super::{Global, Outcome, daemon, rollout};
-use crate::host::origin;
-use crate::model::name::{NodeRef, PoolName};
-use crate::model::refusal::Refusal;
-use crate::model::rollout::Pacing;
-use crate::model::upgrade::{
+use sluice_api::name::{NodeRef, PoolName};
+use sluice_api::refusal::Refusal;
+use sluice_api::rollout::Pacing;
+use sluice_api::upgrade::{
     ImageRef, ObjectRef, PlannedNode, Target, Terms, UpgradeAction, UpgradePlan, UpgradeRequest, Verb,
 };
-use crate::{agent, upgrade};
+use sluice_executors::upgrade;
+use sluice_host::origin;
+
+use crate::output::{confirm, joined, note, or_dash, table, warn_of};
+use crate::upgrade_status::{self, Status};
+use crate::{Global, Outcome, daemon, rollout};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -107,7 +107,7 @@ pub struct Choice {
     #[arg(long, conflicts_with_all = ["pools", "nodes", "failed"])]
     pub local: bool,
     /// With --local: the agent's configuration, if the node has an agent
-    #[arg(long, default_value = agent::DEFAULT_CONFIG, value_name = "FILE", requires = "local")]
+    #[arg(long, default_value = sluice_agent::DEFAULT_CONFIG, value_name = "FILE", requires = "local")]
     pub config: PathBuf,
 }
 
@@ -268,8 +268,9 @@ async fn run_here(
     );
     let is_needed = upgrade::admit(&facts, action)?;
     if is_needed && matches!(action.verb, Verb::Prep | Verb::Run) {
-        let risks =
-            upgrade::plan::born_in_risks([("this node".into(), &origin::facts(&machine.root))].into_iter());
+        let risks = sluice_rules::fleet::born_in_risks(
+            [("this node".into(), &origin::facts(&machine.root))].into_iter(),
+        );
         warn_of(&risks);
     }
     let mut outcome = Outcome::Done;

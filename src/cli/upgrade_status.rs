@@ -5,15 +5,14 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use clap::Args;
 use serde::Serialize;
+use sluice_api::name::{NodeId, PoolName};
+use sluice_api::refusal::Refusal;
+use sluice_api::upgrade::{UpgradeAction, UpgradeFacts, Verb};
+use sluice_executors::upgrade::{self, Machine};
 
-use super::output::{fields, or_dash, table};
-use super::upgrade::Choice;
-use super::{Global, Outcome};
-use crate::model::name::{NodeId, PoolName};
-use crate::model::refusal::Refusal;
-use crate::model::upgrade::{UpgradeAction, UpgradeFacts, Verb};
-use crate::upgrade::Machine;
-use crate::{agent, upgrade};
+use crate::output::{fields, or_dash, table};
+use crate::upgrade::Choice;
+use crate::{Global, Outcome};
 
 #[derive(Args)]
 pub struct Status {
@@ -32,7 +31,7 @@ struct Row {
 /// This node, once a fallback that no agent has noted yet is in its journal.
 pub async fn here(config: &Path) -> Result<(Machine, UpgradeFacts)> {
     ensure!(nix::unistd::geteuid().is_root(), "only root can use --local\n  Run it with sudo.");
-    let machine = agent::upgrades::machine(config)?;
+    let machine = sluice_agent::upgrades::machine(config)?;
     if upgrade::is_unsettled(&upgrade::facts(&machine.root)) {
         machine.perform(&UpgradeAction::bare(Verb::Settle), None).await?;
     }
@@ -94,7 +93,7 @@ fn list(rows: &[Row]) -> String {
 
 pub fn describe(facts: &UpgradeFacts) -> String {
     let since = facts.since.map(|at| format!(" since {at:.0}")).unwrap_or_default();
-    let image = |target: &crate::model::upgrade::Target| {
+    let image = |target: &sluice_api::upgrade::Target| {
         format!("{} from {}", target.version, facts.pinned_image.as_ref().unwrap_or(&target.image))
     };
     let head = [

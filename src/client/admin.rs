@@ -4,23 +4,23 @@ use anyhow::Result;
 use reqwest::{Method, RequestBuilder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use super::{Client, read};
-use crate::model::api::{
+use sluice_api::admin::{
     AbortOptions, ApproveRequest, ClusterRequest, ClusterView, ConfirmRequest, ContextRequest, ContextView,
     InventoryReply, KubeletConfigReply, KubeletConfigRequest, KubeletConfigView, LabelRequest, MtuReply,
     MtuRequest, NEXT_PAGE, NewContext, NewToken, NodeFilter, NodeView, PauseRequest, PoolApproval,
     PoolRequest, PoolView, RevokedContext, RolloutReport, RolloutView, SkipRequest, TokenRequest,
     UpgradeReply,
 };
-use crate::model::apply::{ApplyRequest, ItemOutcome};
-use crate::model::audit::AuditEntry;
-use crate::model::mtu::MtuSetting;
-use crate::model::name::{ClusterName, ConfigName, ContextName, NodeId, NodeRef, PoolName};
-use crate::model::pids::KubeletConfig;
-use crate::model::rollout::RolloutId;
-use crate::model::trust::Approval;
-use crate::model::upgrade::UpgradeRequest;
+use sluice_api::apply::{ApplyRequest, ItemOutcome};
+use sluice_api::audit::AuditEntry;
+use sluice_api::mtu::MtuSetting;
+use sluice_api::name::{ClusterName, ConfigName, ContextName, NodeId, NodeRef, PoolName};
+use sluice_api::pids::KubeletConfig;
+use sluice_api::rollout::RolloutId;
+use sluice_api::trust::Approval;
+use sluice_api::upgrade::UpgradeRequest;
+
+use crate::{Client, read};
 
 /// Small enough that making one page does not hold up the nodes' orders.
 const PAGE: usize = 500;

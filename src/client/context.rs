@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
+use sluice_os::{document, file};
 
-use super::{Client, Credentials, Endpoint};
-use crate::host::{document, file};
+use crate::{Client, Credentials, Endpoint};
 
 pub const VERSION: u32 = 1;
 
@@ -43,5 +43,5 @@ impl Context {
 
 #[test]
 fn every_released_format_reads_whole() {
-    crate::fixtures::documents("context").iter().for_each(crate::fixtures::assert_reads::<Context>);
+    sluice_formats::documents("context").iter().for_each(sluice_formats::assert_reads::<Context>);
 }

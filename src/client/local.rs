@@ -3,15 +3,14 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-
-use crate::model::api::AgentStatus;
+use sluice_api::admin::AgentStatus;
 
 /// Where its socket unit puts it.
 pub const AGENT_SOCKET: &str = "/run/sluice/agent.sock";
 
 pub async fn agent_status(socket: &Path) -> Result<AgentStatus> {
     let http =
-        super::http(rustls::RootCertStore::empty(), None, super::TLS_13)?.unix_socket(socket).build()?;
+        crate::http(rustls::RootCertStore::empty(), None, crate::TLS_13)?.unix_socket(socket).build()?;
     let ask = async { http.get("http://agent/v1/status").send().await?.error_for_status()?.json().await };
     ask.await.map_err(|error| {
         anyhow!("no answer from an agent at {}: {}", socket.display(), anyhow!(error).root_cause())

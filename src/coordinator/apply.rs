@@ -4,21 +4,21 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use serde_json::{Value, json};
-
-use super::changes::Origin;
-use super::state::State;
-use super::store::{Record, Write};
-use crate::model::api::{KubeletConfigRequest, PoolRequest, RolloutOptions, UpgradeReply, Verb};
-use crate::model::apply::{
+use sluice_api::admin::{KubeletConfigRequest, PoolRequest, RolloutOptions, UpgradeReply, Verb};
+use sluice_api::apply::{
     Applied, ConfigSpec, Effect, ItemOutcome, Kind, Manifest, PoolSpec, RolloutBrief, RolloutSpec, VERSION,
     Wanted,
 };
-use crate::model::name::RolloutName;
-use crate::model::pids::KubeletConfig;
-use crate::model::pool::Pool;
-use crate::model::refusal::Refusal;
-use crate::model::rollout::{Rollout, RolloutId};
-use crate::mtu::plan::Readings;
+use sluice_api::name::RolloutName;
+use sluice_api::pids::KubeletConfig;
+use sluice_api::pool::Pool;
+use sluice_api::refusal::Refusal;
+use sluice_api::rollout::{Rollout, RolloutId};
+use sluice_planners::mtu::plan::Readings;
+
+use crate::changes::Origin;
+use crate::state::State;
+use crate::store::{Record, Write};
 
 fn outcome<T: Serialize>(kind: Kind, name: String, before: Option<&T>, after: &T) -> ItemOutcome {
     let (before, after) = (before.map(|it| json!(it)), json!(after));

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::state::State;
-use super::store::Write;
-use crate::gate::Event;
-use crate::model::api::{ApproveRequest, InventoryReply};
-use crate::model::name::{Labels, NodeId};
-use crate::model::refusal::{Refusal, RefusalKind, some_of};
-use crate::model::trust::{Approval, Fingerprint};
+use sluice_api::admin::{ApproveRequest, InventoryReply};
+use sluice_api::name::{Labels, NodeId};
+use sluice_api::refusal::{Refusal, RefusalKind, some_of};
+use sluice_api::trust::{Approval, Fingerprint};
+use sluice_gate::Event;
+
+use crate::state::State;
+use crate::store::Write;
 
 /// An admin's labels win over those that a node gives itself.
 pub fn merged(own: &Labels, admins: &Labels) -> Result<Labels, Refusal> {

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sluice_api::audit::AuditEntry;
+use sluice_api::name::ContextName;
+use sluice_api::refusal::Refusal;
+use sluice_gate::after;
 
-use super::state::State;
-use super::store::Write;
-use crate::gate::after;
-use crate::model::audit::AuditEntry;
-use crate::model::name::ContextName;
-use crate::model::refusal::Refusal;
+use crate::state::State;
+use crate::store::Write;
 
 const MAX_TEXT: usize = 1000;
 /// These bounds hold for each kind of caller.

@@ -10,15 +10,15 @@ use rcgen::{
     KeyPair, KeyUsagePurpose, PublicKeyData, SerialNumber,
 };
 use serde::{Deserialize, Serialize};
+use sluice_api::name::{ContextName, NodeId};
+use sluice_api::trust::Fingerprint;
+use sluice_client::new_key;
+use sluice_gate::after;
+use sluice_os::{document, file};
 use time::OffsetDateTime;
 
-use super::enrolment::Caller;
-use super::secrets::{self, Secrets};
-use crate::client::new_key;
-use crate::gate::after;
-use crate::host::{document, file};
-use crate::model::name::{ContextName, NodeId};
-use crate::model::trust::Fingerprint;
+use crate::enrolment::Caller;
+use crate::secrets::{self, Secrets};
 
 /// Replacing a CA at thousands of remote sites is a greater risk than its age.
 const LONG_LIFE: Duration = Duration::from_hours(30 * 365 * 24);

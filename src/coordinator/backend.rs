@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use sluice_os::{document, file};
 use tokio::runtime::{Builder, Runtime};
 
-use super::authority::CaPem;
-use super::config::Config;
-use super::secrets::{self, Secrets};
-use super::store::etcd::{Etcd, Term};
-use super::store::sqlite::{self, Sqlite};
-use super::store::{Snapshot, Store};
-use crate::host::{document, file};
+use crate::authority::CaPem;
+use crate::config::Config;
+use crate::secrets::{self, Secrets};
+use crate::store::etcd::{Etcd, Term};
+use crate::store::sqlite::{self, Sqlite};
+use crate::store::{Snapshot, Store};
 
 const CAMPAIGN: Duration = Duration::from_millis(250);
 

@@ -7,19 +7,19 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use sluice_api::audit::AuditEntry;
+use sluice_api::name::PoolName;
+use sluice_api::node::NodeRecord;
+use sluice_api::pool::{Pause, Pool};
+use sluice_api::trust::{Approval, KnownKey, Role, Token};
+use sluice_os::{document, file};
 
-use super::authority::{Authority, CaPem};
-use super::backend::Backend;
-use super::config::Config;
-use super::secrets::Secrets;
-use super::state::State;
-use super::store::{Record, Snapshot, UNFINISHED, VERSION, Write};
-use crate::host::{document, file};
-use crate::model::audit::AuditEntry;
-use crate::model::name::PoolName;
-use crate::model::node::NodeRecord;
-use crate::model::pool::{Pause, Pool};
-use crate::model::trust::{Approval, KnownKey, Role, Token};
+use crate::authority::{Authority, CaPem};
+use crate::backend::Backend;
+use crate::config::Config;
+use crate::secrets::Secrets;
+use crate::state::State;
+use crate::store::{Record, Snapshot, UNFINISHED, VERSION, Write};
 
 const MAX_MIB: u64 = 2048;
 
@@ -182,5 +182,5 @@ pub fn restore(
 
 #[test]
 fn every_released_format_reads_whole() {
-    crate::fixtures::documents("backup").iter().for_each(crate::fixtures::assert_reads::<Backup>);
+    sluice_formats::documents("backup").iter().for_each(sluice_formats::assert_reads::<Backup>);
 }

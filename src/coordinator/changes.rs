@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use humantime::format_duration;
+use sluice_api::admin::{RolloutView, UpgradeReply};
+use sluice_api::mtu::Strategy;
+use sluice_api::name::{ClusterName, NodeId, RolloutName};
+use sluice_api::node::Run;
+use sluice_api::pids::PidsChange;
+use sluice_api::protocol::{Facts, Order};
+use sluice_api::refusal::{Refusal, some_of};
+use sluice_api::rollout::{Action, Change, Pacing, Rollout, Step};
+use sluice_api::upgrade::{UpgradeRequest, Verb};
+use sluice_api::window;
+use sluice_gate::{Event, Node, ORDER_LIFETIME, Proposal};
+use sluice_planners::{mtu, pids, upgrade};
 
-use super::state::State;
-use crate::gate::{self, Event, Node, ORDER_LIFETIME, Proposal};
-use crate::model::api::{RolloutView, UpgradeReply};
-use crate::model::mtu::Strategy;
-use crate::model::name::{ClusterName, NodeId, RolloutName};
-use crate::model::node::Run;
-use crate::model::pids::PidsChange;
-use crate::model::protocol::{Facts, Order};
-use crate::model::refusal::{Refusal, some_of};
-use crate::model::rollout::{Action, Change, Pacing, Rollout, Step};
-use crate::model::upgrade::{UpgradeRequest, Verb};
-use crate::model::window;
-use crate::{mtu, pids, upgrade};
+use crate::state::State;
 
 /// Leaves room for the rollout's end, in a record that etcd takes in one request.
 const MAX_PLAN: usize = 640 << 10;
@@ -87,8 +87,10 @@ impl State {
         let pools = || pools.iter().filter_map(|name| self.gate.pool(name).ok());
         let steps = phases.iter().flat_map(|phase| &phase.steps);
         let tasks = phases.iter().flat_map(|phase| &phase.tasks).filter(|task| task.pool.is_some());
-        let needs =
-            steps.filter(|step| step.disruptive).map(gate::time_needed).chain(tasks.map(|task| task.needs));
+        let needs = steps
+            .filter(|step| step.disruptive)
+            .map(sluice_gate::time_needed)
+            .chain(tasks.map(|task| task.needs));
         if let Some(needs) = needs.max().filter(|_| !pacing.now) {
             let closed =
                 pools().filter(|pool| !pool.windows.is_empty()).filter_map(|pool| match window::next_starts(
@@ -121,7 +123,7 @@ impl State {
     pub fn upgrade(&mut self, request: &UpgradeRequest, origin: Origin) -> Result<UpgradeReply, Refusal> {
         self.find_host()?;
         let named = self.resolve_all(&request.nodes)?;
-        let (proposal, mut plan) = upgrade::plan::plan(&self.gate, request, &named, origin.by)?;
+        let (proposal, mut plan) = upgrade::plan(&self.gate, request, &named, origin.by)?;
         let Some(mut proposal) = proposal else { return Ok(UpgradeReply { plan, rollout: None }) };
         plan.warnings.extend(self.pace(&mut proposal, request.pacing, origin)?);
         Ok(UpgradeReply { plan, rollout: (!request.dry_run).then(|| self.start(proposal)).transpose()? })
@@ -153,7 +155,7 @@ impl State {
             Action::Mtu(action) => mtu::settings::drift(action, &facts.network),
             // A node that changes pools is meant to get another limit.
             Action::Pids(_) => self.pids_drift(node, &facts.pids).filter(|_| node.pool() == Some(&run.pool)),
-            Action::Upgrade(action) => upgrade::plan::drift(action, &facts.upgrade),
+            Action::Upgrade(action) => upgrade::drift(action, &facts.upgrade),
             Action::Unknown(_) => None,
         }
     }

@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 
+use sluice_api::admin::ClusterView;
+use sluice_api::cluster::{ClusterRecord, Observation};
+use sluice_api::name::{ClusterName, NodeId};
+use sluice_api::node::{DrainStage, NodeRecord};
+use sluice_api::protocol::{Order, Report, StepState};
+use sluice_api::refusal::Refusal;
+use sluice_api::rollout::Rollout;
+use sluice_api::task::Duty;
+use sluice_gate::Event;
+use sluice_openshift::node::Notice;
 use tokio::sync::{mpsc, watch};
 
-use super::state::State;
-use super::store::Write;
-use crate::cluster::node::Notice;
-use crate::gate::{self, Event};
-use crate::model::api::ClusterView;
-use crate::model::cluster::{ClusterRecord, Observation};
-use crate::model::name::{ClusterName, NodeId};
-use crate::model::node::{DrainStage, NodeRecord};
-use crate::model::protocol::{Order, Report, StepState};
-use crate::model::refusal::Refusal;
-use crate::model::rollout::Rollout;
-use crate::model::task::Duty;
+use crate::state::State;
+use crate::store::Write;
 
 /// From the engine to the cluster tasks. It carries only what is already durable.
 #[derive(Clone, Default)]
@@ -57,7 +57,7 @@ impl Clusters {
 
     pub fn note_duty(&mut self, rollout: &Rollout) {
         let had = self.duties.extract_if(.., |_, duty| duty.rollout == rollout.id).count() > 0;
-        let duty = gate::duty(rollout).filter(|_| rollout.end.is_none());
+        let duty = sluice_gate::duty(rollout).filter(|_| rollout.end.is_none());
         self.is_published &= !had && duty.is_none();
         self.duties.extend(duty.map(|duty| (duty.cluster.clone(), duty)));
     }

@@ -6,14 +6,13 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use humantime::format_duration;
 use serde::Deserialize;
-
-use crate::client::Endpoint;
-use crate::gate::ORDER_LIFETIME;
-use crate::host::document;
-use crate::model::name::NodeId;
-use crate::model::number;
-use crate::model::protocol::{HOLD, LONGEST_REST, PROMPT};
-use crate::mtu::phases::Timing;
+use sluice_api::name::NodeId;
+use sluice_api::number;
+use sluice_api::protocol::{HOLD, LONGEST_REST, PROMPT};
+use sluice_client::Endpoint;
+use sluice_gate::ORDER_LIFETIME;
+use sluice_os::document;
+use sluice_planners::mtu::phases::Timing;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -7,12 +7,11 @@ use anyhow::{Context as _, Result, anyhow};
 use rcgen::KeyPair;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use sluice_client::context::{self, Context};
+use sluice_client::{Endpoint, new_key};
 
-use crate::client::context::{self, Context};
-use crate::client::{Endpoint, new_key};
-
-use super::authority::{self, Authority};
-use super::enrolment::Caller;
+use crate::authority::{self, Authority};
+use crate::enrolment::Caller;
 
 /// The hosts by which clients are to reach the coordinator.
 pub fn advertised(given: &[String], listen: IpAddr) -> Vec<String> {

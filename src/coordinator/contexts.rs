@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use super::authority::FOUNDER;
-use super::enrolment::Caller;
-use super::state::State;
-use super::store::Write;
-use crate::gate::after;
-use crate::model::api::{ContextRequest, ContextView, RevokedContext};
-use crate::model::name::ContextName;
-use crate::model::refusal::{Refusal, RefusalKind};
-use crate::model::rollout::CATCH_UP;
-use crate::model::trust::{Approval, Fingerprint, KnownKey, Role, Token};
+use sluice_api::admin::{ContextRequest, ContextView, RevokedContext};
+use sluice_api::name::ContextName;
+use sluice_api::refusal::{Refusal, RefusalKind};
+use sluice_api::rollout::CATCH_UP;
+use sluice_api::trust::{Approval, Fingerprint, KnownKey, Role, Token};
+use sluice_gate::after;
+
+use crate::authority::FOUNDER;
+use crate::enrolment::Caller;
+use crate::state::State;
+use crate::store::Write;
 
 const LONGEST_LIFE: Duration = Duration::from_hours(3653 * 24);
 

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
+use sluice_api::refusal::{Refusal, RefusalKind};
 use tokio::sync::oneshot;
 
-use super::clusters::Channels;
-use super::config::Config;
-use super::metrics::Metrics;
-use super::state::State;
-use super::store::{Deposed, Store};
-use crate::model::refusal::{Refusal, RefusalKind};
+use crate::clusters::Channels;
+use crate::config::Config;
+use crate::metrics::Metrics;
+use crate::state::State;
+use crate::store::{Deposed, Store};
 
 /// Keeps the first request of a burst from waiting long for the last.
 const MAX_JOBS: usize = 256;

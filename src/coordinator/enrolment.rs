@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use sluice_api::name::{Labels, NodeId};
+use sluice_api::node::NodeRecord;
+use sluice_api::refusal::{Refusal, RefusalKind};
+use sluice_api::trust::{Approval, Fingerprint, KnownKey, Role, Token};
+use sluice_gate::{Event, Gate, after};
 
-use super::approvals::merged;
-use super::state::State;
-use super::store::{Snapshot, Write};
-use crate::gate::{Event, Gate, after};
-use crate::model::name::{Labels, NodeId};
-use crate::model::node::NodeRecord;
-use crate::model::refusal::{Refusal, RefusalKind};
-use crate::model::trust::{Approval, Fingerprint, KnownKey, Role, Token};
+use crate::approvals::merged;
+use crate::state::State;
+use crate::store::{Snapshot, Write};
 
 /// Anyone who can reach the port can ask to enrol, so the requests that are remembered are capped.
 const MAX_PENDING: usize = 5000;

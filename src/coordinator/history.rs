@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
+use sluice_api::refusal::Refusal;
+use sluice_api::rollout::{Rollout, RolloutId};
+use sluice_gate::{Event, Gate};
 
-use super::state::State;
-use crate::gate::{Event, Gate};
-use crate::model::refusal::Refusal;
-use crate::model::rollout::{Rollout, RolloutId};
+use crate::state::State;
 
 #[derive(Default)]
 pub struct History {

@@ -9,14 +9,14 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+use sluice_api::admin::{PoolView, RolloutState};
+use sluice_api::node::{NodeRecord, Presence, RunState};
+use sluice_api::protocol::{Report, StepState};
+use sluice_api::refusal::Refusal;
 use tokio::sync::watch;
 
-use super::engine::{Engine, unavailable};
-use super::state::State;
-use crate::model::api::{PoolView, RolloutState};
-use crate::model::node::{NodeRecord, Presence, RunState};
-use crate::model::protocol::{Report, StepState};
-use crate::model::refusal::Refusal;
+use crate::engine::{Engine, unavailable};
+use crate::state::State;
 
 /// An engine that is waiting for its store must not keep a scrape from saying so.
 const PATIENCE: Duration = Duration::from_secs(3);

@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use super::changes::Origin;
-use super::state::State;
-use super::store::Write;
-use crate::gate::Node;
-use crate::model::api::{MtuReply, MtuRequest};
-use crate::model::mtu::{Mtu, MtuChange, MtuSetting, PerNetwork, describe};
-use crate::model::name::ClusterName;
-use crate::model::protocol::Facts;
-use crate::model::refusal::{Refusal, RefusalKind};
-use crate::model::rollout::Rollout;
-use crate::mtu::{plan, settings};
+use sluice_api::admin::{MtuReply, MtuRequest};
+use sluice_api::mtu::{Mtu, MtuChange, MtuSetting, PerNetwork, describe};
+use sluice_api::name::ClusterName;
+use sluice_api::protocol::Facts;
+use sluice_api::refusal::{Refusal, RefusalKind};
+use sluice_api::rollout::Rollout;
+use sluice_gate::Node;
+use sluice_planners::mtu::{plan, settings};
+
+use crate::changes::Origin;
+use crate::state::State;
+use crate::store::Write;
 
 impl State {
     pub fn set_mtu(

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::state::State;
-use crate::gate::Node;
-use crate::model::api::{NodeFilter, NodeState, NodeView};
-use crate::model::name::{Labels, NodeId, NodeRef, PoolName};
-use crate::model::node::{Presence, RunState};
-use crate::model::refusal::{Refusal, some_of};
-use crate::model::trust::Fingerprint;
+use sluice_api::admin::{NodeFilter, NodeState, NodeView};
+use sluice_api::name::{Labels, NodeId, NodeRef, PoolName};
+use sluice_api::node::{Presence, RunState};
+use sluice_api::refusal::{Refusal, some_of};
+use sluice_api::trust::Fingerprint;
+use sluice_gate::Node;
+
+use crate::state::State;
 
 /// Where a node comes in the list: enrolled ones, then approved, then pending.
 pub type Place = (u8, NodeId, Fingerprint);

@@ -1,17 +1,18 @@
 //! Keeps kubelet configs, and starts the rollouts that bring nodes to them.
 
-use super::changes::Origin;
-use super::state::State;
-use super::store::{Record, Write};
-use crate::gate::Node;
-use crate::model::api::{CoveredNode, KubeletConfigReply, KubeletConfigRequest, KubeletConfigView, Verb};
-use crate::model::apply::UndoneConfig;
-use crate::model::name::{ClusterName, ConfigName, PoolName};
-use crate::model::pids::{KubeletConfig, PidLimit, PidsChange, PidsFacts};
-use crate::model::refusal::{Refusal, RefusalKind, some_of};
-use crate::model::rollout::{Rollout, RolloutId};
-use crate::pids::configs::Configs;
-use crate::pids::plan;
+use sluice_api::admin::{CoveredNode, KubeletConfigReply, KubeletConfigRequest, KubeletConfigView, Verb};
+use sluice_api::apply::UndoneConfig;
+use sluice_api::name::{ClusterName, ConfigName, PoolName};
+use sluice_api::pids::{KubeletConfig, PidLimit, PidsChange, PidsFacts};
+use sluice_api::refusal::{Refusal, RefusalKind, some_of};
+use sluice_api::rollout::{Rollout, RolloutId};
+use sluice_gate::Node;
+use sluice_planners::pids::configs::Configs;
+use sluice_planners::pids::plan;
+
+use crate::changes::Origin;
+use crate::state::State;
+use crate::store::{Record, Write};
 
 fn scope(cluster: Option<&ClusterName>) -> String {
     cluster.map_or("the fleet as a whole".into(), |cluster| format!("cluster \"{cluster}\""))

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use super::state::State;
-use crate::gate::Event;
-use crate::model::api::{PoolRequest, PoolView};
-use crate::model::limit::Limit;
-use crate::model::name::PoolName;
-use crate::model::pool::{Eviction, Pool};
-use crate::model::refusal::Refusal;
+use sluice_api::admin::{PoolRequest, PoolView};
+use sluice_api::limit::Limit;
+use sluice_api::name::PoolName;
+use sluice_api::pool::{Eviction, Pool};
+use sluice_api::refusal::Refusal;
+use sluice_gate::Event;
+
+use crate::state::State;
 
 const MAX_WINDOWS: usize = 32;
 const LONGEST_SOAK: Duration = Duration::from_hours(30 * 24);

@@ -3,16 +3,17 @@
 
 use std::collections::BTreeMap;
 
-use super::state::State;
-use crate::gate::{Event, Node};
-use crate::model::mtu::{Mtu, PerNetwork, describe};
-use crate::model::name::{ClusterName, NodeId};
-use crate::model::node::Presence;
-use crate::model::pids::{KubeletConfig, PidLimit};
-use crate::model::protocol::Facts;
-use crate::model::refusal::Refusal;
-use crate::mtu::plan::RESOURCE as MTU;
-use crate::pids::plan::RESOURCE as PIDS;
+use sluice_api::mtu::{Mtu, PerNetwork, describe};
+use sluice_api::name::{ClusterName, NodeId};
+use sluice_api::node::Presence;
+use sluice_api::pids::{KubeletConfig, PidLimit};
+use sluice_api::protocol::Facts;
+use sluice_api::refusal::Refusal;
+use sluice_gate::{Event, Node};
+use sluice_planners::mtu::plan::RESOURCE as MTU;
+use sluice_planners::pids::plan::RESOURCE as PIDS;
+
+use crate::state::State;
 
 fn limit_of(node: &Node) -> Option<PidLimit> {
     node.record.facts.as_ref()?.pids.wanted

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use sluice_api::cluster::ClusterRecord;
+use sluice_os::{document, secret};
 use tempfile::NamedTempFile;
 
-use super::store::{Batch, Record, Snapshot, Store, Write};
-use crate::host::{document, secret};
-use crate::model::cluster::ClusterRecord;
+use crate::store::{Batch, Record, Snapshot, Store, Write};
 
 pub const FILE: &str = "secrets.key";
 /// The first format of the store that has a key.

@@ -23,9 +23,8 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::authority::{Authority, caller};
-use super::enrolment::Caller;
-use crate::client;
+use crate::authority::{Authority, caller};
+use crate::enrolment::Caller;
 
 /// Offered in every handshake, so it binds the agent's end too. Control packets then stay within
 /// 576 bytes over IPv4 and 596 over IPv6, and pass through any MTU black hole.
@@ -72,14 +71,14 @@ pub fn listen(address: SocketAddr) -> Result<TcpListener> {
 
 /// The server's key lives only in memory, and is new at each start.
 pub fn tls(authority: &Authority, names: Vec<String>) -> Result<TlsAcceptor> {
-    let key = client::new_key()?;
+    let key = sluice_client::new_key()?;
     let certificate = CertificateDer::from_pem_slice(authority.issue_server(&key, names)?.as_bytes())?;
-    let roots = Arc::new(client::roots(authority.certificate())?);
+    let roots = Arc::new(sluice_client::roots(authority.certificate())?);
     // A node that is enrolling has no certificate yet.
-    let verifier = WebPkiClientVerifier::builder_with_provider(roots, client::crypto())
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots, sluice_client::crypto())
         .allow_unauthenticated()
         .build()?;
-    let mut config = rustls::ServerConfig::builder_with_provider(client::crypto())
+    let mut config = rustls::ServerConfig::builder_with_provider(sluice_client::crypto())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(Arc::new(AnyAge(verifier)))
         .with_single_cert(vec![certificate], PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sluice_api::name::NodeId;
+use sluice_api::node::Presence;
+use sluice_api::protocol::{HOLD, StepState, SyncReply, SyncRequest};
+use sluice_api::refusal::Refusal;
+use sluice_gate::{Event, Gate, Node, ORDER_LIFETIME, after};
 use tokio::sync::oneshot;
 
-use super::metrics::EndedStep;
-use super::state::State;
-use crate::gate::{Event, Gate, Node, ORDER_LIFETIME, after};
-use crate::model::name::NodeId;
-use crate::model::node::Presence;
-use crate::model::protocol::{HOLD, StepState, SyncReply, SyncRequest};
-use crate::model::refusal::Refusal;
+use crate::metrics::EndedStep;
+use crate::state::State;
 
 /// Idle agents are dealt with on a common beat, since waking for each one alone is most of what they would cost.
 const BEAT_MS: u64 = 250;

@@ -5,26 +5,25 @@ use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use sluice_api::apply::{Applied, UndoneConfig};
+use sluice_api::mtu::MtuSetting;
+use sluice_api::name::{ClusterName, NodeId, RolloutName};
+use sluice_api::node::NodeRecord;
+use sluice_api::pids::KubeletConfig;
+use sluice_api::pool::Pool;
+use sluice_api::refusal::Refusal;
+use sluice_api::rollout::Rollout;
+use sluice_gate::{Event, Gate};
+use sluice_planners::pids::configs::Configs;
 
-use super::audit::Audit;
-use super::clusters::Clusters;
-use super::config::Config;
-use super::enrolment::Trust;
-use super::history::History;
-use super::metrics::EndedStep;
-use super::sessions::Sessions;
-use super::store::{Record, Snapshot, Write};
-use crate::gate::{self, Event, Gate};
-use crate::host::kernel;
-use crate::model::apply::{Applied, UndoneConfig};
-use crate::model::mtu::MtuSetting;
-use crate::model::name::{ClusterName, NodeId, RolloutName};
-use crate::model::node::NodeRecord;
-use crate::model::pids::KubeletConfig;
-use crate::model::pool::Pool;
-use crate::model::refusal::Refusal;
-use crate::model::rollout::Rollout;
-use crate::pids::configs::Configs;
+use crate::audit::Audit;
+use crate::clusters::Clusters;
+use crate::config::Config;
+use crate::enrolment::Trust;
+use crate::history::History;
+use crate::metrics::EndedStep;
+use crate::sessions::Sessions;
+use crate::store::{Record, Snapshot, Write};
 
 pub struct State {
     pub config: Config,
@@ -53,13 +52,13 @@ impl State {
         store.check_whole()?;
         let (gate, writes) = Gate::take_over(store.take()?, store.take()?, store.take()?, now);
         let settings = store.take::<MtuSetting>()?.into_iter();
-        let gathered_at = gate::after(now, config.time_to_gather(gate.nodes().count()));
+        let gathered_at = sluice_gate::after(now, config.time_to_gather(gate.nodes().count()));
         let mut state = Self {
             now,
             clusters: Clusters::default(),
             history: History::load(&gate),
             audit: Audit::load(store.take()?),
-            boot_id: kernel::boot_id(Path::new("/"))?,
+            boot_id: sluice_os::boot_id(Path::new("/"))?,
             is_rehearsal: false,
             trust: Trust::load(&mut store, &gate)?,
             sessions: Sessions::expecting(&gate, gathered_at),
@@ -111,22 +110,22 @@ impl State {
         Ok(())
     }
 
-    fn keep(&mut self, writes: Vec<gate::Write>) {
+    fn keep(&mut self, writes: Vec<sluice_gate::Write>) {
         for write in writes {
             let write = match write {
-                gate::Write::Node(_) if self.is_rehearsal => continue,
-                gate::Write::Node(record) => {
+                sluice_gate::Write::Node(_) if self.is_rehearsal => continue,
+                sluice_gate::Write::Node(record) => {
                     self.sessions.wake(&record.id);
                     self.clusters.note_drain(&record.id, record.drain.as_ref().map(|drain| drain.stage));
                     Write::put(&*record)
                 }
-                gate::Write::NodeRemoved(id) => {
+                sluice_gate::Write::NodeRemoved(id) => {
                     self.clusters.note_drain(&id, None);
                     Write::delete::<NodeRecord>(&id)
                 }
-                gate::Write::Pool(pool) => Write::put(&pool),
-                gate::Write::PoolRemoved(name) => Write::delete::<Pool>(&name),
-                gate::Write::Rollout(rollout) => {
+                sluice_gate::Write::Pool(pool) => Write::put(&pool),
+                sluice_gate::Write::PoolRemoved(name) => Write::delete::<Pool>(&name),
+                sluice_gate::Write::Rollout(rollout) => {
                     self.log(&rollout);
                     self.clusters.note_duty(&rollout);
                     self.history.note(&rollout);
@@ -136,7 +135,7 @@ impl State {
                     }
                     Write::put(&*rollout)
                 }
-                gate::Write::RolloutRemoved(id) => Write::delete::<Rollout>(&id),
+                sluice_gate::Write::RolloutRemoved(id) => Write::delete::<Rollout>(&id),
             };
             self.writes.push(write);
         }

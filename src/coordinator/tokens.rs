@@ -1,14 +1,15 @@
 //! Join tokens. Each is bound, when it is made, to the clusters that it may join and the labels that it gives.
 
-use super::approvals::merged;
-use super::engine::unavailable;
-use super::state::State;
-use super::store::Write;
-use crate::gate::after;
-use crate::model::api::{NewToken, TokenRequest};
-use crate::model::name::{ClusterName, Labels, NodeId};
-use crate::model::refusal::{Refusal, RefusalKind};
-use crate::model::trust::{Fingerprint, Token};
+use sluice_api::admin::{NewToken, TokenRequest};
+use sluice_api::name::{ClusterName, Labels, NodeId};
+use sluice_api::refusal::{Refusal, RefusalKind};
+use sluice_api::trust::{Fingerprint, Token};
+use sluice_gate::after;
+
+use crate::approvals::merged;
+use crate::engine::unavailable;
+use crate::state::State;
+use crate::store::Write;
 
 impl State {
     pub fn create_token(&mut self, request: &TokenRequest, by: &str) -> Result<NewToken, Refusal> {
@@ -18,7 +19,7 @@ impl State {
                 "Give --ttl and --uses above zero.",
             ));
         }
-        let text = crate::host::secret::new().map_err(unavailable)?;
+        let text = sluice_os::secret::new().map_err(unavailable)?;
         let token = Token {
             hash: Fingerprint::of(text.as_bytes()),
             expires_at: after(self.now, request.ttl),

@@ -4,12 +4,12 @@ use axum::Form;
 use axum::extract::State;
 use maud::{Markup, html};
 use serde::Deserialize;
+use sluice_api::name::PoolName;
+use sluice_api::refusal::Refusal;
+use sluice_api::rollout::RolloutId;
 
-use super::parts::hidden;
-use super::{Shared, View, view};
-use crate::model::name::PoolName;
-use crate::model::refusal::Refusal;
-use crate::model::rollout::RolloutId;
+use crate::parts::hidden;
+use crate::{Shared, View, view};
 
 #[derive(Deserialize)]
 pub struct Steering {

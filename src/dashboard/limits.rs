@@ -6,13 +6,13 @@ use axum::Form;
 use axum::extract::State;
 use maud::{Markup, html};
 use serde::Deserialize;
+use sluice_api::admin::{KubeletConfigPlan, KubeletConfigRequest, LimitChange, RolloutOptions, Verb};
+use sluice_api::pids::KubeletConfig;
+use sluice_api::refusal::Refusal;
 
-use super::actions::{checkbox, dialog, notice};
-use super::parts::{button, hidden, or_dash, rollout_link, table, warnings};
-use super::{Shared, View, view};
-use crate::model::api::{KubeletConfigPlan, KubeletConfigRequest, LimitChange, RolloutOptions, Verb};
-use crate::model::pids::KubeletConfig;
-use crate::model::refusal::Refusal;
+use crate::actions::{checkbox, dialog, notice};
+use crate::parts::{button, hidden, or_dash, rollout_link, table, warnings};
+use crate::{Shared, View, view};
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -4,15 +4,15 @@ use axum::extract::{Path, Query, State};
 use maud::{Markup, html};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
+use sluice_api::admin::{NodeFilter, NodeState, NodeView};
+use sluice_api::mtu::{NetworkFacts, describe};
+use sluice_api::name::{ClusterName, NodeName, NodeRef};
+use sluice_api::pids::{Cap, PidsFacts};
+use sluice_api::upgrade::UpgradeFacts;
+use sluice_client::Client;
 
-use super::parts::{fields, moment, node_link, or_dash, rollout_link, table, warnings};
-use super::{Shared, View, view};
-use crate::client::Client;
-use crate::model::api::{NodeFilter, NodeState, NodeView};
-use crate::model::mtu::{NetworkFacts, describe};
-use crate::model::name::{ClusterName, NodeName, NodeRef};
-use crate::model::pids::{Cap, PidsFacts};
-use crate::model::upgrade::UpgradeFacts;
+use crate::parts::{fields, moment, node_link, or_dash, rollout_link, table, warnings};
+use crate::{Shared, View, view};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Standing {

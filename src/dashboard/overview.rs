@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use axum::extract::State;
 use maud::{Markup, html};
+use sluice_api::admin::{NodeView, RolloutView};
 
-use super::nodes::{self, Standing};
-use super::{Shared, View, rollouts, view};
-use crate::model::api::{NodeView, RolloutView};
+use crate::nodes::{self, Standing};
+use crate::{Shared, View, rollouts, view};
 
 const OPEN_SHOWN: usize = 6;
 const ENDED_SHOWN: usize = 5;
@@ -23,7 +23,7 @@ pub async fn show(State(session): Shared) -> View {
     let (nodes, all, pools) = tokio::try_join!(nodes::briefly(client), client.rollouts(), client.pools())?;
     let (mut open, ended): (Vec<&RolloutView>, Vec<_>) =
         all.iter().rev().partition(|it| it.ended_at.is_none());
-    open.sort_by_key(|rollout| rollout.started_by == crate::model::rollout::CATCH_UP);
+    open.sort_by_key(|rollout| rollout.started_by == sluice_api::rollout::CATCH_UP);
     view(html! {
         h1.unseen { "Overview" }
         div.tiles {

@@ -4,10 +4,9 @@ use std::fmt::Display;
 
 use jiff::Timestamp;
 use maud::{Markup, html};
-
-use crate::model::api::RolloutState;
-use crate::model::name::NodeId;
-use crate::model::rollout::RolloutId;
+use sluice_api::admin::RolloutState;
+use sluice_api::name::NodeId;
+use sluice_api::rollout::RolloutId;
 
 /// No table is longer. The CLI has the rest.
 pub const MAX_ROWS: usize = 200;

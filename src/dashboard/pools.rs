@@ -2,11 +2,11 @@
 
 use axum::extract::{Query, State};
 use maud::{Markup, html};
+use sluice_api::admin::PoolView;
 
-use super::nodes::Search;
-use super::parts::{MAX_ROWS, button, moment, table};
-use super::{Shared, View, view};
-use crate::model::api::PoolView;
+use crate::nodes::Search;
+use crate::parts::{MAX_ROWS, button, moment, table};
+use crate::{Shared, View, view};
 
 /// A pause that was made in the cluster is lifted there.
 pub fn switch(PoolView { pool, .. }: &PoolView) -> Markup {

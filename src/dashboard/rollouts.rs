@@ -2,13 +2,13 @@
 
 use axum::extract::{Path, State};
 use maud::{Markup, html};
+use sluice_api::admin::{PoolView, RolloutState, RolloutView, Wait};
+use sluice_api::name::PoolName;
+use sluice_api::rollout::{PoolProgress, RolloutId};
+use sluice_api::summary::{Cause, Spread, StageRow, brief};
 
-use super::parts::{MAX_ROWS, badge, button, moment, node_links, rollout_link, table, warnings};
-use super::{Session, Shared, Trouble, View, pools, view};
-use crate::model::api::{PoolView, RolloutState, RolloutView, Wait};
-use crate::model::name::PoolName;
-use crate::model::rollout::{PoolProgress, RolloutId};
-use crate::model::summary::{Cause, Spread, StageRow, brief};
+use crate::parts::{MAX_ROWS, badge, button, moment, node_links, rollout_link, table, warnings};
+use crate::{Session, Shared, Trouble, View, pools, view};
 
 pub async fn list(State(session): Shared) -> View {
     let mut all = session.client.rollouts().await?;

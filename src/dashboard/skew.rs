@@ -2,11 +2,11 @@
 
 use axum::extract::State;
 use maud::html;
+use sluice_rules::Rules;
+use sluice_rules::fleet::{Fleet, Group};
 
-use super::parts::{MAX_ROWS, fields, node_links, warnings};
-use super::{Shared, View, view};
-use crate::skew::Rules;
-use crate::skew::fleet::{Fleet, Group};
+use crate::parts::{MAX_ROWS, fields, node_links, warnings};
+use crate::{Shared, View, view};
 
 pub async fn show(State(session): Shared) -> View {
     let fleet = Fleet::of_enrolled(&session.client.nodes(&Default::default()).await?, &Rules::load(&[])?);

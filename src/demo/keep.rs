@@ -4,12 +4,12 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 
 use anyhow::{Context as _, Result, anyhow};
+use sluice_client::Endpoint;
+use sluice_client::context::Context;
+use sluice_host::netns;
 use tokio::net::{TcpSocket, TcpStream};
 
-use super::lab::{self, Lab};
-use crate::client::Endpoint;
-use crate::client::context::Context;
-use crate::host::netns;
+use crate::lab::{self, Lab};
 
 /// A socket stays in the namespace that it was made in, so this comes before the sandbox.
 pub fn open_doorway() -> Result<TcpListener> {

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sluice_api::cluster::Unavailable;
+use sluice_api::name::{ClusterName, NodeId, PoolName};
+use sluice_api::node::{Presence, RunState};
+use sluice_api::pool::Pool;
+use sluice_api::rollout::{Change, Rollout, Step};
 
-use super::index::{Queue, Tally};
-use super::{Gate, Node, after};
-use crate::model::cluster::Unavailable;
-use crate::model::name::{ClusterName, NodeId, PoolName};
-use crate::model::node::{Presence, RunState};
-use crate::model::pool::Pool;
-use crate::model::rollout::{Change, Rollout, Step};
+use crate::index::{Queue, Tally};
+use crate::{Gate, Node, after};
 
 /// Why a step may not start. Each variant is one of the gate's rules.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,12 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
+use sluice_api::name::{ClusterName, PoolName};
+use sluice_api::node::NodeRecord;
+use sluice_api::rollout::RolloutId;
 
-use super::Gate;
-use super::admit::Hold;
-use crate::model::name::{ClusterName, PoolName};
-use crate::model::node::NodeRecord;
-use crate::model::rollout::RolloutId;
+use crate::Gate;
+use crate::admit::Hold;
 
 #[derive(Debug, Clone, Default)]
 pub struct Agenda {

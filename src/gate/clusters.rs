@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
+use sluice_api::cluster::{Observation, SeenNode, SeenPool, Unavailable};
+use sluice_api::name::{ClusterName, NodeId, PoolName};
+use sluice_api::node::RunState;
+use sluice_api::pool::{Pause, Pool};
 
-use super::{Gate, Write};
-use crate::model::cluster::{Observation, SeenNode, SeenPool, Unavailable};
-use crate::model::name::{ClusterName, NodeId, PoolName};
-use crate::model::node::RunState;
-use crate::model::pool::{Pause, Pool};
+use crate::{Gate, Write};
 
 /// The last that was seen of a cluster. It is never stored.
 #[derive(Debug, Clone, Default)]

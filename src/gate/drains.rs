@@ -1,11 +1,12 @@
 //! Draining before a disruptive step. The gate records what is wanted, and the coordinator makes it so.
 
-use super::admit::Hold;
-use super::{Gate, Node};
-use crate::model::name::NodeId;
-use crate::model::node::{Drain, DrainStage, NodeRecord, RunState};
-use crate::model::pool::Pool;
-use crate::model::rollout::{RolloutId, Step};
+use sluice_api::name::NodeId;
+use sluice_api::node::{Drain, DrainStage, NodeRecord, RunState};
+use sluice_api::pool::Pool;
+use sluice_api::rollout::{RolloutId, Step};
+
+use crate::admit::Hold;
+use crate::{Gate, Node};
 
 /// A node stays drained only for the step that it was drained for, however that step is left.
 pub(super) fn align(record: &mut NodeRecord) {

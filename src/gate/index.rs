@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, Range};
 
 use jiff::Timestamp;
+use sluice_api::cluster::SeenNode;
+use sluice_api::name::{ClusterName, NodeId, PoolName};
+use sluice_api::node::{DrainStage, Failure, NodeRecord, Presence, Run, RunState};
+use sluice_api::rollout::{Rollout, RolloutId};
 
-use super::{Node, after};
-use crate::model::cluster::SeenNode;
-use crate::model::name::{ClusterName, NodeId, PoolName};
-use crate::model::node::{DrainStage, Failure, NodeRecord, Presence, Run, RunState};
-use crate::model::rollout::{Rollout, RolloutId};
+use crate::{Node, after};
 
 /// How many times each key has been added.
 #[derive(Debug, Clone, PartialEq)]

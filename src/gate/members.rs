@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{Gate, Node, Write};
-use crate::model::name::{ClusterName, Labels, NodeId, PoolName};
-use crate::model::node::{NodeRecord, Presence, Run, RunState};
-use crate::model::pool::Pool;
-use crate::model::refusal::Refusal;
-use crate::model::rollout::RolloutId;
+use sluice_api::name::{ClusterName, Labels, NodeId, PoolName};
+use sluice_api::node::{NodeRecord, Presence, Run, RunState};
+use sluice_api::pool::Pool;
+use sluice_api::refusal::Refusal;
+use sluice_api::rollout::RolloutId;
+
+use crate::{Gate, Node, Write};
 
 impl Gate {
     /// Pools taken from a cluster yield to those set by hand.
@@ -94,7 +95,7 @@ impl Gate {
             }
             record.runs.insert(id, Run { joined_late: true, ..Run::new(pool.clone(), RunState::Active) });
         }
-        super::rollouts::align(&mut record, &self.rollouts);
+        crate::rollouts::align(&mut record, &self.rollouts);
         self.writes.push(Write::Node(record.clone().into()));
         self.wake_for(&record);
         let id = record.id.clone();

@@ -3,16 +3,16 @@
 use std::ops::Bound;
 
 use jiff::Timestamp;
+use sluice_api::name::{ClusterName, NodeId, PoolName};
+use sluice_api::node::RunState;
+use sluice_api::pool::{Pause, Pool};
+use sluice_api::protocol::Order;
+use sluice_api::rollout::RolloutId;
+use sluice_api::summary::Attempt;
 
-use super::admit::{Hold, Next, Reach};
-use super::index::Queue;
-use super::{Gate, Node, ORDER_LIFETIME, after};
-use crate::model::name::{ClusterName, NodeId, PoolName};
-use crate::model::node::RunState;
-use crate::model::pool::{Pause, Pool};
-use crate::model::protocol::Order;
-use crate::model::rollout::RolloutId;
-use crate::model::summary::Attempt;
+use crate::admit::{Hold, Next, Reach};
+use crate::index::Queue;
+use crate::{Gate, Node, ORDER_LIFETIME, after};
 
 impl Gate {
     pub(super) fn issue_orders(&mut self, id: RolloutId) {
@@ -87,7 +87,7 @@ impl Gate {
             run.was_canary |= is_canary;
             let (undoing, position) = (run.undoing, run.position);
             if next == Next::Drain {
-                return super::drains::begin(record, id, undoing, position);
+                return crate::drains::begin(record, id, undoing, position);
             }
             run.held_slot_before = run.holds_slot;
             run.holds_slot |= step.disruptive;

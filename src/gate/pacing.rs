@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sluice_api::name::PoolName;
+use sluice_api::refusal::{Refusal, some_of};
+use sluice_api::rollout::{Rollout, RolloutId, Step};
+use sluice_api::window;
 
-use super::admit::Hold;
-use super::index::{Queue, Tally};
-use super::{Gate, ORDER_LIFETIME, after};
-use crate::model::name::PoolName;
-use crate::model::refusal::{Refusal, some_of};
-use crate::model::rollout::{Rollout, RolloutId, Step};
-use crate::model::window;
+use crate::admit::Hold;
+use crate::index::{Queue, Tally};
+use crate::{Gate, ORDER_LIFETIME, after};
 
 /// How much of a window must be left. An order may be started at any time in its life.
 pub fn time_needed(step: &Step) -> Duration {

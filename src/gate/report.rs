@@ -1,12 +1,12 @@
 //! What a node's report, or its silence, means for the step in flight.
 
 use jiff::Timestamp;
+use sluice_api::name::NodeId;
+use sluice_api::node::{Failure, NodeRecord, Presence, RunState};
+use sluice_api::protocol::{Order, Report, StepState};
+use sluice_api::refusal::Refusal;
 
-use super::Gate;
-use crate::model::name::NodeId;
-use crate::model::node::{Failure, NodeRecord, Presence, RunState};
-use crate::model::protocol::{Order, Report, StepState};
-use crate::model::refusal::Refusal;
+use crate::Gate;
 
 /// A node's reason is kept with its rollout, whose record must stay small.
 const MAX_REASON: usize = 1000;

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::index::Tally;
-use super::{Gate, Node, Proposal, Write, tasks};
-use crate::model::name::NodeId;
-use crate::model::node::{Failure, NodeRecord, PastRun, Run, RunOutcome, RunState, Served};
-use crate::model::refusal::Refusal;
-use crate::model::rollout::{Change, Claim, End, Rollout, RolloutId, Undo};
+use sluice_api::name::NodeId;
+use sluice_api::node::{Failure, NodeRecord, PastRun, Run, RunOutcome, RunState, Served};
+use sluice_api::refusal::Refusal;
+use sluice_api::rollout::{Change, Claim, End, Rollout, RolloutId, Undo};
+
+use crate::index::Tally;
+use crate::{Gate, Node, Proposal, Write, tasks};
 
 /// How many ended rollouts a node's record keeps.
 const HISTORY: usize = 10;

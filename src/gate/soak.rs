@@ -4,15 +4,15 @@
 use std::fmt;
 
 use jiff::Timestamp;
+use sluice_api::cluster::Unavailable;
+use sluice_api::name::{NodeId, PoolName};
+use sluice_api::node::{Failure, Presence, Run, RunState};
+use sluice_api::rollout::{Rollout, RolloutId};
 
-use super::admit::Hold;
-use super::index::Tally;
-use super::report::abridged;
-use super::{Gate, Node, after};
-use crate::model::cluster::Unavailable;
-use crate::model::name::{NodeId, PoolName};
-use crate::model::node::{Failure, Presence, Run, RunState};
-use crate::model::rollout::{Rollout, RolloutId};
+use crate::admit::Hold;
+use crate::index::Tally;
+use crate::report::abridged;
+use crate::{Gate, Node, after};
 
 /// Why a changed node is not known to be healthy.
 pub enum Doubt<'a> {

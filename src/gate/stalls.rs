@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::admit::Hold;
-use super::index::{Queue, Tally};
-use super::{Gate, Node, after};
-use crate::model::name::{ClusterName, NodeId};
-use crate::model::node::{Presence, Run, RunState};
-use crate::model::rollout::{Rollout, RolloutId};
+use sluice_api::name::{ClusterName, NodeId};
+use sluice_api::node::{Presence, Run, RunState};
+use sluice_api::rollout::{Rollout, RolloutId};
+
+use crate::admit::Hold;
+use crate::index::{Queue, Tally};
+use crate::{Gate, Node, after};
 
 /// It outlasts a hiccup of an API, and the first listing after a takeover.
 const HOLD_PATIENCE: Duration = Duration::from_secs(30);

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 
 use humantime::format_duration;
+use sluice_api::admin::{PoolView, RolloutState, RolloutView, Wait};
+use sluice_api::name::{NodeId, PoolName};
+use sluice_api::node::{DrainStage, Failure, Presence, Run, RunState};
+use sluice_api::pool::Pool;
+use sluice_api::refusal::{SHOWN, first_of, some_of};
+use sluice_api::rollout::{Change, NodeFailure, PoolProgress, Progress, Rollout, RolloutId};
 
-use super::admit::Hold;
-use super::index::Tally;
-use super::{Gate, Node};
-use crate::model::api::{PoolView, RolloutState, RolloutView, Wait};
-use crate::model::name::{NodeId, PoolName};
-use crate::model::node::{DrainStage, Failure, Presence, Run, RunState};
-use crate::model::pool::Pool;
-use crate::model::refusal::{SHOWN, first_of, some_of};
-use crate::model::rollout::{Change, NodeFailure, PoolProgress, Progress, Rollout, RolloutId};
+use crate::admit::Hold;
+use crate::index::Tally;
+use crate::{Gate, Node};
 
 /// How many nodes' notes a rollout keeps.
 const NOTED: usize = 50;

@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::Gate;
-use crate::model::name::{NodeId, PoolName};
-use crate::model::node::{Failure, Run, RunState};
-use crate::model::refusal::SHOWN;
-use crate::model::rollout::Rollout;
-use crate::model::summary::{Attempt, Cause, Spread, StageRow, Summary};
+use sluice_api::name::{NodeId, PoolName};
+use sluice_api::node::{Failure, Run, RunState};
+use sluice_api::refusal::SHOWN;
+use sluice_api::rollout::Rollout;
+use sluice_api::summary::{Attempt, Cause, Spread, StageRow, Summary};
+
+use crate::Gate;
 
 /// A summary is stored in its rollout's record, which must stay small. The totals always cover everything.
 const MAX_ROWS: usize = 500;

@@ -1,15 +1,15 @@
 //! Tasks, which the coordinator carries out on a cluster or a pool under the same rules as nodes' steps.
 
 use jiff::Timestamp;
+use sluice_api::cluster::Unavailable;
+use sluice_api::name::{ClusterName, NodeId, NodeRef, PoolName};
+use sluice_api::rollout::{Rollout, RolloutId};
+use sluice_api::task::{Duty, Task, TaskNews};
 
-use super::admit::Hold;
-use super::index::Tally;
-use super::report::abridged;
-use super::{Gate, after};
-use crate::model::cluster::Unavailable;
-use crate::model::name::{ClusterName, NodeId, NodeRef, PoolName};
-use crate::model::rollout::{Rollout, RolloutId};
-use crate::model::task::{Duty, Task, TaskNews};
+use crate::admit::Hold;
+use crate::index::Tally;
+use crate::report::abridged;
+use crate::{Gate, after};
 
 /// Moves past the tasks of an undo whose forward task never began.
 pub(super) fn pass_needless(rollout: &mut Rollout) {

@@ -13,9 +13,10 @@ use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use sluice_os::file;
 use tar::EntryType;
 
-use super::{file, program};
+use crate::program;
 
 const BLOCK: usize = 512;
 const CHUNK: usize = 128 << 10;

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::stat::{major, minor};
+use sluice_os::{document, file};
 
-use super::{document, file, mounts};
+use crate::mounts;
 
 /// A kernel argument that GRUB expands to the trial's arguments on a trial boot, and to nothing otherwise.
 pub const TRIAL_VARIABLE: &str = "$sluice_trial";

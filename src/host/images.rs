@@ -8,9 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use backon::{BlockingRetryable, ExponentialBuilder};
 use serde::Deserialize;
+use sluice_api::upgrade::ImageRef;
+use sluice_os::document;
 
-use super::{document, program};
-use crate::model::upgrade::ImageRef;
+use crate::program;
 
 /// Asking again would get the same answer.
 const FINAL: [&str; 7] = [

@@ -5,13 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::time::{ClockId, clock_gettime};
-
-use super::document;
-
-/// New at every boot.
-pub fn boot_id(root: &Path) -> Result<String> {
-    Ok(document::read_text(&root.join("proc/sys/kernel/random/boot_id"))?.trim().into())
-}
+use sluice_os::document;
 
 /// Spaces within double quotes do not end an argument.
 pub fn split_arguments(line: &str) -> impl Iterator<Item = &str> {

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
+use sluice_api::name::{ClusterName, NodeName};
+use sluice_os::document;
 
-use super::{certificate, document};
-use crate::model::name::{ClusterName, NodeName};
+use crate::certificate;
 
 pub const KUBECONFIG: &str = "var/lib/kubelet/kubeconfig";
 const CERTIFICATE: &str = "var/lib/kubelet/pki/kubelet-client-current.pem";
@@ -34,13 +35,7 @@ pub fn cluster_name(root: &Path) -> Result<Option<ClusterName>> {
     // The parser's message would quote lines that may hold a key.
     let config: Kubeconfig =
         serde_saphyr::from_str(&text).map_err(|_| anyhow!("{} is not a kubeconfig", path.display()))?;
-    Ok(config.clusters.first().and_then(|entry| cluster_name_at(&entry.cluster.server)))
-}
-
-pub fn cluster_name_at(server: &str) -> Option<ClusterName> {
-    let url = url::Url::parse(server).ok()?;
-    let host = url.domain()?;
-    host.strip_prefix("api-int.").or(host.strip_prefix("api.")).unwrap_or(host).parse().ok()
+    Ok(config.clusters.first().and_then(|entry| ClusterName::of_api_server(&entry.cluster.server)))
 }
 
 /// The name in the kubelet's client certificate, which is the one that the cluster knows.

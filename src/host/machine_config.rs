@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::Deserialize;
+use sluice_os::document::read_json;
 
-use super::document::read_json;
-use super::kernel;
+use crate::kernel;
 
 /// The few fields that matter, of a rendered MachineConfig.
 #[derive(Default, Deserialize)]

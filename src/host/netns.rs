@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use nix::sched::{CloneFlags, setns};
 
-use super::netlink::Netlink;
+use crate::netlink::Netlink;
 
 /// Runs `work` on a thread of its own inside `namespace`, so that no other code can find itself there.
 /// Sockets made by `work` stay in that namespace.

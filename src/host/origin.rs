@@ -6,9 +6,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use nix::sys::statvfs::statvfs;
 use serde_json::Value;
+use sluice_api::host::HostFacts;
+use sluice_os::document;
 
-use super::{document, kernel};
-use crate::model::host::HostFacts;
+use crate::kernel;
 
 /// A fact that cannot be read is logged and left out: the agent has other work to do.
 pub fn facts(root: &Path) -> HostFacts {

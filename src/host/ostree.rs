@@ -8,8 +8,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use sluice_os::{document, file};
 
-use super::{document, file, kernel, mounts, program};
+use crate::{kernel, mounts, program};
 
 /// Indexes shift with every change, so a deployment is only ever remembered by this.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -9,9 +9,10 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use sluice_api::operator::OvnkubeConfig;
+use sluice_os::document;
 
-use super::{document, kernel};
-use crate::model::operator::OvnkubeConfig;
+use crate::kernel;
 
 const CNI_SOCKET: &str = "run/ovn-kubernetes/cni/ovn-cni-server.sock";
 /// A process's start is known to a hundredth of a second, and a file's time is coarser still.

@@ -9,8 +9,9 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde_json::Value;
+use sluice_os::document;
 
-use super::{document, program};
+use crate::program;
 
 /// The links by which the kernel's datapath and the one in user space show themselves.
 pub const DATAPATHS: [&str; 2] = ["ovs-system", "ovs-netdev"];

@@ -41,5 +41,5 @@ pub fn report(status: &str) -> Result<()> {
 /// For Sluice's own units. Unlike a call on the bus, it waits for the job, and reloads after disabling.
 pub fn systemctl(arguments: &[&str]) -> Result<()> {
     let failed = || format!("`systemctl {}` failed", arguments.join(" "));
-    super::program::run(Command::new("systemctl").args(arguments)).map(drop).with_context(failed)
+    crate::program::run(Command::new("systemctl").args(arguments)).map(drop).with_context(failed)
 }

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
+use sluice_os::file;
 
-use super::{file, program};
+use crate::program;
 
 #[derive(Debug, PartialEq)]
 pub struct Connection {

@@ -8,7 +8,7 @@ use serde::Serialize;
 use zbus::zvariant::DynamicType;
 use zbus::{Connection, Message, OwnedObjectPath, OwnedVariant, Variant};
 
-use super::bus;
+use crate::bus;
 
 const SYSTEMD: &str = "org.freedesktop.systemd1";
 const MANAGER_PATH: &str = "/org/freedesktop/systemd1";

@@ -7,12 +7,12 @@ use backon::{ExponentialBuilder, Retryable};
 use serde::Serialize;
 use serde_json::Value;
 use similar::TextDiff;
+use sluice_api::refusal::{Refusal, RefusalKind};
+use sluice_openshift::capi::ClusterApi;
 
-use super::class::Class;
-use super::topology::{self, Edit};
-pub use super::topology::{Action, Wanted};
-use crate::cluster::capi::ClusterApi;
-use crate::model::refusal::{Refusal, RefusalKind};
+use crate::class::Class;
+use crate::topology::{self, Edit};
+pub use crate::topology::{Action, Wanted};
 
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(20))

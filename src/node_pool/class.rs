@@ -1,9 +1,9 @@
 //! What a ClusterClass lets a pool have.
 
 use serde_json::Value;
+use sluice_api::refusal::{Refusal, some_of};
 
-use super::{items, named};
-use crate::model::refusal::{Refusal, some_of};
+use crate::{items, named};
 
 pub struct Class {
     pub name: String,

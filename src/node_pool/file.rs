@@ -8,9 +8,8 @@ use std::str::FromStr;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-
-use crate::cluster::capi::is_dns_name;
-use crate::host::document::{parse_yaml, read_text};
+use sluice_openshift::capi::is_dns_name;
+use sluice_os::document::{parse_yaml, read_text};
 
 const LABEL_RULE: &str =
     "Use at most 63 letters, digits, dashes, dots and underscores, with a letter or digit at each end.";

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
+use sluice_api::refusal::Refusal;
 
-use super::class::Class;
-use super::{items, named, put_named, without_named};
-use crate::model::refusal::Refusal;
+use crate::class::Class;
+use crate::{items, named, put_named, without_named};
 
 const LABELS: &str = "nodePoolLabels";
 

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
+use sluice_openshift::capi::{ClusterApi, Deployment};
 
-use super::topology::pools;
-use super::{items, named};
-use crate::cluster::capi::{ClusterApi, Deployment};
+use crate::topology::pools;
+use crate::{items, named};
 
 #[derive(Serialize)]
 pub struct PoolStatus {

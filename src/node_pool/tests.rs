@@ -1,13 +1,13 @@
 //! The file, the edit and the progress rules, as tables.
 
 use serde_json::{Value, json};
+use sluice_openshift::capi::Deployment;
 
-use super::class::Class;
-use super::file::PoolFile;
-use super::status::{Progress, Snapshot};
-use super::topology::{Action, Edit, Wanted, delete, pools, set};
-use super::{items, named};
-use crate::cluster::capi::Deployment;
+use crate::class::Class;
+use crate::file::PoolFile;
+use crate::status::{Progress, Snapshot};
+use crate::topology::{Action, Edit, Wanted, delete, pools, set};
+use crate::{items, named};
 
 const AWS: &str =
     "{worker: {instanceType: m5.large, rootVolume: 80}, nodePoolLabels: [{key: env, value: prod}]}";

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use serde_json::{Value, json};
+use sluice_api::refusal::{Refusal, some_of};
+use sluice_openshift::capi::is_dns_name;
 
-use super::class::Class;
-use super::file::{Field, PoolFile, Target};
-use super::overrides::Overrides;
-use super::{items, named, put_named, without_named};
-use crate::cluster::capi::is_dns_name;
-use crate::model::refusal::{Refusal, some_of};
+use crate::class::Class;
+use crate::file::{Field, PoolFile, Target};
+use crate::overrides::Overrides;
+use crate::{items, named, put_named, without_named};
 
 const RESOLVER: &str = "run.tanzu.vmware.com/resolve-os-image";
 

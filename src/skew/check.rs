@@ -8,18 +8,18 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use md5::{Digest, Md5};
 use regex::Regex;
+use sluice_rules::files::{Expression, Scope};
+use sluice_rules::layout::{Collection, ObjectId};
+use sluice_rules::path::{Glob, Pattern};
+use sluice_rules::release::Release;
+use sluice_rules::risk::{Condition, Probe};
+use sluice_rules::value::Value;
+use sluice_rules::{Masks, Rules};
 
-use super::cluster::{Cluster, history, is_pruned};
-use super::finding::{Change, Difference};
-use super::gather::layout::Collection;
-use super::gather::{Gather, Object, ObjectId, Wanted};
-use super::mask::Masks;
-use super::path::{Glob, Pattern};
-use super::release::Release;
-use super::report::{Assessment, Report, Status};
-use super::rules::risk::{Condition, Probe};
-use super::rules::{Expression, Rules, Scope};
-use super::value::Value;
+use crate::cluster::{Cluster, history, is_pruned};
+use crate::finding::{Change, Difference};
+use crate::gather::{Gather, Object, Wanted};
+use crate::report::{Assessment, Report, Status};
 
 pub fn check(source: &Path, rules: &Rules) -> Result<(Report, Vec<Difference>)> {
     let scopes: Vec<_> = rules.risk.iter().flat_map(|risk| &risk.when).flat_map(Condition::scopes).collect();

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, HashSet};
 
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
+use sluice_rules::Rules;
+use sluice_rules::files::{Scope, Trait};
+use sluice_rules::layout::{Collection, ObjectId};
+use sluice_rules::release::Release;
+use sluice_rules::value::Value;
 
-use super::gather::layout::Collection;
-use super::gather::{Damage, Gather, Object, ObjectId};
-use super::release::Release;
-use super::rules::{Rules, Scope, Trait};
-use super::value::Value;
+use crate::gather::{Damage, Gather, Object};
 
 #[derive(Serialize)]
 pub struct Cluster {

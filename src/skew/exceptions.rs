@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use jiff::civil::Date;
 use serde::{Deserialize, Deserializer, Serialize};
+use sluice_rules::versioned;
 
-use super::finding::Finding;
-use super::versioned;
+use crate::finding::Finding;
 
 const FORMAT: u32 = 1;
 
@@ -41,7 +41,7 @@ fn date<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Date>, D::E
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    #[serde(rename = "version", deserialize_with = "crate::model::number::lenient", skip_serializing)]
+    #[serde(rename = "version", deserialize_with = "sluice_api::number::lenient", skip_serializing)]
     _version: u32,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     exception: Vec<Exception>,

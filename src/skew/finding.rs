@@ -6,10 +6,10 @@ use anyhow::Result;
 use regex::Regex;
 use ring::digest::{SHA256, digest};
 use serde::Serialize;
+use sluice_rules::layout::ObjectId;
+use sluice_rules::value::Value;
 
-use super::exceptions::Exception;
-use super::gather::ObjectId;
-use super::value::Value;
+use crate::exceptions::Exception;
 
 /// What the updated cluster has, against the fresh one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use sluice::lab::{Lab, Process};
+use sluice_demo::lab::{Lab, Process};
 
 use crate::shell;
 use crate::tree::{self, Tree};

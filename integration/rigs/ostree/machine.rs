@@ -4,7 +4,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use sluice::lab::{Lab, Process};
+use sluice_demo::lab::{Lab, Process};
 
 use super::sh;
 use crate::nspawn::Container;

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use nix::mount::{MntFlags, umount2};
 use serde_json::{Value, json};
-use sluice::lab::{COORDINATOR, Lab, Mtus, Spec};
+use sluice_demo::lab::{COORDINATOR, Lab, Mtus, Spec};
 use tempfile::TempDir;
 
 pub use self::machine::Machine;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use ring::digest::{Context, SHA256};
 use serde_json::{Value, json};
-use sluice::lab::{Lab, Process};
+use sluice_demo::lab::{Lab, Process};
 
 use crate::tree::{cache, put};
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use sluice::lab::{Lab, Process};
+use sluice_demo::lab::{Lab, Process};
 
 use crate::harness::data;
 use crate::kube::ApiServer;

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use serde_json::Value;
-use sluice::lab::{COORDINATOR, Lab, Mtus, Spec};
+use sluice_demo::lab::{COORDINATOR, Lab, Mtus, Spec};
 
 use crate::guest::Guest;
 use crate::ovn;

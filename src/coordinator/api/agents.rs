@@ -8,18 +8,18 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use jiff::Timestamp;
 use rcgen::{CertificateSigningRequestParams, PublicKey};
+use sluice_api::name::NodeId;
+use sluice_api::protocol::{EnrolReply, EnrolRequest, HOLD, SyncReply, SyncRequest};
+use sluice_api::refusal::Refusal;
 use tokio::time::timeout;
 
 use super::refusals::Intent;
 use super::{Api, Body, Reply};
-use crate::coordinator::audit::Deed;
-use crate::coordinator::authority::fingerprint;
-use crate::coordinator::engine::{Engine, unavailable};
-use crate::coordinator::enrolment::Caller;
-use crate::coordinator::sessions::until_turn;
-use crate::model::name::NodeId;
-use crate::model::protocol::{EnrolReply, EnrolRequest, HOLD, SyncReply, SyncRequest};
-use crate::model::refusal::Refusal;
+use crate::audit::Deed;
+use crate::authority::fingerprint;
+use crate::engine::{Engine, unavailable};
+use crate::enrolment::Caller;
+use crate::sessions::until_turn;
 
 /// Leaves room within the longest hold for a turn that is late.
 const POLL: Duration = HOLD.saturating_sub(Duration::from_secs(1));

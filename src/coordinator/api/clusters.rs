@@ -1,18 +1,17 @@
 //! Routes that add, list and remove clusters.
 
 use axum::Json;
+use sluice_api::admin::{ClusterRequest, ClusterView};
+use sluice_api::cluster::ClusterRecord;
+use sluice_api::name::ClusterName;
+use sluice_api::refusal::Refusal;
+use sluice_api::trust::Role;
+use sluice_openshift::watch::Watch;
 
 use super::paging::{Listing, Paging};
 use super::{Body, Path, Query, Reply, User};
-use crate::cluster::watch::Watch;
-use crate::coordinator::audit::Deed;
-use crate::coordinator::state::State;
-use crate::host::kubelet;
-use crate::model::api::{ClusterRequest, ClusterView};
-use crate::model::cluster::ClusterRecord;
-use crate::model::name::ClusterName;
-use crate::model::refusal::Refusal;
-use crate::model::trust::Role;
+use crate::audit::Deed;
+use crate::state::State;
 
 /// The credentials are tried before they are kept, so bad ones never replace good ones.
 pub async fn add(
@@ -35,7 +34,7 @@ pub async fn add(
             "It must reach the API from where it runs, and may list and watch Nodes, MachineConfigPools and KubeletConfigs.",
         )
     })?;
-    let agents_name = kubelet::cluster_name_at(&watch.server).filter(|usual| *usual != name);
+    let agents_name = ClusterName::of_api_server(&watch.server).filter(|usual| *usual != name);
     let add = move |state: &mut State, _: &str| {
         state.add_cluster(record, seen)?;
         let mut view = state.cluster_view(&name)?;

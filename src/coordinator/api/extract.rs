@@ -8,15 +8,15 @@ use axum::http::{StatusCode, request::Parts};
 use axum::response::{IntoResponse, Response};
 use hyper::body::Body as _;
 use serde::de::DeserializeOwned;
+use sluice_api::refusal::{Refusal, RefusalKind};
+use sluice_api::trust::{Fingerprint, Role};
 
 use super::refusals::Intent;
 use super::{Api, Reply};
-use crate::coordinator::audit::Deed;
-use crate::coordinator::engine::Engine;
-use crate::coordinator::enrolment::Caller;
-use crate::coordinator::state::State;
-use crate::model::refusal::{Refusal, RefusalKind};
-use crate::model::trust::{Fingerprint, Role};
+use crate::audit::Deed;
+use crate::engine::Engine;
+use crate::enrolment::Caller;
+use crate::state::State;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 /// In KiB, for an inventory or a folder of files to apply.

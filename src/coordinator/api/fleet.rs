@@ -1,19 +1,20 @@
 //! Routes for nodes and pools.
 
-use super::extract::LARGE;
-use super::paging::{Listing, Paging};
-use super::{Body, Path, Query, Reply, User};
-use crate::coordinator::audit::Deed;
-use crate::coordinator::nodes::place;
-use crate::gate::Event;
-use crate::model::api::{
+use sluice_api::admin::{
     ApproveRequest, ConfirmRequest, InventoryReply, LabelRequest, NodeFilter, NodeView, PauseRequest,
     PoolRequest, PoolView,
 };
-use crate::model::name::{NodeId, NodeRef, PoolName};
-use crate::model::pool::{Pause, Pool};
-use crate::model::refusal::{Refusal, some_of};
-use crate::model::trust::Approval;
+use sluice_api::name::{NodeId, NodeRef, PoolName};
+use sluice_api::pool::{Pause, Pool};
+use sluice_api::refusal::{Refusal, some_of};
+use sluice_api::trust::Approval;
+use sluice_gate::Event;
+
+use super::extract::LARGE;
+use super::paging::{Listing, Paging};
+use super::{Body, Path, Query, Reply, User};
+use crate::audit::Deed;
+use crate::nodes::place;
 
 const MAX_REASON: usize = 1000;
 

@@ -19,13 +19,13 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json, Router, middleware, routing};
+use axum::{Json, Router, middleware, routing};
+use sluice_api::refusal::{Refusal, RefusalKind};
 
 use self::extract::{Body, Path, Query, User};
-use super::authority::Authority;
-use super::engine::Engine;
-use super::metrics::Metrics;
-use crate::model::refusal::{Refusal, RefusalKind};
+use crate::authority::Authority;
+use crate::engine::Engine;
+use crate::metrics::Metrics;
 
 type Reply<T> = Result<Json<T>, Refusal>;
 
@@ -133,18 +133,4 @@ async fn metrics(State(api): State<Api>, _: User) -> Result<Text<String>, Refusa
 
 async fn scrape(metrics: &Metrics) -> Result<Text<String>, Refusal> {
     Ok(Text("application/openmetrics-text; version=1.0.0; charset=utf-8", metrics.encode().await?))
-}
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        let status = match self.kind {
-            RefusalKind::Invalid => StatusCode::BAD_REQUEST,
-            RefusalKind::NotFound => StatusCode::NOT_FOUND,
-            RefusalKind::Conflict => StatusCode::CONFLICT,
-            RefusalKind::Unauthenticated => StatusCode::UNAUTHORIZED,
-            RefusalKind::Forbidden => StatusCode::FORBIDDEN,
-            RefusalKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-        };
-        (status, Extension(self.clone()), Json(self)).into_response()
-    }
 }

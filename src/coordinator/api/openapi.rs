@@ -5,12 +5,12 @@ use axum::extract::State;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
+use sluice_api::protocol::SyncReply;
 
 use super::agents::Synced;
 use super::paging::Page;
 use super::{Api, Body, Json, Path, Query, Refusal, Text, User};
-use crate::coordinator::enrolment::Caller;
-use crate::model::protocol::SyncReply;
+use crate::enrolment::Caller;
 
 pub struct Document {
     paths: Value,
@@ -142,7 +142,7 @@ fn the_committed_document_is_current() {
     }))
     .unwrap()
         + "\n";
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/openapi.json");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/openapi.json");
     if std::env::var_os("SLUICE_REGENERATE").is_some() {
         std::fs::write(path, &text).unwrap();
     }

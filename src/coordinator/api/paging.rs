@@ -8,12 +8,11 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use sluice_api::admin::NEXT_PAGE;
+use sluice_api::refusal::Refusal;
 
-use super::Query;
-use super::User;
-use crate::coordinator::state::State;
-use crate::model::api::NEXT_PAGE;
-use crate::model::refusal::Refusal;
+use super::{Query, User};
+use crate::state::State;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Paging {

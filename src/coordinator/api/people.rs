@@ -2,17 +2,17 @@
 
 use axum::Json;
 use axum::extract::State;
+use sluice_api::admin::{ContextRequest, ContextView, NewContext, NewToken, RevokedContext, TokenRequest};
+use sluice_api::audit::AuditEntry;
+use sluice_api::name::ContextName;
+use sluice_api::refusal::Refusal;
 
 use super::agents::requested_key;
 use super::paging::{Listing, Paging};
 use super::{Api, Body, Path, Query, Reply, User};
-use crate::coordinator::audit::Deed;
-use crate::coordinator::authority::fingerprint;
-use crate::coordinator::engine::unavailable;
-use crate::model::api::{ContextRequest, ContextView, NewContext, NewToken, RevokedContext, TokenRequest};
-use crate::model::audit::AuditEntry;
-use crate::model::name::ContextName;
-use crate::model::refusal::Refusal;
+use crate::audit::Deed;
+use crate::authority::fingerprint;
+use crate::engine::unavailable;
 
 pub async fn create_token(user: User, Body(request): Body<TokenRequest>) -> Reply<NewToken> {
     user.change(Deed::new("token create", "").with(&request), move |state, by| {

@@ -1,13 +1,14 @@
 //! Routes for kubelet configs.
 
+use sluice_api::admin::{KubeletConfigReply, KubeletConfigRequest, KubeletConfigView};
+use sluice_api::name::{ClusterName, ConfigName};
+use sluice_api::pids::KubeletConfig;
+use sluice_api::refusal::Refusal;
+
 use super::paging::{Listing, Paging};
 use super::roll_call::roll_call;
 use super::{Body, Path, Query, Reply, User};
-use crate::coordinator::audit::Deed;
-use crate::model::api::{KubeletConfigReply, KubeletConfigRequest, KubeletConfigView};
-use crate::model::name::{ClusterName, ConfigName};
-use crate::model::pids::KubeletConfig;
-use crate::model::refusal::Refusal;
+use crate::audit::Deed;
 
 pub async fn list(user: User, paging: Query<Paging>) -> Listing<KubeletConfig> {
     user.list(paging, |state, paging| {

@@ -7,11 +7,11 @@ use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
+use sluice_api::refusal::Refusal;
 
 use super::Api;
-use crate::coordinator::audit::Deed;
-use crate::coordinator::enrolment::Caller;
-use crate::model::refusal::Refusal;
+use crate::audit::Deed;
+use crate::enrolment::Caller;
 
 /// Where a handler leaves what it was asked for, and whether that was a dry run.
 #[derive(Clone, Default)]

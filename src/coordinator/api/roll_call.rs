@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use axum::Json;
 use jiff::Timestamp;
+use sluice_api::name::{NodeId, NodeRef};
+use sluice_api::node::Presence;
+use sluice_api::refusal::Refusal;
+use sluice_api::trust::Role;
+use sluice_gate::{Event, Node};
 use tokio::time::{Instant, sleep};
 
 use super::User;
-use crate::coordinator::state::State;
-use crate::gate::{Event, Node};
-use crate::model::name::{NodeId, NodeRef};
-use crate::model::node::Presence;
-use crate::model::refusal::Refusal;
-use crate::model::trust::Role;
+use crate::state::State;
 
 /// How long the last connected nodes get to answer, once the others have.
 const PATIENCE: Duration = Duration::from_secs(5);

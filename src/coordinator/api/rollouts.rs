@@ -1,14 +1,15 @@
 //! Routes that follow and steer rollouts.
 
+use sluice_api::admin::{AbortOptions, PoolApproval, RolloutReport, RolloutView, SkipRequest};
+use sluice_api::name::NodeId;
+use sluice_api::refusal::{Refusal, RefusalKind};
+use sluice_api::rollout::RolloutId;
+use sluice_gate::{Event, Gate};
+
 use super::paging::{Listing, Paging};
 use super::{Body, Path, Query, Reply, User};
-use crate::coordinator::audit::Deed;
-use crate::coordinator::state::State;
-use crate::gate::{Event, Gate};
-use crate::model::api::{AbortOptions, PoolApproval, RolloutReport, RolloutView, SkipRequest};
-use crate::model::name::NodeId;
-use crate::model::refusal::{Refusal, RefusalKind};
-use crate::model::rollout::RolloutId;
+use crate::audit::Deed;
+use crate::state::State;
 
 pub async fn list(user: User, paging: Query<Paging>) -> Listing<RolloutView> {
     user.list(paging, |state, paging| {

@@ -5,25 +5,25 @@ use std::time::Duration;
 
 use axum::Json;
 use futures_util::{StreamExt, stream};
+use sluice_api::admin::{MtuReply, MtuRequest, UpgradeReply};
+use sluice_api::apply::{ApplyRequest, Effect, ItemOutcome, Wanted};
+use sluice_api::mtu::{MtuSetting, Strategy};
+use sluice_api::name::ClusterName;
+use sluice_api::refusal::{Refusal, some_of};
+use sluice_api::trust::Role;
+use sluice_api::upgrade::UpgradeRequest;
+use sluice_openshift::objects::Objects;
+use sluice_openshift::{access, operators};
+use sluice_planners::mtu::plan::Readings;
+use sluice_planners::{mtu, upgrade};
 use tokio::time::{Instant, timeout_at};
 
 use super::extract::LARGE;
 use super::paging::{Listing, Paging};
 use super::roll_call::{Absentees, roll_call};
 use super::{Body, Path, Query, Reply, User};
-use crate::cluster::objects::Objects;
-use crate::cluster::{access, operators};
-use crate::coordinator::audit::Deed;
-use crate::coordinator::changes::Origin;
-use crate::model::api::{MtuReply, MtuRequest, UpgradeReply};
-use crate::model::apply::{ApplyRequest, Effect, ItemOutcome, Wanted};
-use crate::model::mtu::{MtuSetting, Strategy};
-use crate::model::name::ClusterName;
-use crate::model::refusal::{Refusal, some_of};
-use crate::model::trust::Role;
-use crate::model::upgrade::UpgradeRequest;
-use crate::mtu::plan::Readings;
-use crate::{mtu, upgrade};
+use crate::audit::Deed;
+use crate::changes::Origin;
 
 const READING: Duration = Duration::from_secs(15);
 const READ_AT_ONCE: usize = 32;
@@ -105,7 +105,7 @@ pub async fn upgrade(user: User, Body(request): Body<UpgradeRequest>) -> Reply<U
     let (asked, dry_run) = (request.clone(), request.dry_run);
     user.authorise(dry_run, &deed).await?;
     let absent = roll_call(&user, &[], move |state| {
-        upgrade::plan::select(&state.gate, &asked, &state.resolve_all(&asked.nodes)?)
+        upgrade::select(&state.gate, &asked, &state.resolve_all(&asked.nodes)?)
     })
     .await?;
     user.plan_or_change(dry_run, deed, move |state, by| {

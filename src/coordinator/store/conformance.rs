@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 
 use super::{BATCH, Snapshot, Store, Write};
-use crate::coordinator::backend::Backend;
-use crate::coordinator::config::Config;
+use crate::backend::Backend;
+use crate::config::Config;
 
 type Check = fn(&mut dyn Store) -> Result<()>;
 

@@ -10,14 +10,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use sluice_os::document;
 use tokio::runtime::Handle;
 use tokio::time::sleep;
 
 use super::gateway::{Gateway, Patience, Range, Swap, encode, operation};
 use super::{Batch, Deposed, Snapshot, Store, VERSION};
-use crate::coordinator::authority::CaPem;
-use crate::coordinator::config::EtcdConfig;
-use crate::host::document;
+use crate::authority::CaPem;
+use crate::config::EtcdConfig;
 
 /// Outlasts an election in etcd itself.
 const TOTAL: Duration = Duration::from_secs(10);

@@ -9,11 +9,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, Deserializer, Error};
 use serde_json::{Value, json};
+use sluice_client::{Credentials, Endpoint};
+use sluice_os::document;
 use tokio::time::{Instant, sleep};
 
-use crate::client::{self, Credentials, Endpoint};
-use crate::coordinator::config::EtcdConfig;
-use crate::host::document;
+use crate::config::EtcdConfig;
 
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -89,12 +89,12 @@ pub fn operation(key: &str, value: Option<&str>, lease: &str) -> Value {
 
 impl Gateway {
     pub fn new(config: &EtcdConfig) -> Result<Self> {
-        let roots = client::roots(&document::read_text(&config.ca_file)?)
+        let roots = sluice_client::roots(&document::read_text(&config.ca_file)?)
             .with_context(|| format!("{} is not etcd's CA", config.ca_file.display()))?;
         let (certificate, key) =
             (document::read_text(&config.certificate_file)?, document::read_text(&config.key_file)?);
         // etcd 3.4 speaks nothing above TLS 1.2.
-        let http = client::http(
+        let http = sluice_client::http(
             roots,
             Some(Credentials { certificate: &certificate, key: &key }),
             rustls::ALL_VERSIONS,

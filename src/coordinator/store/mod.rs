@@ -12,16 +12,15 @@ use std::fmt;
 use anyhow::{Context, Result, ensure};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
-
-use crate::model::apply::{Applied, UndoneConfig};
-use crate::model::audit::AuditEntry;
-use crate::model::cluster::ClusterRecord;
-use crate::model::mtu::MtuSetting;
-use crate::model::node::NodeRecord;
-use crate::model::pids::KubeletConfig;
-use crate::model::pool::Pool;
-use crate::model::rollout::Rollout;
-use crate::model::trust::{Approval, KnownKey, Token};
+use sluice_api::apply::{Applied, UndoneConfig};
+use sluice_api::audit::AuditEntry;
+use sluice_api::cluster::ClusterRecord;
+use sluice_api::mtu::MtuSetting;
+use sluice_api::node::NodeRecord;
+use sluice_api::pids::KubeletConfig;
+use sluice_api::pool::Pool;
+use sluice_api::rollout::Rollout;
+use sluice_api::trust::{Approval, KnownKey, Token};
 
 /// Older records are valid as they are, and their secrets are encrypted when a coordinator opens them.
 pub const VERSION: u32 = 3;
@@ -244,7 +243,7 @@ mod tests {
 
 #[test]
 fn every_released_record_reads_whole() {
-    use crate::fixtures::{assert_reads, documents};
+    use sluice_formats::{assert_reads, documents};
     let mut records = documents("records");
     macro_rules! check {
         ($($type:ty),*) => {$(

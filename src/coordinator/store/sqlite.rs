@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rusqlite::{Connection, OpenFlags};
+use sluice_os::{document, file};
 
 use super::{Batch, Snapshot, Store, VERSION};
-use crate::host::{document, file};
 
 pub const FILE: &str = "sluice.db";
 

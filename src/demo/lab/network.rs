@@ -13,10 +13,10 @@ use netlink_packet_route::address::AddressHeaderFlags;
 use netlink_packet_route::link::{InfoData, InfoVeth, LinkMessage};
 use netlink_packet_route::neighbour::NeighbourFlags;
 use rtnetlink::{LinkBridge, LinkUnspec, LinkVeth, LinkVxlan, RouteMessageBuilder};
+use sluice_host::netlink::{Link, Netlink};
+use sluice_host::netns;
 
 use super::{Host, Lab, Mtus, Node, Pod, SWITCH_MTU, offload, sandbox};
-use crate::host::netlink::{Link, Netlink};
-use crate::host::netns;
 
 const HUB: u8 = 254;
 

@@ -11,9 +11,9 @@ use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
+use sluice_api::admin::{NodeState, NodeView};
 
 use super::{CLUSTER, COORDINATOR, Lab, Node, POOLS, Process};
-use crate::model::api::{NodeState, NodeView};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 

@@ -11,15 +11,14 @@ use anyhow::{Result, anyhow, bail};
 use nix::sched::{CloneFlags, setns};
 use rcgen::CertificateParams;
 use serde_json::json;
+use sluice_api::mtu::MtuStep;
+use sluice_api::protocol::{EnrolReply, EnrolRequest, Facts, Order, Report, StepState, SyncRequest};
+use sluice_api::rollout::Action;
+use sluice_api::upgrade::{State, Verb};
+use sluice_client::outage::{Outage, QUICK_STEP};
+use sluice_client::{Client, Credentials, Endpoint, new_key};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
-
-use crate::client::outage::{Outage, QUICK_STEP};
-use crate::client::{Client, Credentials, Endpoint, new_key};
-use crate::model::mtu::MtuStep;
-use crate::model::protocol::{EnrolReply, EnrolRequest, Facts, Order, Report, StepState, SyncRequest};
-use crate::model::rollout::Action;
-use crate::model::upgrade::{State, Verb};
 
 /// Given the node's number, the step's name and how often it has tried that step before: how long the step takes,
 /// and why it fails if it does.
@@ -207,7 +206,7 @@ async fn enrol(shared: &Shared, number: usize) -> Result<Client> {
                 return Client::new(endpoints, &spec.ca, Some(credentials));
             }
             Ok(EnrolReply::Pending { reason }) => bail!(reason),
-            Err(error) if crate::client::is_lasting(&error) => return Err(error),
+            Err(error) if sluice_client::is_lasting(&error) => return Err(error),
             Err(_) => sleep(outage.pause(false)).await,
         }
     }

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::libc;
 use nix::sys::socket::{getsockopt, sockopt};
+use sluice_host::{icmp, netns};
 
 use super::Host;
-use crate::host::{icmp, netns};
 
 /// Datagrams a second over all flows, so that a large cluster does not swamp a small machine.
 const RATE: u32 = 4000;

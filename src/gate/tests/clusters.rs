@@ -1,9 +1,10 @@
 //! The rules that rest on a cluster's API.
 
+use sluice_api::admin::RolloutState;
+use sluice_api::cluster::Unavailable;
+use sluice_api::node::DrainStage;
+
 use super::*;
-use crate::model::api::RolloutState;
-use crate::model::cluster::Unavailable;
-use crate::model::node::DrainStage;
 
 /// m1 has begun to drain.
 fn draining() -> Fleet {

@@ -13,19 +13,19 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sluice_api::admin::RolloutView;
+use sluice_api::cluster::{Observation, SeenNode};
+use sluice_api::limit::Limit;
+use sluice_api::mtu::MtuChange;
+use sluice_api::name::{NodeId, PoolName};
+use sluice_api::node::NodeRecord;
+use sluice_api::pool::{Pause, Pool};
+use sluice_api::protocol::{Order, Report, StepState};
+use sluice_api::refusal::Refusal;
+use sluice_api::rollout::{Action, Barrier, Change, Claim, Phase, Rollout, RolloutId, Step};
+use sluice_api::trust::Fingerprint;
 
-use super::{Event, Gate, Proposal, Write, after};
-use crate::model::api::RolloutView;
-use crate::model::cluster::{Observation, SeenNode};
-use crate::model::limit::Limit;
-use crate::model::mtu::MtuChange;
-use crate::model::name::{NodeId, PoolName};
-use crate::model::node::NodeRecord;
-use crate::model::pool::{Pause, Pool};
-use crate::model::protocol::{Order, Report, StepState};
-use crate::model::refusal::Refusal;
-use crate::model::rollout::{Action, Barrier, Change, Claim, Phase, Rollout, RolloutId, Step};
-use crate::model::trust::Fingerprint;
+use crate::{Event, Gate, Proposal, Write, after};
 
 const DEADLINE: Duration = Duration::from_secs(300);
 const MINUTE: Duration = Duration::from_mins(1);

@@ -1,8 +1,9 @@
 //! Canaries, approvals, soaks, staggers and windows, and what a restore holds. Time starts on a Thursday at 00:00.
 
+use sluice_api::admin::RolloutState;
+use sluice_api::rollout::Pacing;
+
 use super::*;
-use crate::model::api::RolloutState;
-use crate::model::rollout::Pacing;
 
 fn failed(reason: &str) -> StepState {
     StepState::Failed { reason: reason.into() }

@@ -2,10 +2,10 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use sluice_api::node::{Presence, Run, RunState};
+use sluice_api::rollout::Pacing;
 
 use super::*;
-use crate::model::node::{Presence, Run, RunState};
-use crate::model::rollout::Pacing;
 
 const NODES: [&str; 9] = ["x/a1", "x/a2", "x/a3", "x/b1", "x/b2", "x/m1", "x/m2", "y/a4", "y/b3"];
 

@@ -1,8 +1,9 @@
 //! One example for each rule.
 
+use sluice_api::admin::RolloutState;
+
 use super::*;
-use crate::gate::ORDER_LIFETIME;
-use crate::model::api::RolloutState;
+use crate::ORDER_LIFETIME;
 
 fn failed() -> StepState {
     StepState::Failed { reason: "no".into() }
@@ -240,7 +241,7 @@ fn a_node_is_served_only_in_the_boot_in_which_it_finished() {
     fleet.send(Event::SetPool(pool("b", 1, 1, false)));
     fleet.start(move_only());
     fleet.finish(&["a1"]);
-    let facts = crate::model::protocol::Facts { boot_id: "second".into(), ..Default::default() };
+    let facts = sluice_api::protocol::Facts { boot_id: "second".into(), ..Default::default() };
     fleet.send(Event::Report(id("a1"), Report { facts: facts.into(), ..report(1, Some(StepState::Done)) }));
     fleet.answer("b1", failed());
     assert_eq!(fleet.store.nodes[&id("a1")].served["node"].boot_id, "");
@@ -311,7 +312,7 @@ fn a_rollout_of_an_unknown_kind_is_kept_whole_halted_by_name_and_holds_no_other(
     stored["phases"][1]["steps"][0]["action"] = stored["change"].clone();
     let task = serde_json::json!({"name": "flash", "job": {"kind": "flash", "slot": 1}, "deadline": "1m", "needs": "0s"});
     stored["phases"][2]["tasks"] = vec![task].into();
-    crate::fixtures::assert_reads::<Rollout>(&stored);
+    sluice_formats::assert_reads::<Rollout>(&stored);
     fleet.store.rollouts.insert(1, serde_json::from_value(stored).unwrap());
     fleet.restart();
     fleet.finish(&["a1"]);

@@ -1,8 +1,9 @@
 //! Three waves of sites take a change that kills some of them later. The truth is kept apart from the gate, which
 //! learns of a death only as the coordinator would: by a silence.
 
+use sluice_api::admin::RolloutState;
+
 use super::*;
-use crate::model::api::RolloutState;
 
 const WAVES: [&str; 3] = ["a", "b", "m"];
 const TICK: u64 = 10;

@@ -1,8 +1,9 @@
 //! What becomes of a rollout when nodes turn unhealthy after they have taken its change.
 
+use sluice_api::admin::RolloutState::{Failed, Halted, Running, Succeeded};
+use sluice_api::cluster::Unavailable;
+
 use super::*;
-use crate::model::api::RolloutState::{Failed, Halted, Running, Succeeded};
-use crate::model::cluster::Unavailable;
 
 /// a1 has taken the change, and its pool soaks for an hour.
 fn soaking(nodes: &[&str], max_failures: usize) -> Fleet {

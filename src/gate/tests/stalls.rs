@@ -33,7 +33,7 @@ fn a_drain_that_stays_blocked_holds_no_other_cluster() {
     let mut fleet = Fleet::with_pool(&["x/a1", "y/b1"], Pool { drain: true, ..pool("a", 1, 0, false) });
     fleet.observe(&[("a1", SeenNode::default()), ("a9", SeenNode::default())]);
     fleet.start_on_many_sites(move_only());
-    fleet.send(Event::Drain(id("a1"), crate::model::node::DrainStage::Evicting, Some("a budget".into())));
+    fleet.send(Event::Drain(id("a1"), sluice_api::node::DrainStage::Evicting, Some("a budget".into())));
     fleet.wait_for_alarm();
     assert_eq!((fleet.clock().as_str(), fleet.in_flight().as_str()), ("Thu 00:10:00", "b1 move"));
     assert!(fleet.waits().contains("nothing can move: x"));

@@ -1,10 +1,11 @@
 //! Tasks obey the same rules as nodes' steps.
 
+use sluice_api::cluster::Unavailable;
+use sluice_api::operator::Job;
+use sluice_api::task::{Task, TaskNews};
+
 use super::*;
-use crate::gate::duty;
-use crate::model::cluster::Unavailable;
-use crate::model::operator::Job;
-use crate::model::task::{Task, TaskNews};
+use crate::duty;
 
 /// With a name of one letter, it disrupts that pool.
 fn tasks(names: &[&str]) -> Vec<Task> {

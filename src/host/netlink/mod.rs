@@ -22,7 +22,7 @@ use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessag
 use tokio::task::AbortHandle;
 
 use self::paced::PacedSocket;
-use super::netns;
+use crate::netns;
 
 pub const FAMILIES: [AddressFamily; 2] = [AddressFamily::Inet, AddressFamily::Inet6];
 pub const MAIN_TABLE: u32 = 254;

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::skew::finding::Change;
-use crate::skew::path::Step;
-use crate::skew::value::{Text, Value};
+use sluice_rules::path::Step;
+use sluice_rules::value::{Text, Value};
+
+use crate::finding::Change;
 
 /// Beyond this many candidate pairs, unequal items are paired in sorted order, so that cost stays linear.
 pub const MAX_PAIRS: usize = 400;

@@ -10,9 +10,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use ipnet::IpNet;
 use regex::{Captures, Regex};
+use sluice_rules::Rules;
 
-use crate::skew::gather::{Gather, Object};
-use crate::skew::rules::Rules;
+use crate::gather::{Gather, Object};
 
 /// Both clusters' identities are replaced on both sides, so that equal text always stays equal.
 pub struct Identities<'a> {

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashSet};
 
 use rayon::prelude::*;
+use sluice_rules::Rules;
+use sluice_rules::layout::ObjectId;
+use sluice_rules::value::Text;
 
 use super::normal::Normaliser;
-use crate::skew::gather::{Gather, Object, ObjectId};
-use crate::skew::rules::Rules;
-use crate::skew::value::Text;
+use crate::gather::{Gather, Object};
 
 #[derive(Default)]
 pub struct Index<'a> {

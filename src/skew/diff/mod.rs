@@ -11,20 +11,19 @@ use std::path::Path;
 
 use anyhow::Result;
 use rayon::prelude::*;
+use sluice_rules::layout::{Collection, ObjectId};
+use sluice_rules::path::Step;
+use sluice_rules::value::{Text, Value};
+use sluice_rules::{Masks, Rules};
 
 use self::compare::{Delta, cancel, deltas, pair};
 use self::identity::Identities;
 use self::index::Index;
 use self::normal::{Normaliser, Note};
-use super::cluster::Cluster;
-use super::finding::{Change, Difference};
-use super::gather::layout::Collection;
-use super::gather::{Gather, Object, ObjectId, Wanted};
-use super::mask::Masks;
-use super::path::Step;
-use super::report::{Ignored, NotCollected, Report};
-use super::rules::Rules;
-use super::value::{Text, Value};
+use crate::cluster::Cluster;
+use crate::finding::{Change, Difference};
+use crate::gather::{Gather, Object, Wanted};
+use crate::report::{Ignored, NotCollected, Report};
 
 const SIDES: [&str; 2] = ["fresh", "updated"];
 
@@ -60,14 +59,14 @@ pub fn diff(sources: [&Path; 2], rules: &Rules, explains: bool) -> Result<(Repor
 
     let mismatches = follows::mismatches(&fresh, &updated, rules);
     let follows: Vec<_> =
-        rules.follows.iter().filter(|it| mismatches.iter().any(|m| it.applies_to(m))).collect();
+        rules.follows.iter().filter(|it| mismatches.iter().any(|m| follows::applies_to(it, m))).collect();
     let masks = Masks::new(rules);
     let mut report = Report { fresh: Some(fresh), updated: Some(updated), mismatches, ..Report::default() };
     let mut differences = Vec::new();
     let mut ignored: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
     for (id, outcome) in outcomes {
         for delta in outcome.deltas {
-            let follows = follows.iter().find(|rule| rule.explains(id, &delta));
+            let follows = follows.iter().find(|rule| follows::explains(rule, id, &delta));
             let [fresh, updated] =
                 [&delta.fresh, &delta.updated].map(|it| masks.value(&id.kind, &delta.path, it));
             let path = masks.path(&delta.path);

@@ -5,13 +5,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use anyhow::Result;
 use regex::{Regex, RegexSet};
+use sluice_rules::Rules;
+use sluice_rules::embedded::{self, Certificate};
+use sluice_rules::files::{Field, Rewrite, Treatment};
+use sluice_rules::path::{self, Segment, Step};
+use sluice_rules::value::{Text, Value};
 
 use super::identity::Identities;
-use crate::skew::embedded::{self, Certificate};
-use crate::skew::gather::Object;
-use crate::skew::path::{self, Segment, Step};
-use crate::skew::rules::{Field, Rewrite, Rules, Treatment};
-use crate::skew::value::{Text, Value};
+use crate::gather::Object;
 
 /// Documents and encodings inside one another.
 const MAX_EMBEDDING: usize = 4;

@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use super::layout::Collection;
+use sluice_rules::layout::Collection;
 
 /// Enough of a Secret's value to tell that it differs.
 const TAIL: usize = 64;

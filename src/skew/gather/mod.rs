@@ -1,7 +1,6 @@
 //! One must-gather in memory: its objects, and what it can and cannot vouch for.
 
 mod abridge;
-pub mod layout;
 mod source;
 
 use std::cmp::Reverse;
@@ -13,32 +12,14 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
 use serde::Serialize;
-
-use self::layout::{Collection, Place};
-use super::value::{Text, Value};
-use super::yaml;
+use sluice_rules::layout::{self, Collection, ObjectId, Place};
+use sluice_rules::value::{Text, Value};
+use sluice_rules::yaml;
 
 const MAX_FILE: u64 = 256 << 20;
 const MAX_TOTAL: u64 = 4 << 30;
 /// The daemon names the boot image as it starts.
 const LOG_HEAD: u64 = 1 << 20;
-
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-pub struct ObjectId {
-    pub group: Text,
-    pub kind: Text,
-    pub namespace: Text,
-    pub name: Text,
-}
-
-impl std::fmt::Display for ObjectId {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let slash = if self.namespace.is_empty() { "" } else { "/" };
-        // Several groups have a Config or a Network of this name.
-        let group = if self.name == "cluster" { format!(".{}", self.group) } else { String::new() };
-        write!(f, "{}{} {}{slash}{}", self.kind, group.trim_end_matches('.'), self.namespace, self.name)
-    }
-}
 
 pub struct Object {
     pub id: ObjectId,

@@ -9,11 +9,12 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use anyhow::Result;
 use jiff::civil::Date;
 use serde::Serialize;
+use sluice_rules::layout::ObjectId;
 
-use super::cluster::Cluster;
-use super::exceptions::Exception;
-use super::finding::{self, Change, Difference, Finding};
-use super::gather::{Damage, ObjectId};
+use crate::cluster::Cluster;
+use crate::exceptions::Exception;
+use crate::finding::{self, Change, Difference, Finding};
+use crate::gather::Damage;
 
 #[derive(Default, Serialize)]
 pub struct Report {

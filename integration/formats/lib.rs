@@ -1,0 +1,64 @@
+//! Holds this release to what earlier ones stored and sent. A file in `integration/formats` is never edited: a new
+//! format gets a new one.
+
+#![allow(clippy::unwrap_used, reason = "only tests call this")]
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+fn path(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(name)
+}
+
+/// Those of every version of a format. Each line is one document.
+pub fn documents(format: &str) -> Vec<Value> {
+    let files = fs::read_dir(path("")).unwrap().map(|entry| entry.unwrap().path());
+    let files =
+        files.filter(|file| file.file_name().unwrap().to_str().unwrap().starts_with(&format!("{format}-")));
+    let text: String = files
+        .filter(|file| file.extension().is_some_and(|it| it == "jsonl"))
+        .map(|file| fs::read_to_string(file).unwrap())
+        .collect();
+    assert!(!text.is_empty(), "there is no fixture of {format}");
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// Fields may be added, and none may be lost or changed.
+#[track_caller]
+pub fn assert_whole(stored: &Value, loaded: &impl Serialize) {
+    fn compare(stored: &Value, loaded: &Value, at: &str) {
+        match (stored, loaded) {
+            (Value::Object(old), Value::Object(_)) => {
+                old.iter().for_each(|(key, it)| compare(it, &loaded[key], &format!("{at}.{key}")))
+            }
+            (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
+                old.iter().zip(new).for_each(|(old, new)| compare(old, new, at));
+            }
+            _ => assert_eq!(stored, loaded, "at {at}"),
+        }
+    }
+    compare(stored, &json!(loaded), "");
+}
+
+pub fn assert_reads<T: Serialize + DeserializeOwned>(stored: &Value) {
+    assert_whole(stored, &serde_json::from_value::<T>(stored.clone()).unwrap());
+}
+
+/// `open` is given a root in which `file` holds each fixture in turn, and then one of a newer format.
+pub fn assert_opens<T: Serialize>(format: &str, file: &str, open: impl Fn(&Path) -> anyhow::Result<T>) {
+    let root = tempfile::tempdir().unwrap();
+    let file = root.path().join(file);
+    fs::create_dir_all(file.parent().unwrap()).unwrap();
+    for stored in documents(format) {
+        fs::write(&file, stored.to_string()).unwrap();
+        assert_whole(&stored, &open(root.path()).unwrap());
+    }
+    let newer = r#"{"version": 99, "step": "unheard of"}"#;
+    fs::write(&file, newer).unwrap();
+    assert!(format!("{:#}", open(root.path()).err().unwrap()).contains("has format 99"));
+    assert_eq!(fs::read_to_string(file).unwrap(), newer);
+}

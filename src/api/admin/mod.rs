@@ -1,0 +1,354 @@
+//! What administrators ask of the coordinator, and what they get back.
+
+mod agent;
+mod mtu;
+mod pids;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::agent::*;
+pub use self::mtu::*;
+pub use self::pids::*;
+use crate::cluster::{Access, NodePoolSource};
+use crate::limit::Limit;
+use crate::mtu::Layer;
+use crate::name::{
+    ClusterName, ClusterPattern, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName, RolloutName,
+};
+use crate::node::PastRun;
+use crate::pool::Pool;
+use crate::protocol::Facts;
+use crate::rollout::{Change, Progress, RolloutId, Undo};
+use crate::schema::{Moment, Span};
+use crate::summary::Summary;
+use crate::trust::{Fingerprint, Role};
+use crate::upgrade::{self, UpgradePlan};
+use crate::window::Window;
+
+/// The header that holds a list's cursor, while there is more.
+pub const NEXT_PAGE: &str = "sluice-next";
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TokenRequest {
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
+    pub ttl: Duration,
+    pub uses: Option<u32>,
+    /// With none, the token enrols only the first node of a cluster that is not known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterPattern>,
+    /// Each node that it enrols gets these, and may ask for no others.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct NewToken {
+    pub token: String,
+    #[schemars(with = "Moment")]
+    pub expires_at: Timestamp,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ApproveRequest {
+    pub fingerprint: Option<Fingerprint>,
+    #[serde(default)]
+    pub labels: Labels,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct LabelRequest {
+    pub set: Labels,
+    pub remove: Vec<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct InventoryReply {
+    /// They were waiting.
+    pub enrolled: usize,
+    /// They will be enrolled when they ask.
+    pub approved: usize,
+    pub already_enrolled: usize,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterRequest {
+    pub access: Access,
+    pub node_pools: Option<NodePoolSource>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ClusterView {
+    pub name: ClusterName,
+    pub connected: bool,
+    pub problem: Option<String>,
+    pub nodes: usize,
+    pub without_agent: Vec<NodeName>,
+    pub pools: Vec<PoolName>,
+    #[schemars(with = "Moment")]
+    pub added_at: Timestamp,
+    pub warnings: Vec<String>,
+}
+
+/// What is left out stays as it is.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PoolRequest {
+    pub selector: Option<Labels>,
+    pub max_unavailable: Option<Limit>,
+    pub max_failures: Option<Limit>,
+    pub drain: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub force: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delete_emptydir_data: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canaries: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub windows: Option<Vec<Window>>,
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Span>")]
+    pub soak: Option<Duration>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub require_approval: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ContextRequest {
+    pub name: ContextName,
+    pub role: Role,
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
+    pub ttl: Duration,
+    /// Proves that the caller holds the key. Nothing else in it is used.
+    pub csr: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NewContext {
+    #[serde(flatten)]
+    pub context: ContextView,
+    pub certificate: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RevokedContext {
+    #[serde(flatten)]
+    pub context: ContextView,
+    /// The contexts that it had issued, directly or through others.
+    #[serde(default)]
+    pub also_revoked: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ContextView {
+    pub name: String,
+    pub role: Role,
+    pub fingerprint: Fingerprint,
+    /// Both are absent for a coordinator's own admin.toml.
+    pub issued_by: Option<String>,
+    #[schemars(with = "Option<Moment>")]
+    pub expires_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ConfirmRequest {
+    /// With none, all that have not reported since the restore.
+    pub nodes: Vec<NodeRef>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct NodeFilter {
+    pub cluster: Option<ClusterName>,
+    pub pool: Option<PoolName>,
+    /// Leave out each node's facts.
+    pub brief: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct AbortOptions {
+    /// Undo even outside maintenance windows.
+    pub now: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PoolApproval {
+    /// With none, those that are waiting now.
+    #[serde(default)]
+    pub pools: Vec<PoolName>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RolloutReport {
+    pub id: RolloutId,
+    pub change: String,
+    pub state: RolloutState,
+    #[schemars(with = "Moment")]
+    pub started_at: Timestamp,
+    #[schemars(with = "Option<Moment>")]
+    pub ended_at: Option<Timestamp>,
+    #[serde(flatten)]
+    pub summary: Summary,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PauseRequest {
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SkipRequest {
+    pub node: NodeRef,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct UpgradeReply {
+    pub plan: UpgradePlan,
+    /// Absent for a dry run, and when every node is there already.
+    pub rollout: Option<RolloutView>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeState {
+    /// It has asked to enrol, and waits for `node approve`.
+    Pending,
+    /// Its key is approved, and it has not enrolled yet.
+    Approved,
+    Unknown,
+    Online,
+    Offline,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct NodeView {
+    pub cluster: ClusterName,
+    pub name: NodeName,
+    pub state: NodeState,
+    pub fingerprint: Fingerprint,
+    pub labels: Labels,
+    pub pool: Option<PoolName>,
+    /// The step in flight.
+    pub step: Option<String>,
+    pub rollouts: Vec<RolloutId>,
+    /// One of those has steps left for it.
+    #[serde(default)]
+    pub has_steps_left: bool,
+    pub facts: Option<Arc<Facts>>,
+    pub problems: Vec<String>,
+    /// The last rollouts that ended here, oldest first. A list leaves them out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<PastRun>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct PoolView {
+    #[serde(flatten)]
+    pub pool: Pool,
+    pub paused: bool,
+    pub nodes: usize,
+    /// Those in a disruptive step, and those that are offline.
+    pub unavailable: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RolloutState {
+    Running,
+    Halted,
+    Undoing,
+    Succeeded,
+    /// It ran to its end, with failures that the pools' budgets allowed.
+    Failed,
+    RolledBack,
+    Aborted,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RolloutView {
+    pub id: RolloutId,
+    #[serde(default)]
+    pub name: Option<RolloutName>,
+    pub change: Change,
+    pub state: RolloutState,
+    /// The earliest phase that a node has yet to finish.
+    pub phase: Option<String>,
+    /// Those of the undo, once there is one.
+    pub phases: Vec<String>,
+    #[serde(flatten)]
+    pub progress: Progress,
+    pub waiting_for: Vec<Wait>,
+    pub undo: Option<Undo>,
+    pub started_by: String,
+    #[schemars(with = "Moment")]
+    pub started_at: Timestamp,
+    #[schemars(with = "Option<Moment>")]
+    pub ended_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Wait {
+    pub reason: String,
+    /// What would move the rollout on. Absent when it will move by itself.
+    pub command: Option<String>,
+}
+
+impl Wait {
+    pub fn approval(id: RolloutId, pool: &PoolName) -> String {
+        format!("sluice rollout approve {id} {pool}")
+    }
+}
+
+impl RolloutState {
+    pub fn in_words(self) -> String {
+        self.to_string().replace('_', " ")
+    }
+}
+
+impl NodeView {
+    pub fn id(&self) -> NodeId {
+        NodeId { cluster: self.cluster.clone(), name: self.name.clone() }
+    }
+}
+
+/// Shows a plain enum as it is spelled in JSON.
+macro_rules! shown_as_sent {
+    ($($type:ty),*) => {$(
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+
+shown_as_sent!(
+    crate::apply::Kind,
+    crate::apply::Effect,
+    Role,
+    Verb,
+    NodeState,
+    crate::node::RunOutcome,
+    RolloutState,
+    Layer,
+    upgrade::Stage,
+    upgrade::State,
+    upgrade::Verb
+);

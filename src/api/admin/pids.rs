@@ -1,0 +1,112 @@
+//! Asking for a pod PID limit, and its plan.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::RolloutView;
+use crate::name::{ClusterName, ConfigName, NodeName, PoolName};
+use crate::pids::{Cap, KubeletConfig, PidLimit, PidsFacts};
+use crate::rollout::Pacing;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[schemars(rename = "ConfigVerb")]
+pub enum Verb {
+    Create,
+    Edit,
+    Delete,
+}
+
+/// In an edit, what is left out stays as it is.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct KubeletConfigRequest {
+    pub verb: Verb,
+    /// With none, the config covers its pools in every cluster.
+    pub cluster: Option<ClusterName>,
+    pub name: Option<ConfigName>,
+    pub pod_pids_limit: Option<PidLimit>,
+    #[serde(default)]
+    pub allow_high_limit: bool,
+    /// Empty for all workers.
+    pub pools: Option<Vec<PoolName>>,
+    #[serde(default)]
+    pub options: RolloutOptions,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct RolloutOptions {
+    pub reboot: bool,
+    pub force: bool,
+    #[serde(skip_serializing_if = "Pacing::is_usual")]
+    pub pacing: Pacing,
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct KubeletConfigReply {
+    pub plan: KubeletConfigPlan,
+    /// Absent for a dry run, and when no node has to change.
+    pub rollout: Option<RolloutView>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct KubeletConfigPlan {
+    /// Absent for a deletion.
+    pub config: Option<KubeletConfig>,
+    pub reboot: bool,
+    pub nodes: Vec<LimitChange>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct LimitChange {
+    pub pool: PoolName,
+    /// Only for a config that spans clusters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterName>,
+    pub node: NodeName,
+    pub pods: usize,
+    pub old_limit: Option<Cap>,
+    pub new_limit: Option<Cap>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct KubeletConfigView {
+    #[serde(flatten)]
+    pub config: KubeletConfig,
+    pub nodes: Vec<CoveredNode>,
+    pub conflicts: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct CoveredNode {
+    /// Only for a config that spans clusters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterName>,
+    pub node: NodeName,
+    pub pool: Option<PoolName>,
+    #[serde(flatten)]
+    pub pids: PidsFacts,
+}
+
+impl KubeletConfigPlan {
+    pub fn headline(&self) -> String {
+        self.config.as_ref().map_or("Config: deleted".into(), |config| {
+            let KubeletConfig { name, pod_pids_limit: limit, .. } = config;
+            format!("Config \"{name}\": {limit} PIDs a pod, for {} in {}", config.scope(), config.clusters())
+        })
+    }
+
+    pub fn effect(&self) -> &'static str {
+        match self.reboot {
+            _ if self.nodes.is_empty() => "No node has to change now.",
+            true => {
+                "Each of these nodes will reboot, max_unavailable of a pool at a time. Every pod on it is evicted or \
+                 restarted, and an application with one replica will be down meanwhile."
+            }
+            false => "Running pods get the limit at once. No pod, kubelet or node restarts.",
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! The coordinator's one record of a node.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::name::{Labels, NodeId, PoolName};
+use crate::protocol::{Facts, Order};
+use crate::rollout::{Change, RolloutId};
+use crate::schema::Moment;
+use crate::summary::Attempt;
+use crate::trust::Fingerprint;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NodeRecord {
+    pub id: NodeId,
+    pub key: Fingerprint,
+    pub labels: Labels,
+    /// The pools and the role that its cluster's API gives it.
+    pub cluster_pools: Vec<PoolName>,
+    pub control_plane: bool,
+    pub enrolled_at: Timestamp,
+    /// The highest generation ever ordered or reported.
+    pub generation: u64,
+    /// The one step in flight.
+    pub order: Option<Order>,
+    /// It takes a slot from the cordon until the uncordon.
+    pub drain: Option<Drain>,
+    pub runs: BTreeMap<RolloutId, Run>,
+    /// Absent until the first report.
+    pub facts: Option<Arc<Facts>>,
+    /// Skipped by name and not heard from since, so its absence takes no slot.
+    pub excused: bool,
+    /// It has had a change that the store does not hold.
+    pub diverged: bool,
+    /// The claimed resources in which the store has agreed with the node again since then.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub reconciled: BTreeSet<String>,
+    /// That order is still running, and may be disruptive.
+    #[serde(default)]
+    pub in_unknown_step: bool,
+    /// The record comes from a backup, and the node has not reported since.
+    #[serde(default)]
+    pub unconfirmed: bool,
+    /// By claimed resource, the last rollout that had its turn here. It keeps catch-ups from looping.
+    pub served: BTreeMap<String, Served>,
+    /// Oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<PastRun>,
+}
+
+impl NodeRecord {
+    pub fn new(id: NodeId, key: Fingerprint, labels: Labels, enrolled_at: Timestamp) -> Self {
+        Self {
+            id,
+            key,
+            labels,
+            enrolled_at,
+            cluster_pools: Vec::new(),
+            control_plane: false,
+            drain: None,
+            generation: 0,
+            order: None,
+            runs: BTreeMap::new(),
+            facts: None,
+            excused: false,
+            diverged: false,
+            reconciled: BTreeSet::new(),
+            in_unknown_step: false,
+            unconfirmed: false,
+            served: BTreeMap::new(),
+            history: Vec::new(),
+        }
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        self.control_plane || self.labels.mark_control_plane()
+    }
+
+    /// Whether the node may have finished a change to the resource that the store knows nothing of.
+    pub fn is_ahead_in(&self, resource: &str) -> bool {
+        self.diverged && !self.reconciled.contains(resource)
+    }
+
+    pub fn diverge(&mut self) {
+        self.diverged = true;
+        self.reconciled.clear();
+    }
+
+    pub fn reconcile(&mut self, resource: &str) {
+        self.reconciled.extend(self.diverged.then(|| resource.to_owned()));
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Served {
+    pub rollout: RolloutId,
+    pub boot_id: String,
+    /// What a catch-up was for. The rollout itself may have left the history.
+    #[serde(default)]
+    pub catch_up: Option<Change>,
+}
+
+/// How a rollout that has ended went on one node.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PastRun {
+    pub rollout: RolloutId,
+    pub change: String,
+    pub outcome: RunOutcome,
+    /// The last one, even if a retry then worked.
+    pub failure: Option<String>,
+    #[schemars(with = "Moment")]
+    pub ended_at: Timestamp,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RunOutcome {
+    Succeeded,
+    Failed,
+    Skipped,
+    Undone,
+    /// The rollout was undone before it came here.
+    Untouched,
+}
+
+/// A node's way through one unfinished rollout.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    /// Fixed when the node enters the rollout.
+    pub pool: PoolName,
+    /// Whether `position` counts the steps of the undo.
+    pub undoing: bool,
+    /// How many steps are finished.
+    pub position: usize,
+    /// The furthest forward step ever ordered, which is as far as the node may have gone.
+    pub reached: Option<usize>,
+    pub holds_slot: bool,
+    /// Whether it held the slot before its last order, and so keeps it if that order is withdrawn.
+    pub held_slot_before: bool,
+    /// It enrolled after the start. What does not work on it is no reason to undo the others.
+    pub joined_late: bool,
+    /// A later rollout has the node's claim, so this one gives it no more orders.
+    #[serde(default)]
+    pub taken_over: bool,
+    /// It is trying the change before the rest of its pool, and has yet to pass.
+    #[serde(default)]
+    pub is_canary: bool,
+    /// It has been a canary in this rollout, so no budget covers it if it turns unhealthy later.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_canary: bool,
+    #[serde(default)]
+    pub attempts: Vec<Attempt>,
+    /// The change will take it off the network for a while.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_fragile: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    /// The boot in which it last finished a step.
+    pub boot_id: String,
+    pub state: RunState,
+}
+
+impl Run {
+    pub fn new(pool: PoolName, state: RunState) -> Self {
+        Self {
+            pool,
+            undoing: false,
+            position: 0,
+            reached: None,
+            holds_slot: false,
+            held_slot_before: false,
+            joined_late: false,
+            taken_over: false,
+            is_canary: false,
+            was_canary: false,
+            attempts: Vec::new(),
+            is_fragile: false,
+            notes: Vec::new(),
+            boot_id: String::new(),
+            state,
+        }
+    }
+
+    /// Whether it has failed in a way that halts the rollout whatever the budget.
+    pub fn has_failed_as_canary(&self) -> bool {
+        match self.state {
+            RunState::Failed(Failure::Unhealthy(_)) => self.was_canary,
+            RunState::Failed(_) => self.is_canary,
+            RunState::Active | RunState::Skipped => false,
+        }
+    }
+
+    pub fn last_attempt(&mut self, undoing: bool) -> Option<&mut Attempt> {
+        self.attempts.iter_mut().rfind(|attempt| attempt.undoing == undoing)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RunState {
+    Active,
+    Failed(Failure),
+    Skipped,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Failure {
+    Reported(String),
+    /// Past its deadline. The order stays, so a late result still counts.
+    Silent,
+    /// The node has seen an order that the store has not.
+    UnknownGeneration,
+    /// The node took the change, and went offline, became NotReady or drifted before its pool's soak had ended.
+    Unhealthy(String),
+}
+
+impl Failure {
+    pub fn reason(&self) -> &str {
+        match self {
+            Self::Reported(reason) | Self::Unhealthy(reason) => reason,
+            Self::Silent => "no result came before the step's deadline",
+            Self::UnknownGeneration => {
+                "the node has run an order that this coordinator's store does not hold"
+            }
+        }
+    }
+}
+
+/// Known from connections alone, and never stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Presence {
+    /// The coordinator has only just started, or the node only just enrolled.
+    Unknown,
+    Online,
+    Offline,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Drain {
+    /// These three name the step that it is for.
+    pub rollout: RolloutId,
+    pub undoing: bool,
+    pub position: usize,
+    pub stage: DrainStage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DrainStage {
+    Evicting,
+    Drained,
+    Uncordoning,
+}
+
+impl Drain {
+    pub fn is_ready_for(&self, rollout: RolloutId) -> bool {
+        self.rollout == rollout && self.stage == DrainStage::Drained
+    }
+}

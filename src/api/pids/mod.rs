@@ -1,0 +1,251 @@
+//! The data of a pod PID limit: what is wanted, what nodes have, and what they are told.
+
+pub mod check;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::name::{ClusterName, ConfigName, PoolName};
+use crate::number::read_leniently;
+
+/// The most processes and threads that one pod may have.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
+pub struct PidLimit(u32);
+
+read_leniently!(PidLimit);
+
+impl PidLimit {
+    const MIN: u32 = 4096;
+    pub const USUAL_MAX: Self = Self(16_384);
+    const MAX: u32 = 3_694_303;
+    const RANGE: &str = "Use 4096 to 16384, or up to 3694303 with --allow-high-limit";
+}
+
+impl TryFrom<u32> for PidLimit {
+    type Error = String;
+
+    fn try_from(limit: u32) -> Result<Self, String> {
+        let is_allowed = (Self::MIN..=Self::MAX).contains(&limit);
+        is_allowed
+            .then_some(Self(limit))
+            .ok_or(format!("a pod PID limit of {limit} is out of range. {}", Self::RANGE))
+    }
+}
+
+impl FromStr for PidLimit {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = text.trim().parse::<u32>();
+        number
+            .map_err(|_| {
+                format!("a pod PID limit is a whole number, written with digits alone. {}", Self::RANGE)
+            })?
+            .try_into()
+    }
+}
+
+impl fmt::Display for PidLimit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A limit as a node has it, which may be any number or none. In JSON, none is -1, as it is for the kubelet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "i64", into = "i64")]
+pub enum Cap {
+    At(u64),
+    Unlimited,
+}
+
+impl From<i64> for Cap {
+    fn from(value: i64) -> Self {
+        u64::try_from(value).ok().filter(|value| *value > 0).map_or(Self::Unlimited, Self::At)
+    }
+}
+
+impl From<Cap> for i64 {
+    fn from(cap: Cap) -> Self {
+        match cap {
+            Cap::At(limit) => limit.try_into().unwrap_or(-1),
+            Cap::Unlimited => -1,
+        }
+    }
+}
+
+impl From<PidLimit> for Cap {
+    fn from(limit: PidLimit) -> Self {
+        Self::At(limit.0.into())
+    }
+}
+
+impl fmt::Display for Cap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::At(limit) => limit.fmt(f),
+            Self::Unlimited => f.write_str("unlimited"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct KubeletConfig {
+    /// Absent for a config that covers its pools in every cluster.
+    pub cluster: Option<ClusterName>,
+    pub name: ConfigName,
+    pub pod_pids_limit: PidLimit,
+    /// With none, it covers all of the cluster's workers.
+    pub pools: Vec<PoolName>,
+}
+
+impl KubeletConfig {
+    /// Stands for the cluster in a path or a key, where a config has none.
+    pub const EVERY_CLUSTER: &str = "-";
+
+    pub fn path(cluster: Option<&ClusterName>, name: &ConfigName) -> String {
+        format!("{}/{name}", cluster.map_or(Self::EVERY_CLUSTER.into(), ToString::to_string))
+    }
+
+    pub fn clusters(&self) -> String {
+        self.cluster.as_ref().map_or("every cluster".into(), ToString::to_string)
+    }
+
+    pub fn scope(&self) -> String {
+        let pools = Vec::from_iter(self.pools.iter().map(ToString::to_string));
+        if pools.is_empty() { "all workers".into() } else { pools.join(", ") }
+    }
+
+    /// The flags that choose it on the command line.
+    pub fn flags(&self) -> String {
+        let cluster =
+            self.cluster.as_ref().map(|cluster| format!("--cluster {cluster} ")).unwrap_or_default();
+        format!("{cluster}--name {}", self.name)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PidsChange {
+    /// Absent for a config that spans clusters.
+    pub cluster: Option<ClusterName>,
+    /// Absent for a return to the platform's own value.
+    pub limit: Option<PidLimit>,
+    /// The config that was made, edited or deleted. Absent for a node's catch-up.
+    pub config: Option<ConfigName>,
+    /// That config as it was, for an undo to put back.
+    pub previous: Option<KubeletConfig>,
+}
+
+impl fmt::Display for PidsChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let scope =
+            self.cluster.as_ref().map(ToString::to_string).or(self.config.as_ref().map(ToString::to_string));
+        let limit = self.limit.map_or("unset".into(), |limit| limit.to_string());
+        write!(f, "pod PID limit of {}: {limit}", scope.unwrap_or_default())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PidsStep {
+    Apply,
+    Reboot,
+    /// From a newer coordinator.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PidsAction {
+    pub step: PidsStep,
+    /// Filled in when the order is sent, from the config that then covers the node. Absent for the platform's value.
+    pub limit: Option<PidLimit>,
+    /// Even if a pod already uses more.
+    pub force: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct PidsFacts {
+    /// What Sluice has set here, and read back.
+    pub wanted: Option<PidLimit>,
+    /// What the kubelet would have without Sluice.
+    pub platform: Option<Cap>,
+    /// What the running kubelet gives to new pods. Absent when none is running.
+    pub loaded: Option<Cap>,
+    /// The kubelet would not start with the limit, and has its old configuration back.
+    pub withdrawn: bool,
+    /// Why the last limit that was ordered is not wholly in force. The agent keeps trying.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+    #[serde(flatten)]
+    pub usage: PidsUsage,
+    /// Why this node's limit cannot be changed.
+    pub problem: Option<String>,
+}
+
+/// Read from the cgroups.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct PidsUsage {
+    pub pods: usize,
+    /// The limits that they have, each once.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub pod_limits: BTreeSet<Cap>,
+    /// For all pods together.
+    pub allocatable: Option<Cap>,
+    /// The lowest limit on any one container, and the one in CRI-O's configuration.
+    pub container_ceiling: Option<Cap>,
+    pub crio_ceiling: Option<Cap>,
+    /// Pods that use four fifths of their limit or more.
+    pub pods_near_limit: usize,
+    /// In pods that are still running.
+    pub refused_forks: u64,
+    /// The few that use the most.
+    pub busiest: Vec<PodUsage>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PodUsage {
+    pub pod: String,
+    pub current: u64,
+    pub limit: Cap,
+    pub refused_forks: u64,
+}
+
+impl PodUsage {
+    pub fn is_near_limit(&self) -> bool {
+        Cap::At(self.current.saturating_add(self.current / 4)) >= self.limit
+    }
+}
+
+impl PidsFacts {
+    /// The limit that pods are to have.
+    pub fn effective(&self) -> Option<Cap> {
+        self.wanted.map(Cap::from).or(self.platform)
+    }
+
+    /// Whether the node has been brought to `limit`. With none, that is the platform's.
+    pub fn is_at(&self, limit: Option<PidLimit>) -> bool {
+        self.wanted == limit && self.failure.is_none()
+    }
+
+    pub fn source(&self) -> &'static str {
+        if self.wanted.is_some() { "set by Sluice" } else { "the platform's" }
+    }
+
+    /// The ceilings that a pod would meet before `limit`, each with what sets it.
+    pub fn ceilings_below(&self, limit: Cap) -> impl Iterator<Item = (&'static str, Cap)> + use<> {
+        let PidsUsage { container_ceiling, crio_ceiling, allocatable, .. } = self.usage;
+        let all = [
+            ("container scope", container_ceiling),
+            ("CRI-O pids_limit", crio_ceiling),
+            ("node allocatable", allocatable),
+        ];
+        all.into_iter().filter_map(move |(source, cap)| Some((source, cap.filter(|cap| *cap < limit)?)))
+    }
+}

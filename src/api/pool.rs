@@ -1,0 +1,86 @@
+//! A pool: nodes that pass the gate together.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::limit::Limit;
+use crate::name::{ClusterName, Labels, PoolName};
+use crate::schema::{Moment, Span};
+use crate::window::Window;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Pool {
+    pub name: PoolName,
+    pub selector: Labels,
+    pub max_unavailable: Limit,
+    pub max_failures: Limit,
+    pub drain: bool,
+    #[serde(flatten)]
+    pub eviction: Eviction,
+    /// How many nodes take a change first, alone.
+    #[serde(default)]
+    pub canaries: usize,
+    /// With none, disruptive steps may start at any time.
+    #[serde(default)]
+    pub windows: Vec<Window>,
+    /// How long the next pool waits after this one has taken a change.
+    #[serde(default, with = "humantime_serde")]
+    #[schemars(with = "Span")]
+    pub soak: Duration,
+    #[serde(default)]
+    pub require_approval: bool,
+    pub pause: Option<Pause>,
+    /// The cluster that it is taken from, if it was not set by hand.
+    pub cluster: Option<ClusterName>,
+    pub paused_in_cluster: bool,
+}
+
+/// The pods that a drain may evict although something is lost with them. The names are those of `oc adm drain`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Eviction {
+    /// Pods that no controller would make again.
+    pub force: bool,
+    /// Pods that have an emptyDir volume.
+    pub delete_emptydir_data: bool,
+}
+
+impl Pool {
+    pub fn new(name: PoolName) -> Self {
+        Self {
+            name,
+            selector: Labels::default(),
+            max_unavailable: Limit::Count(1),
+            max_failures: Limit::Count(0),
+            drain: false,
+            eviction: Eviction::default(),
+            canaries: 0,
+            windows: Vec::new(),
+            soak: Duration::ZERO,
+            require_approval: false,
+            pause: None,
+            cluster: None,
+            paused_in_cluster: false,
+        }
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.pause.is_some() || self.paused_in_cluster
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Pause {
+    pub by: String,
+    pub reason: Option<String>,
+    #[schemars(with = "Moment")]
+    pub at: Timestamp,
+}
+
+impl Pause {
+    /// No context can have this name.
+    pub const BY_RESTORE: &str = "(restore)";
+}

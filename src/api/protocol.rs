@@ -1,0 +1,162 @@
+//! What agents and the coordinator say to each other. Unknown fields are ignored, so either may be newer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::host::HostFacts;
+use crate::mtu::NetworkFacts;
+use crate::name::{Labels, NodeId};
+use crate::pids::PidsFacts;
+use crate::rollout::{Action, RolloutId};
+use crate::schema::{Moment, Span};
+use crate::upgrade::UpgradeFacts;
+
+/// The longest that the coordinator holds a sync request open.
+pub const HOLD: Duration = Duration::from_secs(30);
+
+/// How long a reply that is due at once may take.
+pub const PROMPT: Duration = Duration::from_secs(10);
+/// No agent stays away for longer, whatever it is told.
+pub const LONGEST_REST: Duration = Duration::from_mins(10);
+
+/// Enrols a key, or renews the certificate of one that is enrolled.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct EnrolRequest {
+    pub node: NodeId,
+    /// Proves that the caller holds the key. Nothing else in it is used.
+    pub csr: String,
+    pub labels: Labels,
+    pub token: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "state", rename_all = "snake_case")]
+pub enum EnrolReply {
+    Enrolled { certificate: String },
+    Pending { reason: String },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Order {
+    pub generation: u64,
+    pub rollout: RolloutId,
+    pub undoing: bool,
+    pub step: String,
+    pub action: Action,
+    pub disruptive: bool,
+    #[schemars(with = "Moment")]
+    pub issued_at: Timestamp,
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
+    pub deadline: Duration,
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
+    pub revert_after: Option<Duration>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "state", rename_all = "snake_case")]
+pub enum StepState {
+    Running,
+    /// Carried out, with the undo timer still running.
+    Armed,
+    Done,
+    /// Trying again may help.
+    Failed {
+        reason: String,
+    },
+    /// The change does not work here, and should be undone everywhere.
+    Rejected {
+        reason: String,
+    },
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Facts {
+    pub agent_version: String,
+    pub boot_id: String,
+    #[serde(default)]
+    pub host: HostFacts,
+    pub network: NetworkFacts,
+    pub pids: PidsFacts,
+    pub upgrade: UpgradeFacts,
+}
+
+impl Facts {
+    /// Pods come and go all day, and a precache counts up. That alone is not worth a write to the store.
+    pub fn differs_lastingly(&self, other: &Self) -> bool {
+        let lasting = |facts: &Self| {
+            let mut facts = facts.clone();
+            facts.network.pods.clear();
+            facts.network.untouched.clear();
+            facts.pids.usage = Default::default();
+            facts.upgrade.progress = None;
+            facts
+        };
+        self != other && lasting(self) != lasting(other)
+    }
+}
+
+/// A node's whole state.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Report {
+    /// That of the last order taken, or 0.
+    pub generation: u64,
+    pub step: Option<StepState>,
+    /// What a step that worked has to say all the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+    pub facts: Arc<Facts>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct SyncRequest {
+    /// Random for each run of the agent. With `sequence`, it tells a delayed request from a current one.
+    pub session: u32,
+    pub sequence: u64,
+    /// Whether the coordinator may hold the request until it has something to say.
+    pub wait: bool,
+    /// Whether the agent understands `come_back_in`.
+    #[serde(default)]
+    pub can_rest: bool,
+    pub report: Report,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct SyncReply {
+    pub order: Option<Order>,
+    /// The order may start this long after the request was sent, so no two clocks need agree.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
+    pub start_within: Duration,
+    /// The generation whose undo timer the node may now disarm.
+    pub acknowledged: Option<u64>,
+    /// The next report is to be made at once, with nothing taken from a cache.
+    pub roll_call: bool,
+    /// What the node's last MTU change left is no longer its cluster's setting.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub forget_mtu: bool,
+    /// The coordinator is short of connections. The next report is due then, or sooner if a step moves on.
+    #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Span>")]
+    pub come_back_in: Option<Duration>,
+}
+
+#[test]
+fn every_released_message_reads_whole() {
+    use sluice_formats::{assert_reads, documents};
+    for exchange in documents("protocol") {
+        let [request, reply] = match exchange["route"].as_str().unwrap() {
+            "/v1/agent/enrol" => [assert_reads::<EnrolRequest>, assert_reads::<EnrolReply>],
+            _ => [assert_reads::<SyncRequest>, assert_reads::<SyncReply>],
+        };
+        request(&exchange["request"]);
+        reply(&exchange["reply"]);
+    }
+}

@@ -1,0 +1,328 @@
+//! A rollout: a change, planned as phases, moving through pools.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::mtu::{MtuAction, MtuChange};
+use crate::name::{ClusterName, NodeId, PoolName, RolloutName};
+use crate::pids::{PidsAction, PidsChange};
+use crate::schema::Span;
+use crate::summary::Summary;
+use crate::task::{Task, TaskProgress};
+use crate::upgrade::UpgradeAction;
+
+pub type RolloutId = u64;
+
+/// Who starts the rollouts that bring one node to its settings. No context may have this name.
+pub const CATCH_UP: &str = "sluice";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Change {
+    Mtu(MtuChange),
+    Pids(PidsChange),
+    Upgrade(Box<UpgradeAction>),
+    /// The coordinator halts such a rollout, and says so.
+    #[serde(untagged)]
+    Unknown(UnknownKind),
+}
+
+/// Something of a kind that only a newer Sluice knows. It is stored and sent on whole.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UnknownKind {
+    pub kind: String,
+    #[serde(flatten)]
+    fields: serde_json::Map<String, serde_json::Value>,
+}
+
+impl fmt::Display for UnknownKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a change of kind {:?}", self.kind)
+    }
+}
+
+impl Change {
+    pub fn is_of_one_cluster(&self) -> bool {
+        match self {
+            Self::Mtu(change) => change.cluster.is_some(),
+            Self::Pids(change) => change.cluster.is_some(),
+            Self::Upgrade(_) | Self::Unknown(_) => true,
+        }
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mtu(change) => change.fmt(f),
+            Self::Pids(change) => change.fmt(f),
+            Self::Upgrade(action) => action.fmt(f),
+            Self::Unknown(unknown) => unknown.fmt(f),
+        }
+    }
+}
+
+/// What a step does. The gate carries it and never looks inside.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Action {
+    Mtu(MtuAction),
+    Pids(PidsAction),
+    Upgrade(Box<UpgradeAction>),
+    /// The agent rejects such a step, and says so.
+    #[serde(untagged)]
+    Unknown(UnknownKind),
+}
+
+impl Action {
+    /// Whether a node drops a running step of the same kind for this one.
+    pub fn interrupts(&self) -> bool {
+        matches!(self, Self::Upgrade(action) if action.verb.interrupts())
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub name: String,
+    pub action: Action,
+    pub disruptive: bool,
+    /// The node is drained first, even if its pool does not ask for that.
+    pub drain: bool,
+    /// The same, but only for the nodes that the rollout calls fragile.
+    #[serde(default)]
+    pub drain_fragile: bool,
+    /// Starts only when the node's whole pool has finished the steps before it.
+    pub after_pool: bool,
+    /// It gives up the way back, so it starts only when the node's pool has soaked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub after_soak: bool,
+    /// How many of the rollout's nodes may be in this step together, over all pools.
+    #[serde(default)]
+    pub at_once: Option<usize>,
+    #[serde(with = "humantime_serde")]
+    pub deadline: Duration,
+    /// How much of a window must be left for it to start, where that is less than its deadline.
+    #[serde(default, with = "humantime_serde")]
+    pub needs: Option<Duration>,
+    /// For a step that can cut the node off: when the node undoes it, unless acknowledged.
+    #[serde(with = "humantime_serde")]
+    pub revert_after: Option<Duration>,
+    /// In an undo: the forward step that this one answers. Nodes that never got so far pass it by.
+    pub undoes: Option<usize>,
+}
+
+impl Step {
+    /// A harmless one.
+    pub fn new(name: impl Into<String>, action: Action, deadline: Duration) -> Self {
+        Self {
+            name: name.into(),
+            action,
+            disruptive: false,
+            drain: false,
+            drain_fragile: false,
+            after_pool: false,
+            after_soak: false,
+            at_once: None,
+            deadline,
+            needs: None,
+            revert_after: None,
+            undoes: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Barrier {
+    /// How long it stays shut after the last node arrives.
+    #[serde(with = "humantime_serde")]
+    pub settle: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Phase {
+    pub name: String,
+    /// They come first, once every node has finished the phases before.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<Task>,
+    pub steps: Vec<Step>,
+    pub barrier: Option<Barrier>,
+    /// The one phase that workloads can feel. Approvals, canaries and soaks apply to it.
+    #[serde(default)]
+    pub paced: bool,
+    /// The whole way back, when this is the furthest phase that any node was sent into.
+    pub undo: Vec<Phase>,
+    /// Once it has begun there is no way back, and an abort is refused.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_final: bool,
+}
+
+impl Phase {
+    /// Named after its first step, with no barrier.
+    pub fn new(steps: Vec<Step>, undo: Vec<Self>) -> Self {
+        let name = steps.first().map(|step| step.name.clone()).unwrap_or_default();
+        Self { name, tasks: Vec::new(), steps, barrier: None, paced: false, undo, is_final: false }
+    }
+}
+
+/// How a rollout is to move, whatever it changes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pacing {
+    /// A pool may begin this long after the one before it began, even if that one has not finished.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
+    pub stagger: Option<Duration>,
+    /// In place of each step's own.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
+    pub step_deadline: Option<Duration>,
+    /// Maintenance windows are ignored.
+    pub now: bool,
+}
+
+impl Pacing {
+    pub fn is_usual(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// Two rollouts conflict when they claim the same resource of the same node.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Claim {
+    pub resource: String,
+    /// Clusters claimed whole. Nodes that join them join the rollout.
+    pub clusters: BTreeSet<ClusterName>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Rollout {
+    pub id: RolloutId,
+    /// Its name in the file that it was applied from.
+    #[serde(default)]
+    pub name: Option<RolloutName>,
+    pub change: Change,
+    pub claim: Claim,
+    pub pools: Vec<PoolName>,
+    /// Pools that have yet to be paused, each when its first disruptive step is due.
+    pub pause_before: Vec<PoolName>,
+    #[serde(default)]
+    pub approved: Vec<PoolName>,
+    /// For each pool, the end of the last soak that its nodes have come through.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub soaked: BTreeMap<PoolName, Timestamp>,
+    #[serde(default)]
+    pub pacing: Pacing,
+    /// The node that the coordinator runs on. It takes each disruptive step last in its pool.
+    pub last: Option<NodeId>,
+    pub phases: Vec<Phase>,
+    #[serde(default, skip_serializing_if = "crate::mtu::is_default")]
+    pub tasks: TaskProgress,
+    pub started_by: String,
+    pub started_at: Timestamp,
+    pub undo: Option<Undo>,
+    pub end: Option<End>,
+}
+
+impl Rollout {
+    /// The phases now being followed, forward or back.
+    pub fn plan(&self) -> &[Phase] {
+        match &self.undo {
+            None => &self.phases,
+            Some(undo) => undo.from_phase.and_then(|at| self.phases.get(at)).map_or(&[], |phase| &phase.undo),
+        }
+    }
+
+    /// The steps of the plan in one row. A node's position is an index into it.
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.plan().iter().flat_map(|phase| &phase.steps)
+    }
+
+    /// Each phase of the plan, with the position just past its last step.
+    pub fn phase_ends(&self) -> impl Iterator<Item = (&Phase, usize)> {
+        self.plan().iter().scan(0, |end, phase| {
+            *end += phase.steps.len();
+            Some((phase, *end))
+        })
+    }
+
+    /// The tasks of the plan in one row, each with its phase and the position of the step that it precedes.
+    pub fn all_tasks(&self) -> impl Iterator<Item = (&Task, &Phase, usize)> {
+        self.phase_ends().flat_map(|(phase, end)| {
+            phase.tasks.iter().map(move |task| (task, phase, end - phase.steps.len()))
+        })
+    }
+
+    pub fn next_task(&self) -> Option<(&Task, &Phase, usize)> {
+        self.all_tasks().nth(self.tasks.done)
+    }
+
+    pub fn is_catch_up(&self) -> bool {
+        self.started_by == CATCH_UP
+    }
+
+    /// The positions of the paced phase. An undo and a catch-up have none.
+    pub fn paced_steps(&self) -> Option<Range<usize>> {
+        let (phase, end) = self.phase_ends().find(|(phase, _)| phase.paced && !self.is_catch_up())?;
+        Some(end - phase.steps.len()..end)
+    }
+
+    /// The positions that a canary has to pass: those of the paced phase, as far as a node can go without its pool.
+    pub fn canary_steps(&self) -> Option<Range<usize>> {
+        let Range { start, end } = self.paced_steps()?;
+        let alone = self.steps().take(end).skip(start).take_while(|step| !step.after_pool).count();
+        Some(start..start + alone)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Undo {
+    /// Absent when no order had been given.
+    pub from_phase: Option<usize>,
+    pub reason: String,
+    /// The node whose report caused it. Absent for an abort.
+    pub node: Option<NodeId>,
+}
+
+/// What remains of the nodes' progress once a rollout is over.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct End {
+    pub at: Timestamp,
+    pub progress: Progress,
+    /// Absent for a rollout that ended under store format 1.
+    #[serde(default)]
+    pub summary: Option<Summary>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Progress {
+    pub pools: Vec<PoolProgress>,
+    pub failures: Vec<NodeFailure>,
+    pub skipped: Vec<NodeId>,
+    /// What steps that worked had to say, each with its node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PoolProgress {
+    pub name: PoolName,
+    /// Skipped nodes are left out.
+    pub nodes: usize,
+    /// For each phase of the plan, how many nodes have finished it.
+    pub finished: Vec<usize>,
+    pub in_flight: usize,
+    pub failed: usize,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NodeFailure {
+    pub node: NodeId,
+    pub step: String,
+    pub reason: String,
+}

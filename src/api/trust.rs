@@ -1,0 +1,104 @@
+//! Who may speak to the coordinator: keys, tokens and approvals.
+
+use std::fmt;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use ring::digest::{SHA256, digest};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::name::{ClusterPattern, Labels, NodeId, as_text};
+
+/// The SHA-256 of a public key's SubjectPublicKeyInfo, or of a token.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Fingerprint([u8; 32]);
+
+impl Fingerprint {
+    pub const LEAST: Self = Self([0; 32]);
+    pub const GREATEST: Self = Self([0xff; 32]);
+
+    pub fn of(bytes: &[u8]) -> Self {
+        let mut sum = [0; 32];
+        sum.copy_from_slice(digest(&SHA256, bytes).as_ref());
+        Self(sum)
+    }
+}
+
+impl FromStr for Fingerprint {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut sum = [0; 32];
+        hex::decode_to_slice(text.strip_prefix("sha256:").unwrap_or(text), &mut sum)
+            .map_err(|_| "a fingerprint is sha256: and 64 hex digits, as `sluice status` prints it")?;
+        Ok(Self(sum))
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sha256:{}", hex::encode(self.0))
+    }
+}
+
+as_text!(Fingerprint);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Token {
+    pub hash: Fingerprint,
+    pub expires_at: Timestamp,
+    /// Unlimited when absent.
+    pub uses_left: Option<u32>,
+    /// With none, it enrols only the first node of a cluster that is not known.
+    #[serde(default)]
+    pub cluster: Option<ClusterPattern>,
+    /// Each node that it enrols gets these, and may ask for no others.
+    #[serde(default)]
+    pub labels: Labels,
+    /// The context that made it.
+    #[serde(default)]
+    pub issued_by: Option<String>,
+}
+
+/// An admin's leave for one key to enrol under one name.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Approval {
+    pub node: NodeId,
+    pub key: Fingerprint,
+    pub labels: Labels,
+    /// The context that gave it. The coordinator fills this in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub issued_by: Option<String>,
+}
+
+/// A key that is not, or is no longer, a node's.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct KnownKey {
+    pub key: Fingerprint,
+    pub name: String,
+    pub role: Role,
+    #[serde(default)]
+    pub issued_by: Option<String>,
+    /// For a context that has been revoked, when that was.
+    #[serde(default)]
+    pub expires_at: Option<Timestamp>,
+}
+
+impl KnownKey {
+    pub fn new(key: Fingerprint, name: impl Into<String>, role: Role) -> Self {
+        Self { key, name: name.into(), role, issued_by: None, expires_at: None }
+    }
+
+    pub fn revoked(&self, at: Timestamp) -> Self {
+        Self { role: Role::Revoked, expires_at: Some(at), ..self.clone() }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Admin,
+    ReadOnly,
+    Revoked,
+}

@@ -1,0 +1,443 @@
+//! An image-based upgrade: what is asked, how far a node has got, and which stage may follow which.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use semver::Version;
+use serde::{Deserialize, Serialize};
+
+use crate::name::{NodeId, NodeRef, PoolName, as_text};
+use crate::refusal::Refusal;
+use crate::rollout::Pacing;
+use crate::schema::{Moment, Span};
+
+/// An image in a registry. Nothing in it can pass for a flag or for another transport.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ImageRef(String);
+
+impl ImageRef {
+    pub fn digest(&self) -> Option<&str> {
+        self.0.split_once('@').map(|(_, digest)| digest)
+    }
+
+    /// The same repository, by digest alone.
+    pub fn pinned_to(&self, digest: &str) -> Result<Self, String> {
+        let named = self.0.split('@').next().unwrap_or_default();
+        let repository = named.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+        format!("{}@{digest}", repository.map_or(named, |(repository, _)| repository)).parse()
+    }
+}
+
+impl FromStr for ImageRef {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let text = text.strip_prefix("docker://").unwrap_or(text);
+        let fits = text.len() <= 512
+            && text.contains('/')
+            && !text.contains("//")
+            && text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '[')
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._/:@[]".contains(c))
+            && text
+                .split_once('@')
+                .is_none_or(|(_, digest)| digest.starts_with("sha") && !digest.contains('/'));
+        // The text is not repeated, since what is wrong with it may be a password.
+        fits.then(|| Self(text.into()))
+            .ok_or("an image is written REGISTRY/REPOSITORY:TAG or REGISTRY/REPOSITORY@sha256:DIGEST".into())
+    }
+}
+
+impl fmt::Display for ImageRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+as_text!(ImageRef);
+
+/// A ConfigMap or a Secret in each node's own cluster.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ObjectRef {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl FromStr for ObjectRef {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_name = |part: &str| {
+            part.len() <= 253
+                && part.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
+        };
+        let parts =
+            text.trim().split_once('/').filter(|(namespace, name)| is_name(namespace) && is_name(name));
+        let (namespace, name) = parts.ok_or("an object is written NAMESPACE/NAME")?;
+        Ok(Self { namespace: namespace.into(), name: name.into() })
+    }
+}
+
+impl fmt::Display for ObjectRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+as_text!(ObjectRef);
+
+/// What prep builds. It cannot change until the node is idle again, or has failed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Target {
+    pub image: ImageRef,
+    pub version: Version,
+    #[serde(default)]
+    pub pull_secret: Option<ObjectRef>,
+    #[serde(default)]
+    pub extra_manifests: Vec<ObjectRef>,
+    #[serde(default)]
+    pub oadp_content: Vec<ObjectRef>,
+    #[serde(default)]
+    pub allow_no_fallback: bool,
+}
+
+impl Target {
+    /// The seed's own programs know the new stateroot by this name.
+    pub fn stateroot(&self) -> String {
+        format!("rhcos_{}", self.version).replace('-', "_")
+    }
+}
+
+/// The terms on which a new stateroot becomes the default.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Terms {
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
+    pub healthy_for: Duration,
+    /// For each trial boot.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
+    pub timeout: Duration,
+    /// Further trials, after clean reboots.
+    pub reboots: u8,
+    /// A trial that a coordinator has ordered passes without waiting for the agent to reach one.
+    pub allow_offline: bool,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self {
+            healthy_for: Duration::from_mins(5),
+            timeout: Duration::from_mins(45),
+            reboots: 2,
+            allow_offline: false,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Verb {
+    Prep,
+    Start,
+    Soak,
+    Rollback,
+    Finalize,
+    Abort,
+    /// Prep, start, soak and finalize.
+    Run,
+    /// Undoes a prep, unless the node has failed or gone further.
+    Withdraw,
+    /// Changes nothing but the record, to match what has booted.
+    Settle,
+    /// From a newer coordinator.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Verb {
+    /// These take a node over from whatever stage is at work on it.
+    pub fn interrupts(self) -> bool {
+        matches!(self, Self::Rollback | Self::Abort)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UpgradeAction {
+    pub verb: Verb,
+    /// Without one, prep repeats the node's last.
+    #[serde(default)]
+    pub target: Option<Target>,
+    #[serde(default)]
+    pub terms: Terms,
+    #[serde(default, with = "humantime_serde")]
+    #[schemars(with = "Span")]
+    pub soak: Duration,
+    #[serde(default)]
+    pub force: bool,
+}
+
+impl UpgradeAction {
+    pub const USUAL_SOAK: Duration = Duration::from_hours(1);
+
+    pub fn bare(verb: Verb) -> Self {
+        Self { verb, target: None, terms: Terms::default(), soak: Duration::ZERO, force: false }
+    }
+
+    pub fn check(&self) -> Result<(), Refusal> {
+        let Terms { healthy_for, timeout, reboots, .. } = self.terms;
+        let refuse = |error: &str, hint: &str| Err(Refusal::invalid(error, hint));
+        if healthy_for >= timeout {
+            return refuse(
+                "no trial could pass, since --healthy-for is not shorter than --timeout",
+                "Raise --timeout, which has to cover the first boot and the restores too.",
+            );
+        }
+        if timeout > Duration::from_hours(24) || reboots > 10 || self.soak > Duration::from_hours(30 * 24) {
+            return refuse(
+                "a trial or a soak would be too long",
+                "The limits are 24h for --timeout, 10 for --reboots and 30d for --soak.",
+            );
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for UpgradeAction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "upgrade {}", self.verb)?;
+        self.target.iter().try_for_each(|target| write!(f, " to {}", target.version))
+    }
+}
+
+/// The lifecycle agent's stages.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Stage {
+    #[default]
+    Idle,
+    Prep,
+    Upgrade,
+    Rollback,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    #[default]
+    Idle,
+    Preparing,
+    PrepFailed,
+    Prepared,
+    Starting,
+    /// The node never left the old stateroot.
+    StartFailed,
+    OnTrial,
+    /// The trial failed, and the old stateroot runs again.
+    FellBack,
+    Upgraded,
+    RollingBack,
+    RolledBack,
+    /// A finalize or an abort has begun to delete, so nothing else may follow.
+    Cleaning,
+    /// From a newer agent.
+    #[serde(other)]
+    Unknown,
+}
+
+/// What a stage means for a node.
+#[derive(Debug, PartialEq)]
+pub enum Move {
+    Go,
+    AlreadyThere,
+    /// With the way out.
+    Barred(&'static str),
+}
+
+impl State {
+    pub fn stage(self) -> Stage {
+        match self {
+            Self::Idle | Self::Cleaning | Self::Unknown => Stage::Idle,
+            Self::Preparing | Self::PrepFailed | Self::Prepared => Stage::Prep,
+            Self::Starting | Self::StartFailed | Self::OnTrial | Self::FellBack | Self::Upgraded => {
+                Stage::Upgrade
+            }
+            Self::RollingBack | Self::RolledBack => Stage::Rollback,
+        }
+    }
+
+    pub fn is_failed(self) -> bool {
+        matches!(self, Self::PrepFailed | Self::StartFailed | Self::FellBack)
+    }
+
+    pub fn in_words(self) -> String {
+        self.to_string().replace('_', " ")
+    }
+}
+
+/// A node's part in an upgrade, as it reports it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct UpgradeFacts {
+    pub stage: Stage,
+    pub state: State,
+    #[schemars(with = "Option<Moment>")]
+    pub since: Option<Timestamp>,
+    /// The stateroot that is running. Absent on a host with no ostree.
+    pub booted: Option<String>,
+    /// The one that an upgrade began from, until it is finalized.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub old: Option<String>,
+    pub target: Option<Target>,
+    /// The target's image, by digest.
+    pub pinned_image: Option<ImageRef>,
+    /// What it is doing or waiting for.
+    pub progress: Option<String>,
+    /// Why the last stage failed.
+    pub reason: Option<String>,
+    /// The last warnings and errors of the boot that failed, with credentials masked.
+    pub failed_boot_log: Vec<String>,
+    #[schemars(with = "Option<Moment>")]
+    pub rollback_expires_at: Option<Timestamp>,
+    pub warnings: Vec<String>,
+}
+
+impl UpgradeFacts {
+    /// The one table of transitions, for the coordinator's plans and for the node itself.
+    pub fn meets(&self, verb: Verb, target: Option<&Target>) -> Move {
+        use {Move::*, State::*};
+        let is_same = target.is_none_or(|target| self.target.as_ref() == Some(target));
+        let runs = |target: Option<&Target>| target.is_some_and(|it| self.booted == Some(it.stateroot()));
+        let is_switched = runs(self.target.as_ref());
+        match (verb, self.state) {
+            (Verb::Settle, _) => Go,
+            (Verb::Unknown, _) | (_, Unknown) => {
+                Barred("the agent and the coordinator differ too much; upgrade the older")
+            }
+            (Verb::Withdraw, Preparing | Prepared) => Go,
+            (Verb::Withdraw, _) => AlreadyThere,
+            (Verb::Finalize | Verb::Abort, Cleaning) => Go,
+            (_, Cleaning) => Barred("run `upgrade finalize` to finish the clean-up"),
+            (Verb::Finalize | Verb::Abort, Idle) => AlreadyThere,
+
+            (Verb::Prep | Verb::Run, Idle) if runs(target) => AlreadyThere,
+            (Verb::Prep | Verb::Run, Idle) if target.is_none() => Barred("give --image and --version"),
+            (Verb::Prep | Verb::Run, Idle | Preparing | PrepFailed | StartFailed | FellBack | RolledBack) => {
+                Go
+            }
+            (Verb::Prep, Prepared | Starting | OnTrial | Upgraded) if is_same => AlreadyThere,
+            (Verb::Run, Prepared | Starting | OnTrial | Upgraded) if is_same => Go,
+            (Verb::Prep | Verb::Run, Prepared | Starting) => {
+                Barred("that was for another image or other options; run `upgrade abort` first")
+            }
+
+            (Verb::Start, Prepared | Starting | StartFailed | OnTrial | FellBack) => Go,
+            (Verb::Start, Upgraded) => AlreadyThere,
+            (Verb::Start, Idle | Preparing | PrepFailed | RolledBack) => {
+                Barred("`upgrade prep` has to succeed first")
+            }
+
+            (Verb::Soak, Upgraded) => Go,
+            (Verb::Soak, _) => Barred("only an upgraded node can soak"),
+
+            (Verb::Rollback, OnTrial | FellBack | RolledBack) if is_switched => Go,
+            (Verb::Rollback, Upgraded | RollingBack) => Go,
+            (Verb::Rollback, FellBack | RolledBack) => AlreadyThere,
+            (Verb::Rollback, Idle) => Barred("there is no old stateroot to go back to"),
+            (Verb::Rollback, _) => Barred("it has not left the old stateroot; run `upgrade abort`"),
+
+            (Verb::Finalize, Upgraded) => Go,
+            (Verb::Finalize | Verb::Abort, PrepFailed | StartFailed | FellBack | RolledBack) => Go,
+            (Verb::Abort, Preparing | Prepared | Starting) => Go,
+            (Verb::Abort, OnTrial) if !is_switched => Go,
+            (Verb::Finalize, Preparing | Prepared | Starting) => {
+                Barred("run `upgrade start` or `upgrade abort`")
+            }
+
+            (_, OnTrial) => Barred("wait for the trial to end, or run `upgrade rollback`"),
+            (_, RollingBack) => Barred("wait for it to reboot, or run `upgrade rollback` again"),
+            (_, Upgraded) => Barred("run `upgrade finalize` or `upgrade rollback`"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UpgradeRequest {
+    pub action: UpgradeAction,
+    #[serde(default)]
+    pub pools: Vec<PoolName>,
+    #[serde(default)]
+    pub nodes: Vec<NodeRef>,
+    /// Only the nodes whose last stage failed.
+    #[serde(default)]
+    pub failed: bool,
+    /// How many nodes may prep at once.
+    pub concurrency: Option<std::num::NonZeroUsize>,
+    #[serde(default, skip_serializing_if = "Pacing::is_usual")]
+    pub pacing: Pacing,
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct UpgradePlan {
+    pub steps: Vec<String>,
+    pub pools: Vec<PoolName>,
+    pub nodes: Vec<PlannedNode>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PlannedNode {
+    pub node: NodeId,
+    pub pool: PoolName,
+    pub state: State,
+    /// Why the node takes no part.
+    pub left_out: Option<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn target(version: &str) -> Target {
+        serde_json::from_value(serde_json::json!({"image": "r.test/seed:1", "version": version})).unwrap()
+    }
+
+    #[test]
+    fn no_state_is_a_dead_end() {
+        use State::*;
+        let busy = [Preparing, PrepFailed, Prepared, Starting, StartFailed, OnTrial, FellBack];
+        for state in busy.into_iter().chain([Upgraded, RollingBack, RolledBack, Cleaning]) {
+            for booted in ["rhcos", "rhcos_4.19.0"] {
+                let (booted, target) = (Some(booted.into()), Some(target("4.19.0")));
+                let facts = UpgradeFacts { state, booted, target, ..Default::default() };
+                let ways_out = [Verb::Abort, Verb::Rollback].map(|verb| facts.meets(verb, None));
+                assert!(ways_out.contains(&Move::Go), "{facts:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn pinning_drops_the_tag_and_keeps_the_port() {
+        for image in
+            ["r.test:5000/a/seed", "r.test:5000/a/seed:4.19", "docker://r.test:5000/a/seed:1@sha256:00"]
+        {
+            let pinned = image.parse::<ImageRef>().unwrap().pinned_to("sha256:ab").unwrap();
+            assert_eq!(pinned.to_string(), "r.test:5000/a/seed@sha256:ab");
+        }
+        for bad in ["seed", "-x/y", "https://r.test/seed", "me:word@r.test/seed", "r.test/a b"] {
+            assert!(bad.parse::<ImageRef>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_nightly_keeps_the_lifecycle_agents_stateroot_name() {
+        assert_eq!(target("4.19.0-0.nightly-2026-01-02").stateroot(), "rhcos_4.19.0_0.nightly_2026_01_02");
+    }
+}

@@ -1,0 +1,27 @@
+//! The nodeDisruptionPolicy. The Machine Config Operator reboots for any changed file or unit that has none.
+
+use serde_json::{Value, json};
+use sluice_host::install::{CA, CONFIG, INSTALL_UNIT, SCRIPT, SETTINGS, UNITS};
+
+/// Only the installer is restarted, and it restarts the agent. A restart that fails degrades the node,
+/// and the installer's returns at once.
+pub fn for_install() -> Value {
+    policy(&json!([{"type": "DaemonReload"}, {"type": "Restart", "restart": {"serviceName": INSTALL_UNIT}}]))
+}
+
+/// Actions run after the files have changed, and by then there is no installer to restart.
+pub fn for_removal() -> Value {
+    policy(&json!([{"type": "DaemonReload"}]))
+}
+
+fn policy(actions: &Value) -> Value {
+    json!({
+        "apiVersion": "operator.openshift.io/v1",
+        "kind": "MachineConfiguration",
+        "metadata": {"name": "cluster"},
+        "spec": {"nodeDisruptionPolicy": {
+            "files": ([CONFIG, CA, SETTINGS, SCRIPT].map(|path| json!({"path": path, "actions": actions}))),
+            "units": UNITS.map(|(name, _)| json!({"name": name, "actions": actions})),
+        }},
+    })
+}

@@ -1,0 +1,216 @@
+//! The coordinator's API, for agents and administrators alike.
+
+mod admin;
+pub mod context;
+mod local;
+pub mod outage;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use reqwest::{Method, RequestBuilder, Response};
+use rustls::SupportedProtocolVersion;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use sluice_api::protocol::{EnrolReply, EnrolRequest, HOLD, PROMPT, SyncReply, SyncRequest};
+use sluice_api::refusal::{Refusal, RefusalKind};
+use url::Url;
+
+pub use self::local::{AGENT_SOCKET, agent_status};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+const PROBE_AFTER: Duration = Duration::from_secs(3);
+/// A few seconds more than a standby takes to become active.
+const FAILOVER: Duration = Duration::from_secs(15);
+pub const TLS_13: &[&SupportedProtocolVersion] = &[&rustls::version::TLS13];
+
+/// An `https://HOST[:PORT]` URL.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Endpoint(Url);
+
+impl TryFrom<String> for Endpoint {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let url = Url::parse(&text).ok().filter(|url| url.scheme() == "https");
+        url.map(Self).ok_or(format!("{text:?} is not an https address, such as https://192.0.2.254:7443"))
+    }
+}
+
+impl From<Endpoint> for String {
+    fn from(endpoint: Endpoint) -> Self {
+        endpoint.0.as_str().trim_end_matches('/').into()
+    }
+}
+
+/// A certificate and its key, as PEM.
+#[derive(Clone, Copy)]
+pub struct Credentials<'a> {
+    pub certificate: &'a str,
+    pub key: &'a str,
+}
+
+/// Errors that hold a [`Refusal`] came from the coordinator. With any other, it was not reached or not understood.
+pub struct Client {
+    http: reqwest::Client,
+    endpoints: Vec<Endpoint>,
+    current: AtomicUsize,
+    /// How long to go on trying while none can be reached.
+    patience: Duration,
+}
+
+#[derive(Debug)]
+pub struct NoAnswer(String);
+
+impl std::fmt::Display for NoAnswer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "no answer from the coordinator at {}", self.0)
+    }
+}
+
+impl std::error::Error for NoAnswer {}
+
+/// Whether asking again would be of no use.
+pub fn is_lasting(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.kind != RefusalKind::Unavailable)
+}
+
+/// Without P-384. rustls would prefer it, it makes a handshake several times dearer, and each finished step brings one.
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
+pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
+    use rustls::crypto::ring::kx_group::{SECP256R1, X25519};
+    let kx_groups = vec![X25519, SECP256R1];
+    Arc::new(rustls::crypto::CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
+}
+
+/// P-256, for the same reason.
+pub fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
+pub fn roots(pem: &str) -> Result<rustls::RootCertStore> {
+    let mut roots = rustls::RootCertStore::empty();
+    for certificate in CertificateDer::pem_slice_iter(pem.as_bytes()) {
+        roots.add(certificate?)?;
+    }
+    ensure!(!roots.is_empty(), "it holds no PEM certificate");
+    Ok(roots)
+}
+
+/// An HTTP client that trusts `roots` alone, and goes nowhere but where it is sent.
+pub fn http(
+    roots: rustls::RootCertStore,
+    credentials: Option<Credentials>,
+    versions: &[&'static SupportedProtocolVersion],
+) -> Result<reqwest::ClientBuilder> {
+    let tls = rustls::ClientConfig::builder_with_provider(crypto())
+        .with_protocol_versions(versions)?
+        .with_root_certificates(roots);
+    let tls = match credentials {
+        None => tls.with_no_client_auth(),
+        Some(Credentials { certificate, key }) => {
+            let chain = CertificateDer::pem_slice_iter(certificate.as_bytes()).collect::<Result<Vec<_>, _>>();
+            let chain = chain.ok().filter(|chain| !chain.is_empty()).context("unreadable certificate")?;
+            tls.with_client_auth_cert(
+                chain,
+                PrivateKeyDer::from_pem_slice(key.as_bytes()).context("unreadable key")?,
+            )?
+        }
+    };
+    Ok(reqwest::Client::builder()
+        .tls_backend_preconfigured(tls)
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none())
+        .connect_timeout(CONNECT_TIMEOUT)
+        .timeout(REQUEST_TIMEOUT))
+}
+
+impl Client {
+    pub fn new(endpoints: Vec<Endpoint>, ca: &str, credentials: Option<Credentials>) -> Result<Self> {
+        ensure!(!endpoints.is_empty(), "`coordinators` lists no address");
+        let mut http = http(roots(ca).context("the coordinator's CA is unreadable")?, credentials, TLS_13)?;
+        if endpoints.len() > 1 {
+            // A coordinator that loses power closes no connection, and a long poll would not notice for long.
+            http = http
+                .tcp_keepalive(PROBE_AFTER)
+                .tcp_keepalive_interval(PROBE_AFTER / 3)
+                .tcp_user_timeout(2 * PROBE_AFTER);
+        }
+        Ok(Self { http: http.build()?, endpoints, current: AtomicUsize::new(0), patience: Duration::ZERO })
+    }
+
+    /// Where there are several coordinators, it waits for a standby to take over.
+    fn patient(self) -> Self {
+        Self { patience: if self.endpoints.len() > 1 { FAILOVER } else { Duration::ZERO }, ..self }
+    }
+
+    pub async fn enrol(&self, request: &EnrolRequest) -> Result<EnrolReply> {
+        self.post(&["agent", "enrol"], request).await
+    }
+
+    pub async fn sync(&self, request: &SyncRequest) -> Result<SyncReply> {
+        let timeout = if request.wait { HOLD + PROMPT } else { PROMPT };
+        read(self.send(Method::POST, &["agent", "sync"], |it| it.json(request).timeout(timeout)).await?).await
+    }
+
+    async fn post<T: DeserializeOwned>(&self, path: &[&str], body: &impl Serialize) -> Result<T> {
+        read(self.send(Method::POST, path, |it| it.json(body)).await?).await
+    }
+
+    /// Moves on to the next address after any failure, but sends a change again only if nothing can have arrived.
+    async fn send(
+        &self,
+        method: Method,
+        path: &[&str],
+        complete: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response> {
+        let (began, mut failures) = (Instant::now(), Vec::new());
+        loop {
+            let at = self.current.load(Ordering::Relaxed);
+            let endpoint = &self.endpoints[at % self.endpoints.len()];
+            let mut url = endpoint.0.clone();
+            url.path_segments_mut()
+                .map_err(|()| anyhow!("unusable address"))?
+                .pop_if_empty()
+                .push("v1")
+                .extend(path);
+            let error = match complete(self.http.request(method.clone(), url)).send().await {
+                Ok(response) => return Ok(response),
+                Err(error) => error,
+            };
+            self.current.store(at + 1, Ordering::Relaxed);
+            let may_repeat = error.is_connect() || method == Method::GET;
+            failures.push(format!("{}: {}", String::from(endpoint.clone()), anyhow!(error).root_cause()));
+            let has_tried_all = failures.len() == self.endpoints.len();
+            if !may_repeat || (has_tried_all && began.elapsed() >= self.patience) {
+                // Sorted, so that the same trouble always reads the same.
+                failures.sort();
+                bail!(NoAnswer(failures.join("; nor at ")));
+            }
+            if has_tried_all {
+                failures.clear();
+                tokio::time::sleep(Duration::from_millis(250)).await;
+            }
+        }
+    }
+}
+
+async fn read<T: DeserializeOwned>(response: Response) -> Result<T> {
+    let status = response.status();
+    let body = response.bytes().await.context("the coordinator's answer was cut short")?;
+    if status.is_success() {
+        return serde_json::from_slice(&body)
+            .context("the coordinator's answer is not understood; is it much newer?");
+    }
+    Err(match serde_json::from_slice::<Refusal>(&body) {
+        Ok(refusal) => refusal.into(),
+        Err(_) => anyhow!("the coordinator answered {status}: {}", String::from_utf8_lossy(&body)),
+    })
+}

@@ -1,0 +1,170 @@
+//! The coordinator: it enrols nodes, runs the gate, and serves the API.
+
+mod api;
+mod apply;
+mod approvals;
+mod audit;
+mod authority;
+mod backend;
+pub mod backup;
+mod changes;
+mod clusters;
+mod config;
+mod contact;
+mod contexts;
+mod engine;
+mod enrolment;
+mod followers;
+mod history;
+mod metrics;
+mod mtu;
+mod nodes;
+mod pids;
+mod pools;
+mod reconcile;
+mod secrets;
+mod server;
+mod sessions;
+mod state;
+mod store;
+mod tokens;
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use sluice_client::Endpoint;
+use sluice_os::{file, signal};
+use tokio::runtime::Runtime;
+use tokio_rustls::TlsAcceptor;
+
+use self::authority::Authority;
+use self::backend::Backend;
+use self::config::Config;
+use self::contact::{advertised, endpoint, server_names, write_admin_context};
+use self::engine::Engine;
+use self::enrolment::Caller;
+use self::metrics::Metrics;
+use self::secrets::{Encrypted, Secrets};
+use self::store::sqlite::Sqlite;
+use self::store::{Deposed, Store};
+
+#[cfg(feature = "rig")]
+pub use self::store::conformance::check_store;
+
+pub struct Options {
+    pub state_dir: PathBuf,
+    pub listen: SocketAddr,
+    pub advertise: Vec<String>,
+    pub metrics_listen: Option<SocketAddr>,
+    pub config: Option<PathBuf>,
+}
+
+pub fn run(options: Options) -> Result<()> {
+    let (dir, mut config) = (&options.state_dir, Config::load(options.config.as_deref())?);
+    let backend = Backend::new(dir, &config)?;
+    let control = &backend.runtime;
+    let mut stop = Box::pin(control.block_on(async { signal::stop_requested() })?);
+    let files = server::Files::claim()?;
+    config.max_connections = config.max_connections.min(files.for_agents);
+    let listener = server::listen(options.listen)?;
+    let address = listener.local_addr()?;
+    let advertised = advertised(&options.advertise, address.ip());
+    let mut endpoints: Vec<Endpoint> =
+        advertised.iter().map(|host| endpoint(host, address.port())).collect::<Result<_>>()?;
+    let name = endpoints.first().cloned().map(String::from).unwrap_or_default();
+    endpoints
+        .extend(config.peers.iter().filter(|peer| !endpoints.contains(peer)).cloned().collect::<Vec<_>>());
+
+    let _lock = file::lock_dir(dir)?;
+    // A standby does not listen, so that agents, the CLI and load balancers all pass it by.
+    let alone =
+        backend.etcd.is_none().then(|| Sqlite::open(dir).map(|store| (store, listener))).transpose()?;
+    let ca = backend.open_ca()?;
+    let authority = Arc::new(Authority::new(&ca)?);
+    let service = Service {
+        secrets: backend.secrets()?,
+        tls: server::tls(&authority, server_names(advertised, address.ip())?)?,
+        admin: write_admin_context(&dir.join("admin.toml"), &authority, endpoints)?,
+        metrics: Arc::default(),
+        connections: files.for_connections,
+        authority,
+        config,
+    };
+    if let Some(address) = options.metrics_listen {
+        control.spawn(server::serve_plain(
+            server::listen(address)?,
+            api::metrics_router(service.metrics.clone()),
+        ));
+    }
+    tracing::info!("the admin context is {}", dir.join("admin.toml").display());
+
+    if let Some((store, listener)) = alone {
+        return service.serve(Box::new(store), listener, stop, std::future::pending());
+    }
+    while let Some(etcd) = &backend.etcd {
+        let elected = control.block_on(async {
+            tokio::select! {
+                () = &mut stop => Ok(None),
+                term = backend::stand_by(etcd, &name, &ca) => term.map(Some),
+            }
+        });
+        let Some(term) = elected? else { break };
+        let mut keeper = control.spawn(term.clone().keep());
+        let lost = async { (&mut keeper).await.unwrap_or_else(|error| Deposed(error.to_string())) };
+        let ended =
+            server::listen(address).and_then(|it| service.serve(Box::new(term.clone()), it, &mut stop, lost));
+        keeper.abort();
+        control.block_on(term.resign());
+        match ended {
+            Err(error) if error.is::<Deposed>() => tracing::warn!("stepping down: {error:#}"),
+            ended => return ended,
+        }
+    }
+    Ok(())
+}
+
+/// What outlasts a spell as the active coordinator.
+struct Service {
+    config: Config,
+    secrets: Secrets,
+    authority: Arc<Authority>,
+    tls: TlsAcceptor,
+    admin: Caller,
+    metrics: Arc<Metrics>,
+    connections: usize,
+}
+
+impl Service {
+    /// Every connection and every task that it starts ends with it.
+    fn serve(
+        &self,
+        store: Box<dyn Store>,
+        listener: TcpListener,
+        stop: impl Future<Output = ()>,
+        lost: impl Future<Output = Deposed>,
+    ) -> Result<()> {
+        let (channels, admin) = (clusters::Channels::default(), self.admin);
+        let store = Box::new(Encrypted { store, secrets: self.secrets.clone() });
+        let (engine, crashed) =
+            Engine::start(store, self.config.clone(), channels.clone(), self.metrics.clone())?;
+        engine.post(move |state| state.add_founder(admin));
+        self.metrics.watch(Some(engine.clone()));
+        tracing::info!("listening on {}", listener.local_addr()?);
+        let router = api::router(engine.clone(), self.authority.clone(), self.metrics.clone());
+        let runtime = Runtime::new()?;
+        let ended = runtime.block_on(async {
+            tokio::select! {
+                () = stop => Ok(()),
+                deposed = lost => Err(deposed.into()),
+                error = crashed => Err(error),
+                result = followers::run(engine, channels) => result,
+                result = server::serve(listener, self.tls.clone(), router, self.connections) => result,
+            }
+        });
+        self.metrics.watch(None);
+        runtime.shutdown_background();
+        ended
+    }
+}

@@ -1,0 +1,88 @@
+//! Connections to hosts outside the cluster that were opened at the large size. No clamp reaches those hosts,
+//! so they go on sending large segments until the connection ends.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::Result;
+use ipnet::IpNet;
+use netlink_packet_route::route::RouteMessage;
+use sluice_api::mtu::{Mtu, MtuAction, Network};
+use sluice_api::refusal::some_of;
+use sluice_host::netlink::{self, Netlink};
+use sluice_host::netns::{self, Finder};
+use sluice_host::sockets::{self, Connection};
+use tokio::time::{Instant, sleep};
+
+use super::clamp;
+use super::survey::{NetworkConfig, Survey};
+
+const ROUND: Duration = Duration::from_secs(1);
+
+/// Waits for them to end, and names those that have not.
+pub async fn outwait(
+    config: &NetworkConfig,
+    action: &MtuAction,
+    patience: Duration,
+) -> Result<Option<String>> {
+    let give_up_at = Instant::now() + patience;
+    loop {
+        let large = large_ones(config, action).await?;
+        if large.is_empty() {
+            return Ok(None);
+        }
+        if Instant::now() >= give_up_at {
+            let names = some_of(large.iter().map(|(peer, holder)| format!("{peer} (from {holder})")));
+            return Ok(Some(format!(
+                "connections that still use the large size may stall until reopened: {names}"
+            )));
+        }
+        sleep(ROUND).await;
+    }
+}
+
+/// By peer, with the host or one pod that holds such a connection.
+async fn large_ones(config: &NetworkConfig, action: &MtuAction) -> Result<BTreeMap<SocketAddr, String>> {
+    let host = Netlink::open()?;
+    let survey = Survey::take(&host, config).await?;
+    let stack = survey.stack(config)?;
+    let machine =
+        stack.iter().rfind(|(layer, _)| layer.network() == Network::Machine).map(|(_, it)| it.index);
+    let mut large = BTreeMap::new();
+    let mut note = |connections: Vec<Connection>, limit: u32, holder: &str| {
+        let is_outside = |ip| !action.inside.contains(&ip) && leaves_by(&survey, ip) == machine;
+        let found = connections.into_iter().filter(|it| it.invites > limit && is_outside(it.peer.ip()));
+        large.extend(found.map(|it| (it.peer, holder.to_owned())));
+    };
+    let limit = |network| action.to.get(&network).copied().map(Mtu::get);
+
+    if let Some(limit) = limit(Network::Overlay).or(limit(Network::Machine)) {
+        let mut finder = Finder::new(config.pod_namespace_dirs.clone());
+        for pod in survey.pods(&stack)? {
+            let Some(namespace) = finder.open(&host, pod.namespace).await else { continue };
+            let read = tokio::task::spawn_blocking(move || netns::within(namespace, sockets::established));
+            note(read.await??, limit, &format!("the pod on {}", pod.port.name));
+        }
+    }
+    if let Some(limit) = limit(Network::Machine) {
+        note(tokio::task::spawn_blocking(sockets::established).await??, limit, "the host");
+    }
+    Ok(large)
+}
+
+/// `None` for an address of this host, and for a route with an MTU of its own, as OVN's route to services has.
+fn leaves_by(survey: &Survey, to: IpAddr) -> Option<u32> {
+    let leads_there = |route: &&RouteMessage| match netlink::destination_of(route) {
+        Some(start) => {
+            IpNet::new(start, route.header.destination_prefix_length).is_ok_and(|net| net.contains(&to))
+        }
+        None => (route.header.address_family == netlink::FAMILIES[0]) == to.is_ipv4(),
+    };
+    let routes = survey.main_routes().filter(|route| !clamp::is_cached(route)).filter(leads_there);
+    let best = routes.min_by_key(|it| {
+        (std::cmp::Reverse(it.header.destination_prefix_length), netlink::priority_of(it))
+    })?;
+    let is_local = to.is_loopback() || survey.addresses.iter().any(|address| address.ip == to);
+    netlink::links_of(best).next().filter(|_| !is_local && netlink::mtu_of(best).is_none())
+}

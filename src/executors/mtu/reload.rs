@@ -1,0 +1,59 @@
+//! Has ovnkube start again with the MTUs that the network operator has given it.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use sluice_api::mtu::{Network, NetworkFacts};
+use sluice_api::operator::OvnkubeConfig;
+use sluice_host::netlink::Netlink;
+use sluice_host::ovnkube::Ovnkube;
+use sluice_host::retry::keep_trying;
+
+use super::survey::{MANAGEMENT_PORT, NetworkConfig};
+
+/// The kubelet brings a ConfigMap's change to a pod within a minute and a half.
+const TO_ARRIVE: Duration = Duration::from_secs(120);
+const TO_START: Duration = Duration::from_secs(150);
+const ROUND: Duration = Duration::from_millis(250);
+
+fn running() -> Result<Ovnkube> {
+    Ovnkube::find().context("ovnkube is not running")
+}
+
+/// The running ovnkube, if its file says one of `wanted`.
+pub fn configured(wanted: &[OvnkubeConfig]) -> Result<(Ovnkube, OvnkubeConfig)> {
+    let ovnkube = running()?;
+    let (found, first) = (ovnkube.config()?, wanted.first().context("the step names no MTU for ovnkube")?);
+    ensure!(wanted.contains(&found), "ovnkube's configuration has {found}, and not {first}");
+    Ok((ovnkube, found))
+}
+
+/// ovnkube does not start on a link that is too small for its tunnels, and any container may be restarted.
+pub fn check_room(facts: &NetworkFacts, config: OvnkubeConfig, machine: u32) -> Result<()> {
+    let (needs, link) =
+        (config.mtu + facts.overhead, facts.main_link(Network::Machine).map_or("", |it| &it.name));
+    ensure!(
+        needs <= machine,
+        "ovnkube with {config} needs {needs} bytes of {link}, and would have {machine}"
+    );
+    Ok(())
+}
+
+pub async fn reload(config: &NetworkConfig, facts: &NetworkFacts, wanted: &[OvnkubeConfig]) -> Result<()> {
+    let (old, sizes) = keep_trying(TO_ARRIVE, ROUND, async || configured(wanted)).await?;
+    check_room(facts, sizes, facts.mtu(Network::Machine).unwrap_or_default())?;
+    let stopped = (!old.has_read_its_config()?).then_some(old.pid);
+    if stopped.is_some() {
+        tracing::info!("restarting ovnkube, for {sizes}");
+        old.stop()?;
+    }
+    let has_started = async || {
+        ensure!(Some(running()?.pid) != stopped, "ovnkube does not stop");
+        ensure!(Ovnkube::is_serving(&config.root), "ovnkube does not serve pods");
+        let links = Netlink::open()?.links().await?;
+        let has_set_port = links.iter().any(|link| link.name == MANAGEMENT_PORT && link.mtu == sizes.mtu);
+        ensure!(has_set_port || stopped.is_none(), "ovnkube has not given {MANAGEMENT_PORT} its MTU");
+        Ok(())
+    };
+    keep_trying(TO_START, ROUND, has_started).await.context("after its restart")
+}

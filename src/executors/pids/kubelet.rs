@@ -1,0 +1,196 @@
+//! Where this kubelet reads podPidsLimit, and Sluice's own file there. kubelet.conf is only ever read.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use serde::Deserialize;
+use sluice_api::pids::{Cap, PidLimit};
+use sluice_host::systemd::{ExecStart, Service, Systemd};
+use sluice_os::{document, file};
+
+pub const UNIT: &str = "kubelet.service";
+/// Both kinds of drop-in apply in name order, and the last wins.
+const DROP_IN: &str = "zz-sluice-pids.conf";
+/// Under /run, so that no copy of an old command line outlives a boot.
+const OVERRIDES: &str = "run/systemd/system/kubelet.service.d";
+const FLAG: &str = "--pod-max-pids";
+/// In microseconds. A kubelet that exits sooner never got going.
+const SHORT_LIFE: u64 = 30_000_000;
+
+pub struct Kubelet<'a> {
+    root: &'a Path,
+    service: Service,
+    /// The unit's own command, without Sluice's flag.
+    command: ExecStart,
+}
+
+/// The value of the last `--name=value` or `--name value`.
+fn flag<'a>(arguments: &'a [String], name: &str) -> Option<&'a str> {
+    arguments.iter().enumerate().rev().find_map(|(at, argument)| match argument.strip_prefix(name)? {
+        "" => arguments.get(at + 1).map(String::as_str),
+        rest => rest.strip_prefix('='),
+    })
+}
+
+impl<'a> Kubelet<'a> {
+    pub async fn inspect(root: &'a Path, systemd: &Systemd) -> Result<Self> {
+        let service = systemd.service(UNIT).await?;
+        let mut command = service.command.clone();
+        // Sluice's override is told from the unit's own flag by its place: it is last, and the file is there.
+        if root.join(OVERRIDES).join(DROP_IN).exists() {
+            command.arguments.pop_if(|last| last.starts_with(FLAG));
+        }
+        flag(&command.arguments, "--config")
+            .with_context(|| format!("{UNIT} does not start the kubelet with --config"))?;
+        Ok(Self { root, service, command })
+    }
+
+    fn within_root(&self, path: &str) -> PathBuf {
+        self.root.join(path.trim_start_matches('/'))
+    }
+
+    /// A flag beats every file, so a unit that has one of its own needs the override.
+    fn drop_in_dir(&self) -> Option<PathBuf> {
+        let arguments = &self.command.arguments;
+        flag(arguments, "--config-dir")
+            .filter(|dir| dir.starts_with('/') && flag(arguments, FLAG).is_none())
+            .map(|dir| self.within_root(dir))
+    }
+
+    /// What a kubelet started now with these arguments would take.
+    fn limit_with(&self, arguments: &[String], counts: impl Fn(&Path) -> bool) -> Result<Cap> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Config {
+            pod_pids_limit: Option<i64>,
+        }
+        if let Some(value) = flag(arguments, FLAG) {
+            return Ok(value
+                .parse::<i64>()
+                .with_context(|| format!("the kubelet's {FLAG} is {value:?}"))?
+                .into());
+        }
+        let dir =
+            flag(arguments, "--config-dir").filter(|dir| !dir.is_empty()).map(|dir| self.within_root(dir));
+        let drop_ins =
+            dir.into_iter().flat_map(|dir| walkdir::WalkDir::new(dir).sort_by_file_name()).flatten();
+        let drop_ins = drop_ins
+            .map(walkdir::DirEntry::into_path)
+            .filter(|path| path.is_file() && path.extension().is_some_and(|it| it == "conf"));
+        let mut limit = Cap::Unlimited;
+        for path in flag(arguments, "--config")
+            .map(|path| self.within_root(path))
+            .into_iter()
+            .chain(drop_ins)
+            .filter(|path| counts(path))
+        {
+            let config: Config = serde_saphyr::from_str(&document::read_text(&path)?)
+                .map_err(|_| anyhow!("{} is not a kubelet configuration", path.display()))?;
+            limit = config.pod_pids_limit.map_or(limit, Cap::from);
+        }
+        Ok(limit)
+    }
+
+    pub fn platform_limit(&self) -> Result<Cap> {
+        self.limit_with(&self.command.arguments, |path| !path.ends_with(DROP_IN))
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.service.state == "running"
+    }
+
+    /// Tells one start of the kubelet from another within a boot. One that is not yet ready may have read its files.
+    pub fn run(&self) -> Option<u64> {
+        let is_starting = self.service.state.starts_with("start") && self.service.main_pid != 0;
+        (self.is_running() || is_starting).then_some(self.service.started_at)
+    }
+
+    /// What the running kubelet has loaded, provided that its files are as they were when it started.
+    pub fn loaded_limit(&self) -> Result<Cap> {
+        let line = document::read_text(&self.root.join(format!("proc/{}/cmdline", self.service.main_pid)))?;
+        let arguments: Vec<String> = line.split('\0').map(String::from).collect();
+        flag(&arguments, "--config").context("the kubelet's process has not begun yet")?;
+        self.limit_with(&arguments, |_| true)
+    }
+
+    /// The start that has just failed, if that is how things stand.
+    pub fn failed_start(&self) -> Option<u64> {
+        let Service { state, started_at, exited_at, .. } = &self.service;
+        let was_short = exited_at.checked_sub(*started_at).is_some_and(|life| life < SHORT_LIFE);
+        ((state.starts_with("auto-restart") || self.is_given_up()) && was_short).then_some(*started_at)
+    }
+
+    pub fn is_given_up(&self) -> bool {
+        self.service.state == "failed"
+    }
+
+    /// Makes the kubelet's next start take `limit`, or with none the platform's value. It restarts nothing.
+    /// `is_reloaded` says that systemd has read the override as it is, so that another reload would not help.
+    pub async fn configure(
+        &self,
+        systemd: &Systemd,
+        limit: Option<PidLimit>,
+        is_reloaded: &mut bool,
+    ) -> Result<()> {
+        let (dir, overrides) = (self.drop_in_dir(), self.root.join(OVERRIDES));
+        if let Some(dir) = &dir {
+            let head =
+                "# Written by Sluice.\napiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration";
+            put(dir, limit.map(|limit| format!("{head}\npodPidsLimit: {limit}\n")))?;
+        }
+        let command = limit.filter(|_| dir.is_none()).map(|limit| {
+            let mut command = self.command.clone();
+            command.arguments.push(format!("{FLAG}={limit}"));
+            command
+        });
+        let text = |command: &ExecStart| {
+            format!(
+                "# Written by Sluice at each boot.\n[Service]\nExecStart=\nExecStart={}\n",
+                command.to_line()
+            )
+        };
+        let expected = &command.as_ref().unwrap_or(&self.command).arguments;
+        let is_changed = match &command {
+            Some(command) => put(&overrides, Some(text(command)))?,
+            // Emptied first and removed after the reload, so that a crash in between cannot pass the flag off as the unit's own.
+            None if *expected != self.service.command.arguments => put(&overrides, Some(String::new()))?,
+            None => false,
+        };
+        *is_reloaded &= !is_changed;
+        if *expected != self.service.command.arguments {
+            if !*is_reloaded {
+                systemd.reload().await?;
+                *is_reloaded = true;
+            }
+            let found = systemd.service(UNIT).await?.command.arguments;
+            anyhow::ensure!(
+                command.is_none() || found == *expected,
+                "another drop-in of {UNIT} overrides Sluice's command line"
+            );
+        }
+        if command.is_none() {
+            put(&overrides, None)?;
+        }
+        Ok(())
+    }
+}
+
+/// Writes or removes Sluice's drop-in, and says whether it wrote. Half of one would stop the kubelet, so it appears whole.
+fn put(dir: &Path, text: Option<String>) -> Result<bool> {
+    let path = dir.join(DROP_IN);
+    match text {
+        Some(text) if document::read_if_present(&path)?.as_ref() == Some(&text) => Ok(false),
+        Some(text) => {
+            fs::create_dir_all(dir).with_context(|| format!("cannot make {}", dir.display()))?;
+            file::replace(&path, text.as_bytes(), file::PUBLIC).map(|()| true)
+        }
+        None => match fs::remove_file(&path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(error).with_context(|| format!("cannot remove {}", path.display()))
+            }
+            _ => Ok(false),
+        },
+    }
+}

@@ -1,0 +1,148 @@
+//! Takes the agent into another stateroot: nothing carries over by itself. Its journal holds the node's settings,
+//! and its early-boot unit puts them in place before the kubelet starts.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use sluice_client::Endpoint;
+use sluice_host::install::{BINARY, CONFIG, PACKAGED_BINARY, SETTINGS, UNITS};
+use sluice_host::machine_config::MachineConfig;
+use sluice_os::file;
+
+use super::Machine;
+use super::session::Session;
+use super::tree::{Tree, own_path};
+
+pub const AGENT_UNIT: &str = "sluice-agent.service";
+const CONFIG_DIR: &str = "etc/sluice";
+const STATE: [&str; 2] = ["identity.json", "journal.json"];
+/// It sorts before any drop-in of the user's, so those still win.
+const DISPLACED_CONFIG: &str = "etc/sluice/agent.toml.d/00-before-upgrade.toml";
+const ENABLED: [(&str, &str); 3] = [
+    (AGENT_UNIT, "multi-user.target"),
+    ("sluice-boot.service", "multi-user.target"),
+    ("sluice-agent.socket", "sockets.target"),
+];
+
+/// Where the running agent has its files, and whom it dials.
+pub struct AgentFiles {
+    pub coordinators: Vec<Endpoint>,
+    pub config: PathBuf,
+    pub ca_file: PathBuf,
+    pub state_dir: PathBuf,
+}
+
+fn inside(root: &Path, path: &Path) -> Result<PathBuf> {
+    let found = path.strip_prefix(root).map_err(Into::into).and_then(own_path);
+    found.with_context(|| format!("the agent's {} cannot be carried into a new stateroot", path.display()))
+}
+
+pub fn check_paths(machine: &Machine) -> Result<()> {
+    let Some(agent) = &machine.agent else { return Ok(()) };
+    ensure!(
+        inside(&machine.root, &agent.config)? == own_path(Path::new(CONFIG))?,
+        "the agent would not find {} in a new stateroot\n  Move it to {CONFIG}.",
+        agent.config.display()
+    );
+    [&agent.ca_file, &agent.state_dir].into_iter().try_for_each(|path| inside(&machine.root, path).map(drop))
+}
+
+struct Carried {
+    path: PathBuf,
+    contents: Vec<u8>,
+    mode: u32,
+}
+
+fn load(root: &Path, path: &Path) -> Result<Carried> {
+    let read = || anyhow::Ok((fs::read(path)?, fs::metadata(path)?.permissions().mode() & 0o777));
+    let (contents, mode) = read().with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(Carried { path: inside(root, path)?, contents, mode })
+}
+
+/// The configuration, the check programs and the units. What the seed's MachineConfig owns stays as the seed has it.
+fn configuration(machine: &Machine, tree: &Tree) -> Result<Vec<Carried>> {
+    let root = &machine.root;
+    let mut dirs = vec![root.join(CONFIG_DIR)];
+    let mut files = Vec::new();
+    if let Some(agent) = &machine.agent {
+        for (name, text) in UNITS.iter().filter(|(name, _)| ENABLED.iter().any(|(unit, _)| unit == name)) {
+            let path = Path::new("etc/systemd/system").join(name);
+            dirs.push(root.join(&path).with_added_extension("d"));
+            files.push(Carried {
+                path,
+                contents: text.replace(PACKAGED_BINARY, BINARY).into(),
+                mode: file::PUBLIC,
+            });
+        }
+        files.push(load(root, &agent.ca_file)?);
+    }
+    for found in
+        dirs.iter().filter(|dir| dir.exists()).flat_map(|dir| walkdir::WalkDir::new(dir).follow_links(true))
+    {
+        let found = found?;
+        if found.file_type().is_file() && !found.path().ends_with(SETTINGS.trim_start_matches('/')) {
+            files.push(load(root, found.path())?);
+        }
+    }
+
+    let owned = MachineConfig::current(&tree.deployment)?.owned_paths();
+    let ca = machine.agent.as_ref().map(|agent| inside(root, &agent.ca_file)).transpose()?;
+    let (clashing, mut free): (Vec<_>, Vec<_>) = files.into_iter().partition(|it| owned.contains(&it.path));
+    for file in clashing {
+        let is_same = fs::read(tree.locate(&file.path)?).is_ok_and(|seeds| seeds == file.contents);
+        ensure!(
+            is_same || Some(&file.path) != ca.as_ref(),
+            "the seed's MachineConfig makes the agent trust another coordinator\n  \
+             Make the seed with this fleet's MachineConfig for Sluice, or with none."
+        );
+        if !is_same && file.path == own_path(Path::new(CONFIG))? {
+            free.push(Carried { path: DISPLACED_CONFIG.into(), ..file });
+        }
+    }
+    Ok(free)
+}
+
+/// So that what would stop the start stage shows at prep.
+pub fn check(session: &Session) -> Result<()> {
+    let new = session.ostree.first_in(&session.target()?.stateroot())?.deployment;
+    configuration(session.machine, &Tree::of(&session.ostree, &new)).map(drop)
+}
+
+pub fn install(machine: &Machine, tree: &Tree, binary: &[u8]) -> Result<()> {
+    // A seed made on a managed node has that node's key, name and labels.
+    let owned = MachineConfig::current(&tree.deployment)?.owned_paths();
+    let drop_ins = Path::new(CONFIG_DIR).join("agent.toml.d");
+    let stale = file::list(&tree.locate(&drop_ins)?)?
+        .into_iter()
+        .filter_map(|it| Some(drop_ins.join(it.file_name()?)));
+    let stale = stale.chain(STATE.map(|name| Path::new("var/lib/sluice").join(name)));
+    stale.filter(|path| !owned.contains(path)).try_for_each(|path| tree.remove(path))?;
+
+    for Carried { path, contents, mode } in configuration(machine, tree)? {
+        tree.make_dir(path.parent().unwrap_or(&path), file::PUBLIC)?;
+        tree.put(path, &contents, mode)?;
+    }
+    if machine.agent.is_some() {
+        tree.put(BINARY, binary, 0o755)?;
+        ENABLED.iter().try_for_each(|(unit, target)| tree.enable(unit, target))?;
+    }
+    copy_state(machine, tree)
+}
+
+/// The key, and the journal with the order in flight, which the agent there goes on with.
+pub fn copy_state(machine: &Machine, tree: &Tree) -> Result<()> {
+    let present = machine
+        .agent
+        .iter()
+        .flat_map(|agent| STATE.map(|name| agent.state_dir.join(name)))
+        .filter(|it| it.exists());
+    for path in present {
+        let Carried { path, contents, .. } = load(&machine.root, &path)?;
+        tree.make_dir(path.parent().unwrap_or(&path), file::SECRET)?;
+        // Whole or not at all, since the stateroot may be one that a power cut would boot.
+        file::replace(&tree.locate(path)?, &contents, file::SECRET)?;
+    }
+    Ok(())
+}

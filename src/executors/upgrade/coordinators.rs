@@ -1,0 +1,74 @@
+//! Whether it is the new system's fault that its agent has no coordinator. The supervisor looks for one by itself,
+//! at the addresses and with the CA that worked in the old system.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use sluice_os::document;
+use url::Url;
+
+use super::session::Session;
+use crate::journal::upgrade::UpgradeJournal;
+
+/// Beside the journal.
+const FILE: &str = "coordinators.json";
+const PATIENCE: Duration = Duration::from_secs(8);
+
+#[derive(Serialize, Deserialize)]
+pub struct Coordinators {
+    ca: String,
+    /// Each URL, with those of its addresses that the old system had a route to.
+    known: Vec<(String, Vec<SocketAddr>)>,
+}
+
+/// Connecting a UDP socket only asks the kernel, and sends nothing.
+fn has_route(to: &SocketAddr) -> bool {
+    let any: IpAddr = if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(to)).is_ok()
+}
+
+impl Coordinators {
+    /// In the old stateroot.
+    pub fn record(session: &Session) -> Result<()> {
+        let Some(agent) = &session.machine.agent else { return Ok(()) };
+        let mut known = Vec::new();
+        for url in agent.coordinators.iter().cloned().map(String::from) {
+            // A name that has no address now is looked up again when it is needed.
+            let mut addresses = Url::parse(&url)?.socket_addrs(|| None).unwrap_or_default();
+            addresses.retain(has_route);
+            known.push((url, addresses));
+        }
+        let this = Self { ca: document::read_text(&agent.ca_file)?, known };
+        session.journal.put(FILE, &serde_json::to_vec(&this)?)
+    }
+
+    pub fn read(root: &Path) -> Result<Self> {
+        document::read_json(&UpgradeJournal(root).dir().join(FILE))
+    }
+
+    /// The evidence that an agent's trouble lies on this node. An outage and a path that is cut further away give none.
+    pub async fn local_fault(&self) -> Result<Option<&'static str>> {
+        let addresses: Vec<&SocketAddr> = self.known.iter().flat_map(|(_, addresses)| addresses).collect();
+        if !addresses.is_empty() && !addresses.into_iter().any(has_route) {
+            return Ok(Some("the new system has no route to the coordinator, and the old one had"));
+        }
+        let answers = join_all(self.known.iter().map(|(url, addresses)| self.answers(url, addresses))).await;
+        let is_up = answers.into_iter().collect::<Result<Vec<_>>>()?.contains(&true);
+        Ok(is_up.then_some("the agent has not reached the coordinator, which answers"))
+    }
+
+    /// Any answer will do: a standby does not listen, and a load balancer has no certificate from this CA.
+    async fn answers(&self, url: &str, addresses: &[SocketAddr]) -> Result<bool> {
+        let url = Url::parse(url)?;
+        let mut http = sluice_client::http(sluice_client::roots(&self.ca)?, None, sluice_client::TLS_13)?
+            .timeout(PATIENCE);
+        if let Some(name) = url.domain().filter(|_| !addresses.is_empty()) {
+            http = http.resolve_to_addrs(name, addresses);
+        }
+        Ok(http.build()?.get(url).send().await.is_ok())
+    }
+}

@@ -1,0 +1,255 @@
+//! What the seed's first boot needs to become this cluster. It is full of secrets, so it goes only into the new
+//! stateroot, and no error here may quote it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use sluice_host::certificate;
+use sluice_openshift::objects::{Objects, items, name, secret_text, text};
+use sluice_os::{document, file};
+
+use super::backups;
+use super::site::{self, CONFIG, Site};
+use super::tree::Tree;
+
+/// The first boot waits for this folder, and deletes it when it has finished.
+pub const CLUSTER: &str = "var/opt/openshift/cluster-configuration";
+const MANIFESTS: &str = "var/opt/openshift/cluster-configuration/manifests";
+const NETWORK: &str = "var/opt/openshift/network-configuration";
+const LVM: &str = "var/opt/openshift/lvm-configuration";
+const EXTRA: &str = "var/opt/openshift/extra-manifests";
+const OADP: &str = "var/opt/OADP";
+/// With these the seed's own monitor would roll back a healthy node, and its operator would join in.
+const DISARMED: [&str; 2] = ["var/lib/lca/autorollback_config.json", "var/lib/lca/ibu.json"];
+
+#[derive(Default)]
+pub struct Handoff {
+    files: BTreeMap<PathBuf, Vec<u8>>,
+    /// Of the objects in `manifests/`, which the seed may not have.
+    namespaces: BTreeSet<String>,
+}
+
+impl Handoff {
+    pub async fn gather(
+        root: &Path,
+        api: &Objects,
+        site: &Site,
+        extra: &[Value],
+        with_oadp: bool,
+    ) -> Result<Self> {
+        let mut this = Self::default();
+        this.add(format!("{CLUSTER}/manifest.json"), &reconfiguration(root, api, site).await?);
+        this.add_sources(api, site).await?;
+        this.add_local_volumes(api).await?;
+        this.add_certificates(api).await?;
+        if with_oadp {
+            this.add_oadp(api).await?;
+        }
+        // They are applied by name, so these sort first. Merged, so that one that exists keeps its labels.
+        for namespace in std::mem::take(&mut this.namespaces) {
+            let metadata =
+                json!({"name": namespace, "annotations": {"lca.openshift.io/apply-type": "merge"}});
+            let object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata});
+            this.add(format!("{MANIFESTS}/0_Namespace_{namespace}.json"), &object);
+        }
+        for (at, object) in extra.iter().enumerate() {
+            this.add(format!("{EXTRA}/{at:05}.json"), object);
+        }
+        let profiles = file::list(&root.join("etc/NetworkManager/system-connections"))?;
+        let profiles = profiles.into_iter().map(|path| (path, Path::new(NETWORK).join("system-connections")));
+        for (path, dir) in profiles.chain([(root.join("etc/lvm/devices/system.devices"), LVM.into())]) {
+            if let Some(name) = path.file_name().filter(|_| path.is_file()) {
+                this.files.insert(
+                    dir.join(name),
+                    fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?,
+                );
+            }
+        }
+        Ok(this)
+    }
+
+    pub fn write(&self, tree: &Tree) -> Result<()> {
+        [CLUSTER, NETWORK, LVM, EXTRA, OADP]
+            .iter()
+            .chain(&DISARMED)
+            .try_for_each(|path| tree.remove(path))?;
+        tree.make_dir("var/opt", file::PUBLIC)?;
+        tree.make_dir(MANIFESTS, file::SECRET)?;
+        self.files.iter().try_for_each(|(path, contents)| tree.put(path, contents, file::SECRET))
+    }
+
+    fn add(&mut self, path: String, value: &Value) {
+        self.files.insert(path.into(), value.to_string().into());
+    }
+
+    fn add_manifest(&mut self, object: &Value) {
+        let namespace = text(&object["metadata"]["namespace"]);
+        self.namespaces.extend(Some(namespace.to_owned()).filter(|it| !it.is_empty()));
+        self.add(
+            format!("{MANIFESTS}/{}_{}_{namespace}.json", text(&object["kind"]), name(object)),
+            &portable(object),
+        );
+    }
+
+    /// The first boot deletes the seed's mirrors and catalogs, so those that are not handed over are gone.
+    async fn add_sources(&mut self, api: &Objects, site: &Site) -> Result<()> {
+        let tags = api.list(&format!("{CONFIG}/imagetagmirrorsets")).await?;
+        let mut catalogs = api.list("/apis/operators.coreos.com/v1alpha1/catalogsources").await?;
+        // The marketplace operator makes its own again, for the new release.
+        catalogs.retain(|it| {
+            it["metadata"]["annotations"]["operatorframework.io/managed-by"] != "marketplace-operator"
+        });
+        [&site.digest_mirrors, &site.source_policies, &tags, &catalogs]
+            .into_iter()
+            .flatten()
+            .for_each(|it| self.add_manifest(it));
+        Ok(())
+    }
+
+    async fn add_local_volumes(&mut self, api: &Objects) -> Result<()> {
+        for volume in api.list("/apis/local.storage.openshift.io/v1/localvolumes").await? {
+            self.add_manifest(&volume);
+            for class in
+                items(&volume["spec"]["storageClassDevices"]).filter_map(|it| it["storageClassName"].as_str())
+            {
+                let class = api.find("/apis/storage.k8s.io/v1/storageclasses", class).await?;
+                class.iter().for_each(|class| self.add_manifest(class));
+            }
+        }
+        Ok(())
+    }
+
+    /// What cert-manager has issued keeps its keys.
+    async fn add_certificates(&mut self, api: &Objects) -> Result<()> {
+        for issued in api.list("/apis/cert-manager.io/v1/certificates").await? {
+            let (namespace, name) =
+                (text(&issued["metadata"]["namespace"]), text(&issued["spec"]["secretName"]));
+            let Some(secret) = api.find(&site::core(namespace, "secrets"), name).await? else { continue };
+            self.add_manifest(&secret);
+            let subject = certificate::read(&secret_text(&secret, "tls.crt")?).map(|it| it.common_name);
+            if let Some(subject) = subject.ok().filter(|it| !it.is_empty() && !it.contains('/')) {
+                let path = format!("{CLUSTER}/certmanager-crypto/CN={subject}__{namespace}_{name}.key");
+                self.files.insert(path.into(), secret_text(&secret, "tls.key")?.into());
+            }
+        }
+        Ok(())
+    }
+
+    async fn add_oadp(&mut self, api: &Objects) -> Result<()> {
+        for application in api.list(backups::APPLICATIONS).await? {
+            self.add(format!("{OADP}/dpa/{}.yaml", name(&application)), &portable(&application));
+            for location in items(&application["spec"]["backupLocations"]) {
+                let name = location["velero"]["credential"]["name"].as_str().unwrap_or("cloud-credentials");
+                if let Some(secret) = api.find(&site::core(backups::NAMESPACE, "secrets"), name).await? {
+                    self.add(format!("{OADP}/secret/{name}.yaml"), &portable(&secret));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Without what ties it to this cluster's etcd. An owner that is not there would get it deleted.
+fn portable(object: &Value) -> Value {
+    let mut object = object.clone();
+    if let Some(metadata) = object["metadata"].as_object_mut() {
+        metadata.retain(|key, _| ["name", "namespace", "labels", "annotations"].contains(&key.as_str()));
+    }
+    object.as_object_mut().map(|fields| fields.remove("status"));
+    object
+}
+
+async fn required_secret(api: &Objects, namespace: &str, name: &str, key: &str) -> Result<String> {
+    let value = secret_text(&api.get(&site::core(namespace, "secrets"), name).await?, key)?;
+    ensure!(!value.is_empty(), "the Secret {namespace}/{name} has no {key}");
+    Ok(value)
+}
+
+/// The names, with their three s, are the lifecycle agent's.
+async fn crypto(api: &Objects) -> Result<Value> {
+    let signer =
+        async |name| required_secret(api, "openshift-kube-apiserver-operator", name, "tls.key").await;
+    let router = async |key| required_secret(api, "openshift-ingress-operator", "router-ca", key).await;
+    let admin_ca = site::ca_bundle(api, "admin-kubeconfig-client-ca").await?;
+    ensure!(
+        !admin_ca.is_empty(),
+        "the ConfigMap openshift-config/admin-kubeconfig-client-ca has no ca-bundle.crt"
+    );
+    let ingress = certificate::read(&router("tls.crt").await?).context("cannot use the Secret router-ca")?;
+    Ok(json!({
+        "KubeAPICrypto": {
+            "ServingCrypto": {
+                "localhost_signer_private_key": signer("localhost-serving-signer").await?,
+                "service_network_signer_private_key": signer("service-network-serving-signer").await?,
+                "loadbalancer_external_signer_private_key": signer("loadbalancer-serving-signer").await?,
+            },
+            "ClientAuthCrypto": {"admin_ca_certificate": admin_ca},
+        },
+        "IngresssCrypto": {"ingress_ca": router("tls.key").await?, "ingress_certificate_cn": ingress.common_name},
+    }))
+}
+
+async fn reconfiguration(root: &Path, api: &Objects, site: &Site) -> Result<Value> {
+    let install = api.get(&site::core("kube-system", "configmaps"), "cluster-config-v1").await?;
+    let install_text = text(&install["data"]["install-config"]);
+    let install: Value =
+        serde_saphyr::from_str(install_text).ok().context("the cluster's install-config is not YAML")?;
+    let networks: Vec<&Value> =
+        items(&install["networking"]["machineNetwork"]).map(|it| &it["cidr"]).collect();
+    let infrastructure = api.get(&format!("{CONFIG}/infrastructures"), "cluster").await?;
+    let kubeadmin = api.find(&site::core("kube-system", "secrets"), "kubeadmin").await?.unwrap_or_default();
+    let host_file = |path: &str| document::read_if_present(&root.join(path)).map(Option::unwrap_or_default);
+    let mut host_keys = Vec::new();
+    for path in file::list(&root.join("etc/ssh"))? {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if name.starts_with("ssh_host_") && name.contains("_key") {
+            host_keys.push(json!({"file_name": name, "file_content": document::read_text(&path)?}));
+        }
+    }
+
+    // Seeds up to 4.19 read the singular address fields, and later ones the plural.
+    let mut file = json!({
+        "api_version": 1,
+        "cluster_name": install["metadata"]["name"],
+        "base_domain": install["baseDomain"],
+        "install_config": install_text,
+        "cluster_id": site.cluster_id,
+        "infra_id": infrastructure["status"]["infrastructureName"],
+        "node_ip": site.addresses.first(),
+        "node_ips": site.addresses,
+        "machine_network": networks.first(),
+        "machine_networks": networks,
+        "hostname": site::addresses_of(&site.node, "Hostname").find(|name| *name != "localhost"),
+        "node_labels": site.node["metadata"]["labels"],
+        "release_registry": site.release_registry,
+        "pull_secret": required_secret(api, "openshift-config", "pull-secret", ".dockerconfigjson").await?,
+        "ssh_key": host_file("home/core/.ssh/authorized_keys.d/ignition")?,
+        "server_ssh_keys": host_keys,
+        "kubeadmin_password_hash": secret_text(&kubeadmin, "kubeadmin")?,
+        "chrony_config": host_file("etc/chrony.conf")?,
+        "additionalTrustBundle": {
+            "userCaBundle": site.user_ca_bundle,
+            "proxyConfigmapName": site.proxy_ca.0,
+            "proxyConfigmapBundle": site.proxy_ca.1,
+        },
+        "KubeconfigCryptoRetention": crypto(api).await?,
+    });
+    for (key, part) in
+        [("proxy", "spec"), ("status_proxy", "status")].into_iter().filter(|_| site.has_proxy())
+    {
+        file[key] = ["httpProxy", "httpsProxy", "noProxy"]
+            .map(|it| (it, text(&site.proxy[part][it])))
+            .into_iter()
+            .collect();
+    }
+    for key in ["cluster_name", "base_domain", "cluster_id", "infra_id", "node_ip", "hostname"] {
+        ensure!(
+            !text(&file[key]).is_empty(),
+            "the cluster does not give its {key}, which the seed's first boot needs"
+        );
+    }
+    Ok(file)
+}

@@ -1,0 +1,267 @@
+//! Home folders follow the node from one stateroot to the other. Either side can be written to after a copy, so each
+//! carry is a three-way merge against what the last one left. It deletes nothing.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use sluice_api::refusal::some_of;
+use sluice_host::folder::{Folder, STAGED};
+use sluice_host::machine_config::MachineConfig;
+use sluice_host::mounts;
+use sluice_host::ostree::Deployment;
+use sluice_os::file;
+use walkdir::{DirEntry, WalkDir};
+
+use super::session::Session;
+use super::tree::own_path;
+
+/// Under a stateroot.
+const HOMES: [&str; 2] = ["var/home", "var/roothome"];
+/// The Machine Config Operator writes it in each system, from that system's own configuration.
+const MANAGED_KEYS: &str = "var/home/core/.ssh/authorized_keys.d/ignition";
+/// Beside the journal.
+const BASE: &str = "homes.json";
+
+/// The mode, user, group, size and time of a file, which a copy shares. A folder has only the first three.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Stamp(u32, u32, u32, u64, (i64, i64));
+
+impl Stamp {
+    fn of(found: &Metadata) -> Self {
+        let (size, time) =
+            if found.is_dir() { (0, (0, 0)) } else { (found.len(), (found.mtime(), found.mtime_nsec())) };
+        Self(found.mode(), found.uid(), found.gid(), size, time)
+    }
+}
+
+/// Each path as it was when it was last carried, or else as the seed had it.
+type Base = BTreeMap<String, Stamp>;
+
+fn key(path: &Path) -> String {
+    path.as_os_str().as_bytes().escape_ascii().to_string()
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    /// The new stateroot has only the seed's files, and the node's take their place.
+    FirstCopy,
+    LaterCopy,
+    /// The source is about to be deleted, so its files are linked. That works on a full disk too.
+    Deletion,
+}
+
+/// For the start stage.
+pub fn copy_to(session: &mut Session, new: &Deployment) -> Result<()> {
+    let (occasion, base) = match read_base(session)? {
+        Some(base) => (Occasion::LaterCopy, base),
+        None => {
+            let seeds = scan(&session.ostree.stateroot_dir(&new.stateroot))?;
+            (Occasion::FirstCopy, seeds.iter().map(|(path, stamp)| (key(path), *stamp)).collect())
+        }
+    };
+    merge(session, &session.booted.stateroot.clone(), new, occasion, base)
+}
+
+/// After a switch either way, brings over what was written in the stateroot that has been left.
+/// A failure must hold up neither a trial nor a rollback, and loses nothing while that stateroot is there.
+pub fn catch_up(session: &mut Session, left: &str) {
+    let merged = read_base(session).and_then(|base| match base {
+        Some(base) => merge(session, left, &session.booted.clone(), Occasion::LaterCopy, base),
+        None => Ok(()),
+    });
+    if let Err(error) = merged {
+        session.warn(format!("{error:#}; the rest is carried before {left} is deleted"));
+    }
+}
+
+/// Takes what only `stateroot` has, before it is deleted.
+pub fn rescue(session: &mut Session, stateroot: &str) -> Result<()> {
+    let base = read_base(session)?;
+    // A new stateroot that was never given the home folders has only the seed's.
+    if base.is_none() && !session.record.keeps_new {
+        return Ok(());
+    }
+    merge(session, stateroot, &session.booted.clone(), Occasion::Deletion, base.unwrap_or_default())?;
+    // The next stateroot that is built starts from its own seed.
+    let spent = Some(session.journal.dir().join(BASE)).filter(|_| !session.record.keeps_new);
+    mounts::writable(session.root, || spent.iter().try_for_each(|path| file::remove(path)))
+}
+
+fn read_base(session: &Session) -> Result<Option<Base>> {
+    let path = session.journal.dir().join(BASE);
+    let read =
+        || anyhow::Ok(unless_gone(fs::read(&path))?.map(|it| serde_json::from_slice(&it)).transpose()?);
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// Parents come first. What is on another file system is no part of the stateroot.
+fn scan(stateroot: &Path) -> Result<Vec<(PathBuf, Stamp)>> {
+    let Some(own) = unless_gone(stateroot.metadata())? else { return Ok(Vec::new()) };
+    let walk = |home| WalkDir::new(stateroot.join(home)).follow_root_links(false).same_file_system(true);
+    let mut stamps = Vec::new();
+    for entry in HOMES.into_iter().flat_map(walk) {
+        let path = entry.map(DirEntry::into_path).map_err(io::Error::from);
+        let read = path.and_then(|path| Ok((path.symlink_metadata()?, path)));
+        let read = unless_gone(read).context("cannot read the home folders")?;
+        let Some((found, path)) = read else { continue };
+        if found.dev() == own.dev() && !found.file_type().is_socket() && !path.ends_with(STAGED) {
+            stamps.push((path.strip_prefix(stateroot)?.into(), Stamp::of(&found)));
+        }
+    }
+    Ok(stamps)
+}
+
+fn merge(session: &mut Session, from: &str, to: &Deployment, occasion: Occasion, base: Base) -> Result<()> {
+    let owned = MachineConfig::current(&session.ostree.dir(to))?.owned_paths();
+    let mut managed: Vec<PathBuf> = owned.iter().filter_map(|path| own_path(path).ok()).collect();
+    managed.extend((occasion != Occasion::FirstCopy).then(|| MANAGED_KEYS.into()));
+    let mut merge = Merge {
+        from: session.ostree.stateroot_dir(from),
+        to: session.ostree.stateroot_dir(&to.stateroot),
+        suffix: format!(".{from}"),
+        occasion,
+        base,
+        conflicts: Vec::new(),
+    };
+    let mut changed = scan(&merge.from)?;
+    changed.retain(|(path, stamp)| {
+        !managed.contains(path)
+            && (occasion == Occasion::FirstCopy || merge.base.get(&key(path)) != Some(stamp))
+    });
+    if changed.is_empty() && occasion != Occasion::FirstCopy {
+        return Ok(());
+    }
+    mounts::writable(session.root, || {
+        for (path, _) in &changed {
+            let carried = merge.carry(path);
+            // Its user may have deleted it meanwhile.
+            if carried.is_err() && unless_gone(merge.from.join(path).symlink_metadata())?.is_none() {
+                continue;
+            }
+            carried.with_context(|| format!("cannot carry /{} to {}", path.display(), to.stateroot))?;
+        }
+        mounts::flush(&merge.to)
+    })?;
+    if !merge.conflicts.is_empty() {
+        let paths = some_of(merge.conflicts.iter().map(|path| format!("/{}", path.display())));
+        session.warn(format!("both stateroots changed {paths}; the other version's name ends in .{from}"));
+    }
+    match occasion {
+        Occasion::Deletion => Ok(()),
+        _ => session.journal.put(BASE, &serde_json::to_vec(&merge.base)?),
+    }
+}
+
+struct Merge {
+    from: PathBuf,
+    to: PathBuf,
+    /// For the name of what cannot have its own, since the other side has changed that too.
+    suffix: String,
+    occasion: Occasion,
+    base: Base,
+    conflicts: Vec<PathBuf>,
+}
+
+impl Merge {
+    fn carry(&mut self, path: &Path) -> io::Result<()> {
+        let found = self.from.join(path).symlink_metadata()?;
+        let (stamp, base) = (Stamp::of(&found), self.base.get(&key(path)).copied());
+        let is_untouched = |there: &Metadata| Some(Stamp::of(there)) == base;
+        if found.is_dir() {
+            let (from, to) = self.open(path)?;
+            if is_untouched(&to.entry(".").metadata()?) {
+                to.take_attributes_of(&from)?;
+            }
+        } else if let Some((parent, name)) = path.parent().zip(path.file_name()) {
+            let (from, to) = self.open(parent)?;
+            let may_go =
+                |there: &Metadata| Stamp::of(there) == stamp || is_untouched(there) && !there.is_dir();
+            let (place, there) = self.place(&to, name, may_go)?;
+            if there.is_none_or(|there| Stamp::of(&there) != stamp) {
+                // Only a regular file can be written to, so the two sides may share any other.
+                match found.is_file() && self.occasion != Occasion::Deletion {
+                    true => to.add_copy(&place, &from.entry(name))?,
+                    false => to.add_hard_link(&place, &from.entry(name))?,
+                }
+                self.conflicts.extend((place != name).then(|| path.into()));
+            }
+        }
+        self.base.insert(key(path), stamp);
+        Ok(())
+    }
+
+    /// The folder on both sides. It is made where it is missing, as are those above it.
+    fn open(&self, folder: &Path) -> io::Result<(Folder, Folder)> {
+        let (mut from, mut to) = (Folder::open(&self.from)?, Folder::open(&self.to)?);
+        for name in folder {
+            from = Folder::open(&from.entry(name))?;
+            let (place, there) = self.place(&to, name, Metadata::is_dir)?;
+            if there.is_none() {
+                to.add_folder(&place, &from)?;
+            }
+            to = Folder::open(&to.entry(place))?;
+        }
+        Ok((from, to))
+    }
+
+    /// The first name that is free or holds something that `fits`, and what it holds.
+    fn place(
+        &self,
+        folder: &Folder,
+        name: &OsStr,
+        fits: impl Fn(&Metadata) -> bool,
+    ) -> io::Result<(OsString, Option<Metadata>)> {
+        let mut name = name.to_owned();
+        loop {
+            match unless_gone(folder.entry(&name).symlink_metadata())? {
+                Some(there) if !fits(&there) => name.push(&self.suffix),
+                there => return Ok((name, there)),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_where_the_other_side_has_a_folder_is_kept_and_not_followed() {
+        let top = tempfile::tempdir().unwrap();
+        let at = |path: &str| top.path().join(path);
+        for folder in ["old/var/home/work", "new/var/home", "elsewhere"] {
+            fs::create_dir_all(at(folder)).unwrap();
+        }
+        fs::write(at("old/var/home/work/notes"), "kept").unwrap();
+        std::os::unix::fs::symlink(at("elsewhere"), at("new/var/home/work")).unwrap();
+        let mut merge = Merge {
+            from: at("old"),
+            to: at("new"),
+            suffix: ".old".into(),
+            occasion: Occasion::Deletion,
+            base: Base::new(),
+            conflicts: Vec::new(),
+        };
+        // The second time is as after a crash.
+        for _ in 0..2 {
+            scan(&at("old")).unwrap().iter().for_each(|(path, _)| merge.carry(path).unwrap());
+        }
+        assert_eq!(fs::read_to_string(at("new/var/home/work.old/notes")).unwrap(), "kept");
+        assert_eq!(file::list(&at("new/var/home/work.old")).unwrap().len(), 1);
+        assert!(at("new/var/home/work").is_symlink() && file::list(&at("elsewhere")).unwrap().is_empty());
+    }
+}

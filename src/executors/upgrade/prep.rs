@@ -1,0 +1,196 @@
+//! The prep stage. All that can be checked is checked before the download, and a failure leaves only its reason.
+
+use std::io::Write;
+
+use anyhow::{Context, Result, bail, ensure};
+use indicatif::HumanBytes;
+use sluice_api::upgrade::{State, Target};
+use sluice_host::grub::{Grub, USER_CFG};
+use sluice_host::images::{self, Images};
+use sluice_host::machine_config::MachineConfig;
+use sluice_host::mounts;
+use sluice_openshift::objects::{Objects, secret_text};
+use sluice_os::document;
+use tempfile::NamedTempFile;
+
+use super::backups::Backups;
+use super::seed::{self, Seed};
+use super::session::Session;
+use super::site::{self, Site};
+use super::{carry, cleanup, manifests, precache, stateroot, volumes};
+use crate::journal::upgrade::Record;
+
+/// Beside the journal: the seed's description, for start to check again, and the images to precache.
+pub const INFO: &str = "seed.json";
+const IMAGES: &str = "containers.list";
+/// A seed's archives are about this much larger unpacked.
+const INFLATION: u64 = 3;
+
+/// With no target it repeats the last, by the same digest.
+pub async fn prepare(session: &mut Session<'_>, target: Option<&Target>) -> Result<()> {
+    let wanted = target.cloned().map_or_else(|| session.target(), Ok)?;
+    let old = &session.record;
+    if old.state != State::Preparing || old.target.as_ref() != Some(&wanted) {
+        session.record = Record {
+            state: old.state,
+            target: Some(wanted.clone()),
+            pinned_image: old.pinned_image.clone().filter(|_| target.is_none()),
+            made: old.made.clone(),
+            ..Record::default()
+        };
+    }
+    session.enter(State::Preparing)?;
+    match build_and_precache(session, &wanted).await {
+        Ok(()) => session.enter(State::Prepared),
+        Err(error) => {
+            if let Err(error) = cleanup::discard_new(session).await {
+                session.warn(format!("part of the new stateroot is left, until `upgrade abort`: {error:#}"));
+            }
+            Err(session.fail(State::PrepFailed, error))
+        }
+    }
+}
+
+async fn build_and_precache(session: &mut Session<'_>, target: &Target) -> Result<()> {
+    if !session.record.is_built {
+        cleanup::discard_new(session).await?;
+        build(session, target).await?;
+    }
+    cleanup::discard_seed(session)?;
+    session.begin("precaching images")?;
+    let list = document::read_text_up_to(&session.journal.dir().join(IMAGES), 16)?;
+    precache::run(session, &precache::parse(&list)?)
+}
+
+async fn build(session: &mut Session<'_>, target: &Target) -> Result<()> {
+    session.begin("checking the node")?;
+    let api = Objects::connect(session.root).await?;
+    let site = Site::read(&api).await?;
+    check_node(session, target)?;
+    volumes::check_none_is_left_behind(session, &api).await?;
+    manifests::extra(&api, &target.extra_manifests).await?;
+    Backups::read(&api, &target.oadp_content).await?;
+
+    session.begin("checking the seed image")?;
+    let mut registry = Images::of(session.root)?;
+    let secret = pull_secret(session, &api, target).await?;
+    registry.auth_file = secret.as_ref().map(|file| file.path().into()).or(registry.auth_file);
+    let image = session.record.pinned_image.clone().unwrap_or(target.image.clone());
+    let remote = registry.inspect(&image)?;
+    let image = image.pinned_to(image.digest().unwrap_or(&remote.digest)).map_err(anyhow::Error::msg)?;
+    session.record.pinned_image = Some(image.clone());
+    if let Some(info) = seed::check_labels(&remote)? {
+        info.check(target, &site, session.root)?;
+    }
+    check_space(session, remote.size())?;
+
+    // A copy that was put here by hand is not Sluice's to delete.
+    session.record.made.seed_image = Some(image.clone()).filter(|image| !images::is_here(image));
+    session.begin("pulling the seed image")?;
+    registry.fetch(&image)?;
+    drop(secret);
+    let built = Seed::open(images::mount(&image)?).and_then(|seed| {
+        seed.info.check(target, &site, session.root)?;
+        check_fallback(session, target, &seed.config)?;
+        let list = precache::localise(&seed.images, &seed.info, &site);
+        precache::parse(&list)?;
+        session.journal.put(IMAGES, list.as_bytes())?;
+        session.journal.put(INFO, &serde_json::to_vec(&seed.info)?)?;
+        stateroot::build(session, &seed, target)
+    });
+    built.and(images::unmount(&image))?;
+    carry::check(session)?;
+    session.journal.set_room_aside()?;
+    session.record.is_built = true;
+    session.begin("removing the seed image")
+}
+
+fn check_node(session: &mut Session, target: &Target) -> Result<()> {
+    let name = target.stateroot();
+    ensure!(name != session.booted.stateroot, "{} is no upgrade: the node runs it already", target.version);
+    ensure!(
+        !session.ostree.stateroot_dir(&name).exists(),
+        "the stateroot {name} exists, and is not Sluice's to replace\n  Undeploy it, and delete /ostree/deploy/{name}."
+    );
+    check_nothing_pending(session)?;
+    ensure!(
+        session.ostree.can_set_default()?,
+        "this ostree has no `admin set-default`, so no switch could be undone"
+    );
+    carry::check_paths(session.machine)?;
+    session.record.has_fallback = true;
+    check_fallback(session, target, &MachineConfig::current(session.root)?)
+}
+
+fn check_fallback(session: &mut Session, target: &Target, config: &MachineConfig) -> Result<()> {
+    let check = || {
+        ensure!(
+            !config.owned_paths().iter().any(|path| path == USER_CFG),
+            "a MachineConfig owns /{USER_CFG}"
+        );
+        Grub(session.root).check()
+    };
+    if let Err(error) = check() {
+        session.record.has_fallback = false;
+        let problem = format!("no fallback can be armed, since {error:#}");
+        if !target.allow_no_fallback {
+            bail!(
+                "{problem}\n  A new system that does not boot would strand the node. To accept that, add --allow-no-fallback."
+            );
+        }
+        session.warn(format!("{problem}; a new system that does not boot will strand the node"));
+    }
+    Ok(())
+}
+
+/// GRUB falls back to the default entry, so that has to be the one that is known to work.
+pub fn check_nothing_pending(session: &Session) -> Result<()> {
+    ensure!(
+        !session.ostree.has_staged() && session.ostree.is_default(&session.booted)?,
+        "the next boot would start another deployment than the one that is running\n  \
+         Reboot into it first, or drop it with `rpm-ostree cleanup --pending`."
+    );
+    Ok(())
+}
+
+fn check_space(session: &Session, seed: u64) -> Result<()> {
+    let kernel = session
+        .ostree
+        .booted()?
+        .files
+        .iter()
+        .filter_map(|it| it.metadata().ok())
+        .map(|it| it.len())
+        .sum::<u64>();
+    // ostree keeps 3% of its file system free.
+    let reserve = mounts::space(&session.root.join("sysroot"))?.1 / 100 * 3;
+    for (dir, needed, way_out) in [
+        (
+            "sysroot",
+            seed.saturating_mul(INFLATION).saturating_add(reserve),
+            "Delete logs or old deployments.",
+        ),
+        ("boot", kernel + kernel / 10, "`rpm-ostree cleanup --rollback` drops the previous kernel."),
+        ("var/lib/containers", seed, "`crictl rmi --prune` deletes unused images."),
+    ] {
+        let (free, _) = mounts::space(&session.root.join(dir))?;
+        ensure!(
+            free >= needed,
+            "/{dir} has {} free, and needs about {}\n  {way_out}",
+            HumanBytes(free),
+            HumanBytes(needed)
+        );
+    }
+    Ok(())
+}
+
+/// In /run, so that a crash leaves it on no disk.
+async fn pull_secret(session: &Session<'_>, api: &Objects, target: &Target) -> Result<Option<NamedTempFile>> {
+    let Some(wanted) = &target.pull_secret else { return Ok(None) };
+    let secret = api.get(&site::core(&wanted.namespace, "secrets"), &wanted.name).await?;
+    let text = secret_text(&secret, ".dockerconfigjson")?;
+    ensure!(!text.is_empty(), "the Secret {wanted} has no .dockerconfigjson");
+    let mut file = NamedTempFile::with_prefix_in("sluice-auth-", session.root.join("run"))?;
+    file.write_all(text.as_bytes()).context("cannot write the pull secret to /run")?;
+    Ok(Some(file))
+}

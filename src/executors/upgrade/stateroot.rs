@@ -1,0 +1,185 @@
+//! Builds the new stateroot from a mounted seed. /var is unpacked while the ostree commit is imported.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use sluice_api::upgrade::Target;
+use sluice_host::grub::TRIAL_VARIABLE;
+use sluice_host::machine_config::MachineConfig;
+use sluice_host::{archive, mounts, program};
+use sluice_os::{document, file};
+
+use super::fallback;
+use super::seed::{Seed, is_checksum};
+use super::session::Session;
+use super::tree::Tree;
+
+/// Beside the journal, and so on the repository's file system, where importing is linking.
+pub const WORK: &str = "work";
+/// Under the root. /var, unlike /sysroot, is sure to let a program change its SELinux domain.
+pub const OWN_TAR: &str = "var/lib/sluice-tar";
+
+pub fn build(session: &mut Session, seed: &Seed, target: &Target) -> Result<()> {
+    let (root, name, work) = (session.root, target.stateroot(), session.journal.dir().join(WORK));
+    session.record.made.stateroot = Some(name.clone());
+    session.begin("unpacking the seed")?;
+    let tar = labelling_tar(root)?;
+    let unpack = |part: &str, into: &Path| {
+        let is_inside = |path: &Path| {
+            ensure!(
+                path.starts_with(part) || path.as_os_str().is_empty(),
+                "the path {path:?} is not in /{part}"
+            );
+            Ok(path.starts_with(part))
+        };
+        archive::unpack(&tar, &seed.dir.join(format!("{part}.tgz")), into, is_inside)
+    };
+    mounts::writable(root, || {
+        fs::create_dir_all(work.join("repo")).with_context(|| format!("cannot make {}", work.display()))?;
+        // Apart from the stateroot, since deploying may relabel its /var.
+        std::thread::scope(|scope| {
+            let var = scope.spawn(|| unpack("var", &work));
+            let deployed = import(session, seed, &tar, &work.join("repo"))
+                .and_then(|()| deploy(session, seed, target, &work));
+            var.join().map_err(|_| anyhow!("a thread panicked"))?.and(deployed)
+        })?;
+
+        session.begin("filling the stateroot")?;
+        let tree = Tree::of(&session.ostree, &session.ostree.first_in(&name)?.deployment);
+        unpack("etc", &tree.deployment)?;
+        seed.deletions.iter().try_for_each(|path| tree.remove(path))?;
+        let var = tree.stateroot.join("var");
+        fill_gaps(&work.join("var"), &var)
+            .and_then(|()| fs::remove_dir_all(&var))
+            .and_then(|()| fs::rename(work.join("var"), &var))
+            .context("cannot move the seed's /var into place")?;
+        [work, root.join(OWN_TAR)].iter().try_for_each(|path| file::remove(path))?;
+        mounts::flush(&var)
+    })
+}
+
+/// Only this SELinux type may set labels that the running policy does not know.
+fn labelling_tar(root: &Path) -> Result<PathBuf> {
+    if !root.join("sys/fs/selinux/enforce").exists() {
+        return Ok("tar".into());
+    }
+    let copy = root.join(OWN_TAR);
+    fs::copy(root.join("usr/bin/tar"), &copy).context("cannot copy tar")?;
+    program::run(Command::new("chcon").arg("--type=install_exec_t").arg(&copy))?;
+    Ok(copy)
+}
+
+fn import(session: &mut Session, seed: &Seed, tar: &Path, staged: &Path) -> Result<()> {
+    let repo = session.ostree.repo();
+    let is_new = |path: &Path| {
+        Ok(path.extension().is_none_or(|it| it != "file") || repo.join(path).symlink_metadata().is_err())
+    };
+    archive::unpack(tar, &seed.dir.join("ostree.tgz"), staged, is_new)?;
+
+    // rpm-ostree needs the seed's base commit, packages and image layers too. No ref that the running system has, or
+    // that ostree and rpm-ostree number by themselves, is ever written: that would let its own commits be pruned.
+    let (mut wanted, heads) = (vec![seed.commit.clone()], staged.join("refs/heads"));
+    for found in walkdir::WalkDir::new(&heads).into_iter().flatten().filter(|it| it.file_type().is_file()) {
+        let name = found.path().strip_prefix(&heads)?.to_string_lossy().into_owned();
+        if name.starts_with("ostree/container/") || name.starts_with("rpmostree/") {
+            if name.starts_with("rpmostree/base/") || repo.join("refs/heads").join(&name).exists() {
+                wanted.extend(
+                    Some(document::read_text(found.path())?.trim().to_owned()).filter(|it| is_checksum(it)),
+                );
+            } else {
+                session.record.made.refs.push(name.clone());
+                wanted.push(name);
+            }
+        }
+    }
+    session.begin("importing the commit")?;
+    // Untrusted, so that every object is checked against its name.
+    let source = staged.to_string_lossy();
+    let arguments: Vec<&str> = ["pull-local", "--untrusted", "--disable-verify-bindings", &source]
+        .into_iter()
+        .chain(wanted.iter().map(String::as_str))
+        .collect();
+    session.ostree.in_repo(&repo, &arguments).map(drop).context("the seed's ostree commit cannot be imported")
+}
+
+fn deploy(session: &mut Session, seed: &Seed, target: &Target, work: &Path) -> Result<()> {
+    session.begin("deploying the commit")?;
+    let (origin, overlay) = (work.join("origin"), work.join("overlay.img"));
+    // A pin on the seed would keep this deployment from ever being cleaned up.
+    let unpinned: String =
+        seed.origin.split_inclusive('\n').filter(|line| !line.starts_with("pinned")).collect();
+    file::replace(&origin, unpinned.as_bytes(), file::PUBLIC)?;
+    file::replace(&overlay, &fallback::initrd_overlay()?, file::PUBLIC)?;
+    let own = session.ostree.booted()?.arguments;
+    let arguments = kernel_arguments(
+        &own,
+        &MachineConfig::current(session.root)?.kernel_arguments(),
+        &seed.config.kernel_arguments(),
+        target,
+    );
+
+    let name = target.stateroot();
+    let options = [
+        format!("--os={name}"),
+        format!("--origin-file={}", origin.display()),
+        format!("--overlay-initrd={}", overlay.display()),
+    ];
+    let options: Vec<String> =
+        options.into_iter().chain(arguments.iter().map(|it| format!("--karg-append={it}"))).collect();
+    let deploy = ["deploy", "--no-prune", "--not-as-default", "--retain", &seed.commit];
+    session.ostree.admin(&["os-init", &name])?;
+    session
+        .ostree
+        .admin(&deploy.into_iter().chain(options.iter().map(String::as_str)).collect::<Vec<_>>())?;
+    session.ostree.refresh_base_refs()
+}
+
+/// The node keeps what is its own, such as its root disk and console, and the seed's MachineConfig takes the place of
+/// the old one's. `ibu=` keeps older ostrees from taking two entries with one kernel for the same.
+fn kernel_arguments(
+    own: &[String],
+    old_config: &[&str],
+    new_config: &[&str],
+    target: &Target,
+) -> Vec<String> {
+    let is_own = |it: &&str| {
+        !(it.starts_with("ostree=")
+            || it.starts_with("ibu=")
+            || *it == TRIAL_VARIABLE
+            || old_config.contains(it)
+            || new_config.contains(it))
+    };
+    let kept = own.iter().map(String::as_str).filter(is_own).chain(new_config.iter().copied());
+    kept.map(String::from).chain([format!("ibu={}", target.version), TRIAL_VARIABLE.into()]).collect()
+}
+
+/// Moves over what ostree has put in a new /var and the seed lacks.
+fn fill_gaps(seeds: &Path, skeleton: &Path) -> std::io::Result<()> {
+    for entry in fs::read_dir(skeleton)? {
+        let entry = entry?;
+        let place = seeds.join(entry.file_name());
+        match place.symlink_metadata() {
+            Ok(found) if found.is_dir() && entry.file_type()?.is_dir() => fill_gaps(&place, &entry.path())?,
+            Ok(_) => (),
+            Err(_) => fs::rename(entry.path(), place)?,
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nodes_own_arguments_stay_and_its_old_machineconfigs_go() {
+        let own =
+            "root=UUID=1 isolcpus=2-9 ostree=/x ibu=4.18.0 psi=0 $sluice_trial".split(' ').map(String::from);
+        let target = serde_json::from_str(r#"{"image": "r.test/seed", "version": "4.19.0"}"#).unwrap();
+        let new = ["psi=0", "hugepagesz=1G", "hugepages=4", "hugepagesz=2M", "hugepages=4"];
+        let found = kernel_arguments(&own.collect::<Vec<_>>(), &["isolcpus=2-9"], &new, &target).join(" ");
+        assert_eq!(found, format!("root=UUID=1 {} ibu=4.19.0 $sluice_trial", new.join(" ")));
+    }
+}

@@ -1,0 +1,187 @@
+//! The two stages that reboot: start, and a rollback that is asked for.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
+use sluice_api::refusal::Refusal;
+use sluice_api::upgrade::{State, UpgradeAction, Verb};
+use sluice_host::systemd::{Reboot, Systemd};
+use sluice_host::{certificate, mounts};
+use sluice_openshift::objects::Objects;
+use sluice_os::document;
+
+use super::backups::Backups;
+use super::coordinators::Coordinators;
+use super::handoff::Handoff;
+use super::seed::Info;
+use super::session::Session;
+use super::site::Site;
+use super::tree::Tree;
+use super::{Machine, carry, fallback, health, homes, manifests, prep, volumes};
+use crate::journal::upgrade::{Record, Trial, UpgradeJournal};
+
+/// If the node is still up by then, it is not going to reboot.
+const SHUTDOWN: Duration = Duration::from_mins(20);
+/// The old system needs this long to boot and renew a certificate.
+const RENEWAL: Duration = Duration::from_mins(30);
+
+/// Says whether the node now has to reboot.
+pub async fn start(session: &mut Session<'_>, action: &UpgradeAction, order: Option<u64>) -> Result<bool> {
+    if session.is_switched() {
+        return Ok(false);
+    }
+    // A first boot cannot be run twice.
+    if session.record.state == State::FellBack {
+        prep::prepare(session, None).await?;
+    }
+    if session.record.state != State::OnTrial {
+        let handed = hand_over(session, action, order).await;
+        handed.map_err(|error| session.fail(State::StartFailed, error))?;
+    }
+    let armed = session.begin("arming the trial").and_then(|()| fallback::arm(session));
+    armed.map(|()| true).map_err(|error| call_off(session, error))
+}
+
+async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Option<u64>) -> Result<()> {
+    let (root, machine, target) = (session.root, session.machine, session.target()?);
+    let resumed = session.record.trial.as_ref().filter(|_| session.record.state == State::Starting);
+    let deployments = session.ostree.entries()?.into_iter().map(|entry| entry.deployment);
+    session.record.trial = Some(Trial {
+        order,
+        begun_at: resumed.map_or_else(Timestamp::now, |trial| trial.begun_at),
+        terms: action.terms,
+        old: session.booted.clone(),
+        old_deployments: deployments.filter(|it| it.stateroot == session.booted.stateroot).collect(),
+        rollback_expires_at: rollback_expiry(root),
+        cluster_id: String::new(),
+        has_agent: machine.agent.is_some(),
+        armed_in: sluice_os::boot_id(root)?,
+        boots: Vec::new(),
+        further_trials: 0,
+        awaits_coordinator: false,
+        finalize_after: Some(action.soak).filter(|_| action.verb == Verb::Run),
+    });
+    session.record.reason = None;
+    session.enter(State::Starting)?;
+
+    // Days may have passed since prep.
+    let api = Objects::connect(root).await?;
+    let site = Site::read(&api).await?;
+    document::read_json::<Info>(&session.journal.dir().join(prep::INFO))?.check(&target, &site, root)?;
+    prep::check_nothing_pending(session)?;
+    volumes::check_none_is_left_behind(session, &api).await?;
+    health::check_programs(root)?;
+    if !action.force {
+        let hint =
+            |error| anyhow!("the cluster is not healthy: {error:#}\n  Put that right, or add --force.");
+        health::cluster(root).await.map_err(hint)?;
+    }
+    session.trial()?.cluster_id = site.cluster_id.clone();
+    let extra = manifests::extra(&api, &target.extra_manifests).await?;
+    let backups = Backups::read(&api, &target.oadp_content).await?;
+    let handoff = Handoff::gather(root, &api, &site, &extra, !backups.is_empty()).await?;
+    backups.take(session, &api).await?;
+
+    session.begin("carrying the home folders")?;
+    let new = session.ostree.first_in(&target.stateroot())?.deployment;
+    homes::copy_to(session, &new)?;
+
+    session.begin("handing over")?;
+    // The backups and the copy may have taken long.
+    prep::check_nothing_pending(session)?;
+    volumes::check_none_is_left_behind(session, &api).await?;
+    Coordinators::record(session)?;
+    let tree = Tree::of(&session.ostree, &new);
+    let binary = std::fs::read("/proc/self/exe").context("cannot read Sluice's own binary")?;
+    mounts::writable(root, || {
+        handoff.write(&tree)?;
+        fallback::install(&tree, &binary, &action.terms)?;
+        carry::install(machine, &tree, &binary)?;
+        mounts::flush(&tree.stateroot)
+    })?;
+    session.record.is_built = false;
+    session.enter(State::OnTrial)
+}
+
+/// The old kubelet cannot join its cluster again once its certificates have expired.
+fn rollback_expiry(root: &Path) -> Option<Timestamp> {
+    let expiry = |side| {
+        let text = document::read_text(&root.join(format!("var/lib/kubelet/pki/kubelet-{side}-current.pem")))
+            .ok()?;
+        certificate::read(&text).ok()?.expires_at.checked_sub(RENEWAL).ok()
+    };
+    ["client", "server"].into_iter().filter_map(expiry).min()
+}
+
+/// A trial that was armed and not rebooted into must not spring on some later boot.
+fn call_off(session: &mut Session, error: anyhow::Error) -> anyhow::Error {
+    match session.record.state {
+        State::OnTrial => match fallback::return_to_old(session) {
+            Ok(()) => session.fail(State::StartFailed, error),
+            Err(also) => anyhow!("{error:#}; the trial may still be armed: {also:#}"),
+        },
+        _ => error,
+    }
+}
+
+/// Says whether the node now has to reboot.
+pub async fn roll_back(session: &mut Session<'_>, force: bool) -> Result<bool> {
+    let (trial, machine) = (session.trial()?.clone(), session.machine);
+    let is_begun = session.record.state == State::RollingBack;
+    if let Some(at) = trial.rollback_expires_at.filter(|at| *at < Timestamp::now() && !force && !is_begun) {
+        return Err(Refusal::conflict(
+            format!("the old stateroot's certificates made a rollback expire at {at:.0}"),
+            "With --force it goes back anyway, and its certificate requests then have to be approved by hand.",
+        )
+        .into());
+    }
+    if !session.ostree.entries()?.iter().any(|entry| entry.deployment == trial.old) {
+        if is_begun {
+            session.enter(State::Upgraded)?;
+        }
+        let error = format!("the old deployment {} is gone", trial.old);
+        return Err(
+            Refusal::conflict(error, "There is nothing to go back to. Run `upgrade finalize`.").into()
+        );
+    }
+    if session.is_switched() {
+        mounts::writable(session.root, || {
+            carry::copy_state(machine, &Tree::of(&session.ostree, &trial.old))
+        })?;
+    }
+    let before = session.record.state;
+    session.enter(State::RollingBack)?;
+    session.begin("making the old stateroot the default")?;
+    fallback::return_to_old(session).map_err(|error| session.fail(before, error))?;
+    fallback::settle(session)?;
+    Ok(session.is_switched())
+}
+
+pub async fn reboot(session: &mut Session<'_>) -> Result<Reboot> {
+    session.show("rebooting".into());
+    super::session::fail_point("rebooting");
+    let asked = async { Systemd::connect(session.root).await?.reboot().await }.await;
+    asked.map_err(|error| call_off(session, error))
+}
+
+/// Waits for the trial's verdict, or to be ended by the reboot.
+pub async fn await_result(machine: &Machine) -> Result<Record> {
+    let mut started = Instant::now();
+    loop {
+        let record = UpgradeJournal(&machine.root).read()?;
+        if !matches!(record.state, State::OnTrial | State::RollingBack) {
+            return Ok(record);
+        }
+        if started.elapsed() > SHUTDOWN {
+            let mut session = Session::open(machine)?;
+            if session.record.state == State::RollingBack || !session.is_switched() {
+                return Err(call_off(&mut session, anyhow!("the node was asked to reboot, and has not")));
+            }
+            // A trial can last for days, and its supervisor needs the lock.
+            started = Instant::now();
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}

@@ -1,0 +1,263 @@
+//! The supervisor in the new stateroot. Rolling back needs neither the agent nor the network, and if the
+//! supervisor itself fails, systemd reboots into the old stateroot.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use humantime::format_duration;
+use jiff::Timestamp;
+use sluice_api::upgrade::State;
+use sluice_host::kernel;
+use sluice_host::systemd::{Reboot, Systemd};
+use sluice_openshift::objects::Objects;
+use sluice_os::{document, file};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::backups::{self, Standing};
+use super::carry::AGENT_UNIT;
+use super::coordinators::Coordinators;
+use super::manifests::Waves;
+use super::session::Session;
+use super::{Machine, cleanup, fallback, handoff, health, homes, site};
+use crate::journal::upgrade::{Trial, UpgradeJournal};
+
+const FIRST_BOOT_UNIT: &str = "installation-configuration.service";
+const RECERT_DONE: &str = "var/opt/openshift/recert.done";
+/// systemd restarts both that unit and the agent for ever.
+const MAX_RESTARTS: u32 = 3;
+/// An operator that is briefly progressing does not fail a soak.
+const SOAK_TOLERANCE: Duration = Duration::from_mins(5);
+
+fn poll_interval(span: Duration) -> Duration {
+    (span / 10).clamp(Duration::from_secs(1), Duration::from_secs(20))
+}
+
+/// The session, if a trial is what this boot is in.
+fn on_trial(machine: &Machine) -> Result<Option<Session<'_>>> {
+    if UpgradeJournal(&machine.root).read()?.state != State::OnTrial {
+        return Ok(None);
+    }
+    Ok(Some(Session::open(machine)?).filter(|it| it.record.state == State::OnTrial && it.is_switched()))
+}
+
+pub async fn supervise(machine: &Machine) -> Result<()> {
+    if let Some(mut session) = on_trial(machine)? {
+        let (boot, verdict) = (sluice_os::boot_id(session.root)?, session.record.reason.clone());
+        let trial = session.trial()?;
+        if !trial.boots.contains(&boot) {
+            trial.boots.push(boot);
+        }
+        trial.awaits_coordinator = false;
+        let trial = trial.clone();
+        homes::catch_up(&mut session, &trial.old.stateroot);
+        session.begin("supervising the trial")?;
+        drop(session);
+        let verdict = match verdict {
+            Some(earlier) => Err(anyhow!(earlier)),
+            // Where the new stateroot is the default, crashes bring it back too.
+            None if trial.boots.len() > usize::from(trial.terms.reboots) + 1 => Err(too_many_reboots(&trial)),
+            None => judge(machine, &trial).await,
+        };
+        // A rollback may have been ordered meanwhile.
+        let Some(mut session) = on_trial(machine)? else { return Ok(()) };
+        if let Err(error) = verdict {
+            condemn(&mut session, &error)?;
+            // If this unit fails, another reboots the node without logind.
+            let asked = Systemd::connect(session.root).await?.reboot().await?;
+            ensure!(asked == Reboot::Accepted, "the reboot may not have begun");
+            return Ok(());
+        }
+        session.begin("making the new stateroot the default")?;
+        fallback::disarm(&session)?;
+        session.ostree.set_default(&session.booted)?;
+        session.enter(State::Upgraded)?;
+    }
+    let record = UpgradeJournal(&machine.root).read()?;
+    if matches!(record.state, State::Upgraded | State::Idle) {
+        file::replace(&machine.root.join(fallback::PASSED), b"", file::PUBLIC)?;
+    }
+    match record.trial.and_then(|trial| trial.finalize_after) {
+        Some(span) if matches!(record.state, State::Upgraded | State::Cleaning) => {
+            soak_and_finalize(machine, span).await
+        }
+        _ => Ok(()),
+    }
+}
+
+fn too_many_reboots(trial: &Trial) -> anyhow::Error {
+    anyhow!("the new system rebooted more often than the {} times that it may", trial.terms.reboots)
+}
+
+/// The reason is saved first: it is also what keeps the shutdown from arming a further trial.
+fn condemn(session: &mut Session, reason: &anyhow::Error) -> Result<()> {
+    tracing::error!("the trial has failed: {reason:#}");
+    session.record.reason = Some(format!("{reason:#}"));
+    session.begin("going back to the old stateroot")?;
+    fallback::return_to_old(session)
+}
+
+/// Runs at a clean shutdown, which a first boot may well ask for.
+pub fn shutting_down(machine: &Machine) -> Result<()> {
+    let Some(mut session) = on_trial(machine)?.filter(|it| it.record.reason.is_none()) else { return Ok(()) };
+    let trial = session.trial()?;
+    if std::mem::take(&mut trial.awaits_coordinator) {
+        // This boot had passed its checks, so it does not count against the reboots that a first boot may ask for.
+        trial.boots.pop();
+    } else if trial.further_trials >= trial.terms.reboots {
+        let reason = too_many_reboots(trial);
+        return condemn(&mut session, &reason);
+    } else {
+        trial.further_trials += 1;
+    }
+    session.begin("rebooting into a further trial")?;
+    fallback::arm(&mut session)
+}
+
+async fn judge(machine: &Machine, trial: &Trial) -> Result<()> {
+    let restores: Waves = document::read_json(&UpgradeJournal(&machine.root).dir().join(backups::RESTORES))?;
+    // From the boot, as the fallback timer counts, so that a slow start does not let that win and lose the reason.
+    let left = trial.terms.timeout.saturating_sub(kernel::boot_age(&machine.root)?);
+    let (terms, mut deadline) = (&trial.terms, Instant::now() + left);
+    let (mut healthy_since, mut agent, mut last) =
+        (None, AgentSeen::default(), "nothing had answered".to_owned());
+    while let Ok(seen) = timeout_at(deadline, observe(machine, trial, &restores, &mut agent)).await {
+        last = match seen.unwrap_or_else(|error| Standing::Waiting(format!("{error:#}"))) {
+            Standing::Failed(reason) => bail!(reason),
+            Standing::Done
+                if healthy_since.get_or_insert_with(Instant::now).elapsed() >= terms.healthy_for =>
+            {
+                let Some(trouble) = &agent.trouble else { return Ok(()) };
+                match Coordinators::read(&machine.root)?.local_fault().await? {
+                    Some(fault) => format!("{fault}: {trouble}"),
+                    None => {
+                        // Whatever goes wrong from here on has a whole timeout to come right.
+                        deadline = Instant::now() + terms.timeout;
+                        await_coordinator(machine).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+                        format!(
+                            "healthy, and waiting for the coordinator before it becomes the default: {trouble}"
+                        )
+                    }
+                }
+            }
+            Standing::Done => format!("healthy, but not yet for {}", format_duration(terms.healthy_for)),
+            Standing::Waiting(what) => {
+                healthy_since = None;
+                what
+            }
+        };
+        match on_trial(machine) {
+            Ok(Some(mut session)) => session.show(last.clone()),
+            Ok(None) => bail!("the trial was called off"),
+            Err(error) => tracing::warn!("{error:#}"),
+        }
+        if timeout_at(deadline, sleep(poll_interval(terms.healthy_for))).await.is_err() {
+            break;
+        }
+    }
+    bail!("the deadline of {} passed: {last}", format_duration(terms.timeout))
+}
+
+/// Keeps the deadline's timer and a clean reboot from ending the trial. The old stateroot stays the default.
+fn await_coordinator(machine: &Machine) -> Result<()> {
+    file::replace(&machine.root.join(fallback::WAITING), b"", file::PUBLIC)?;
+    let Some(mut session) = on_trial(machine)? else { return Ok(()) };
+    if std::mem::replace(&mut session.trial()?.awaits_coordinator, true) { Ok(()) } else { session.save() }
+}
+
+#[derive(Default)]
+struct AgentSeen {
+    restarts: u32,
+    has_connected: bool,
+    /// Why it has yet to reach the coordinator, if the trial needs it to.
+    trouble: Option<String>,
+}
+
+/// An error is something to wait for.
+async fn observe(
+    machine: &Machine,
+    trial: &Trial,
+    restores: &Waves,
+    agent: &mut AgentSeen,
+) -> Result<Standing> {
+    let root = &machine.root;
+    let systemd = Systemd::connect(root).await?;
+    let is_configuring = root.join(handoff::CLUSTER).exists();
+    let (state, restarts) = systemd.standing(FIRST_BOOT_UNIT).await?;
+    // Once the certificates are made, it fails and restarts as a matter of course until operators' webhooks are up.
+    let is_stuck = restarts >= MAX_RESTARTS && !root.join(RECERT_DONE).exists();
+    if is_configuring && (state == "failed" || is_stuck) {
+        return Ok(Standing::Failed(format!(
+            "the first boot's configuration failed; see the log of {FIRST_BOOT_UNIT}"
+        )));
+    }
+    ensure!(!is_configuring, "the first boot's configuration has not finished");
+    if trial.has_agent {
+        let (state, restarts) = systemd.standing(AGENT_UNIT).await?;
+        let has_crashed = std::mem::replace(&mut agent.restarts, restarts) != restarts;
+        if (has_crashed || state != "running") && restarts >= MAX_RESTARTS || state == "failed" {
+            return Ok(Standing::Failed("the agent keeps crashing".into()));
+        }
+        ensure!(state == "running" && !has_crashed, "the agent is not running");
+    }
+    // A system that is well by its own lights and cannot be reached is as stranded as one that does not boot.
+    if trial.order.is_some() && !trial.terms.allow_offline && !agent.has_connected {
+        let status = sluice_client::agent_status(Path::new(sluice_client::AGENT_SOCKET)).await?;
+        agent.has_connected = status.connected;
+        agent.trouble =
+            (!status.connected).then(|| status.connection_problem.unwrap_or("it is connecting".into()));
+    }
+
+    let api = Objects::connect(root).await?;
+    let is_itself = site::cluster_version(&api).await?["spec"]["clusterID"] == trial.cluster_id;
+    ensure!(is_itself, "the cluster does not have its own id back");
+    health::platform(&api).await?;
+    if !restores.is_empty() {
+        backups::check_ready(&api).await?;
+        match backups::advance(&api, restores).await? {
+            Standing::Done => backups::retain_volumes(&api, false).await?,
+            other => return Ok(other),
+        }
+    }
+    health::workloads(&api).await?;
+    health::programs(root).await?;
+    ensure!(!sluice_host::ostree::Ostree(root).has_staged(), "a deployment is staged, and awaits its reboot");
+    Ok(Standing::Done)
+}
+
+/// Ends when the upgrade is `span` old and the cluster is healthy. A failure rolls nothing back.
+pub async fn soak(machine: &Machine, span: Duration) -> Result<()> {
+    let mut healthy_at = Instant::now();
+    loop {
+        let health = health::everything(&machine.root).await;
+        let mut session = Session::open(machine)?;
+        let state = session.record.state;
+        ensure!(state == State::Upgraded, "the soak was ended: the node is {}", state.in_words());
+        let ends_at = session.record.since.context("the journal has no time")?.checked_add(span)?;
+        match health {
+            Ok(()) if Timestamp::now() >= ends_at => {
+                session.record.reason = None;
+                return session.enter(state);
+            }
+            Ok(()) => {
+                healthy_at = Instant::now();
+                session.show(format!("soaking until {ends_at:.0}"));
+            }
+            Err(error) if healthy_at.elapsed() > SOAK_TOLERANCE.min(span) => {
+                return Err(session.fail(state, error.context("the soak failed")));
+            }
+            Err(error) => session.show(format!("soaking: {error:#}")),
+        }
+        drop(session);
+        sleep(poll_interval(span)).await;
+    }
+}
+
+pub async fn soak_and_finalize(machine: &Machine, span: Duration) -> Result<()> {
+    if UpgradeJournal(&machine.root).read()?.state == State::Upgraded {
+        soak(machine, span).await?;
+    }
+    let mut session = Session::open(machine)?;
+    ensure!(matches!(session.record.state, State::Upgraded | State::Cleaning), "the upgrade was rolled back");
+    cleanup::finish(&mut session, false).await
+}

@@ -1,0 +1,68 @@
+//! Finds the kernel arguments, and the files and units of MachineConfigs, that give links their MTU at boot.
+
+use std::path::Path;
+
+use anyhow::Result;
+use regex::Regex;
+use serde_json::Value;
+use sluice_api::encoded::decode;
+use sluice_api::mtu::Owner;
+
+use crate::objects::{items, text};
+
+pub const SIZE: &str = r"(?i)mtu(?:bytes|_request)?[^0-9a-z\n]{1,4}([0-9]{3,5})\b";
+const PROFILES: &str = "/etc/NetworkManager/system-connections";
+/// They follow the MTU that they find, or a migration.
+const PLATFORM: [&str; 4] =
+    ["configure-ovs.sh", "nmstate-configuration.sh", "mtu-migration.sh", "mtu-migration.service"];
+
+/// Reads the owners of a node that has no agent from its pool's rendered MachineConfig. Its profiles are read on the node.
+pub fn in_rendered(
+    rendered: &Value,
+    except: &str,
+    arguments: &[String],
+    links: &[String],
+) -> Result<Vec<Owner>> {
+    let (config, size) = (&rendered["spec"]["config"], Regex::new(SIZE)?);
+    let files = items(&config["storage"]["files"])
+        .filter_map(|file| Some((text(&file["path"]), decode(text(&file["contents"]["source"]))?)))
+        .filter(|(path, _)| *path != except && !path.starts_with(PROFILES));
+    let units = items(&config["systemd"]["units"]).flat_map(|unit| items(&unit["dropins"]).chain([unit]));
+    let units = units.map(|unit| (text(&unit["name"]), text(&unit["contents"]).to_owned()));
+    let in_files =
+        files.chain(units).filter_map(|(path, text)| in_file(Path::new(path), &text, links, &size));
+    Ok(arguments.iter().filter_map(|it| in_argument(it, links)).chain(in_files).collect())
+}
+
+/// dracut's `ip=` has the MTU two fields after the interface, and `bond=` three.
+pub fn in_argument(argument: &str, links: &[String]) -> Option<Owner> {
+    let (key, value) = argument.split_once('=').filter(|(key, _)| ["ip", "bond"].contains(key))?;
+    let mut fields = value.split(':');
+    let link = fields.find(|field| links.iter().any(|link| link == field))?;
+    let mtu = fields.nth(if key == "ip" { 1 } else { 2 })?.parse().ok().filter(|mtu| *mtu > 255)?;
+    Some(Owner { what: format!("the kernel argument {argument}"), link: link.into(), mtu: Some(mtu) })
+}
+
+/// A file counts if it names a link and an MTU. A link's own profile counts without one, as it cannot be given one.
+pub fn in_file(path: &Path, text: &str, links: &[String], size: &Regex) -> Option<Owner> {
+    if PLATFORM.iter().any(|own| path.ends_with(own)) {
+        return None;
+    }
+    let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let text = lines.collect::<Vec<_>>().join("\n");
+    let is_profile = path.starts_with(PROFILES);
+    let words = || text.split(|c: char| !c.is_alphanumeric() && !"-._".contains(c));
+    let names = |link: &&String| match is_profile {
+        true => text.lines().any(|line| line.replace(' ', "") == format!("interface-name={link}")),
+        false => words().any(|word| word == *link),
+    };
+    let is_default_for_all = text.contains("ethernet.mtu") && !text.contains("match-device");
+    let link = links.iter().rfind(|link| is_default_for_all || names(link))?;
+    // A file for several links may state several sizes. The first after the link's name is the likeliest.
+    let rest = text.find(link.as_str()).map_or("", |at| &text[at..]);
+    let mtu = size.captures(rest).or(size.captures(&text)).and_then(|found| found[1].parse().ok());
+    let is_bond_member = is_profile && text.contains("-type=bond");
+    let counts =
+        mtu.is_some() || (is_profile && !is_bond_member) || words().any(|it| it.eq_ignore_ascii_case("mtu"));
+    counts.then(|| Owner { what: format!("a MachineConfig's {}", path.display()), link: link.clone(), mtu })
+}

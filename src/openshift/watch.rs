@@ -1,0 +1,216 @@
+//! Follows a cluster's Nodes and pools, and fails as soon as what it knows may be stale.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Client, ResourceExt};
+use sluice_api::cluster::{ClusterRecord, Observation, SeenNode, SeenPool};
+use sluice_api::name::{ClusterName, PoolName};
+use tokio::time::{Interval, MissedTickBehavior, timeout};
+
+use crate::access::{self, ask};
+use crate::{capi, node, pools};
+
+/// A watch that has been cut off says nothing, so the API is also asked at intervals.
+const HEARTBEAT: Duration = Duration::from_secs(3);
+/// One connection can be cut off while others work. A watch that outlives this by 5 seconds is replaced.
+const WATCH_SECONDS: u32 = 10;
+const FIRST_LIST: Duration = Duration::from_secs(20);
+
+/// What is known of one kind of object. A new listing takes the old one's place only when it is whole.
+struct Cache<T> {
+    items: Option<BTreeMap<String, T>>,
+    listing: BTreeMap<String, T>,
+}
+
+impl<T> Cache<T> {
+    fn new(is_served: bool) -> Self {
+        Self { items: (!is_served).then(BTreeMap::new), listing: BTreeMap::new() }
+    }
+
+    fn apply<K: ResourceExt>(&mut self, event: Event<K>, digest: impl Fn(K) -> T) {
+        match (event, &mut self.items) {
+            (Event::Init, _) => self.listing.clear(),
+            (Event::InitApply(object), _) => self.listing.extend([(object.name_any(), digest(object))]),
+            (Event::InitDone, items) => *items = Some(std::mem::take(&mut self.listing)),
+            (Event::Apply(object), Some(items)) => items.extend([(object.name_any(), digest(object))]),
+            (Event::Delete(object), Some(items)) => drop(items.remove(&object.name_any())),
+            (Event::Apply(_) | Event::Delete(_), None) => (),
+        }
+    }
+}
+
+enum News {
+    Node(Box<Event<Node>>),
+    Pool(Box<Event<DynamicObject>>),
+    KubeletConfig(Box<Event<DynamicObject>>),
+}
+
+pub struct Watch {
+    pub client: Client,
+    pub server: String,
+    record: ClusterRecord,
+    management: Option<Client>,
+    news: SelectAll<BoxStream<'static, watcher::Result<News>>>,
+    heartbeat: Interval,
+    is_openshift: [bool; 2],
+    /// Each with all of its labels.
+    nodes: Cache<(SeenNode, BTreeMap<String, String>)>,
+    pools: Cache<DynamicObject>,
+    kubelet_configs: Cache<DynamicObject>,
+    node_pools: capi::NodePools,
+}
+
+fn operator_apis(client: &Client) -> [Api<DynamicObject>; 2] {
+    ["MachineConfigPool", "KubeletConfig"].map(|kind| {
+        let kind = GroupVersionKind::gvk("machineconfiguration.openshift.io", "v1", kind);
+        Api::all_with(client.clone(), &ApiResource::from_gvk(&kind))
+    })
+}
+
+/// Hosted control planes and plain Kubernetes have neither kind.
+async fn are_served(client: &Client) -> Result<[bool; 2]> {
+    let mut served = [false; 2];
+    for (api, served) in operator_apis(client).iter().zip(&mut served) {
+        *served = ask(async {
+            match api.list_metadata(&ListParams::default().limit(1)).await {
+                Err(kube::Error::Api(status)) if status.code == 404 => Ok(false),
+                listed => listed.map(|_| true),
+            }
+        })
+        .await?;
+    }
+    Ok(served)
+}
+
+impl Watch {
+    /// Returns once everything has been listed.
+    pub async fn open(record: &ClusterRecord) -> Result<(Self, Observation)> {
+        let (client, server) = access::connect(&record.access).await?;
+        let is_openshift = are_served(&client).await?;
+        let config = || watcher::Config::default().timeout(WATCH_SECONDS);
+        let nodes = watcher::watcher(Api::<Node>::all(client.clone()), config());
+        let mut news = stream::select_all([nodes.map(|event| event.map(|it| News::Node(it.into()))).boxed()]);
+        let kinds: [fn(_) -> News; 2] = [News::Pool, News::KubeletConfig];
+        for ((api, wrap), _) in
+            operator_apis(&client).into_iter().zip(kinds).zip(is_openshift).filter(|(_, served)| *served)
+        {
+            news.push(
+                watcher::watcher(api, config()).map(move |event| event.map(|it| wrap(it.into()))).boxed(),
+            );
+        }
+        let management = match &record.node_pools {
+            Some(source) => Some(access::connect(&source.access).await?.0),
+            None => None,
+        };
+        let mut heartbeat = tokio::time::interval(HEARTBEAT);
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut watch = Self {
+            client,
+            server,
+            record: record.clone(),
+            management,
+            news,
+            heartbeat,
+            is_openshift,
+            nodes: Cache::new(true),
+            pools: Cache::new(is_openshift[0]),
+            kubelet_configs: Cache::new(is_openshift[1]),
+            node_pools: Default::default(),
+        };
+        watch.read_node_pools().await?;
+        let first = timeout(FIRST_LIST, watch.next()).await.context("listing its Nodes takes too long")??;
+        Ok((watch, first))
+    }
+
+    /// The cluster after the next change or heartbeat. After an error, open a new watch.
+    pub async fn next(&mut self) -> Result<Observation> {
+        loop {
+            tokio::select! {
+                news = self.news.next() => match news.context("the watch ended")? {
+                    Ok(News::Node(event)) => self.nodes.apply(*event, |it| (node::see(&it), it.labels().clone())),
+                    Ok(News::Pool(event)) => self.pools.apply(*event, |it| it),
+                    Ok(News::KubeletConfig(event)) => self.kubelet_configs.apply(*event, |it| it),
+                    Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) | watcher::Error::WatchFailed(error)) => {
+                        return Err(access::explain(error));
+                    }
+                    Err(error) => return Err(anyhow!("{error}")),
+                },
+                _ = self.heartbeat.tick() => {
+                    if are_served(&self.client).await? != self.is_openshift {
+                        bail!("its MachineConfigPool API has come or gone");
+                    }
+                    self.read_node_pools().await?;
+                }
+            }
+            if let Some(seen) = self.observation() {
+                return Ok(seen);
+            }
+        }
+    }
+
+    async fn read_node_pools(&mut self) -> Result<()> {
+        if let Some((client, source)) = self.management.as_ref().zip(self.record.node_pools.as_ref()) {
+            let read = timeout(access::TIMEOUT, capi::node_pools(client, &source.namespace, &source.cluster));
+            self.node_pools =
+                read.await.map_err(Into::into).flatten().context("cannot read its management cluster")?;
+        }
+        Ok(())
+    }
+
+    fn observation(&self) -> Option<Observation> {
+        let (nodes, pools, configs) =
+            (self.nodes.items.as_ref()?, self.pools.items.as_ref()?, self.kubelet_configs.items.as_ref()?);
+        let cluster = &self.record.name;
+        let mut seen = Observation::default();
+        if self.management.is_some() {
+            let names = self.node_pools.names.iter().filter_map(|pool| pool_name(cluster, pool));
+            seen.pools.extend(names.map(|name| SeenPool {
+                name,
+                max_unavailable: None,
+                paused: false,
+                is_held: false,
+            }));
+        } else {
+            seen.pools.extend(pools.iter().filter_map(|(name, pool)| {
+                let hold = pool.annotations().get(pools::HOLD);
+                // During its turn, a pause is someone else's again.
+                let is_ours = hold.is_some() && !pool.annotations().contains_key(pools::TURN);
+                let (max_unavailable, paused) =
+                    (Some(pools::max_unavailable(pool)), pool.data["spec"]["paused"] == true && !is_ours);
+                Some(SeenPool {
+                    name: pool_name(cluster, name)?,
+                    max_unavailable,
+                    paused,
+                    is_held: hold.is_some(),
+                })
+            }));
+        }
+        for (name, (node, labels)) in nodes {
+            let own = match self.management {
+                Some(_) => self.node_pools.of_node.get(name).cloned().into_iter().collect(),
+                None => pools::pools_of(labels, pools.values()),
+            };
+            let pools = own.iter().filter_map(|pool| pool_name(cluster, pool)).collect();
+            seen.nodes.extend(name.parse().ok().map(|name| (name, SeenNode { pools, ..node.clone() })));
+        }
+        for (name, config) in
+            configs.iter().filter(|(_, it)| !it.data["spec"]["kubeletConfig"]["podPidsLimit"].is_null())
+        {
+            let selector = &config.data["spec"]["machineConfigPoolSelector"];
+            let covered = pools.iter().filter(|(_, pool)| pools::selects(selector, pool.labels()));
+            seen.pid_configs
+                .push((name.clone(), covered.filter_map(|(pool, _)| pool_name(cluster, pool)).collect()));
+        }
+        Some(seen)
+    }
+}
+
+fn pool_name(cluster: &ClusterName, pool: &str) -> Option<PoolName> {
+    format!("{cluster}/{pool}").parse().ok()
+}

@@ -1,0 +1,133 @@
+//! Whether a cluster's operators allow a change, and what they have to do for it.
+
+use std::collections::BTreeMap;
+
+use sluice_api::mtu::{Mtu, Network, NetworkFacts, Owner, PerNetwork, check};
+use sluice_api::name::ClusterName;
+use sluice_api::operator::{Migration, NetworkOperator, Operators, Shield};
+use sluice_api::refusal::Refusal;
+
+use super::members::Member;
+use super::phases::Ovn;
+
+/// What was read from each added cluster, or why nothing could be.
+pub type Readings = BTreeMap<ClusterName, Result<Operators, String>>;
+
+/// The operators, if they are ready for a migration.
+pub(super) fn ready<'a>(
+    readings: &'a Readings,
+    cluster: &ClusterName,
+) -> Result<(&'a Operators, &'a NetworkOperator), Refusal> {
+    let refuse = |why: &str, hint: &str| {
+        Refusal::conflict(
+            format!("the network operator of cluster \"{cluster}\" cannot be driven: {why}"),
+            hint,
+        )
+    };
+    let add = format!("Run `sluice cluster add {cluster} --kubeconfig FILE`.");
+    let operators = readings.get(cluster).ok_or_else(|| refuse("the cluster has not been added", &add))?;
+    let operators = operators
+        .as_ref()
+        .map_err(|why| refuse(why, "Try again when its API answers, with the rights in rbac.yaml."))?;
+    let network = operators.network.as_ref().filter(|_| !operators.pools.is_empty());
+    let network = network.ok_or_else(|| {
+        let why = "it has no OVN-Kubernetes under that operator, or no MachineConfigPools";
+        refuse(why, "Only a live change of the machine MTU is possible there.")
+    })?;
+    match &network.obstacle {
+        Some(why) => Err(refuse(
+            why,
+            "Put that right first; `oc get network.operator cluster -o yaml` shows its state.",
+        )),
+        None => Ok((operators, network)),
+    }
+}
+
+/// The operator's own limits. A size that is not known is not checked.
+pub(super) fn check_sizes(
+    cluster: &ClusterName,
+    network: &NetworkOperator,
+    overlay: u32,
+    machine: Option<u32>,
+) -> Result<(), Refusal> {
+    let (overhead, least) = (network.overhead, Mtu::MIN_IPV6);
+    if network.has_ipv6 && overlay < least {
+        let error = format!("overlay MTU {overlay} is below {least}, and cluster \"{cluster}\" uses IPv6");
+        return Err(Refusal::invalid(error, format!("Use --overlay {least} or more.")));
+    }
+    let Some(machine) = machine.filter(|machine| overlay + overhead > *machine) else { return Ok(()) };
+    let what = if overhead > 100 { "Geneve with IPsec" } else { "Geneve" };
+    Err(Refusal::invalid(
+        format!("overlay MTU {overlay} does not fit machine MTU {machine} on cluster \"{cluster}\""),
+        format!(
+            "{what} needs {overhead} bytes. Use --overlay {} or less, or --machine {} or more.",
+            machine.saturating_sub(overhead),
+            overlay + overhead
+        ),
+    ))
+}
+
+/// For nodes whose cluster's operator has the MTU already.
+pub(super) fn catching_up(facts: &[&NetworkFacts], to: u32) -> Ovn {
+    let from = facts.iter().flat_map(|it| it.sizes(Network::Overlay)).min().unwrap_or(to);
+    Ovn { migration: Migration { from, to, machine: None }, shield: None }
+}
+
+/// Checks one cluster's members against its operators. Gives what an overlay change takes, and adds warnings.
+pub(super) fn consult(
+    readings: &Readings,
+    members: &[Member],
+    to: &PerNetwork<Mtu>,
+    force: bool,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Ovn>, Refusal> {
+    let Some(cluster) = members.first().map(|member| &member.node.record.id.cluster) else { return Ok(None) };
+    let facts: Vec<&NetworkFacts> = members.iter().map(|member| member.facts).collect();
+    let operators = readings.get(cluster).and_then(|read| read.as_ref().ok());
+    for Member { node, facts, .. } in members {
+        let id = &node.record.id;
+        let policies =
+            operators.iter().flat_map(|it| &it.policies).filter(|it| it.nodes.contains(&id.name.to_string()));
+        let policies =
+            policies.map(|it| Owner { what: it.what.clone(), link: it.link.clone(), mtu: Some(it.mtu) });
+        match check::check_owners(id, facts, &Vec::from_iter(policies.chain(facts.owners.clone())), to) {
+            Err(refusal) if force => warnings.push(format!("{}, which may put its own back", refusal.error)),
+            checked => checked?,
+        }
+    }
+    if operators.is_none() && to.contains_key(&Network::Machine) && facts.iter().any(|it| it.ovn.is_some()) {
+        let why =
+            readings.get(cluster).and_then(|it| it.as_ref().err()).map_or("it has not been added", |it| it);
+        warnings
+            .push(format!("cluster \"{cluster}\" was not checked for nmstate and SR-IOV policies: {why}"));
+    }
+
+    let now = facts.iter().filter_map(|it| it.mtu(Network::Machine)).min();
+    let machine = to.get(&Network::Machine).map(|mtu| mtu.get()).or(now);
+    let Some(overlay) =
+        to.get(&Network::Overlay).filter(|_| facts.iter().any(|it| check::overlay_moves(it, to)))
+    else {
+        let network = operators.and_then(|it| it.network.as_ref());
+        return network.map_or(Ok(()), |it| check_sizes(cluster, it, it.mtu, machine)).map(|()| None);
+    };
+    let (overlay, (operators, network)) = (overlay.get(), ready(readings, cluster)?);
+    check_sizes(cluster, network, overlay, machine)?;
+    if let Some(member) =
+        members.iter().find(|it| it.facts.ovn.as_ref().is_some_and(|ovn| ovn.config.is_none()))
+    {
+        return Err(Refusal::conflict(
+            format!("ovnkube is not running on node {}", member.node.record.id),
+            "Bring it back first. If br-ex is too small for it, change the machine MTU alone.",
+        ));
+    }
+    if network.mtu == overlay {
+        return Ok(Some(catching_up(&facts, overlay)));
+    }
+    // A node that reboots runs the operator's script, which does nothing if its links have this size already.
+    let meanwhile =
+        if network.mtu < overlay { machine } else { now.max(Some(network.mtu + network.overhead)) };
+    Ok(Some(Ovn {
+        migration: Migration { from: network.mtu, to: overlay, machine: meanwhile },
+        shield: Some(if operators.takes_policy { Shield::Policy } else { Shield::Pause }),
+    }))
+}

@@ -1,0 +1,287 @@
+//! From a request and what the nodes report, to phases that lose no packet.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use sluice_api::admin::{InterfaceChange, MtuPlanView, MtuRequest};
+use sluice_api::mtu::{
+    Layer, Mtu, MtuAction, MtuChange, MtuGroup, Network, NetworkFacts, PerNetwork, Strategy, check,
+};
+use sluice_api::name::{ClusterName, NodeId, PoolName};
+use sluice_api::pool::Pool;
+use sluice_api::refusal::{Refusal, some_of};
+use sluice_api::rollout::{Change, Claim};
+use sluice_gate::{Gate, Node, Proposal};
+
+use super::members::{self, Member};
+pub use super::operator::Readings;
+use super::phases::{Shape, Sizes, Timing};
+use super::{mco, operator, outlook};
+
+/// No other rollout that needs the whole node may run beside an MTU change.
+pub const RESOURCE: &str = "node";
+
+const CONNECTION_WAIT: Duration = Duration::from_secs(30);
+const LONGEST_CONNECTION_WAIT: Duration = Duration::from_hours(1);
+const MAX_WARNINGS: usize = 10;
+const MAX_PROBES: usize = 16;
+
+pub struct Plan {
+    /// Absent when every node already has the wanted MTUs.
+    pub proposal: Option<Proposal>,
+    /// The clusters of which that is true.
+    pub settled: Vec<ClusterName>,
+    pub view: MtuPlanView,
+}
+
+pub fn targets(request: &MtuRequest) -> PerNetwork<Mtu> {
+    let asked = [(Network::Machine, request.machine), (Network::Overlay, request.overlay)];
+    asked.into_iter().filter_map(|(network, mtu)| Some((network, mtu?))).collect()
+}
+
+pub fn plan(
+    gate: &Gate,
+    request: &MtuRequest,
+    readings: &Readings,
+    timing: Timing,
+    by: &str,
+) -> Result<Plan, Refusal> {
+    let to = targets(request);
+    if to.is_empty() {
+        return Err(Refusal::invalid("no MTU was given", "Give --machine, --overlay or both."));
+    }
+    if request.probe.len() > MAX_PROBES || request.connection_wait > Some(LONGEST_CONNECTION_WAIT) {
+        let error = "there are too many hosts to probe, or the wait for connections is too long";
+        return Err(Refusal::invalid(error, format!("The limits are {MAX_PROBES} hosts and 1h.")));
+    }
+    if request.strategy == Strategy::Mco {
+        return mco::plan(gate, request, readings, by);
+    }
+    let clusters = members::clusters(gate, request)?;
+    let mut claim = Claim { resource: RESOURCE.into(), clusters: clusters.clone() };
+    gate.check_claim(&claim, clusters.iter().flat_map(|cluster| gate.cluster(cluster)))?;
+    claim.clusters.clear();
+    let skipped = members::resolve_skips(gate, request, &clusters)?;
+    let Chosen { members: mut all, deferred, warnings: mut left_out } = choose(gate, &clusters, &skipped)?;
+    let pools = pool_order(gate, request, &all)?;
+    let pause_before = pause_before(gate, request, &pools)?;
+    for member in &all {
+        // Owners are checked below, together with those that only the cluster's API knows of.
+        check::fits(&member.node.record.id, member.facts, &to, true)?;
+    }
+
+    let (is_wide, mut ovn) = (request.cluster.is_none(), None);
+    if let Some(member) = all.iter().find(|member| is_wide && check::overlay_moves(member.facts, &to)) {
+        let cluster = &member.node.record.id.cluster;
+        return Err(Refusal::invalid(
+            format!("cluster \"{cluster}\" runs OVN-Kubernetes, whose overlay changes one cluster at a time"),
+            format!("Give --cluster {cluster}, or leave out --overlay."),
+        ));
+    }
+    let (mut settled, mut groups) = (Vec::new(), BTreeMap::<Sizes, BTreeSet<ClusterName>>::new());
+    for members in all.chunk_by(|a, b| a.node.record.id.cluster == b.node.record.id.cluster) {
+        let (cluster, facts) = (&members[0].node.record.id.cluster, facts_of(members));
+        if facts.iter().all(|facts| facts.settled_at(&to) && !check::overlay_moves(facts, &to)) {
+            settled.push(cluster.clone());
+        } else {
+            ovn = operator::consult(readings, members, &to, request.force, &mut left_out)?;
+            groups.entry(Sizes::of(&facts, &to)).or_default().insert(cluster.clone());
+            claim.clusters.insert(cluster.clone());
+        }
+    }
+    if let Some(more) = left_out.len().checked_sub(MAX_WARNINGS).filter(|more| *more > 0) {
+        left_out.splice(MAX_WARNINGS.., [format!("there are {more} more warnings like these")]);
+    }
+    let mut view = MtuPlanView {
+        cluster: request.cluster.clone(),
+        interfaces: interface_changes(&all, &pools, &to, is_wide),
+        pools: pools.clone(),
+        warnings: left_out.into_iter().chain(skipped.iter().map(skip_warning)).collect(),
+        ..MtuPlanView::default()
+    };
+    if groups.is_empty() {
+        return Ok(Plan { proposal: None, settled, view });
+    }
+
+    all.retain(|member| claim.clusters.contains(&member.node.record.id.cluster));
+    let Sizes { from, clamp } = Sizes::of(&facts_of(&all), &to);
+    let action = MtuAction {
+        to: to.clone(),
+        clamp,
+        outside: request.probe.clone(),
+        linger: all
+            .iter()
+            .any(|it| it.facts.shrinks_to(&to))
+            .then(|| request.connection_wait.unwrap_or(CONNECTION_WAIT)),
+        force: request.force,
+        ..MtuAction::default()
+    };
+    let has_peers = !is_wide || all.len() > claim.clusters.len() || !request.probe.is_empty();
+    let phases = Shape { action, has_peers, timing, ovn }.phases();
+    view.warnings.extend(warnings(gate, &all, &pools));
+    let nodes =
+        claim.clusters.iter().flat_map(|it| gate.cluster(it)).map(|node| node.record.id.clone()).collect();
+    for node in deferred {
+        let (cluster, facts) = (&node.record.id.cluster, Vec::from_iter(members::network_of(node)));
+        groups.entry(Sizes::of(&facts, &to)).or_default().insert(cluster.clone());
+        claim.clusters.insert(cluster.clone());
+    }
+    let groups = groups.into_iter().filter(|_| is_wide);
+    let groups = groups.map(|(Sizes { from, clamp }, clusters)| MtuGroup { clusters, from, clamp }).collect();
+    let change = Change::Mtu(MtuChange {
+        cluster: request.cluster.clone(),
+        to: to.clone(),
+        from,
+        groups,
+        strategy: Strategy::Live,
+        force: request.force,
+    });
+    let fragile = outlook::fragile(gate, &all, &to);
+    let proposal =
+        Proposal { pools, pause_before, nodes, skipped, fragile, ..Proposal::new(change, claim, phases, by) };
+    let mut sizes: BTreeMap<&PoolName, usize> = BTreeMap::new();
+    all.iter().for_each(|member| *sizes.entry(member.pool).or_default() += 1);
+    outlook::describe_phases(gate, &proposal, |pool| sizes.get(pool).copied().unwrap_or(0), &mut view);
+    outlook::describe_nodes(&all, &proposal, &to, &mut view);
+    Ok(Plan { proposal: Some(proposal), settled, view })
+}
+
+pub(super) fn pause_before(
+    gate: &Gate,
+    request: &MtuRequest,
+    pools: &[PoolName],
+) -> Result<Vec<PoolName>, Refusal> {
+    let pause_before = gate.resolve_pools(request.cluster.as_ref(), &request.pause_before)?;
+    if let Some(stray) = pause_before.iter().find(|pool| !pools.contains(pool)) {
+        let error = format!("--pause-before names \"{stray}\", which is not part of this change");
+        return Err(Refusal::invalid(error, format!("Its pools are: {}.", some_of(pools))));
+    }
+    Ok(pause_before)
+}
+
+fn facts_of<'a>(members: &[Member<'a>]) -> Vec<&'a NetworkFacts> {
+    members.iter().map(|member| member.facts).collect()
+}
+
+#[derive(Default)]
+struct Chosen<'a> {
+    members: Vec<Member<'a>>,
+    /// Single nodes that are offline. They get the setting, and catch up when they return.
+    deferred: Vec<&'a Node>,
+    warnings: Vec<String>,
+}
+
+/// In a fleet some site is always away, so a cluster that cannot change now is passed by, unless all are.
+fn choose<'a>(
+    gate: &'a Gate,
+    clusters: &BTreeSet<ClusterName>,
+    skipped: &[NodeId],
+) -> Result<Chosen<'a>, Refusal> {
+    let (mut chosen, mut refusals, mut left_out) = (Chosen::default(), Vec::new(), Vec::new());
+    for cluster in clusters {
+        match (members::members(gate, cluster, skipped), members::lone_offline_node(gate, cluster, skipped)) {
+            (Ok(members), _) => chosen.members.extend(members),
+            (Err(refusal), lone) => {
+                left_out.extend(lone.is_none().then(|| refusal.error.clone()));
+                chosen.deferred.extend(lone);
+                refusals.push(refusal);
+            }
+        }
+    }
+    if let Some(refusal) = refusals.into_iter().next().filter(|_| chosen.members.is_empty()) {
+        return Err(refusal);
+    }
+    let deferred = some_of(chosen.deferred.iter().map(|node| &node.record.id));
+    chosen.warnings.extend(
+        (!deferred.is_empty()).then(|| format!("offline, and changed after a rollout has ended: {deferred}")),
+    );
+    chosen
+        .warnings
+        .extend((!left_out.is_empty()).then(|| format!("some clusters are left out: {}", some_of(left_out))));
+    Ok(chosen)
+}
+
+fn skip_warning(node: &NodeId) -> String {
+    format!("{node} is skipped: packets to and from it may be lost until it is brought to the same MTU")
+}
+
+fn warnings(gate: &Gate, members: &[Member], pools: &[PoolName]) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for Member { node, facts, .. } in members.iter().filter(|member| !member.facts.other_tables.is_empty()) {
+        warnings.push(format!(
+            "{} sends through routing table {}, which is not clamped: large packets on those routes may be lost",
+            node.record.id,
+            some_of(&facts.other_tables)
+        ));
+    }
+    let host = members.iter().find(|member| gate.host() == Some(&member.node.record.id));
+    warnings.extend(host.filter(|host| pools.last() != Some(host.pool)).map(|host| {
+        format!(
+            "the coordinator runs on {}, and its pool \"{}\" is not the last in --pools",
+            host.node.record.id, host.pool
+        )
+    }));
+    let paused = pools.iter().filter(|name| gate.pool(name).is_ok_and(Pool::is_paused));
+    warnings.extend(paused.map(|pool| {
+        format!("pool \"{pool}\" is paused, so no link will move until it is resumed; see --pause-before")
+    }));
+    warnings
+}
+
+fn pool_order(gate: &Gate, request: &MtuRequest, members: &[Member]) -> Result<Vec<PoolName>, Refusal> {
+    let needed: BTreeSet<&PoolName> = members.iter().map(|member| member.pool).collect();
+    if request.pools.is_empty() {
+        return Ok(gate.usual_order(members.iter().map(|member| member.node)));
+    }
+    let mut named = BTreeSet::new();
+    let pools = gate.resolve_pools(request.cluster.as_ref(), &request.pools)?;
+    for pool in &pools {
+        if !named.insert(pool) {
+            return Err(Refusal::invalid(format!("--pools names \"{pool}\" twice"), "Name each pool once."));
+        }
+    }
+    if let Some(stray) = members.iter().find(|member| !named.contains(member.pool)) {
+        return Err(Refusal::invalid(
+            format!(
+                "--pools leaves out part of cluster \"{}\": {}",
+                stray.node.record.id.cluster,
+                some_of(needed.difference(&named))
+            ),
+            "All nodes of a network must change together. Name every pool, and hold some back with --pause-before.",
+        ));
+    }
+    Ok(pools.clone())
+}
+
+fn interface_changes(
+    members: &[Member],
+    pools: &[PoolName],
+    to: &PerNetwork<Mtu>,
+    is_wide: bool,
+) -> Vec<InterfaceChange> {
+    let mut changes = Vec::new();
+    for Member { node, pool, facts } in
+        pools.iter().flat_map(|pool| members.iter().filter(move |it| it.pool == pool))
+    {
+        let links = facts.interfaces.iter().map(|link| {
+            (
+                link.name.clone(),
+                link.layer,
+                link.mtu,
+                to.get(&link.layer.network()).map(|mtu| link.target(*mtu)),
+            )
+        });
+        let overlay = to.get(&Network::Overlay).map(|mtu| mtu.get());
+        let pods = facts.pods.iter().map(|pods| (pods.to_string(), Layer::Pod, pods.mtu, overlay));
+        changes.extend(links.chain(pods).map(|(interface, layer, old_mtu, new_mtu)| InterfaceChange {
+            pool: (*pool).clone(),
+            cluster: is_wide.then(|| node.record.id.cluster.clone()),
+            node: node.record.id.name.clone(),
+            interface,
+            layer,
+            old_mtu,
+            new_mtu: new_mtu.unwrap_or(old_mtu),
+        }));
+    }
+    changes
+}

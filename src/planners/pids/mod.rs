@@ -1,0 +1,4 @@
+//! Plans changes to the pod PID limit.
+
+pub mod configs;
+pub mod plan;

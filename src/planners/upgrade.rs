@@ -1,0 +1,210 @@
+//! Which nodes take part in a stage, and the rollout that takes them through it.
+
+use std::time::Duration;
+
+use sluice_api::name::NodeId;
+use sluice_api::node::RunState;
+use sluice_api::refusal::{Refusal, some_of};
+use sluice_api::rollout::{Action, Change, Claim, Phase, Step};
+use sluice_api::upgrade::{
+    Move, PlannedNode, State, UpgradeAction, UpgradeFacts, UpgradePlan, UpgradeRequest, Verb,
+};
+use sluice_gate::{Gate, Node, Proposal};
+use sluice_rules::fleet;
+
+const RESOURCE: &str = "upgrade";
+/// Each prep pulls many gigabytes, often from one registry.
+const CONCURRENCY: usize = 100;
+const PREP_DEADLINE: Duration = Duration::from_hours(4);
+/// For a shutdown, the firmware and a boot, or for a clean-up.
+const TURNAROUND: Duration = Duration::from_mins(20);
+
+/// The nodes that the request names, in the order of its pools. `named` are its nodes, resolved.
+pub fn select<'a>(
+    gate: &'a Gate,
+    request: &UpgradeRequest,
+    named: &[NodeId],
+) -> Result<Vec<&'a Node>, Refusal> {
+    let is_narrowed = !request.pools.is_empty() || !named.is_empty();
+    if !is_narrowed && !request.failed {
+        return Err(Refusal::invalid("no nodes were chosen", "Give --pools, --nodes or --failed."));
+    }
+    request.pools.iter().try_for_each(|pool| gate.pool(pool).map(drop))?;
+    named.iter().try_for_each(|id| gate.node(id).map(drop))?;
+    let is_chosen = |node: &&Node| {
+        !is_narrowed
+            || named.contains(&node.record.id)
+            || node.pools.iter().any(|pool| request.pools.contains(pool))
+    };
+    Ok(gate.nodes().filter(is_chosen).collect())
+}
+
+fn state_of(node: &Node) -> State {
+    node.record.facts.as_ref().map(|facts| facts.upgrade.state).unwrap_or_default()
+}
+
+/// An open upgrade rollout that still has steps for the node.
+fn busy_in(gate: &Gate, node: &Node) -> Option<u64> {
+    let mut runs = node.record.runs.iter().filter(|(_, run)| run.state == RunState::Active);
+    let is_at_work = |id: u64, position: usize| {
+        gate.rollout(id).is_ok_and(|it| it.claim.resource == RESOURCE && position < it.steps().count())
+    };
+    runs.find(|(id, run)| is_at_work(**id, run.position)).map(|(id, _)| *id)
+}
+
+enum Part {
+    Takes,
+    Done,
+    LeftOut(String),
+}
+
+fn part_of(gate: &Gate, node: &Node, request: &UpgradeRequest, is_named: bool) -> Result<Part, Refusal> {
+    let (verb, id) = (request.action.verb, &node.record.id);
+    let Some(facts) = node.record.facts.as_ref().map(|facts| &facts.upgrade) else {
+        return Ok(Part::LeftOut("it has never reported".into()));
+    };
+    let busy = busy_in(gate, node);
+    if let Some(other) = busy.filter(|_| !verb.interrupts()) {
+        return Err(Refusal::conflict(
+            format!("rollout {other} is still at work on node {id}"),
+            format!(
+                "Follow it with `sluice rollout watch {other}`, or end it with `sluice rollout abort {other}`."
+            ),
+        ));
+    }
+    let is_asked_for = is_named || request.failed || verb.interrupts();
+    let builds = matches!(verb, Verb::Prep | Verb::Run);
+    // A start that is asked to retry preps first.
+    let first =
+        if verb == Verb::Start && facts.state.is_failed() && is_asked_for { Verb::Prep } else { verb };
+    Ok(match facts.meets(first, request.action.target.as_ref()) {
+        _ if facts.state.is_failed() && !is_asked_for => {
+            Part::LeftOut("it is kept for analysis; --failed takes it".into())
+        }
+        _ if facts.state == State::RolledBack && builds && !is_named => {
+            Part::LeftOut("only --nodes upgrades it again".into())
+        }
+        _ if builds && gate.cluster(&id.cluster).nth(1).is_some() => {
+            Part::LeftOut("its cluster has other nodes".into())
+        }
+        Move::Go => Part::Takes,
+        // An abort also keeps a node that has yet to begin from beginning.
+        Move::AlreadyThere if busy.is_some() => Part::Takes,
+        Move::AlreadyThere => Part::Done,
+        Move::Barred(way_out) => Part::LeftOut(way_out.into()),
+    })
+}
+
+pub fn plan(
+    gate: &Gate,
+    request: &UpgradeRequest,
+    named: &[NodeId],
+    by: &str,
+) -> Result<(Option<Proposal>, UpgradePlan), Refusal> {
+    let action = &request.action;
+    action.check()?;
+    let (mut plan, mut taken, mut barred) = (UpgradePlan::default(), Vec::new(), Vec::new());
+    for node in
+        select(gate, request, named)?.into_iter().filter(|node| !request.failed || state_of(node).is_failed())
+    {
+        let (id, state) = (&node.record.id, state_of(node));
+        let left_out = match part_of(gate, node, request, named.contains(id))? {
+            Part::Takes => {
+                taken.push(node);
+                None
+            }
+            Part::Done => Some("it is there already".into()),
+            Part::LeftOut(why) => {
+                barred.push(format!("{id} ({}: {why})", state.in_words()));
+                Some(why)
+            }
+        };
+        let Some(pool) = node.pools.first().cloned() else { continue };
+        plan.nodes.push(PlannedNode { node: id.clone(), pool, state, left_out });
+    }
+    if taken.is_empty() && !barred.is_empty() && barred.len() == plan.nodes.len() {
+        let error = format!("no chosen node can {}: {}", action.verb, some_of(barred));
+        return Err(Refusal::conflict(error, "`sluice upgrade status` shows where each node stands."));
+    }
+    plan.warnings.extend((!barred.is_empty()).then(|| format!("left out: {}", some_of(barred))));
+    let phases = phases(request, taken.iter().any(|node| state_of(node).is_failed()))?;
+    if taken.is_empty() {
+        return Ok((None, plan));
+    }
+
+    if matches!(action.verb, Verb::Prep | Verb::Run) {
+        let hosts = taken
+            .iter()
+            .filter_map(|node| Some((node.record.id.to_string(), &node.record.facts.as_ref()?.host)));
+        plan.warnings.extend(fleet::born_in_risks(hosts));
+        if action.target.as_ref().is_some_and(|target| target.image.digest().is_none()) && taken.len() > 1 {
+            plan.warnings.push(
+                "each node resolves the tag when its turn comes; a digest gives all the same image".into(),
+            );
+        }
+    }
+    let usual = gate.usual_order(taken.iter().copied());
+    let chosen = request.pools.iter().filter(|pool| usual.contains(pool));
+    for pool in chosen.chain(&usual) {
+        if !plan.pools.contains(pool) {
+            plan.pools.push(pool.clone());
+        }
+    }
+    plan.steps = phases.iter().flat_map(|phase| &phase.steps).map(|step| step.name.clone()).collect();
+    let claim = Claim { resource: RESOURCE.into(), clusters: Default::default() };
+    let proposal = Proposal {
+        pools: plan.pools.clone(),
+        nodes: taken.iter().map(|node| node.record.id.clone()).collect(),
+        // `part_of` has refused the nodes that another rollout is not yet done with.
+        takes_over: true,
+        ..Proposal::new(Change::Upgrade(action.clone().into()), claim, phases, by)
+    };
+    Ok((Some(proposal), plan))
+}
+
+/// Says so if a node that has finished its start is on its way back to the old stateroot, or there already.
+pub fn drift(action: &UpgradeAction, facts: &UpgradeFacts) -> Option<String> {
+    let is_back = matches!(facts.state, State::FellBack | State::RollingBack | State::RolledBack);
+    (action.verb == Verb::Start && is_back)
+        .then(|| format!("its upgrade is now \"{}\"", facts.state.in_words()))
+}
+
+fn phases(request: &UpgradeRequest, has_failed_nodes: bool) -> Result<Vec<Phase>, Refusal> {
+    let action = &request.action;
+    let step = |verb: Verb, deadline| Step {
+        disruptive: matches!(verb, Verb::Start | Verb::Rollback),
+        after_soak: verb == Verb::Finalize,
+        at_once: (verb == Verb::Prep).then(|| request.concurrency.map_or(CONCURRENCY, Into::into)),
+        // One trial that fails at the last moment, and the way back.
+        needs: (verb == Verb::Start).then(|| action.terms.timeout + TURNAROUND),
+        ..Step::new(
+            verb.to_string(),
+            Action::Upgrade(UpgradeAction { verb, ..action.clone() }.into()),
+            deadline,
+        )
+    };
+    // Aborting a rollout lets the steps in flight end, and takes back only the preps that it ordered.
+    let back = if matches!(action.verb, Verb::Prep | Verb::Run) { Verb::Withdraw } else { Verb::Settle };
+    let undo = Phase::new(vec![Step { undoes: Some(0), ..step(back, TURNAROUND) }], Vec::new());
+    let phase = |steps: Vec<Step>| Phase::new(steps, vec![undo.clone()]);
+    let paced = |steps: Vec<Step>| Phase { paced: true, ..phase(steps) };
+
+    // The backups and each trial may take the whole timeout.
+    let start =
+        step(Verb::Start, (action.terms.timeout + TURNAROUND) * (u32::from(action.terms.reboots) + 2));
+    let prep = phase(vec![step(Verb::Prep, PREP_DEADLINE)]);
+    Ok(match action.verb {
+        Verb::Prep => vec![prep],
+        Verb::Start if has_failed_nodes => vec![prep, paced(vec![start])],
+        Verb::Start => vec![paced(vec![start])],
+        Verb::Run => {
+            let soak = step(Verb::Soak, action.soak + TURNAROUND);
+            vec![prep, paced(vec![start, soak]), phase(vec![step(Verb::Finalize, TURNAROUND)])]
+        }
+        Verb::Rollback | Verb::Finalize | Verb::Abort => vec![phase(vec![step(action.verb, 2 * TURNAROUND)])],
+        other => {
+            let hint = "The stages are prep, start, rollback, finalize, abort and run.";
+            return Err(Refusal::invalid(format!("\"{other}\" is not a stage"), hint));
+        }
+    })
+}

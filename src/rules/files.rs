@@ -1,0 +1,346 @@
+//! What Sluice knows about clusters, read from rule files. `docs/skew.md` describes them.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
+use regex::Regex;
+use serde::Deserialize;
+
+use crate::layout::{Collection, ObjectId, resource_of};
+use crate::path::{Glob, Pattern};
+use crate::risk::{Condition, Risk};
+use crate::value::Value;
+use crate::versioned;
+
+const FORMAT: u32 = 1;
+const BUILT_IN: [&str; 5] = [
+    include_str!("cluster.toml"),
+    include_str!("noise.toml"),
+    include_str!("follows.toml"),
+    include_str!("masks.toml"),
+    include_str!("risks.toml"),
+];
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rules {
+    #[serde(rename = "version", deserialize_with = "sluice_api::number::lenient")]
+    _version: u32,
+    #[serde(rename = "trait")]
+    pub traits: Vec<Trait>,
+    pub identity: Vec<Identity>,
+    pub skip: Vec<Selection>,
+    pub complete: Vec<Selection>,
+    pub revision: Vec<Selection>,
+    pub superseded: Vec<Superseded>,
+    pub field: Vec<Field>,
+    pub rewrite: Vec<Rewrite>,
+    pub list_key: Vec<ListKey>,
+    pub follows: Vec<Follows>,
+    pub mask: Vec<Mask>,
+    pub risk: Vec<Risk>,
+    pub kernel_argument: Vec<KernelArgument>,
+    /// The reasons of the user's rules that hide differences.
+    #[serde(skip)]
+    pub added: Vec<String>,
+}
+
+/// Text that must say something.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Reason(pub String);
+
+impl TryFrom<String> for Reason {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        if text.trim().is_empty() { Err("the reason is empty") } else { Ok(Self(text)) }
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Expression(pub Regex);
+
+impl TryFrom<String> for Expression {
+    type Error = regex::Error;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        Regex::new(&text).map(Self)
+    }
+}
+
+/// Which objects a rule is about. A list that is left out matches all.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scope {
+    pub kinds: Vec<Kind>,
+    pub namespaces: Vec<Glob>,
+    pub names: Vec<Glob>,
+    /// Labels that must be present.
+    pub labels: Vec<String>,
+}
+
+/// `Kind`, or `Kind.group`. The group with no name is `core`.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct Kind {
+    pub text: String,
+    kind: String,
+    group: Option<String>,
+    resource: String,
+}
+
+impl TryFrom<String> for Kind {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let (kind, group) = text.split_once('.').map_or((&*text, None), |(kind, group)| (kind, Some(group)));
+        if !kind.starts_with(|c: char| c.is_ascii_uppercase()) || !kind.chars().all(char::is_alphanumeric) {
+            return Err(format!("`{text}` is not a kind, such as ConfigMap or Job.batch"));
+        }
+        let group = group.map(|it| if it == "core" { "" } else { it }.into());
+        Ok(Self { kind: kind.into(), group, resource: resource_of(kind), text })
+    }
+}
+
+fn any_or_all<T>(choices: &[T], matches: impl Fn(&T) -> bool) -> bool {
+    choices.is_empty() || choices.iter().any(matches)
+}
+
+impl Scope {
+    /// Without the object's body, a scope that asks for labels matches nothing.
+    pub fn matches(&self, id: &ObjectId, body: Option<&Value>) -> bool {
+        let has = |label: &String| body.is_some_and(|it| !it.at(&["metadata", "labels", label]).is_null());
+        any_or_all(&self.kinds, |it| it.kind == id.kind && it.group.iter().all(|group| *group == id.group))
+            && any_or_all(&self.namespaces, |glob| glob.matches(&id.namespace))
+            && any_or_all(&self.names, |glob| glob.matches(&id.name))
+            && self.labels.iter().all(has)
+    }
+
+    /// Whether some object of the collection could match.
+    pub fn touches(&self, collection: &Collection) -> bool {
+        let Collection { namespace, group, resource } = collection;
+        any_or_all(&self.kinds, |it| it.resource == *resource && it.group.iter().all(|it| it == group))
+            && any_or_all(&self.namespaces, |glob| glob.matches(namespace))
+    }
+
+    /// Whether all of them do.
+    pub fn covers(&self, collection: &Collection) -> bool {
+        self.names.is_empty() && self.labels.is_empty() && self.touches(collection)
+    }
+
+    fn is_everything(&self) -> bool {
+        self.kinds.is_empty() && self.namespaces.is_empty() && self.names.is_empty() && self.labels.is_empty()
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Selection {
+    pub on: Scope,
+    pub reason: Reason,
+}
+
+/// Something that two clusters must share to be comparable.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Trait {
+    pub name: String,
+    pub on: Scope,
+    /// The first that has a value decides.
+    pub paths: Vec<Pattern>,
+    pub default: Option<String>,
+    pub reason: Reason,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Identity {
+    pub on: Scope,
+    pub paths: Vec<Pattern>,
+    /// Only values that match.
+    pub pattern: Option<Expression>,
+    /// `{role}` stands for the object's role.
+    #[serde(rename = "as")]
+    pub placeholder: String,
+    pub reason: Reason,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Superseded {
+    pub on: Scope,
+    pub unless_named_by: Scope,
+    pub at: Pattern,
+    pub reason: Reason,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Field {
+    #[serde(default)]
+    pub on: Scope,
+    pub paths: Vec<Pattern>,
+    pub treat: Treatment,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Treatment {
+    Ignore,
+    Presence,
+    Keep,
+    KeepEmpty,
+    Ordered,
+    Distinct,
+    Quantity,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rewrite {
+    #[serde(default)]
+    pub on: Scope,
+    /// Left out: every name, key and value.
+    #[serde(default)]
+    pub paths: Vec<Pattern>,
+    pub pattern: Expression,
+    pub to: String,
+    pub reason: Reason,
+}
+
+impl Rewrite {
+    /// The regex crate would put nothing in its place.
+    fn unknown_group(&self) -> Option<&str> {
+        let is_known = |name: &str| {
+            self.pattern
+                .0
+                .capture_names()
+                .enumerate()
+                .any(|(at, it)| it == Some(name) || at.to_string() == name)
+        };
+        let names = self.to.split('$').skip(1).map(|it| it.trim_start_matches('{'));
+        let mut names = names.filter_map(|it| it.split(|c: char| !c.is_alphanumeric() && c != '_').next());
+        names.find(|name| !name.is_empty() && !is_known(name))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ListKey {
+    pub fields: Vec<String>,
+    #[serde(rename = "reason")]
+    _reason: Reason,
+}
+
+/// Differences that follow from a trait that the clusters do not share. All that is given must hold.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Follows {
+    pub from: String,
+    /// One of the clusters has this value of the trait.
+    pub when: Option<String>,
+    #[serde(default)]
+    pub on: Scope,
+    #[serde(default)]
+    pub paths: Vec<Pattern>,
+    pub mentions: Option<Expression>,
+    pub same_without: Option<Expression>,
+    pub reason: Reason,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mask {
+    pub key: Option<Expression>,
+    pub text: Option<Expression>,
+    #[serde(default)]
+    pub if_random: bool,
+    #[serde(rename = "reason")]
+    _reason: Reason,
+}
+
+/// Arguments that differ from node to node.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KernelArgument {
+    pub names: Vec<Glob>,
+    #[serde(rename = "reason")]
+    _reason: Reason,
+}
+
+impl Rules {
+    /// The built-in rules, and then those of the files.
+    pub fn load(files: &[PathBuf]) -> Result<Self> {
+        let mut rules = Self::default();
+        // Compiling their patterns takes long enough to share out.
+        for more in BUILT_IN.par_iter().map(|text| toml::from_str(text)).collect::<Vec<_>>() {
+            rules.add(more?).context("a built-in rule is wrong")?;
+        }
+        for path in files {
+            let more: Self = versioned::read(path, FORMAT)?;
+            let reasons =
+                more.skip.iter().map(|it| &it.reason).chain(more.rewrite.iter().map(|it| &it.reason));
+            let hiding =
+                more.field.iter().filter(|it| matches!(it.treat, Treatment::Ignore | Treatment::Presence));
+            rules.added.extend(reasons.chain(hiding.map(|it| &it.reason)).map(|reason| reason.0.clone()));
+            rules.add(more).with_context(|| path.display().to_string())?;
+        }
+        Ok(rules)
+    }
+
+    fn add(&mut self, more: Self) -> Result<()> {
+        let wrong = |reason: &Reason, fault: &str| bail!("the rule \"{}\" {fault}", reason.0);
+        if let Some(rule) = more.skip.iter().find(|rule| rule.on.is_everything()) {
+            wrong(&rule.reason, "would skip every object\n  Give it kinds, namespaces, names or labels.")?;
+        }
+        if let Some(rule) = more.field.iter().find(|rule| rule.paths.is_empty()) {
+            wrong(&rule.reason, "has no paths\n  Name the fields that it is about.")?;
+        }
+        for rule in &more.rewrite {
+            if let Some(group) = rule.unknown_group() {
+                wrong(
+                    &rule.reason,
+                    &format!("uses ${group}, which its pattern lacks\n  Write a group as ${{1}}."),
+                )?;
+            }
+        }
+        if let Some(rule) = more.rewrite.iter().find(|it| it.paths.is_empty() && !it.on.is_everything()) {
+            wrong(&rule.reason, "has `on` but no paths\n  Add paths = [\"*\"] for the whole object.")?;
+        }
+        if let Some(rule) = more.risk.iter().find(|rule| rule.is_hollow()) {
+            wrong(&rule.reason, "has no condition\n  Give it `when`, `host` or both.")?;
+        }
+        ensure!(
+            more.mask.iter().all(|it| it.key.is_some() || it.text.is_some()),
+            "a mask has no key or text"
+        );
+        macro_rules! append {
+            ($($table:ident),*) => { $(self.$table.extend(more.$table);)* };
+        }
+        append!(
+            traits,
+            identity,
+            skip,
+            complete,
+            revision,
+            superseded,
+            field,
+            rewrite,
+            list_key,
+            follows,
+            mask,
+            risk,
+            kernel_argument
+        );
+        let named = self.risk.iter().flat_map(|risk| &risk.when).flat_map(Condition::traits);
+        for name in named.chain(self.follows.iter().map(|rule| rule.from.as_str())) {
+            let known: Vec<&str> = self.traits.iter().map(|it| it.name.as_str()).collect();
+            ensure!(known.contains(&name), "there is no trait `{name}`\n  Use one of: {}.", known.join(", "));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,17 @@
+//! What Sluice knows about clusters, read from rule files: known risks, harmless differences, and what a credential
+//! looks like. Skew reports and upgrades both use it.
+
+pub mod embedded;
+pub mod files;
+pub mod fleet;
+pub mod layout;
+mod mask;
+pub mod path;
+pub mod release;
+pub mod risk;
+pub mod value;
+pub mod versioned;
+pub mod yaml;
+
+pub use self::files::Rules;
+pub use self::mask::Masks;
