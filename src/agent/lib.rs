@@ -16,9 +16,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use sluice_api::host::HostFacts;
-use sluice_api::mtu::NetworkFacts;
+use sluice_api::kinds::Facts;
+use sluice_api::kinds::mtu::NetworkFacts;
 use sluice_api::name::NodeId;
-use sluice_api::protocol::Facts;
 use sluice_api::trust::Fingerprint;
 use sluice_executors::journal::Journal;
 use sluice_executors::mtu::steps::NodeNetwork;

@@ -3,7 +3,7 @@
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
-use sluice_api::pids::PidsFacts;
+use sluice_api::kinds::pids::PidsFacts;
 
 pub fn register(registry: &mut Registry, facts: &PidsFacts) {
     let count = |count: u64| i64::try_from(count).ok();

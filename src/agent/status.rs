@@ -16,7 +16,7 @@ use axum::{Json, Router};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
-use sluice_api::admin::{AgentStatus, StepView};
+use sluice_api::status::{AgentStatus, StepView};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::UnixListener;
 

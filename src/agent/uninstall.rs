@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
-use sluice_api::pids::check::pods_over;
+use sluice_api::kinds::pids::check::pods_over;
 use sluice_api::protocol::StepState;
 use sluice_api::refusal::some_of;
 use sluice_executors::journal::Journal;
@@ -88,7 +88,7 @@ impl Uninstall {
         );
         let upgrade = sluice_executors::upgrade::facts(&self.config.root).state;
         ensure!(
-            upgrade == sluice_api::upgrade::State::Idle,
+            upgrade == sluice_api::kinds::upgrade::State::Idle,
             "this node's upgrade is {}\n  End it with `sluice upgrade finalize` or `abort`, or add --force.",
             upgrade.in_words()
         );

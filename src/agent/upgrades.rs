@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
-use sluice_api::upgrade::{UpgradeAction, Verb};
+use sluice_api::kinds::upgrade::{UpgradeAction, Verb};
 use sluice_executors::upgrade::{self, AgentFiles, Machine};
 use tokio::io::AsyncWriteExt;
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use nix::time::{ClockId, clock_gettime};
-use sluice_api::mtu::{NetworkFacts, PerNetwork};
+use sluice_api::kinds::mtu::{NetworkFacts, PerNetwork};
 use sluice_api::protocol::{EnrolReply, EnrolRequest, LONGEST_REST, Order, Report, StepState, SyncRequest};
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_client::Client;

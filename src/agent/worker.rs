@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
+use sluice_api::kinds::Action;
 use sluice_api::protocol::{Order, StepState};
-use sluice_api::rollout::Action;
 use sluice_executors::journal::{Entry, StepRecord};
 use tokio::time::{Instant, timeout_at};
 

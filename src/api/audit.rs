@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::rollout::RolloutId;
+use crate::name::RolloutId;
 use crate::schema::Moment;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -26,6 +26,6 @@ pub struct AuditEntry {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refused: Option<String>,
     /// How many refusals since the last such entry were not stored, as repeats or because they came too fast.
-    #[serde(default, skip_serializing_if = "crate::mtu::is_default")]
+    #[serde(default, skip_serializing_if = "crate::wire::is_default")]
     pub omitted: u64,
 }

@@ -40,14 +40,14 @@ pub struct NodePoolSource {
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Observation {
-    pub nodes: BTreeMap<NodeName, SeenNode>,
-    pub pools: Vec<SeenPool>,
+    pub nodes: BTreeMap<NodeName, ObservedNode>,
+    pub pools: Vec<ObservedPool>,
     /// The KubeletConfigs that set podPidsLimit, with the pools that they apply to.
     pub pid_configs: Vec<(String, Vec<PoolName>)>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct SeenNode {
+pub struct ObservedNode {
     /// More than one is a conflict that the Machine Config Operator refuses too.
     pub pools: Vec<PoolName>,
     pub control_plane: bool,
@@ -62,7 +62,7 @@ pub struct SeenNode {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct SeenPool {
+pub struct ObservedPool {
     pub name: PoolName,
     /// Absent when the source has no such notion, and the pool's own value holds.
     pub max_unavailable: Option<Limit>,

@@ -51,3 +51,7 @@ impl Serialize for Limit {
 }
 
 read_leniently!(Limit);
+
+crate::schema::schemas! {
+    Limit: {"type": ["string", "integer"], "examples": ["3", "25%"]},
+}

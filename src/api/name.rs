@@ -285,6 +285,21 @@ impl ClusterName {
     }
 }
 
+pub type RolloutId = u64;
+
+crate::schema::schemas! {
+    ClusterName: {"type": "string"},
+    ClusterPattern: {"type": "string", "description": "A cluster's name, in which * stands for any run of characters"},
+    NodeName: {"type": "string"},
+    PoolName: {"type": "string"},
+    ConfigName: {"type": "string"},
+    RolloutName: {"type": "string"},
+    ContextName: {"type": "string"},
+    NodeId: {"type": "string", "description": "CLUSTER/NAME"},
+    NodeRef: {"type": "string", "description": "CLUSTER/NAME, or NAME alone if no other cluster has one"},
+    Labels: {"type": "object", "additionalProperties": {"type": "string"}},
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::name::{Labels, NodeId, PoolName};
-use crate::protocol::{Facts, Order};
-use crate::rollout::{Change, RolloutId};
+use crate::kinds::{Change, Facts};
+use crate::name::{Labels, NodeId, PoolName, RolloutId};
+use crate::protocol::Order;
 use crate::schema::Moment;
 use crate::summary::Attempt;
 use crate::trust::Fingerprint;
@@ -263,3 +263,5 @@ impl Drain {
         self.rollout == rollout && self.stage == DrainStage::Drained
     }
 }
+
+crate::wire::display_as_json!(RunOutcome);

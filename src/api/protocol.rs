@@ -7,13 +7,9 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::host::HostFacts;
-use crate::mtu::NetworkFacts;
-use crate::name::{Labels, NodeId};
-use crate::pids::PidsFacts;
-use crate::rollout::{Action, RolloutId};
+use crate::kinds::{Action, Facts};
+use crate::name::{Labels, NodeId, RolloutId};
 use crate::schema::{Moment, Span};
-use crate::upgrade::UpgradeFacts;
 
 /// The longest that the coordinator holds a sync request open.
 pub const HOLD: Duration = Duration::from_secs(30);
@@ -73,33 +69,6 @@ pub enum StepState {
     Rejected {
         reason: String,
     },
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Facts {
-    pub agent_version: String,
-    pub boot_id: String,
-    #[serde(default)]
-    pub host: HostFacts,
-    pub network: NetworkFacts,
-    pub pids: PidsFacts,
-    pub upgrade: UpgradeFacts,
-}
-
-impl Facts {
-    /// Pods come and go all day, and a precache counts up. That alone is not worth a write to the store.
-    pub fn differs_lastingly(&self, other: &Self) -> bool {
-        let lasting = |facts: &Self| {
-            let mut facts = facts.clone();
-            facts.network.pods.clear();
-            facts.network.untouched.clear();
-            facts.pids.usage = Default::default();
-            facts.upgrade.progress = None;
-            facts
-        };
-        self != other && lasting(self) != lasting(other)
-    }
 }
 
 /// A node's whole state.

@@ -1,7 +1,6 @@
 //! A rollout: a change, planned as phases, moving through pools.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -9,83 +8,14 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::mtu::{MtuAction, MtuChange};
-use crate::name::{ClusterName, NodeId, PoolName, RolloutName};
-use crate::pids::{PidsAction, PidsChange};
-use crate::schema::Span;
+use crate::kinds::{Action, Change};
+use crate::name::{ClusterName, NodeId, PoolName, RolloutId, RolloutName};
+use crate::pacing::Pacing;
 use crate::summary::Summary;
 use crate::task::{Task, TaskProgress};
-use crate::upgrade::UpgradeAction;
-
-pub type RolloutId = u64;
 
 /// Who starts the rollouts that bring one node to its settings. No context may have this name.
 pub const CATCH_UP: &str = "sluice";
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Change {
-    Mtu(MtuChange),
-    Pids(PidsChange),
-    Upgrade(Box<UpgradeAction>),
-    /// The coordinator halts such a rollout, and says so.
-    #[serde(untagged)]
-    Unknown(UnknownKind),
-}
-
-/// Something of a kind that only a newer Sluice knows. It is stored and sent on whole.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct UnknownKind {
-    pub kind: String,
-    #[serde(flatten)]
-    fields: serde_json::Map<String, serde_json::Value>,
-}
-
-impl fmt::Display for UnknownKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a change of kind {:?}", self.kind)
-    }
-}
-
-impl Change {
-    pub fn is_of_one_cluster(&self) -> bool {
-        match self {
-            Self::Mtu(change) => change.cluster.is_some(),
-            Self::Pids(change) => change.cluster.is_some(),
-            Self::Upgrade(_) | Self::Unknown(_) => true,
-        }
-    }
-}
-
-impl fmt::Display for Change {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Mtu(change) => change.fmt(f),
-            Self::Pids(change) => change.fmt(f),
-            Self::Upgrade(action) => action.fmt(f),
-            Self::Unknown(unknown) => unknown.fmt(f),
-        }
-    }
-}
-
-/// What a step does. The gate carries it and never looks inside.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Action {
-    Mtu(MtuAction),
-    Pids(PidsAction),
-    Upgrade(Box<UpgradeAction>),
-    /// The agent rejects such a step, and says so.
-    #[serde(untagged)]
-    Unknown(UnknownKind),
-}
-
-impl Action {
-    /// Whether a node drops a running step of the same kind for this one.
-    pub fn interrupts(&self) -> bool {
-        matches!(self, Self::Upgrade(action) if action.verb.interrupts())
-    }
-}
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Step {
@@ -170,28 +100,6 @@ impl Phase {
     }
 }
 
-/// How a rollout is to move, whatever it changes.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Pacing {
-    /// A pool may begin this long after the one before it began, even if that one has not finished.
-    #[serde(with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
-    pub stagger: Option<Duration>,
-    /// In place of each step's own.
-    #[serde(with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
-    pub step_deadline: Option<Duration>,
-    /// Maintenance windows are ignored.
-    pub now: bool,
-}
-
-impl Pacing {
-    pub fn is_usual(&self) -> bool {
-        *self == Self::default()
-    }
-}
-
 /// Two rollouts conflict when they claim the same resource of the same node.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
@@ -221,7 +129,7 @@ pub struct Rollout {
     /// The node that the coordinator runs on. It takes each disruptive step last in its pool.
     pub last: Option<NodeId>,
     pub phases: Vec<Phase>,
-    #[serde(default, skip_serializing_if = "crate::mtu::is_default")]
+    #[serde(default, skip_serializing_if = "crate::wire::is_default")]
     pub tasks: TaskProgress,
     pub started_by: String,
     pub started_at: Timestamp,

@@ -7,15 +7,15 @@ use crate::refusal::first_of;
 use crate::summary::{Cause, Spread, StageRow};
 
 /// Without the characters that would drive a terminal.
-pub fn inert(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }
 
 /// No cell can be taken for a formula.
 pub fn csv<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<String> {
     let as_text = |cell: String| match cell.trim_start().starts_with(['=', '+', '-', '@']) {
-        true => inert(&format!("'{cell}")),
-        false => inert(&cell),
+        true => printable(&format!("'{cell}")),
+        false => printable(&cell),
     };
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(header)?;

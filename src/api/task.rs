@@ -5,9 +5,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::name::{ClusterName, NodeName, PoolName};
-use crate::operator::{Findings, Job};
-use crate::rollout::RolloutId;
+use crate::kinds::Job;
+use crate::kinds::mtu::operator::Findings;
+use crate::name::{ClusterName, NodeName, PoolName, RolloutId};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Task {
@@ -41,7 +41,7 @@ pub struct TaskProgress {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum TaskNews {
+pub enum TaskStatus {
     Waiting(String),
     Done(Option<Findings>),
     Failed(String),
@@ -51,7 +51,7 @@ pub enum TaskNews {
 
 /// A rollout's next task, as the coordinator is to carry it out.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Duty {
+pub struct TaskOrder {
     pub cluster: ClusterName,
     pub rollout: RolloutId,
     pub undoing: bool,

@@ -102,3 +102,9 @@ pub enum Role {
     ReadOnly,
     Revoked,
 }
+
+crate::wire::display_as_json!(Role);
+
+crate::schema::schemas! {
+    Fingerprint: {"type": "string", "description": "sha256: and 64 hex digits"},
+}

@@ -134,6 +134,10 @@ impl PartialEq for Window {
 
 as_text!(Window);
 
+crate::schema::schemas! {
+    Window: {"type": "string", "examples": ["Mon-Fri 22:00-04:00 Europe/Paris"]},
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,12 +2,13 @@
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Subcommand};
-use sluice_api::admin::{
-    CoveredNode, KubeletConfigPlan, KubeletConfigRequest, KubeletConfigView, LimitChange, RolloutOptions,
-    Verb,
+use sluice_api::kinds::pids::request::{
+    ConfigVerb, CoveredNode, KubeletConfigPlan, KubeletConfigRequest, KubeletConfigView, LimitChange,
+    RolloutOptions,
 };
+use sluice_api::kinds::pids::{KubeletConfig, PidLimit, PidsFacts};
 use sluice_api::name::{ClusterName, ConfigName, PoolName};
-use sluice_api::pids::{KubeletConfig, PidLimit, PidsFacts};
+use sluice_api::pacing::Pacing;
 use sluice_client::Client;
 
 use crate::output::{ask, fields, is_yes, joined, node_in, note, or_dash, table, warn_of};
@@ -89,7 +90,7 @@ pub struct How {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    pacing: rollout::PacingFlags,
+    pacing: Pacing,
     #[command(flatten)]
     start: rollout::StartFlags,
 }
@@ -98,10 +99,10 @@ impl Command {
     pub async fn run(self, global: &Global) -> Result<Outcome> {
         let (client, output) = (global.client()?, global.output);
         match self {
-            Self::Create(set) => return set.run(Verb::Create, &client, global).await,
-            Self::Edit(set) => return set.run(Verb::Edit, &client, global).await,
+            Self::Create(set) => return set.run(ConfigVerb::Create, &client, global).await,
+            Self::Edit(set) => return set.run(ConfigVerb::Edit, &client, global).await,
             Self::Delete { which, how } => {
-                return how.run(which.request(Verb::Delete), &client, global).await;
+                return how.run(which.request(ConfigVerb::Delete), &client, global).await;
             }
             Self::Describe(Which { cluster, name, positional_name }) => {
                 let name = name.or(positional_name);
@@ -122,7 +123,7 @@ impl Command {
 }
 
 impl Which {
-    fn request(self, verb: Verb) -> KubeletConfigRequest {
+    fn request(self, verb: ConfigVerb) -> KubeletConfigRequest {
         KubeletConfigRequest {
             verb,
             cluster: self.cluster,
@@ -136,10 +137,10 @@ impl Which {
 }
 
 impl Set {
-    async fn run(self, verb: Verb, client: &Client, global: &Global) -> Result<Outcome> {
+    async fn run(self, verb: ConfigVerb, client: &Client, global: &Global) -> Result<Outcome> {
         let Self { which, mut pod_pids_limit, allow_high_limit, pools, all_workers, interactive, how } = self;
         let pools = if all_workers { Some(Vec::new()) } else { pools };
-        let has_other_work = verb == Verb::Edit && (pools.is_some() || how.reboot);
+        let has_other_work = verb == ConfigVerb::Edit && (pools.is_some() || how.reboot);
         if pod_pids_limit.is_none() && (interactive || !has_other_work) {
             let answer = ask("Pod PID limit (4096 to 16384):", "Give --pod-pids-limit.")?;
             pod_pids_limit = Some(answer.parse().map_err(|error: String| anyhow!(error))?);
@@ -161,10 +162,9 @@ impl How {
         global: &Global,
     ) -> Result<Outcome> {
         let Self { reboot, force, pacing, start } = self;
-        let asks = (reboot || request.verb == Verb::Delete) && !start.yes && !start.dry_run;
-        request.options =
-            RolloutOptions { reboot, force, pacing: pacing.into(), dry_run: start.dry_run || asks };
-        let mut reply = client.change_kubelet_config(&request).await?;
+        let asks = (reboot || request.verb == ConfigVerb::Delete) && !start.yes && !start.dry_run;
+        request.options = RolloutOptions { reboot, force, pacing, dry_run: start.dry_run || asks };
+        let mut reply = client.change(&request).await?;
         warn_of(&reply.plan.warnings);
         if asks {
             note(describe_plan(&reply.plan));
@@ -174,7 +174,7 @@ impl How {
                 return Ok(Outcome::Done);
             }
             request.options.dry_run = false;
-            reply = client.change_kubelet_config(&request).await?;
+            reply = client.change(&request).await?;
         }
         match reply.rollout {
             Some(started) => rollout::report(client, global, started, start.wait).await,

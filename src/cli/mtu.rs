@@ -1,12 +1,10 @@
 //! `sluice mtu`.
 
-use std::time::Duration;
-
 use anyhow::Result;
-use clap::{Args, Subcommand, ValueEnum};
-use sluice_api::admin::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView, WindowNeed};
-use sluice_api::mtu::{self, HostName, Mtu, MtuSetting, Network};
-use sluice_api::name::{ClusterName, NodeRef, PoolName};
+use clap::{Args, Subcommand};
+use sluice_api::kinds::mtu::request::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView, WindowNeed};
+use sluice_api::kinds::mtu::{MtuSetting, Network};
+use sluice_api::name::ClusterName;
 use sluice_client::Client;
 
 use crate::output::{confirm, joined, node_in, note, or_dash, table, warn_of};
@@ -36,48 +34,10 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Set {
-    /// The cluster to change [default: every cluster that has a node in --pools]
-    #[arg(long, required_unless_present = "pools")]
-    cluster: Option<ClusterName>,
-    /// The MTU of the nodes' own network
-    #[arg(long, value_name = "N", required_unless_present = "overlay")]
-    machine: Option<Mtu>,
-    /// The MTU of the pod network
-    #[arg(long, value_name = "N")]
-    overlay: Option<Mtu>,
-    /// All of the cluster's pools, in the order to change them [default: by name, control plane last]
-    #[arg(long, value_delimiter = ',', value_name = "A,B")]
-    pools: Vec<PoolName>,
-    /// Pause each of these pools when its turn to resize comes, until `sluice pool resume`
-    #[arg(long, value_delimiter = ',', value_name = "A,B")]
-    pause_before: Vec<PoolName>,
-    /// Leave a node out, and accept that its packets may be lost; may be repeated
-    #[arg(long, value_delimiter = ',', value_name = "NODE")]
-    skip: Vec<NodeRef>,
-    /// How to make the change
-    #[arg(long, value_enum, default_value_t = Strategy::Live)]
-    strategy: Strategy,
-    /// A host outside the cluster that must carry the new size too, such as a gateway; may be repeated
-    #[arg(long, value_delimiter = ',', value_name = "HOST")]
-    probe: Vec<HostName>,
-    /// On a decrease, how long each node waits for connections to the outside that use the large size [default: 30s]
-    #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
-    connection_wait: Option<Duration>,
-    /// Go ahead even where a MachineConfig, a policy or a kernel argument gives a link another MTU
-    #[arg(long)]
-    force: bool,
     #[command(flatten)]
-    pacing: rollout::PacingFlags,
+    request: MtuRequest,
     #[command(flatten)]
     start: rollout::StartFlags,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Strategy {
-    /// On running nodes, with no reboot
-    Live,
-    /// By the vendor's procedure, with its reboots, one MachineConfigPool at a time. It needs no agents
-    Mco,
 }
 
 impl Command {
@@ -96,45 +56,16 @@ impl Command {
 
 impl Set {
     async fn run(self, client: &Client, global: &Global) -> Result<Outcome> {
-        let Self {
-            cluster,
-            machine,
-            overlay,
-            pools,
-            pause_before,
-            skip,
-            strategy,
-            probe,
-            connection_wait,
-            force,
-            pacing,
-            start,
-        } = self;
-        let request = MtuRequest {
-            cluster,
-            machine,
-            overlay,
-            pools,
-            pause_before,
-            skip,
-            strategy: match strategy {
-                Strategy::Live => mtu::Strategy::Live,
-                Strategy::Mco => mtu::Strategy::Mco,
-            },
-            probe,
-            connection_wait,
-            force,
-            pacing: pacing.into(),
-            dry_run: start.dry_run || !start.yes,
-        };
-        let mut reply = client.set_mtu(&request).await?;
+        let Self { request, start } = self;
+        let request = MtuRequest { dry_run: start.dry_run || !start.yes, ..request };
+        let mut reply = client.change(&request).await?;
         warn_of(&reply.plan.warnings);
         if !start.dry_run && !start.yes {
             if !reply.plan.phases.is_empty() {
                 note(describe(&reply.plan));
                 confirm("Start this change?")?;
             }
-            reply = client.set_mtu(&MtuRequest { dry_run: false, ..request }).await?;
+            reply = client.change(&MtuRequest { dry_run: false, ..request }).await?;
         }
         match reply.rollout {
             Some(started) => {

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Subcommand};
 use sluice_api::admin::{ApproveRequest, InventoryReply, LabelRequest, NodeFilter, NodeState, NodeView};
-use sluice_api::mtu::{Layer, Network, describe};
+use sluice_api::kinds::Facts;
+use sluice_api::kinds::mtu::{Layer, Network, describe};
 use sluice_api::name::{ClusterName, Labels, NodeRef, PoolName};
 use sluice_api::node::PastRun;
-use sluice_api::protocol::Facts;
 use sluice_api::refusal::some_of;
 use sluice_api::trust::Fingerprint;
 

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 use sluice_api::name::{ClusterName, NodeName};
-pub use sluice_api::sheet::inert;
+pub use sluice_api::sheet::printable;
 use sluice_client::NoAnswer;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -26,7 +26,7 @@ impl Format {
     /// `for_people` makes the text of the table format.
     pub fn print<T: Serialize>(self, value: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
         let text = match self {
-            Self::Table => inert(&for_people(value)),
+            Self::Table => printable(&for_people(value)),
             Self::Json => serde_json::to_string_pretty(value)?,
             Self::Yaml => serde_saphyr::to_string(value)?,
             Self::Csv => bail!(NO_CSV),
@@ -64,7 +64,7 @@ pub fn with_way_out(error: &anyhow::Error) -> String {
 
 pub fn note(message: impl Display) {
     // With standard error closed there is nowhere left to complain.
-    drop(writeln!(io::stderr(), "{}", inert(&message.to_string())));
+    drop(writeln!(io::stderr(), "{}", printable(&message.to_string())));
 }
 
 pub fn warn_of(warnings: &[String]) {

@@ -11,7 +11,7 @@ use sluice_api::name::PoolName;
 use sluice_api::rollout::PoolProgress;
 use sluice_client::Client;
 
-use crate::output::{inert, note};
+use crate::output::{note, printable};
 
 const BRISK: Duration = Duration::from_millis(100);
 /// A rollout may be paused for days.
@@ -91,7 +91,7 @@ impl Display {
     }
 
     fn waits(&self, text: String, has_lasted: bool) {
-        let text = inert(&text);
+        let text = printable(&text);
         if self.is_plain() {
             if !has_lasted || text.is_empty() || self.footer.message() == text {
                 return;

@@ -1,12 +1,10 @@
 //! `sluice rollout`, and the flags of every command that starts one.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use sluice_api::admin::{RolloutState, RolloutView};
-use sluice_api::name::{NodeRef, PoolName};
-use sluice_api::rollout::{Pacing, PoolProgress, RolloutId};
+use sluice_api::name::{NodeRef, PoolName, RolloutId};
+use sluice_api::rollout::PoolProgress;
 use sluice_client::Client;
 
 use crate::output::{fields, joined, note, or_dash, table};
@@ -25,22 +23,6 @@ pub struct StartFlags {
     /// Show progress until the rollout ends or halts
     #[arg(long)]
     pub wait: bool,
-}
-
-#[derive(Args)]
-pub struct PacingFlags {
-    /// Let each pool begin this long after the one before it began, even if that one has not finished
-    #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
-    stagger: Option<Duration>,
-    /// A step with no result after this long has failed [default: each step's own]
-    #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
-    step_deadline: Option<Duration>,
-}
-
-impl From<PacingFlags> for Pacing {
-    fn from(PacingFlags { stagger, step_deadline }: PacingFlags) -> Self {
-        Self { stagger, step_deadline, now: false }
-    }
 }
 
 #[derive(Subcommand)]

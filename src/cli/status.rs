@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use clap::Args;
-use sluice_api::admin::{AgentStatus, StepView};
 use sluice_api::protocol::StepState;
+use sluice_api::status::{AgentStatus, StepView};
 
 use crate::output::fields;
 use crate::{Global, Outcome, node};

@@ -8,12 +8,11 @@ use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args, Subcommand};
 use humantime::parse_duration;
 use semver::Version;
+use sluice_api::kinds::upgrade::request::{PlannedNode, UpgradePlan, UpgradeRequest};
+use sluice_api::kinds::upgrade::{ImageRef, ObjectRef, Target, Terms, UpgradeAction, Verb};
 use sluice_api::name::{NodeRef, PoolName};
+use sluice_api::pacing::Pacing;
 use sluice_api::refusal::Refusal;
-use sluice_api::rollout::Pacing;
-use sluice_api::upgrade::{
-    ImageRef, ObjectRef, PlannedNode, Target, Terms, UpgradeAction, UpgradePlan, UpgradeRequest, Verb,
-};
 use sluice_executors::upgrade;
 use sluice_host::origin;
 
@@ -117,7 +116,7 @@ pub struct Scope {
     #[command(flatten)]
     choice: Choice,
     #[command(flatten)]
-    pacing: rollout::PacingFlags,
+    pacing: Pacing,
     #[command(flatten)]
     start: rollout::StartFlags,
 }
@@ -214,7 +213,6 @@ impl Command {
         };
         action.check()?;
         let Scope { choice: Choice { pools, nodes, failed, local, config }, pacing, start } = scope;
-        let pacing = Pacing::from(pacing);
         if local {
             ensure!(pacing.is_usual(), "--stagger and --step-deadline need a coordinator\n  Leave them out.");
             return run_here(global, &config, &action, &start).await;
@@ -230,12 +228,12 @@ impl Command {
             pacing: Pacing { now, ..pacing },
             dry_run: start.dry_run || !start.yes,
         };
-        let mut reply = client.upgrade(&request).await?;
+        let mut reply = client.change(&request).await?;
         warn_of(&reply.plan.warnings);
         if !start.dry_run && !start.yes && !reply.plan.steps.is_empty() {
             note(describe(&reply.plan));
             confirm(question(request.action.verb))?;
-            reply = client.upgrade(&UpgradeRequest { dry_run: false, ..request }).await?;
+            reply = client.change(&UpgradeRequest { dry_run: false, ..request }).await?;
         }
         match reply.rollout {
             Some(started) => rollout::report(&client, global, started, start.wait).await,

@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use clap::Args;
 use serde::Serialize;
+use sluice_api::kinds::upgrade::{UpgradeAction, UpgradeFacts, Verb};
 use sluice_api::name::{NodeId, PoolName};
 use sluice_api::refusal::Refusal;
-use sluice_api::upgrade::{UpgradeAction, UpgradeFacts, Verb};
 use sluice_executors::upgrade::{self, Machine};
 
 use crate::output::{fields, or_dash, table};
@@ -93,7 +93,7 @@ fn list(rows: &[Row]) -> String {
 
 pub fn describe(facts: &UpgradeFacts) -> String {
     let since = facts.since.map(|at| format!(" since {at:.0}")).unwrap_or_default();
-    let image = |target: &sluice_api::upgrade::Target| {
+    let image = |target: &sluice_api::kinds::upgrade::Target| {
         format!("{} from {}", target.version, facts.pinned_image.as_ref().unwrap_or(&target.image))
     };
     let head = [

@@ -5,20 +5,21 @@ use reqwest::{Method, RequestBuilder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sluice_api::admin::{
-    AbortOptions, ApproveRequest, ClusterRequest, ClusterView, ConfirmRequest, ContextRequest, ContextView,
-    InventoryReply, KubeletConfigReply, KubeletConfigRequest, KubeletConfigView, LabelRequest, MtuReply,
-    MtuRequest, NEXT_PAGE, NewContext, NewToken, NodeFilter, NodeView, PauseRequest, PoolApproval,
-    PoolRequest, PoolView, RevokedContext, RolloutReport, RolloutView, SkipRequest, TokenRequest,
-    UpgradeReply,
+    AbortOptions, ApproveRequest, ChangeReply, ClusterRequest, ClusterView, ConfirmRequest, ContextRequest,
+    ContextView, InventoryReply, LabelRequest, NEXT_PAGE, NewContext, NewToken, NodeFilter, NodeView,
+    PauseRequest, PoolApproval, PoolRequest, PoolView, RevokedContext, RolloutReport, RolloutView,
+    SkipRequest, TokenRequest,
 };
 use sluice_api::apply::{ApplyRequest, ItemOutcome};
 use sluice_api::audit::AuditEntry;
-use sluice_api::mtu::MtuSetting;
-use sluice_api::name::{ClusterName, ConfigName, ContextName, NodeId, NodeRef, PoolName};
-use sluice_api::pids::KubeletConfig;
-use sluice_api::rollout::RolloutId;
+use sluice_api::kinds::mtu::MtuSetting;
+use sluice_api::kinds::mtu::request::MtuRequest;
+use sluice_api::kinds::pids::KubeletConfig;
+use sluice_api::kinds::pids::request::{KubeletConfigRequest, KubeletConfigView};
+use sluice_api::kinds::upgrade::request::UpgradeRequest;
+use sluice_api::name::{ClusterName, ConfigName, ContextName, NodeId, NodeRef, PoolName, RolloutId};
+use sluice_api::request::ChangeRequest;
 use sluice_api::trust::Approval;
-use sluice_api::upgrade::UpgradeRequest;
 
 use crate::{Client, read};
 
@@ -49,6 +50,11 @@ impl Client {
         self.post(&["apply"], request).await
     }
 
+    /// Plans a change of any kind, and starts it unless it is a dry run.
+    pub async fn change<R: ChangeRequest>(&self, request: &R) -> Result<ChangeReply<R>> {
+        self.post(&[R::ROUTE], request).await
+    }
+
     pub async fn audit(&self) -> Result<Vec<AuditEntry>> {
         self.list("audit", &()).await
     }
@@ -75,10 +81,6 @@ impl Client {
 
     pub async fn create_token(&self, request: &TokenRequest) -> Result<NewToken> {
         self.post(&["tokens"], request).await
-    }
-
-    pub async fn upgrade(&self, request: &UpgradeRequest) -> Result<UpgradeReply> {
-        self.post(&["upgrades"], request).await
     }
 
     pub async fn nodes(&self, filter: &NodeFilter) -> Result<Vec<NodeView>> {
@@ -137,10 +139,6 @@ impl Client {
         self.call(Method::POST, &["pools", &pool.to_string(), "resume"]).await
     }
 
-    pub async fn set_mtu(&self, request: &MtuRequest) -> Result<MtuReply> {
-        self.post(&["mtu"], request).await
-    }
-
     pub async fn mtu_settings(&self) -> Result<Vec<MtuSetting>> {
         self.list("mtu", &()).await
     }
@@ -162,10 +160,6 @@ impl Client {
         let name = name.map(ToString::to_string);
         let path: Vec<&str> = ["kubeletconfigs", &cluster].into_iter().chain(name.as_deref()).collect();
         self.call(Method::GET, &path).await
-    }
-
-    pub async fn change_kubelet_config(&self, request: &KubeletConfigRequest) -> Result<KubeletConfigReply> {
-        self.post(&["kubeletconfigs"], request).await
     }
 
     pub async fn rollouts(&self) -> Result<Vec<RolloutView>> {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use sluice_api::admin::AgentStatus;
+use sluice_api::status::AgentStatus;
 
 /// Where its socket unit puts it.
 pub const AGENT_SOCKET: &str = "/run/sluice/agent.sock";

@@ -4,16 +4,17 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use sluice_api::admin::{KubeletConfigRequest, PoolRequest, RolloutOptions, UpgradeReply, Verb};
+use sluice_api::admin::{ChangeReply, PoolRequest};
 use sluice_api::apply::{
-    Applied, ConfigSpec, Effect, ItemOutcome, Kind, Manifest, PoolSpec, RolloutBrief, RolloutSpec, VERSION,
-    Wanted,
+    Applied, ConfigSpec, Effect, ItemOutcome, Kind, Manifest, PoolSpec, RolloutBrief, VERSION,
 };
-use sluice_api::name::RolloutName;
-use sluice_api::pids::KubeletConfig;
+use sluice_api::kinds::pids::KubeletConfig;
+use sluice_api::kinds::pids::request::{ConfigVerb, KubeletConfigRequest, RolloutOptions};
+use sluice_api::kinds::{RolloutRequest, RolloutSpec};
+use sluice_api::name::{RolloutId, RolloutName};
 use sluice_api::pool::Pool;
 use sluice_api::refusal::Refusal;
-use sluice_api::rollout::{Rollout, RolloutId};
+use sluice_api::rollout::Rollout;
 use sluice_planners::mtu::plan::Readings;
 
 use crate::changes::Origin;
@@ -125,7 +126,7 @@ impl State {
         let pools = self.gate.resolve_pools(cluster.as_ref(), &spec.pools)?;
         let old = self.kubelet_configs.of(cluster.as_ref()).get(&name);
         let request = KubeletConfigRequest {
-            verb: if old.is_some() { Verb::Edit } else { Verb::Create },
+            verb: if old.is_some() { ConfigVerb::Edit } else { ConfigVerb::Create },
             cluster: cluster.clone(),
             name: Some(name.clone()),
             pod_pids_limit: Some(pod_pids_limit),
@@ -208,11 +209,11 @@ impl State {
 
         let (first_write, origin) = (self.writes.len(), Origin { by, name: Some(name) });
         let (started, warnings) = match request {
-            Wanted::Mtu(request) => {
+            RolloutRequest::Mtu(request) => {
                 self.set_mtu(&request, readings, origin).map(|it| (it.rollout, it.plan.warnings))?
             }
-            Wanted::Upgrade(request) => {
-                let UpgradeReply { plan, rollout } = self.upgrade(&request, origin)?;
+            RolloutRequest::Upgrade(request) => {
+                let ChangeReply { plan, rollout } = self.upgrade(&request, origin)?;
                 // A mistyped selector must not pass for a finished upgrade.
                 if plan.nodes.is_empty() && !request.failed {
                     return Ok(ItemOutcome {

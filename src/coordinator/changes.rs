@@ -3,15 +3,18 @@
 use std::time::Duration;
 
 use humantime::format_duration;
-use sluice_api::admin::{RolloutView, UpgradeReply};
-use sluice_api::mtu::Strategy;
+use sluice_api::admin::{ChangeReply, RolloutView};
+use sluice_api::kinds::mtu::Strategy;
+use sluice_api::kinds::pids::PidsChange;
+use sluice_api::kinds::upgrade::Verb;
+use sluice_api::kinds::upgrade::request::UpgradeRequest;
+use sluice_api::kinds::{Action, Change, Facts};
 use sluice_api::name::{ClusterName, NodeId, RolloutName};
 use sluice_api::node::Run;
-use sluice_api::pids::PidsChange;
-use sluice_api::protocol::{Facts, Order};
+use sluice_api::pacing::Pacing;
+use sluice_api::protocol::Order;
 use sluice_api::refusal::{Refusal, some_of};
-use sluice_api::rollout::{Action, Change, Pacing, Rollout, Step};
-use sluice_api::upgrade::{UpgradeRequest, Verb};
+use sluice_api::rollout::{Rollout, Step};
 use sluice_api::window;
 use sluice_gate::{Event, Node, ORDER_LIFETIME, Proposal};
 use sluice_planners::{mtu, pids, upgrade};
@@ -120,13 +123,17 @@ impl State {
         Ok(self.gate.rollout_view(self.gate.rollout(id)?))
     }
 
-    pub fn upgrade(&mut self, request: &UpgradeRequest, origin: Origin) -> Result<UpgradeReply, Refusal> {
+    pub fn upgrade(
+        &mut self,
+        request: &UpgradeRequest,
+        origin: Origin,
+    ) -> Result<ChangeReply<UpgradeRequest>, Refusal> {
         self.find_host()?;
         let named = self.resolve_all(&request.nodes)?;
         let (proposal, mut plan) = upgrade::plan(&self.gate, request, &named, origin.by)?;
-        let Some(mut proposal) = proposal else { return Ok(UpgradeReply { plan, rollout: None }) };
+        let Some(mut proposal) = proposal else { return Ok(ChangeReply { plan, rollout: None }) };
         plan.warnings.extend(self.pace(&mut proposal, request.pacing, origin)?);
-        Ok(UpgradeReply { plan, rollout: (!request.dry_run).then(|| self.start(proposal)).transpose()? })
+        Ok(ChangeReply { plan, rollout: (!request.dry_run).then(|| self.start(proposal)).transpose()? })
     }
 
     /// The order with the details that are known only when it is sent.

@@ -9,7 +9,7 @@ use sluice_api::node::{DrainStage, NodeRecord};
 use sluice_api::protocol::{Order, Report, StepState};
 use sluice_api::refusal::Refusal;
 use sluice_api::rollout::Rollout;
-use sluice_api::task::Duty;
+use sluice_api::task::TaskOrder;
 use sluice_gate::Event;
 use sluice_openshift::node::Notice;
 use tokio::sync::{mpsc, watch};
@@ -22,7 +22,7 @@ use crate::store::Write;
 pub struct Channels {
     pub clusters: watch::Sender<BTreeMap<ClusterName, ClusterRecord>>,
     pub drains: watch::Sender<BTreeMap<NodeId, DrainStage>>,
-    pub duties: watch::Sender<BTreeMap<ClusterName, Duty>>,
+    pub task_orders: watch::Sender<BTreeMap<ClusterName, TaskOrder>>,
     /// Events are a courtesy, and are dropped when an API cannot keep up.
     pub notices: watch::Sender<BTreeMap<ClusterName, mpsc::Sender<Notice>>>,
 }
@@ -31,7 +31,7 @@ pub struct Channels {
 pub struct Clusters {
     pub records: BTreeMap<ClusterName, ClusterRecord>,
     drains: BTreeMap<NodeId, DrainStage>,
-    duties: BTreeMap<ClusterName, Duty>,
+    task_orders: BTreeMap<ClusterName, TaskOrder>,
     notices: Vec<(ClusterName, Notice)>,
     is_published: bool,
 }
@@ -55,11 +55,12 @@ impl Clusters {
         }
     }
 
-    pub fn note_duty(&mut self, rollout: &Rollout) {
-        let had = self.duties.extract_if(.., |_, duty| duty.rollout == rollout.id).count() > 0;
-        let duty = sluice_gate::duty(rollout).filter(|_| rollout.end.is_none());
-        self.is_published &= !had && duty.is_none();
-        self.duties.extend(duty.map(|duty| (duty.cluster.clone(), duty)));
+    pub fn note_task_order(&mut self, rollout: &Rollout) {
+        let had =
+            self.task_orders.extract_if(.., |_, task_order| task_order.rollout == rollout.id).count() > 0;
+        let task_order = sluice_gate::task_order(rollout).filter(|_| rollout.end.is_none());
+        self.is_published &= !had && task_order.is_none();
+        self.task_orders.extend(task_order.map(|task_order| (task_order.cluster.clone(), task_order)));
     }
 
     /// Called with the record from before the report.
@@ -97,7 +98,7 @@ impl Clusters {
     pub fn publish(&mut self, channels: &Channels) {
         if !std::mem::replace(&mut self.is_published, true) {
             channels.drains.send_replace(self.drains.clone());
-            channels.duties.send_replace(self.duties.clone());
+            channels.task_orders.send_replace(self.task_orders.clone());
             channels.clusters.send_replace(self.records.clone());
         }
         // With no task listening, there is no API to tell.
@@ -113,9 +114,9 @@ impl State {
         for node in self.gate.nodes() {
             self.clusters.note_drain(&node.record.id, node.record.drain.as_ref().map(|drain| drain.stage));
         }
-        self.gate.rollouts().for_each(|rollout| self.clusters.note_duty(rollout));
+        self.gate.rollouts().for_each(|rollout| self.clusters.note_task_order(rollout));
         for record in records {
-            self.decide(Event::LoseSight(
+            self.decide(Event::ClusterUnreachable(
                 record.name.clone(),
                 "the coordinator has only just started".into(),
             ))?;
@@ -154,7 +155,7 @@ impl State {
                 if sight.is_none_or(|sight| sight.problem.as_ref() != Some(&problem)) {
                     tracing::warn!("cannot read the API of cluster {name}: {problem}");
                 }
-                self.decide(Event::LoseSight(name.clone(), problem))
+                self.decide(Event::ClusterUnreachable(name.clone(), problem))
             }
         }
     }

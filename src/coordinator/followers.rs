@@ -113,25 +113,25 @@ impl Follower {
 
     /// Rounds follow one another here too, so a write for one task never lands after one for the next.
     async fn run_tasks(&self, client: &Client) -> Result<()> {
-        let (api, mut duties) = (Objects(client.clone()), self.channels.duties.subscribe());
+        let (api, mut task_orders) = (Objects(client.clone()), self.channels.task_orders.subscribe());
         let (mut last, mut since) = (None, Instant::now());
         loop {
-            let duty = duties.borrow_and_update().get(&self.record.name).cloned();
-            if duty != last {
-                (last, since) = (duty.clone(), Instant::now());
+            let task_order = task_orders.borrow_and_update().get(&self.record.name).cloned();
+            if task_order != last {
+                (last, since) = (task_order.clone(), Instant::now());
             }
-            let Some(duty) = duty else {
-                duties.changed().await?;
+            let Some(task_order) = task_order else {
+                task_orders.changed().await?;
                 continue;
             };
             if self.may_act().await {
-                let news = mtu::jobs::advance(&api, &duty).await;
+                let news = mtu::jobs::advance(&api, &task_order).await;
                 // If it cannot be stored, the next round finds the same.
-                drop(self.engine.call(|state| state.decide(Event::Task(duty.into(), news))).await);
+                drop(self.engine.call(|state| state.decide(Event::Task(task_order.into(), news))).await);
             }
             // A pool may take hours.
             let pause = (since.elapsed() / 10).clamp(Duration::from_millis(200), Duration::from_secs(5));
-            let has_moved = duties.wait_for(|all| all.get(&self.record.name) != last.as_ref());
+            let has_moved = task_orders.wait_for(|all| all.get(&self.record.name) != last.as_ref());
             if let Ok(moved) = timeout(pause, has_moved).await {
                 moved?;
             }

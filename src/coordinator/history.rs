@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
+use sluice_api::name::RolloutId;
 use sluice_api::refusal::Refusal;
-use sluice_api::rollout::{Rollout, RolloutId};
+use sluice_api::rollout::Rollout;
 use sluice_gate::{Event, Gate};
 
 use crate::state::State;

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use sluice_api::admin::{MtuReply, MtuRequest};
-use sluice_api::mtu::{Mtu, MtuChange, MtuSetting, PerNetwork, describe};
+use sluice_api::admin::ChangeReply;
+use sluice_api::kinds::Facts;
+use sluice_api::kinds::mtu::request::MtuRequest;
+use sluice_api::kinds::mtu::{Mtu, MtuChange, MtuSetting, PerNetwork, describe};
 use sluice_api::name::ClusterName;
-use sluice_api::protocol::Facts;
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_api::rollout::Rollout;
 use sluice_gate::Node;
@@ -21,7 +22,7 @@ impl State {
         request: &MtuRequest,
         readings: &plan::Readings,
         origin: Origin,
-    ) -> Result<MtuReply, Refusal> {
+    ) -> Result<ChangeReply<MtuRequest>, Refusal> {
         self.find_host()?;
         let plan::Plan { mut proposal, settled, mut view } =
             plan::plan(&self.gate, request, readings, self.config.mtu_timing(), origin.by)?;
@@ -29,7 +30,7 @@ impl State {
             view.warnings.extend(self.pace(proposal, request.pacing, origin)?);
         }
         if request.dry_run {
-            return Ok(MtuReply { plan: view, rollout: None });
+            return Ok(ChangeReply { plan: view, rollout: None });
         }
         let rollout = proposal.map(|proposal| self.start(proposal)).transpose()?;
         // Their nodes got here by other means. An older setting must not pull them back.
@@ -39,7 +40,7 @@ impl State {
                 self.reconcile_cluster(&cluster)?;
             }
         }
-        Ok(MtuReply { plan: view, rollout })
+        Ok(ChangeReply { plan: view, rollout })
     }
 
     pub fn unset_mtu(&mut self, cluster: &ClusterName) -> Result<MtuSetting, Refusal> {

@@ -1,11 +1,12 @@
 //! Keeps kubelet configs, and starts the rollouts that bring nodes to them.
 
-use sluice_api::admin::{CoveredNode, KubeletConfigReply, KubeletConfigRequest, KubeletConfigView, Verb};
+use sluice_api::admin::ChangeReply;
 use sluice_api::apply::UndoneConfig;
-use sluice_api::name::{ClusterName, ConfigName, PoolName};
-use sluice_api::pids::{KubeletConfig, PidLimit, PidsChange, PidsFacts};
+use sluice_api::kinds::pids::request::{ConfigVerb, CoveredNode, KubeletConfigRequest, KubeletConfigView};
+use sluice_api::kinds::pids::{KubeletConfig, PidLimit, PidsChange, PidsFacts};
+use sluice_api::name::{ClusterName, ConfigName, PoolName, RolloutId};
 use sluice_api::refusal::{Refusal, RefusalKind, some_of};
-use sluice_api::rollout::{Rollout, RolloutId};
+use sluice_api::rollout::Rollout;
 use sluice_gate::Node;
 use sluice_planners::pids::configs::Configs;
 use sluice_planners::pids::plan;
@@ -58,13 +59,13 @@ impl State {
         let pools =
             request.pools.as_ref().map(|pools| self.gate.resolve_pools(cluster, pools)).transpose()?;
         let config = match (request.verb, request.pod_pids_limit) {
-            (Verb::Delete, _) => {
+            (ConfigVerb::Delete, _) => {
                 return Ok((self.find_kubelet_config(cluster, request.name.as_ref())?.name.clone(), None));
             }
-            (Verb::Create, None) => {
+            (ConfigVerb::Create, None) => {
                 return Err(Refusal::invalid("no limit was given", "Give --pod-pids-limit."));
             }
-            (Verb::Create, Some(pod_pids_limit)) => {
+            (ConfigVerb::Create, Some(pod_pids_limit)) => {
                 let pools = pools.unwrap_or_default();
                 let name = request.name.clone().unwrap_or_else(|| ConfigName::after(pools.first()));
                 if let Some(other) = self.kubelet_configs.of(cluster).get(&name) {
@@ -75,7 +76,7 @@ impl State {
                 }
                 KubeletConfig { cluster: cluster.cloned(), name, pod_pids_limit, pools }
             }
-            (Verb::Edit, limit) => {
+            (ConfigVerb::Edit, limit) => {
                 let old = self.find_kubelet_config(cluster, request.name.as_ref())?.clone();
                 KubeletConfig {
                     pod_pids_limit: limit.unwrap_or(old.pod_pids_limit),
@@ -134,7 +135,7 @@ impl State {
         &mut self,
         request: &KubeletConfigRequest,
         by: &str,
-    ) -> Result<KubeletConfigReply, Refusal> {
+    ) -> Result<ChangeReply<KubeletConfigRequest>, Refusal> {
         self.find_host()?;
         let (cluster, options) = (request.cluster.as_ref(), &request.options);
         let (change, after, name) = self.pids_change(request)?;
@@ -146,7 +147,7 @@ impl State {
             plan.warnings.extend(self.pace(proposal, options.pacing, Origin { by, name: None })?);
         }
         if options.dry_run {
-            return Ok(KubeletConfigReply { plan, rollout: None });
+            return Ok(ChangeReply { plan, rollout: None });
         }
         let (first_write, stored) =
             (self.writes.len(), self.set_kubelet_config(cluster, &name, plan.config.clone()));
@@ -155,7 +156,7 @@ impl State {
         stored.insert_with::<Rollout>(&mut self.writes, first_write);
         let path = KubeletConfig::path(cluster, &name);
         self.writes.extend(self.undone_configs.remove(&path).map(|_| Write::delete::<UndoneConfig>(&path)));
-        Ok(KubeletConfigReply { plan, rollout })
+        Ok(ChangeReply { plan, rollout })
     }
 
     pub fn set_kubelet_config(

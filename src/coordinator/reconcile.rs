@@ -3,11 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use sluice_api::mtu::{Mtu, PerNetwork, describe};
+use sluice_api::kinds::Facts;
+use sluice_api::kinds::mtu::{Mtu, PerNetwork, describe};
+use sluice_api::kinds::pids::{KubeletConfig, PidLimit};
 use sluice_api::name::{ClusterName, NodeId};
 use sluice_api::node::Presence;
-use sluice_api::pids::{KubeletConfig, PidLimit};
-use sluice_api::protocol::Facts;
 use sluice_api::refusal::Refusal;
 use sluice_gate::{Event, Node};
 use sluice_planners::mtu::plan::RESOURCE as MTU;

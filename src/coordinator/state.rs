@@ -6,10 +6,10 @@ use std::path::Path;
 use anyhow::Result;
 use jiff::Timestamp;
 use sluice_api::apply::{Applied, UndoneConfig};
-use sluice_api::mtu::MtuSetting;
+use sluice_api::kinds::mtu::MtuSetting;
+use sluice_api::kinds::pids::KubeletConfig;
 use sluice_api::name::{ClusterName, NodeId, RolloutName};
 use sluice_api::node::NodeRecord;
-use sluice_api::pids::KubeletConfig;
 use sluice_api::pool::Pool;
 use sluice_api::refusal::Refusal;
 use sluice_api::rollout::Rollout;
@@ -127,7 +127,7 @@ impl State {
                 sluice_gate::Write::PoolRemoved(name) => Write::delete::<Pool>(&name),
                 sluice_gate::Write::Rollout(rollout) => {
                     self.log(&rollout);
-                    self.clusters.note_duty(&rollout);
+                    self.clusters.note_task_order(&rollout);
                     self.history.note(&rollout);
                     self.leave_settings(&rollout);
                     if rollout.end.is_some() {

@@ -4,9 +4,8 @@ use axum::Form;
 use axum::extract::State;
 use maud::{Markup, html};
 use serde::Deserialize;
-use sluice_api::name::PoolName;
+use sluice_api::name::{PoolName, RolloutId};
 use sluice_api::refusal::Refusal;
-use sluice_api::rollout::RolloutId;
 
 use crate::parts::hidden;
 use crate::{Shared, View, view};

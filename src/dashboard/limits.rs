@@ -6,8 +6,10 @@ use axum::Form;
 use axum::extract::State;
 use maud::{Markup, html};
 use serde::Deserialize;
-use sluice_api::admin::{KubeletConfigPlan, KubeletConfigRequest, LimitChange, RolloutOptions, Verb};
-use sluice_api::pids::KubeletConfig;
+use sluice_api::kinds::pids::KubeletConfig;
+use sluice_api::kinds::pids::request::{
+    ConfigVerb, KubeletConfigPlan, KubeletConfigRequest, LimitChange, RolloutOptions,
+};
 use sluice_api::refusal::Refusal;
 
 use crate::actions::{checkbox, dialog, notice};
@@ -70,11 +72,9 @@ pub async fn list(State(session): Shared) -> View {
 pub async fn change(State(session): Shared, Form(typed): Form<Typed>) -> View {
     view(match typed.stage {
         Stage::Edit => typed.form(),
-        Stage::Review => {
-            typed.review(&session.client.change_kubelet_config(&typed.request(true)?).await?.plan)
-        }
+        Stage::Review => typed.review(&session.client.change(&typed.request(true)?).await?.plan),
         Stage::Apply => {
-            let reply = session.client.change_kubelet_config(&typed.request(false)?).await?;
+            let reply = session.client.change(&typed.request(false)?).await?;
             let body = html! {
                 @match &reply.rollout {
                     Some(rollout) => p { (rollout_link(rollout.id)) " is bringing the nodes to it." }
@@ -104,7 +104,7 @@ impl Typed {
     fn request(&self, dry_run: bool) -> Result<KubeletConfigRequest, Refusal> {
         let pools = self.pools.split(',').filter_map(|pool| parse_if_given(pool).transpose());
         Ok(KubeletConfigRequest {
-            verb: if self.is_new { Verb::Create } else { Verb::Edit },
+            verb: if self.is_new { ConfigVerb::Create } else { ConfigVerb::Edit },
             cluster: parse_if_given(&self.cluster)?,
             name: parse_if_given(&self.name)?,
             pod_pids_limit: Some(parse(&self.limit)?),

@@ -5,10 +5,10 @@ use maud::{Markup, html};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use sluice_api::admin::{NodeFilter, NodeState, NodeView};
-use sluice_api::mtu::{NetworkFacts, describe};
+use sluice_api::kinds::mtu::{NetworkFacts, describe};
+use sluice_api::kinds::pids::{Cap, PidsFacts};
+use sluice_api::kinds::upgrade::UpgradeFacts;
 use sluice_api::name::{ClusterName, NodeName, NodeRef};
-use sluice_api::pids::{Cap, PidsFacts};
-use sluice_api::upgrade::UpgradeFacts;
 use sluice_client::Client;
 
 use crate::parts::{fields, moment, node_link, or_dash, rollout_link, table, warnings};

@@ -5,8 +5,7 @@ use std::fmt::Display;
 use jiff::Timestamp;
 use maud::{Markup, html};
 use sluice_api::admin::RolloutState;
-use sluice_api::name::NodeId;
-use sluice_api::rollout::RolloutId;
+use sluice_api::name::{NodeId, RolloutId};
 
 /// No table is longer. The CLI has the rest.
 pub const MAX_ROWS: usize = 200;

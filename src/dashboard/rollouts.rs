@@ -3,8 +3,8 @@
 use axum::extract::{Path, State};
 use maud::{Markup, html};
 use sluice_api::admin::{PoolView, RolloutState, RolloutView, Wait};
-use sluice_api::name::PoolName;
-use sluice_api::rollout::{PoolProgress, RolloutId};
+use sluice_api::name::{PoolName, RolloutId};
+use sluice_api::rollout::PoolProgress;
 use sluice_api::summary::{Cause, Spread, StageRow, brief};
 
 use crate::parts::{MAX_ROWS, badge, button, moment, node_links, rollout_link, table, warnings};

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sluice_api::cluster::Unavailable;
+use sluice_api::kinds::Change;
 use sluice_api::name::{ClusterName, NodeId, PoolName};
 use sluice_api::node::{Presence, RunState};
 use sluice_api::pool::Pool;
-use sluice_api::rollout::{Change, Rollout, Step};
+use sluice_api::rollout::{Rollout, Step};
 
 use crate::index::{Queue, Tally};
 use crate::{Gate, Node, after};

@@ -4,9 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use sluice_api::name::{ClusterName, PoolName};
+use sluice_api::name::{ClusterName, PoolName, RolloutId};
 use sluice_api::node::NodeRecord;
-use sluice_api::rollout::RolloutId;
 
 use crate::Gate;
 use crate::admit::Hold;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use sluice_api::cluster::{Observation, SeenNode, SeenPool, Unavailable};
+use sluice_api::cluster::{Observation, ObservedNode, ObservedPool, Unavailable};
 use sluice_api::name::{ClusterName, NodeId, PoolName};
 use sluice_api::node::RunState;
 use sluice_api::pool::{Pause, Pool};
@@ -20,7 +20,7 @@ pub struct Sight {
 
 /// While a rollout holds a MachineConfigPool, a pause that it had already lives on as Sluice's own. That way
 /// `pool resume` lifts it, and nobody has to unpause the pool out of turn.
-fn carried_pause(old: &Pool, seen: &SeenPool, at: Timestamp) -> Option<Pause> {
+fn carried_pause(old: &Pool, seen: &ObservedPool, at: Timestamp) -> Option<Pause> {
     const BY: &str = "its cluster";
     match &old.pause {
         Some(pause) if pause.by == BY && !seen.is_held => None,
@@ -37,7 +37,7 @@ impl Gate {
         self.sights.get(cluster)
     }
 
-    pub fn seen(&self, id: &NodeId) -> Option<&SeenNode> {
+    pub fn seen(&self, id: &NodeId) -> Option<&ObservedNode> {
         self.sights.get(&id.cluster)?.seen.nodes.get(&id.name)
     }
 
@@ -107,7 +107,7 @@ impl Gate {
         let has_nodes = self.sights.get(&id.cluster).is_some_and(|sight| !sight.seen.nodes.is_empty());
         let is_deleted = has_nodes && self.seen(id).is_none();
         let unlisted =
-            SeenNode { control_plane: is_deleted && node.record.control_plane, ..Default::default() };
+            ObservedNode { control_plane: is_deleted && node.record.control_plane, ..Default::default() };
         let seen = self.seen(id).cloned().unwrap_or(unlisted);
         let pools = self.pools_of(&node.record.labels, &seen.pools);
         let is_ready = seen.unavailable != Some(Unavailable::NotReady);

@@ -1,9 +1,9 @@
 //! Draining before a disruptive step. The gate records what is wanted, and the coordinator makes it so.
 
-use sluice_api::name::NodeId;
+use sluice_api::name::{NodeId, RolloutId};
 use sluice_api::node::{Drain, DrainStage, NodeRecord, RunState};
 use sluice_api::pool::Pool;
-use sluice_api::rollout::{RolloutId, Step};
+use sluice_api::rollout::Step;
 
 use crate::admit::Hold;
 use crate::{Gate, Node};

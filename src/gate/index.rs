@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, Range};
 
 use jiff::Timestamp;
-use sluice_api::cluster::SeenNode;
-use sluice_api::name::{ClusterName, NodeId, PoolName};
+use sluice_api::cluster::ObservedNode;
+use sluice_api::name::{ClusterName, NodeId, PoolName, RolloutId};
 use sluice_api::node::{DrainStage, Failure, NodeRecord, Presence, Run, RunState};
-use sluice_api::rollout::{Rollout, RolloutId};
+use sluice_api::rollout::Rollout;
 
 use crate::{Node, after};
 
@@ -341,7 +341,7 @@ impl Index {
         }
     }
 
-    pub fn mark_stranger(&mut self, id: &NodeId, seen: &SeenNode, present: bool) {
+    pub fn mark_stranger(&mut self, id: &NodeId, seen: &ObservedNode, present: bool) {
         for pool in &seen.pools {
             self.recounted.insert(pool.clone());
             self.sizes.mark(pool.clone(), present);

@@ -24,19 +24,21 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sluice_api::cluster::{Observation, Unavailable};
-use sluice_api::name::{ClusterName, Labels, NodeId, PoolName, RolloutName};
+use sluice_api::kinds::Change;
+use sluice_api::name::{ClusterName, Labels, NodeId, PoolName, RolloutId, RolloutName};
 use sluice_api::node::{DrainStage, NodeRecord, Presence};
+use sluice_api::pacing::Pacing;
 use sluice_api::pool::Pool;
 use sluice_api::protocol::Report;
 use sluice_api::refusal::Refusal;
-use sluice_api::rollout::{Change, Claim, Pacing, Phase, Rollout, RolloutId};
-use sluice_api::task::{Duty, TaskNews};
+use sluice_api::rollout::{Claim, Phase, Rollout};
+use sluice_api::task::{TaskOrder, TaskStatus};
 
 use self::agenda::Agenda;
 use self::clusters::Sight;
 use self::index::Index;
 pub use self::pacing::time_needed;
-pub use self::tasks::duty;
+pub use self::tasks::task_order;
 
 /// An order that has not started by then is withdrawn.
 pub const ORDER_LIFETIME: Duration = Duration::from_secs(30);
@@ -62,11 +64,11 @@ pub enum Event {
     Reconcile(NodeId, &'static str),
     Observe(ClusterName, Observation),
     /// The cluster's API cannot be read, for the reason given.
-    LoseSight(ClusterName, String),
+    ClusterUnreachable(ClusterName, String),
     ForgetCluster(ClusterName),
     /// A stage of a node's drain is finished, or is held up by the obstacle given.
     Drain(NodeId, DrainStage, Option<String>),
-    Task(Box<Duty>, TaskNews),
+    Task(Box<TaskOrder>, TaskStatus),
     /// The node that the coordinator itself runs on.
     Host(Option<NodeId>),
     SetPool(Pool),
@@ -291,10 +293,10 @@ impl Gate {
                 ids.iter().for_each(|id| self.edit(id, |it| it.record.unconfirmed = false))
             }
             Event::Observe(cluster, seen) => self.observe(&cluster, seen),
-            Event::LoseSight(cluster, problem) => self.lose_sight(cluster, problem),
+            Event::ClusterUnreachable(cluster, problem) => self.lose_sight(cluster, problem),
             Event::ForgetCluster(cluster) => self.forget_cluster(&cluster),
             Event::Drain(id, stage, obstacle) => self.note_drain(&id, stage, obstacle),
-            Event::Task(duty, news) => self.note_task(&duty, news),
+            Event::Task(task_order, news) => self.note_task(&task_order, news),
             Event::Host(id) => self.host = id,
             Event::SetPool(pool) => self.set_pool(pool),
             Event::DeletePool(name) => self.delete_pool(&name)?,

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use sluice_api::name::{ClusterName, Labels, NodeId, PoolName};
+use sluice_api::name::{ClusterName, Labels, NodeId, PoolName, RolloutId};
 use sluice_api::node::{NodeRecord, Presence, Run, RunState};
 use sluice_api::pool::Pool;
 use sluice_api::refusal::Refusal;
-use sluice_api::rollout::RolloutId;
 
 use crate::{Gate, Node, Write};
 

@@ -3,11 +3,10 @@
 use std::ops::Bound;
 
 use jiff::Timestamp;
-use sluice_api::name::{ClusterName, NodeId, PoolName};
+use sluice_api::name::{ClusterName, NodeId, PoolName, RolloutId};
 use sluice_api::node::RunState;
 use sluice_api::pool::{Pause, Pool};
 use sluice_api::protocol::Order;
-use sluice_api::rollout::RolloutId;
 use sluice_api::summary::Attempt;
 
 use crate::admit::{Hold, Next, Reach};

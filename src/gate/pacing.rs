@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use sluice_api::name::PoolName;
+use sluice_api::name::{PoolName, RolloutId};
 use sluice_api::refusal::{Refusal, some_of};
-use sluice_api::rollout::{Rollout, RolloutId, Step};
+use sluice_api::rollout::{Rollout, Step};
 use sluice_api::window;
 
 use crate::admit::Hold;

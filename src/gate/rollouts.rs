@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sluice_api::name::NodeId;
+use sluice_api::kinds::Change;
+use sluice_api::name::{NodeId, RolloutId};
 use sluice_api::node::{Failure, NodeRecord, PastRun, Run, RunOutcome, RunState, Served};
 use sluice_api::refusal::Refusal;
-use sluice_api::rollout::{Change, Claim, End, Rollout, RolloutId, Undo};
+use sluice_api::rollout::{Claim, End, Rollout, Undo};
 
 use crate::index::Tally;
 use crate::{Gate, Node, Proposal, Write, tasks};

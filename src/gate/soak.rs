@@ -5,9 +5,9 @@ use std::fmt;
 
 use jiff::Timestamp;
 use sluice_api::cluster::Unavailable;
-use sluice_api::name::{NodeId, PoolName};
+use sluice_api::name::{NodeId, PoolName, RolloutId};
 use sluice_api::node::{Failure, Presence, Run, RunState};
-use sluice_api::rollout::{Rollout, RolloutId};
+use sluice_api::rollout::Rollout;
 
 use crate::admit::Hold;
 use crate::index::Tally;

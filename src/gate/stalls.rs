@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use sluice_api::name::{ClusterName, NodeId};
+use sluice_api::name::{ClusterName, NodeId, RolloutId};
 use sluice_api::node::{Presence, Run, RunState};
-use sluice_api::rollout::{Rollout, RolloutId};
+use sluice_api::rollout::Rollout;
 
 use crate::admit::Hold;
 use crate::index::{Queue, Tally};

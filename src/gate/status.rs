@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use humantime::format_duration;
 use sluice_api::admin::{PoolView, RolloutState, RolloutView, Wait};
-use sluice_api::name::{NodeId, PoolName};
+use sluice_api::kinds::Change;
+use sluice_api::name::{NodeId, PoolName, RolloutId};
 use sluice_api::node::{DrainStage, Failure, Presence, Run, RunState};
 use sluice_api::pool::Pool;
 use sluice_api::refusal::{SHOWN, first_of, some_of};
-use sluice_api::rollout::{Change, NodeFailure, PoolProgress, Progress, Rollout, RolloutId};
+use sluice_api::rollout::{NodeFailure, PoolProgress, Progress, Rollout};
 
 use crate::admit::Hold;
 use crate::index::Tally;

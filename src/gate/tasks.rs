@@ -2,9 +2,9 @@
 
 use jiff::Timestamp;
 use sluice_api::cluster::Unavailable;
-use sluice_api::name::{ClusterName, NodeId, NodeRef, PoolName};
-use sluice_api::rollout::{Rollout, RolloutId};
-use sluice_api::task::{Duty, Task, TaskNews};
+use sluice_api::name::{ClusterName, NodeId, NodeRef, PoolName, RolloutId};
+use sluice_api::rollout::Rollout;
+use sluice_api::task::{Task, TaskOrder, TaskStatus};
 
 use crate::admit::Hold;
 use crate::index::Tally;
@@ -24,8 +24,8 @@ pub(super) fn phase_reached(rollout: &Rollout) -> Option<usize> {
     phases.take(rollout.tasks.reached? + 1).last()
 }
 
-pub fn duty(rollout: &Rollout) -> Option<Duty> {
-    Some(Duty {
+pub fn task_order(rollout: &Rollout) -> Option<TaskOrder> {
+    Some(TaskOrder {
         job: rollout.next_task()?.0.job.clone(),
         cluster: rollout.claim.clusters.first()?.clone(),
         rollout: rollout.id,
@@ -119,19 +119,19 @@ impl Gate {
     }
 
     /// News of a task that has been overtaken is dropped.
-    pub(super) fn note_task(&mut self, of: &Duty, news: TaskNews) {
+    pub(super) fn note_task(&mut self, of: &TaskOrder, news: TaskStatus) {
         let id = of.rollout;
-        if of.running_since.is_none() || self.rollouts.get(&id).and_then(duty).as_ref() != Some(of) {
+        if of.running_since.is_none() || self.rollouts.get(&id).and_then(task_order).as_ref() != Some(of) {
             return;
         }
         match news {
-            TaskNews::Waiting(obstacle) => drop(self.task_obstacles.insert(id, abridged(&obstacle))),
-            TaskNews::Failed(reason) => self.fail_task(id, &reason),
-            TaskNews::Rejected(name, reason) => {
+            TaskStatus::Waiting(obstacle) => drop(self.task_obstacles.insert(id, abridged(&obstacle))),
+            TaskStatus::Failed(reason) => self.fail_task(id, &reason),
+            TaskStatus::Rejected(name, reason) => {
                 let node = NodeId { cluster: of.cluster.clone(), name };
                 self.undo(id, format!("{node}: {}", abridged(&reason)), Some(node));
             }
-            TaskNews::Done(findings) => self
+            TaskStatus::Done(findings) => self
                 .finish_task(id, |rollout| findings.into_iter().for_each(|it| rollout.tasks.findings = it)),
         }
     }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use futures_util::{FutureExt, StreamExt};
 use inotify::{EventMask, EventStream, Inotify, WatchDescriptor, WatchMask};
-use sluice_api::pids::Cap;
+use sluice_api::kinds::pids::Cap;
 
 const QOS_SLICES: [&str; 3] = ["", "kubepods-burstable.slice", "kubepods-besteffort.slice"];
 

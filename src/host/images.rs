@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use backon::{BlockingRetryable, ExponentialBuilder};
 use serde::Deserialize;
-use sluice_api::upgrade::ImageRef;
+use sluice_api::kinds::upgrade::ImageRef;
 use sluice_os::document;
 
 use crate::program;

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use sluice_api::operator::OvnkubeConfig;
+use sluice_api::kinds::mtu::operator::OvnkubeConfig;
 use sluice_os::document;
 
 use crate::kernel;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use regex::Regex;
 use serde_json::Value;
 use sluice_api::encoded::decode;
-use sluice_api::mtu::Owner;
+use sluice_api::kinds::mtu::Owner;
 
 use crate::objects::{items, text};
 

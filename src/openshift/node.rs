@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{Event, Node};
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
-use sluice_api::cluster::{SeenNode, Unavailable};
+use sluice_api::cluster::{ObservedNode, Unavailable};
 use sluice_api::name::{Labels, NodeName};
 use sluice_api::trust::Fingerprint;
 
@@ -17,7 +17,7 @@ const CORDONED: &str = "sluice/cordoned";
 const MCO: &str = "machineconfiguration.openshift.io";
 
 /// All but its pools.
-pub fn see(node: &Node) -> SeenNode {
+pub fn see(node: &Node) -> ObservedNode {
     let annotations = node.annotations();
     let mco = |key: &str| annotations.get(&format!("{MCO}/{key}"));
     let conditions = node.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
@@ -34,7 +34,7 @@ pub fn see(node: &Node) -> SeenNode {
             (is_cordoned(node) && !cordoned_by_sluice).then_some(Unavailable::Cordoned)
         };
     let labels = Labels::from_node(node.labels());
-    SeenNode {
+    ObservedNode {
         pools: Vec::new(),
         control_plane: labels.mark_control_plane(),
         unavailable,

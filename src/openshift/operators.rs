@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use sluice_api::mtu::Strategy;
-use sluice_api::operator::{MachinePool, NetworkOperator, Operators, Policy};
+use sluice_api::kinds::mtu::Strategy;
+use sluice_api::kinds::mtu::operator::{MachinePool, NetworkOperator, Operators, Policy};
 
 use crate::objects::{Objects, condition, has_condition, items, name, text};
 use crate::pools;

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, ResourceExt};
-use sluice_api::cluster::{ClusterRecord, Observation, SeenNode, SeenPool};
+use sluice_api::cluster::{ClusterRecord, Observation, ObservedNode, ObservedPool};
 use sluice_api::name::{ClusterName, PoolName};
 use tokio::time::{Interval, MissedTickBehavior, timeout};
 
@@ -60,7 +60,7 @@ pub struct Watch {
     heartbeat: Interval,
     is_openshift: [bool; 2],
     /// Each with all of its labels.
-    nodes: Cache<(SeenNode, BTreeMap<String, String>)>,
+    nodes: Cache<(ObservedNode, BTreeMap<String, String>)>,
     pools: Cache<DynamicObject>,
     kubelet_configs: Cache<DynamicObject>,
     node_pools: capi::NodePools,
@@ -170,7 +170,7 @@ impl Watch {
         let mut seen = Observation::default();
         if self.management.is_some() {
             let names = self.node_pools.names.iter().filter_map(|pool| pool_name(cluster, pool));
-            seen.pools.extend(names.map(|name| SeenPool {
+            seen.pools.extend(names.map(|name| ObservedPool {
                 name,
                 max_unavailable: None,
                 paused: false,
@@ -183,7 +183,7 @@ impl Watch {
                 let is_ours = hold.is_some() && !pool.annotations().contains_key(pools::TURN);
                 let (max_unavailable, paused) =
                     (Some(pools::max_unavailable(pool)), pool.data["spec"]["paused"] == true && !is_ours);
-                Some(SeenPool {
+                Some(ObservedPool {
                     name: pool_name(cluster, name)?,
                     max_unavailable,
                     paused,
@@ -197,7 +197,7 @@ impl Watch {
                 None => pools::pools_of(labels, pools.values()),
             };
             let pools = own.iter().filter_map(|pool| pool_name(cluster, pool)).collect();
-            seen.nodes.extend(name.parse().ok().map(|name| (name, SeenNode { pools, ..node.clone() })));
+            seen.nodes.extend(name.parse().ok().map(|name| (name, ObservedNode { pools, ..node.clone() })));
         }
         for (name, config) in
             configs.iter().filter(|(_, it)| !it.data["spec"]["kubeletConfig"]["podPidsLimit"].is_null())

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use sluice_api::kinds::upgrade::request::{PlannedNode, UpgradePlan, UpgradeRequest};
+use sluice_api::kinds::upgrade::{Move, State, UpgradeAction, UpgradeFacts, Verb};
+use sluice_api::kinds::{Action, Change};
 use sluice_api::name::NodeId;
 use sluice_api::node::RunState;
 use sluice_api::refusal::{Refusal, some_of};
-use sluice_api::rollout::{Action, Change, Claim, Phase, Step};
-use sluice_api::upgrade::{
-    Move, PlannedNode, State, UpgradeAction, UpgradeFacts, UpgradePlan, UpgradeRequest, Verb,
-};
+use sluice_api::rollout::{Claim, Phase, Step};
 use sluice_gate::{Gate, Node, Proposal};
 use sluice_rules::fleet;
 

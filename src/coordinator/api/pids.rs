@@ -1,8 +1,9 @@
 //! Routes for kubelet configs.
 
-use sluice_api::admin::{KubeletConfigReply, KubeletConfigRequest, KubeletConfigView};
+use sluice_api::admin::ChangeReply;
+use sluice_api::kinds::pids::KubeletConfig;
+use sluice_api::kinds::pids::request::{KubeletConfigRequest, KubeletConfigView};
 use sluice_api::name::{ClusterName, ConfigName};
-use sluice_api::pids::KubeletConfig;
 use sluice_api::refusal::Refusal;
 
 use super::paging::{Listing, Paging};
@@ -21,7 +22,10 @@ pub async fn list(user: User, paging: Query<Paging>) -> Listing<KubeletConfig> {
     .await
 }
 
-pub async fn change(user: User, Body(request): Body<KubeletConfigRequest>) -> Reply<KubeletConfigReply> {
+pub async fn change(
+    user: User,
+    Body(request): Body<KubeletConfigRequest>,
+) -> Reply<ChangeReply<KubeletConfigRequest>> {
     let target =
         request.cluster.as_ref().map(ToString::to_string).or(request.name.as_ref().map(ToString::to_string));
     let deed =

@@ -1,9 +1,8 @@
 //! Routes that follow and steer rollouts.
 
 use sluice_api::admin::{AbortOptions, PoolApproval, RolloutReport, RolloutView, SkipRequest};
-use sluice_api::name::NodeId;
+use sluice_api::name::{NodeId, RolloutId};
 use sluice_api::refusal::{Refusal, RefusalKind};
-use sluice_api::rollout::RolloutId;
 use sluice_gate::{Event, Gate};
 
 use super::paging::{Listing, Paging};

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use axum::Json;
 use futures_util::{StreamExt, stream};
-use sluice_api::admin::{MtuReply, MtuRequest, UpgradeReply};
-use sluice_api::apply::{ApplyRequest, Effect, ItemOutcome, Wanted};
-use sluice_api::mtu::{MtuSetting, Strategy};
+use sluice_api::admin::ChangeReply;
+use sluice_api::apply::{ApplyRequest, Effect, ItemOutcome};
+use sluice_api::kinds::RolloutRequest;
+use sluice_api::kinds::mtu::request::MtuRequest;
+use sluice_api::kinds::mtu::{MtuSetting, Strategy};
+use sluice_api::kinds::upgrade::request::UpgradeRequest;
 use sluice_api::name::ClusterName;
 use sluice_api::refusal::{Refusal, some_of};
 use sluice_api::trust::Role;
-use sluice_api::upgrade::UpgradeRequest;
 use sluice_openshift::objects::Objects;
 use sluice_openshift::{access, operators};
 use sluice_planners::mtu::plan::Readings;
@@ -33,12 +35,12 @@ async fn read_operators(user: &User, requests: Vec<MtuRequest>) -> Result<Readin
     let list = user.read(move |state| {
         let mut wanted = BTreeMap::new();
         for request in &requests {
-            let drives =
-                request.cluster.is_some() && (request.overlay.is_some() || request.strategy == Strategy::Mco);
+            let drives = request.spec.cluster.is_some()
+                && (request.spec.overlay.is_some() || request.spec.strategy == Strategy::Mco);
             for name in mtu::members::clusters(&state.gate, request).unwrap_or_default() {
                 let Some(record) = state.clusters.records.get(&name) else { continue };
                 let (_, strategy) = wanted.entry(name).or_insert((record.access.clone(), None));
-                *strategy = strategy.or(drives.then_some(request.strategy));
+                *strategy = strategy.or(drives.then_some(request.spec.strategy));
             }
         }
         Ok(wanted)
@@ -60,17 +62,17 @@ async fn read_operators(user: &User, requests: Vec<MtuRequest>) -> Result<Readin
     Ok(stream::iter(reads).buffer_unordered(READ_AT_ONCE).collect().await)
 }
 
-pub async fn set_mtu(user: User, Body(request): Body<MtuRequest>) -> Reply<MtuReply> {
-    let target = request.cluster.as_ref().map_or_else(|| some_of(&request.pools), ToString::to_string);
+pub async fn set_mtu(user: User, Body(request): Body<MtuRequest>) -> Reply<ChangeReply<MtuRequest>> {
+    let target = request.spec.cluster.as_ref().map_or_else(|| some_of(&request.pools), ToString::to_string);
     let (deed, dry_run) = (Deed::new("mtu set", target).with(&request), request.dry_run);
     user.authorise(dry_run, &deed).await?;
     let asked = request.clone();
-    let called = roll_call(&user, &request.skip, move |state| {
+    let called = roll_call(&user, &request.spec.skip, move |state| {
         let clusters = mtu::members::clusters(&state.gate, &asked)?;
         Ok(clusters
             .iter()
             .flat_map(|it| state.gate.cluster(it))
-            .filter(|_| asked.strategy == Strategy::Live)
+            .filter(|_| asked.spec.strategy == Strategy::Live)
             .collect())
     });
     let (absent, readings) = tokio::try_join!(called, read_operators(&user, vec![request.clone()]))?;
@@ -97,7 +99,7 @@ pub async fn unset_mtu(user: User, Path(cluster): Path<ClusterName>) -> Reply<Mt
     .await
 }
 
-pub async fn upgrade(user: User, Body(request): Body<UpgradeRequest>) -> Reply<UpgradeReply> {
+pub async fn upgrade(user: User, Body(request): Body<UpgradeRequest>) -> Reply<ChangeReply<UpgradeRequest>> {
     let target = some_of(
         request.pools.iter().map(ToString::to_string).chain(request.nodes.iter().map(ToString::to_string)),
     );
@@ -129,7 +131,7 @@ pub async fn apply(user: User, Body(request): Body<ApplyRequest, LARGE>) -> Repl
     if !is_quiet {
         let wanted = manifest.rollouts.iter().filter_map(|spec| spec.request().ok());
         let requests =
-            wanted.filter_map(|it| if let Wanted::Mtu(request) = it { Some(request) } else { None });
+            wanted.filter_map(|it| if let RolloutRequest::Mtu(request) = it { Some(request) } else { None });
         let called = roll_call(&user, &[], |state| Ok(state.gate.nodes().collect()));
         (absent, readings) = tokio::try_join!(called, read_operators(&user, requests.collect()))?;
     }

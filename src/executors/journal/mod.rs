@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sluice_api::mtu::{Interface, Mtu, Network, PerNetwork};
-use sluice_api::pids::{Cap, PidLimit};
+use sluice_api::kinds::mtu::{Interface, Mtu, Network, PerNetwork};
+use sluice_api::kinds::pids::{Cap, PidLimit};
+use sluice_api::name::RolloutId;
 use sluice_api::protocol::{Order, StepState};
-use sluice_api::rollout::RolloutId;
 use sluice_os::{document, file};
 use tokio::sync::watch;
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use serde::{Deserialize, Serialize};
-use sluice_api::upgrade::{ImageRef, State, Target, Terms};
+use sluice_api::kinds::upgrade::{ImageRef, State, Target, Terms};
 use sluice_host::mounts;
 use sluice_host::ostree::Deployment;
 use sluice_os::{document, file};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ipnet::IpNet;
 use netlink_packet_route::route::RouteMessage;
-use sluice_api::mtu::{Mtu, MtuAction, Network};
+use sluice_api::kinds::mtu::{Mtu, MtuAction, Network};
 use sluice_api::refusal::some_of;
 use sluice_host::netlink::{self, Netlink};
 use sluice_host::netns::{self, Finder};

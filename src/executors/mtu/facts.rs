@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use netlink_packet_route::link::InfoKind;
 use netlink_packet_route::route::RouteType;
-use sluice_api::mtu::{Floor, Interface, Layer, Network, NetworkFacts, OvnFacts, PodCount, Reset};
+use sluice_api::kinds::mtu::{Floor, Interface, Layer, Network, NetworkFacts, OvnFacts, PodCount, Reset};
 use sluice_host::netlink::{self, Address, LOCAL_TABLE, Link, MAIN_TABLE, Netlink};
 use sluice_host::ovnkube::Ovnkube;
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 
 use anyhow::{Context, Result};
-use sluice_api::mtu::{Layer, Network};
+use sluice_api::kinds::mtu::{Layer, Network};
 use sluice_host::monitor::Changes;
 use sluice_host::netlink::{Link, Netlink};
 use sluice_host::netns::{self, Finder};

@@ -1,7 +1,7 @@
 //! What is done to the network while no agent runs: early in a boot, and on uninstalling.
 
 use anyhow::Result;
-use sluice_api::mtu::Network;
+use sluice_api::kinds::mtu::Network;
 use sluice_host::netlink::Netlink;
 
 use super::keeper::Keeper;

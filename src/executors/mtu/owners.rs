@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use regex::Regex;
-use sluice_api::mtu::Owner;
+use sluice_api::kinds::mtu::Owner;
 use sluice_host::kernel;
 use sluice_host::machine_config::MachineConfig;
 use sluice_openshift::mtu_owners::{SIZE, in_argument, in_file};

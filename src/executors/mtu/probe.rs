@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use sluice_api::mtu::{MtuAction, Network, NetworkFacts, PerNetwork};
+use sluice_api::kinds::mtu::{MtuAction, Network, NetworkFacts, PerNetwork};
 use sluice_api::name::NodeName;
 use sluice_host::icmp::{Pinger, SMALLEST};
 use tokio::net::lookup_host;

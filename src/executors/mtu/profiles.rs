@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use sluice_api::mtu::{Interface, Layer, Network};
+use sluice_api::kinds::mtu::{Interface, Layer, Network};
 use sluice_host::network_manager::{NetworkManager, Profile, Storage};
 
 use super::owners;

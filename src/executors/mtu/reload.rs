@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use sluice_api::mtu::{Network, NetworkFacts};
-use sluice_api::operator::OvnkubeConfig;
+use sluice_api::kinds::mtu::operator::OvnkubeConfig;
+use sluice_api::kinds::mtu::{Network, NetworkFacts};
 use sluice_host::netlink::Netlink;
 use sluice_host::ovnkube::Ovnkube;
 use sluice_host::retry::keep_trying;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use netlink_packet_route::link::InfoKind;
-use sluice_api::mtu::Layer;
+use sluice_api::kinds::mtu::Layer;
 use sluice_host::netlink::{self, Link};
 
 use super::survey::{MANAGEMENT_PORT, NetworkConfig, Stack, Survey};

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use sluice_api::mtu::check::{self, overlay_moves};
-use sluice_api::mtu::{Layer, MtuAction, MtuStep, Network, NetworkFacts, PerNetwork};
+use sluice_api::kinds::mtu::check::{self, overlay_moves};
+use sluice_api::kinds::mtu::{Layer, MtuAction, MtuStep, Network, NetworkFacts, PerNetwork};
 use sluice_api::name::NodeId;
 use sluice_api::protocol::{Order, StepState};
 use sluice_host::icmp::SMALLEST;

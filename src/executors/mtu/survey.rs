@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use netlink_packet_route::link::InfoKind;
 use netlink_packet_route::route::RouteMessage;
-use sluice_api::mtu::{Interface, Layer, Network};
+use sluice_api::kinds::mtu::{Interface, Layer, Network};
 use sluice_host::netlink::{self, Address, Link, MAIN_TABLE, Netlink};
 use sluice_host::ovs::{self, DATAPATHS, Switch};
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
-use sluice_api::pids::{Cap, PidLimit};
+use sluice_api::kinds::pids::{Cap, PidLimit};
 use sluice_host::systemd::{ExecStart, Service, Systemd};
 use sluice_os::{document, file};
 

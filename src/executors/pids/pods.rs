@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::{StreamExt, stream};
-use sluice_api::pids::{Cap, PidsUsage, PodUsage};
+use sluice_api::kinds::pids::{Cap, PidsUsage, PodUsage};
 use sluice_api::refusal::some_of;
 use sluice_host::cgroups::{Cgroup, Hierarchy};
 use sluice_host::systemd::Systemd;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use sluice_api::kinds::pids::{Cap, PidsAction, PidsFacts, PidsStep, PidsUsage, check};
 use sluice_api::name::NodeId;
-use sluice_api::pids::{Cap, PidsAction, PidsFacts, PidsStep, PidsUsage, check};
 use sluice_api::protocol::{Order, StepState};
 use sluice_host::cgroups::{Hierarchy, PodWatch};
 use sluice_host::systemd::Systemd;

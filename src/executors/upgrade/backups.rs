@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
-use sluice_api::upgrade::ObjectRef;
+use sluice_api::kinds::upgrade::ObjectRef;
 use sluice_openshift::objects::{Objects, has_condition, items, name, text};
 
 use super::manifests::{self, Waves};

@@ -1,8 +1,8 @@
 //! Finalize and abort. They delete what the journal names, and never what is booted or pinned.
 
 use anyhow::{Result, ensure};
+use sluice_api::kinds::upgrade::State;
 use sluice_api::refusal::Refusal;
-use sluice_api::upgrade::State;
 use sluice_host::ostree::Deployment;
 use sluice_host::{images, mounts};
 use sluice_os::file;

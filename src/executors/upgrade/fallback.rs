@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use cpio::NewcBuilder;
-use sluice_api::upgrade::{State, Terms};
+use sluice_api::kinds::upgrade::{State, Terms};
 use sluice_host::grub::Grub;
 use sluice_host::program;
 use sluice_os::file;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
-use sluice_api::upgrade::ObjectRef;
+use sluice_api::kinds::upgrade::ObjectRef;
 use sluice_openshift::objects::{Objects, name, text};
 
 use super::site;

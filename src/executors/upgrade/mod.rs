@@ -23,8 +23,8 @@ mod volumes;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use sluice_api::kinds::upgrade::{Move, State, UpgradeAction, UpgradeFacts, Verb};
 use sluice_api::refusal::Refusal;
-use sluice_api::upgrade::{Move, State, UpgradeAction, UpgradeFacts, Verb};
 use sluice_host::ostree::Ostree;
 use sluice_host::systemd::Reboot;
 use sluice_rules::{Masks, Rules};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, mpsc};
 
 use anyhow::{Result, anyhow};
-use sluice_api::upgrade::ImageRef;
+use sluice_api::kinds::upgrade::ImageRef;
 use sluice_host::images::Images;
 
 use super::seed::Info;

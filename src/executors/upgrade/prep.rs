@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
-use sluice_api::upgrade::{State, Target};
+use sluice_api::kinds::upgrade::{State, Target};
 use sluice_host::grub::{Grub, USER_CFG};
 use sluice_host::images::{self, Images};
 use sluice_host::machine_config::MachineConfig;

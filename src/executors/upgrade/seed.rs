@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use sluice_api::upgrade::Target;
+use sluice_api::kinds::upgrade::Target;
 use sluice_host::images::Remote;
 use sluice_host::machine_config::MachineConfig;
 use sluice_os::{document, file};

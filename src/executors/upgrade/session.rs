@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use sluice_api::kinds::upgrade::{State, Target, UpgradeFacts};
 use sluice_api::refusal::Refusal;
-use sluice_api::upgrade::{State, Target, UpgradeFacts};
 use sluice_host::ostree::{Deployment, Ostree};
 
 use super::{Machine, fallback};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sluice_api::upgrade::Target;
+use sluice_api::kinds::upgrade::Target;
 use sluice_host::grub::TRIAL_VARIABLE;
 use sluice_host::machine_config::MachineConfig;
 use sluice_host::{archive, mounts, program};

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
+use sluice_api::kinds::upgrade::{State, UpgradeAction, Verb};
 use sluice_api::refusal::Refusal;
-use sluice_api::upgrade::{State, UpgradeAction, Verb};
 use sluice_host::systemd::{Reboot, Systemd};
 use sluice_host::{certificate, mounts};
 use sluice_openshift::objects::Objects;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use humantime::format_duration;
 use jiff::Timestamp;
-use sluice_api::upgrade::State;
+use sluice_api::kinds::upgrade::State;
 use sluice_host::kernel;
 use sluice_host::systemd::{Reboot, Systemd};
 use sluice_openshift::objects::Objects;

@@ -16,12 +16,12 @@ fn draining() -> Fleet {
     fleet
 }
 
-fn observe(fleet: &mut Fleet, nodes: [SeenNode; 2]) {
+fn observe(fleet: &mut Fleet, nodes: [ObservedNode; 2]) {
     fleet.observe(&Vec::from_iter(["m1", "m2"].into_iter().zip(nodes)));
 }
 
 fn lose_sight(fleet: &mut Fleet) {
-    fleet.send(Event::LoseSight(id("m1").cluster, "refused".into()));
+    fleet.send(Event::ClusterUnreachable(id("m1").cluster, "refused".into()));
 }
 
 fn finish_drain(fleet: &mut Fleet) {
@@ -34,16 +34,16 @@ fn stage(fleet: &Fleet) -> DrainStage {
 
 #[test]
 fn what_goes_wrong_during_a_drain_holds_the_step() {
-    fn seen(why: Unavailable) -> SeenNode {
-        SeenNode { unavailable: Some(why), ..Default::default() }
+    fn seen(why: Unavailable) -> ObservedNode {
+        ObservedNode { unavailable: Some(why), ..Default::default() }
     }
     let troubles: [(fn(&mut Fleet), _); 3] = [
         (lose_sight, "cannot be read"),
         (
-            |fleet| observe(fleet, [SeenNode::default(), seen(Unavailable::NotReady)]),
+            |fleet| observe(fleet, [ObservedNode::default(), seen(Unavailable::NotReady)]),
             "control-plane node x/m2",
         ),
-        (|fleet| observe(fleet, [seen(Unavailable::Updating), SeenNode::default()]), "is updating"),
+        (|fleet| observe(fleet, [seen(Unavailable::Updating), ObservedNode::default()]), "is updating"),
     ];
     for (trouble, words) in troubles {
         let mut fleet = draining();
@@ -73,7 +73,7 @@ fn a_node_that_was_uncordoned_while_it_waited_is_drained_again() {
     let mut fleet = draining();
     fleet.send(Event::SetPool(Pool { drain: true, ..pool("m", 1, 0, true) }));
     finish_drain(&mut fleet);
-    observe(&mut fleet, [SeenNode { schedulable: true, ..Default::default() }, SeenNode::default()]);
+    observe(&mut fleet, [ObservedNode { schedulable: true, ..Default::default() }, ObservedNode::default()]);
     fleet.send(Event::SetPool(Pool { drain: true, ..pool("m", 1, 0, false) }));
     assert_eq!((fleet.in_flight().as_str(), stage(&fleet)), ("", DrainStage::Evicting));
 }
@@ -109,12 +109,12 @@ fn a_node_whose_nic_resets_is_drained_though_its_pool_is_not() {
 #[test]
 fn a_deleted_worker_is_skipped_and_takes_no_slot_once_its_agent_is_gone_too() {
     let mut fleet = Fleet::new(&["a1", "a2"]);
-    fleet.observe(&[("a1", SeenNode::default()), ("a2", SeenNode::default())]);
+    fleet.observe(&[("a1", ObservedNode::default()), ("a2", ObservedNode::default())]);
     fleet.send(Event::Offline(id("a1")));
     fleet.start(full_plan());
     fleet.finish(&["a2"]);
     assert_eq!(fleet.in_flight(), "");
-    fleet.observe(&[("a2", SeenNode::default())]);
+    fleet.observe(&[("a2", ObservedNode::default())]);
     fleet.finish(&["a2", "a2", "a2"]);
     assert_eq!(
         (fleet.view().state, fleet.view().progress.skipped),
@@ -129,7 +129,7 @@ fn a_node_that_is_deleted_in_its_disruptive_step_still_fails() {
     let mut fleet = Fleet::new(&["a1", "a2"]);
     fleet.start(move_only());
     fleet.send(Event::Offline(id("a1")));
-    fleet.observe(&[("a2", SeenNode::default())]);
+    fleet.observe(&[("a2", ObservedNode::default())]);
     fleet.wait(DEADLINE);
     assert_eq!((fleet.view().state, fleet.in_flight().as_str()), (RolloutState::Halted, "a1 move"));
 }
@@ -138,7 +138,7 @@ fn a_node_that_is_deleted_in_its_disruptive_step_still_fails() {
 fn a_deleted_control_plane_node_still_holds_its_peers() {
     let mut fleet = Fleet::with_pool(&["m1", "m2"], pool("m", 2, 0, false));
     fleet.send(Event::Offline(id("m1")));
-    fleet.observe(&[("m2", SeenNode::default())]);
+    fleet.observe(&[("m2", ObservedNode::default())]);
     fleet.start(move_only());
     assert!(fleet.in_flight().is_empty() && fleet.waits().contains("sluice node remove x/m1"));
 }

@@ -14,15 +14,16 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sluice_api::admin::RolloutView;
-use sluice_api::cluster::{Observation, SeenNode};
+use sluice_api::cluster::{Observation, ObservedNode};
+use sluice_api::kinds::mtu::MtuChange;
+use sluice_api::kinds::{Action, Change};
 use sluice_api::limit::Limit;
-use sluice_api::mtu::MtuChange;
-use sluice_api::name::{NodeId, PoolName};
+use sluice_api::name::{NodeId, PoolName, RolloutId};
 use sluice_api::node::NodeRecord;
 use sluice_api::pool::{Pause, Pool};
 use sluice_api::protocol::{Order, Report, StepState};
 use sluice_api::refusal::Refusal;
-use sluice_api::rollout::{Action, Barrier, Change, Claim, Phase, Rollout, RolloutId, Step};
+use sluice_api::rollout::{Barrier, Claim, Phase, Rollout, Step};
 use sluice_api::trust::Fingerprint;
 
 use crate::{Event, Gate, Proposal, Write, after};
@@ -240,7 +241,7 @@ impl Fleet {
     }
 
     /// Has cluster x's API show these Nodes.
-    fn observe(&mut self, nodes: &[(&str, SeenNode)]) {
+    fn observe(&mut self, nodes: &[(&str, ObservedNode)]) {
         let nodes = nodes.iter().map(|(name, seen)| (id(name).name, seen.clone())).collect();
         self.send(Event::Observe(id("a1").cluster, Observation { nodes, ..Default::default() }));
     }

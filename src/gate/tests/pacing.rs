@@ -1,7 +1,7 @@
 //! Canaries, approvals, soaks, staggers and windows, and what a restore holds. Time starts on a Thursday at 00:00.
 
 use sluice_api::admin::RolloutState;
-use sluice_api::rollout::Pacing;
+use sluice_api::pacing::Pacing;
 
 use super::*;
 

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use sluice_api::node::{Presence, Run, RunState};
-use sluice_api::rollout::Pacing;
+use sluice_api::pacing::Pacing;
 
 use super::*;
 

@@ -241,7 +241,7 @@ fn a_node_is_served_only_in_the_boot_in_which_it_finished() {
     fleet.send(Event::SetPool(pool("b", 1, 1, false)));
     fleet.start(move_only());
     fleet.finish(&["a1"]);
-    let facts = sluice_api::protocol::Facts { boot_id: "second".into(), ..Default::default() };
+    let facts = sluice_api::kinds::Facts { boot_id: "second".into(), ..Default::default() };
     fleet.send(Event::Report(id("a1"), Report { facts: facts.into(), ..report(1, Some(StepState::Done)) }));
     fleet.answer("b1", failed());
     assert_eq!(fleet.store.nodes[&id("a1")].served["node"].boot_id, "");

@@ -13,9 +13,9 @@ fn soaking(nodes: &[&str], max_failures: usize) -> Fleet {
     fleet
 }
 
-fn kubelet(boot_id: &str, is_ready: bool) -> [(&'static str, SeenNode); 1] {
+fn kubelet(boot_id: &str, is_ready: bool) -> [(&'static str, ObservedNode); 1] {
     let unavailable = (!is_ready).then_some(Unavailable::NotReady);
-    [("a1", SeenNode { unavailable, boot_id: boot_id.into(), ..Default::default() })]
+    [("a1", ObservedNode { unavailable, boot_id: boot_id.into(), ..Default::default() })]
 }
 
 #[test]
@@ -175,6 +175,6 @@ fn a_soak_that_is_over_stays_over_and_a_deleted_node_still_counts_against_the_ne
     fleet.gate = fleet.store.open(fleet.now).0;
     fleet.send(Event::Offline(id("a1")));
     assert_eq!(fleet.view().state, Running);
-    fleet.observe(&[("b1", SeenNode::default())]);
+    fleet.observe(&[("b1", ObservedNode::default())]);
     assert!(fleet.view().state == Halted && fleet.waits().contains("x/a1: its Node was deleted"));
 }

@@ -18,7 +18,7 @@ fn a_cluster_that_waits_at_a_barrier_for_an_offline_node_holds_no_other() {
 #[test]
 fn a_cluster_whose_api_stays_away_holds_no_other_and_keeps_its_own_order() {
     let mut fleet = Fleet::new(&["x/a1", "x/b1", "y/a2", "y/b2"]);
-    fleet.send(Event::LoseSight(id("a1").cluster, "refused".into()));
+    fleet.send(Event::ClusterUnreachable(id("a1").cluster, "refused".into()));
     let mut plan = vec![phase(&["prepare", "move"], false, &[])];
     plan[0].paced = false;
     fleet.start_on_many_sites(plan);
@@ -31,7 +31,7 @@ fn a_cluster_whose_api_stays_away_holds_no_other_and_keeps_its_own_order() {
 #[test]
 fn a_drain_that_stays_blocked_holds_no_other_cluster() {
     let mut fleet = Fleet::with_pool(&["x/a1", "y/b1"], Pool { drain: true, ..pool("a", 1, 0, false) });
-    fleet.observe(&[("a1", SeenNode::default()), ("a9", SeenNode::default())]);
+    fleet.observe(&[("a1", ObservedNode::default()), ("a9", ObservedNode::default())]);
     fleet.start_on_many_sites(move_only());
     fleet.send(Event::Drain(id("a1"), sluice_api::node::DrainStage::Evicting, Some("a budget".into())));
     fleet.wait_for_alarm();
@@ -42,7 +42,7 @@ fn a_drain_that_stays_blocked_holds_no_other_cluster() {
 #[test]
 fn no_trouble_in_a_cluster_lets_another_pass_a_pool_that_waits_for_approval() {
     let troubles: [fn(&mut Fleet); 2] = [
-        |fleet| fleet.send(Event::LoseSight(id("a1").cluster, "refused".into())),
+        |fleet| fleet.send(Event::ClusterUnreachable(id("a1").cluster, "refused".into())),
         |fleet| {
             fleet.send(Event::SetPool(Pool { selector: "pool=m".parse().unwrap(), ..pool("c", 1, 0, false) }))
         },

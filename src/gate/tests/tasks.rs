@@ -1,17 +1,18 @@
 //! Tasks obey the same rules as nodes' steps.
 
 use sluice_api::cluster::Unavailable;
-use sluice_api::operator::Job;
-use sluice_api::task::{Task, TaskNews};
+use sluice_api::kinds::Job;
+use sluice_api::kinds::mtu::operator::MtuJob;
+use sluice_api::task::{Task, TaskStatus};
 
 use super::*;
-use crate::duty;
+use crate::task_order;
 
 /// With a name of one letter, it disrupts that pool.
 fn tasks(names: &[&str]) -> Vec<Task> {
     let task = |name: &&str| Task {
         name: name.to_string(),
-        job: Job::Tidy,
+        job: Job::Mtu(MtuJob::Tidy),
         pool: name.parse().ok().filter(|_| name.len() == 1),
         deadline: Duration::from_hours(9),
         needs: Duration::from_mins(20),
@@ -30,8 +31,8 @@ impl Fleet {
         rollout.tasks.running_since.and(rollout.next_task()).map_or("", |(task, ..)| &task.name)
     }
 
-    fn tell(&mut self, news: TaskNews) {
-        self.send(Event::Task(duty(&self.store.rollouts[&1]).unwrap().into(), news));
+    fn tell(&mut self, news: TaskStatus) {
+        self.send(Event::Task(task_order(&self.store.rollouts[&1]).unwrap().into(), news));
     }
 }
 
@@ -47,7 +48,7 @@ fn a_task_comes_after_the_phase_before_and_ahead_of_its_own_steps() {
     fleet.finish(&["b1"]);
     fleet.restart();
     assert_eq!((fleet.task(), fleet.in_flight().as_str()), ("patch", ""));
-    fleet.tell(TaskNews::Done(None));
+    fleet.tell(TaskStatus::Done(None));
     assert_eq!(fleet.in_flight(), "a1 move");
 }
 
@@ -55,9 +56,9 @@ fn a_task_comes_after_the_phase_before_and_ahead_of_its_own_steps() {
 fn a_pause_or_a_closing_window_stands_a_pools_task_down() {
     let mut fleet = Fleet::new(&["a1"]);
     fleet.start(vec![only(&["a", "b"], &[])]);
-    let overtaken = duty(&fleet.store.rollouts[&1]).unwrap();
+    let overtaken = task_order(&fleet.store.rollouts[&1]).unwrap();
     fleet.send(Event::SetPool(pool("a", 1, 0, true)));
-    fleet.send(Event::Task(overtaken.into(), TaskNews::Done(None)));
+    fleet.send(Event::Task(overtaken.into(), TaskStatus::Done(None)));
     assert_eq!(fleet.task(), "");
 
     let windows = vec!["00:00-01:00".parse().unwrap()];
@@ -74,12 +75,12 @@ fn a_pause_or_a_closing_window_stands_a_pools_task_down() {
 fn a_silent_task_halts_with_its_last_obstacle_until_it_is_retried_or_skipped() {
     let mut fleet = Fleet::new(&["a1"]);
     fleet.start(vec![only(&["patch", "a"], &[])]);
-    fleet.tell(TaskNews::Waiting("forbidden".into()));
+    fleet.tell(TaskStatus::Waiting("forbidden".into()));
     fleet.wait_for_alarm();
     assert!(fleet.view().waiting_for.iter().any(|wait| wait.reason.contains("deadline: forbidden")));
     fleet.send(Event::Retry(1));
     assert_eq!(fleet.task(), "patch");
-    fleet.tell(TaskNews::Failed("no".into()));
+    fleet.tell(TaskStatus::Failed("no".into()));
     fleet.send(Event::SkipTask(1));
     assert_eq!(fleet.task(), "a");
 }
@@ -95,12 +96,12 @@ fn an_abort_passes_by_pools_never_reached_and_is_refused_in_a_final_phase() {
     early.send(abort());
     for name in ["a", "tidy"] {
         assert_eq!(early.task(), name);
-        early.tell(TaskNews::Done(None));
+        early.tell(TaskStatus::Done(None));
     }
     assert!(early.view().ended_at.is_some());
 
     late.start(plan);
-    (0..2).for_each(|_| late.tell(TaskNews::Done(None)));
+    (0..2).for_each(|_| late.tell(TaskStatus::Done(None)));
     assert!(late.try_send(abort()).is_err());
 }
 
@@ -108,9 +109,9 @@ fn an_abort_passes_by_pools_never_reached_and_is_refused_in_a_final_phase() {
 fn a_pools_soak_holds_the_next_phase_and_fails_it_if_a_node_is_not_ready() {
     let mut fleet = Fleet::with_pool(&["a1"], Pool { soak: 60 * MINUTE, ..pool("a", 1, 0, false) });
     fleet.start(vec![Phase { paced: true, ..only(&["a"], &[]) }, only(&["last"], &[])]);
-    fleet.tell(TaskNews::Done(None));
-    let ready = SeenNode { pools: vec!["a".parse().unwrap()], ..Default::default() };
-    fleet.observe(&[("a9", SeenNode { unavailable: Some(Unavailable::NotReady), ..ready.clone() })]);
+    fleet.tell(TaskStatus::Done(None));
+    let ready = ObservedNode { pools: vec!["a".parse().unwrap()], ..Default::default() };
+    fleet.observe(&[("a9", ObservedNode { unavailable: Some(Unavailable::NotReady), ..ready.clone() })]);
     assert!(fleet.waits().contains("x/a9 is NotReady in the soak"));
     fleet.observe(&[("a9", ready)]);
     fleet.send(Event::Retry(1));

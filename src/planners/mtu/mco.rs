@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use sluice_api::admin::{MtuPlanView, MtuRequest};
-use sluice_api::mtu::{Mtu, MtuChange, Network, Strategy};
+use sluice_api::kinds::Change;
+use sluice_api::kinds::mtu::operator::{MachinePool, Migration, MtuJob, Shield};
+use sluice_api::kinds::mtu::request::{MtuPlanView, MtuRequest};
+use sluice_api::kinds::mtu::{Mtu, MtuChange, Network, Strategy};
 use sluice_api::name::{ClusterName, PoolName};
-use sluice_api::operator::{Job, MachinePool, Migration, Shield};
 use sluice_api::refusal::{Refusal, some_of};
-use sluice_api::rollout::{Change, Claim, Phase};
+use sluice_api::rollout::{Claim, Phase};
 use sluice_api::task::Task;
 use sluice_gate::{Gate, Proposal};
 
@@ -32,7 +33,8 @@ pub(super) fn plan(
     let claim = Claim { resource: RESOURCE.into(), clusters: [cluster.clone()].into() };
     gate.check_claim(&claim, gate.cluster(cluster))?;
     let (operators, network) = operator::ready(readings, cluster)?;
-    let (machine, to) = (request.machine.map(Mtu::get), request.overlay.map_or(network.mtu, Mtu::get));
+    let (machine, to) =
+        (request.spec.machine.map(Mtu::get), request.spec.overlay.map_or(network.mtu, Mtu::get));
     operator::check_sizes(cluster, network, to, machine)?;
     let pools = pool_order(gate, request, cluster, &operators.pools)?;
     let names: Vec<PoolName> = pools.iter().map(|(name, _)| name.clone()).collect();
@@ -107,15 +109,15 @@ pub(super) fn plan(
 
 fn check_request(request: &MtuRequest) -> Result<&ClusterName, Refusal> {
     let live_only = [
-        ("--skip", !request.skip.is_empty()),
+        ("--skip", !request.spec.skip.is_empty()),
         ("--stagger", request.pacing.stagger.is_some()),
-        ("--connection-wait", request.connection_wait.is_some()),
+        ("--connection-wait", request.spec.connection_wait.is_some()),
     ];
     if let Some((flag, _)) = live_only.iter().find(|(_, is_given)| *is_given) {
         return Err(Refusal::invalid(format!("--strategy mco has no use for {flag}"), "Leave it out."));
     }
     let one = || Refusal::invalid("--strategy mco changes one cluster at a time", "Give --cluster.");
-    request.cluster.as_ref().ok_or_else(one)
+    request.spec.cluster.as_ref().ok_or_else(one)
 }
 
 /// Those that have nodes, by default with the control plane last.
@@ -166,7 +168,7 @@ fn phases(
             pool: Some(name.clone()),
             deadline: A_NODE_AT_MOST * u32::try_from(pool.nodes).unwrap_or(1),
             needs: A_NODE,
-            ..task("update pool", Job::UpdatePool { name: pool.name.clone() })
+            ..task("update pool", MtuJob::UpdatePool { name: pool.name.clone() })
         })
     };
     let phase = |name: &str, tasks: Vec<Task>, undo: &[Phase]| Phase {
@@ -175,23 +177,26 @@ fn phases(
         ..Phase::new(Vec::new(), undo.into())
     };
     let [pause, give_back] = shield_tasks(Shield::Pause);
-    let give_back = [task("check pools", Job::ExpectUpdated), give_back];
-    let probe = task("probe paths", Job::Probe { size: machine, outside: request.probe.clone() });
-    let tidy = task("remove pods", Job::Tidy);
+    let give_back = [task("check pools", MtuJob::ExpectUpdated), give_back];
+    let probe = task("probe paths", MtuJob::Probe { size: machine, outside: request.spec.probe.clone() });
+    let tidy = task("remove pods", MtuJob::Tidy);
     let before = [
-        task("inspect nodes", Job::Inspect { machine, least: to + overhead, force: request.force }),
+        task("inspect nodes", MtuJob::Inspect { machine, least: to + overhead, force: request.spec.force }),
         pause.clone(),
-        task("set migration", Job::Migrate(migration)),
+        task("set migration", MtuJob::Migrate(migration)),
     ];
 
     // Until the last pass every sender is clamped, so one pass takes a pool back from any point before it.
     let unset = [
         pause,
         tidy.clone(),
-        task("restore MachineConfigs", Job::Configure { machine: None }),
+        task("restore MachineConfigs", MtuJob::Configure { machine: None }),
         task(
             "end migration",
-            Job::Settle { overlay: from, machine: Some(machine.unwrap_or(0).max(from.max(to) + overhead)) },
+            MtuJob::Settle {
+                overlay: from,
+                machine: Some(machine.unwrap_or(0).max(from.max(to) + overhead)),
+            },
         ),
     ];
     let turns_back =
@@ -206,10 +211,10 @@ fn phases(
     ];
     if machine.is_some() {
         // The links are large by now, and a bad switch is cheaper to find before another pass.
-        let first = [probe.clone(), task("write MachineConfigs", Job::Configure { machine })];
+        let first = [probe.clone(), task("write MachineConfigs", MtuJob::Configure { machine })];
         phases.push(phase("machine", first.into_iter().chain(turns()).collect(), &back));
     }
-    let last = [task("end migration", Job::Settle { overlay: to, machine })].into_iter().chain(turns());
+    let last = [task("end migration", MtuJob::Settle { overlay: to, machine })].into_iter().chain(turns());
     phases.push(phase("probe", vec![probe], &back));
     phases.push(Phase { is_final: true, ..phase("finalize", last.chain(give_back).collect(), &[]) });
     phases

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use sluice_api::admin::MtuRequest;
-use sluice_api::mtu::{NetworkFacts, Strategy};
+use sluice_api::kinds::mtu::request::MtuRequest;
+use sluice_api::kinds::mtu::{NetworkFacts, Strategy};
 use sluice_api::name::{ClusterName, NodeId, NodeRef, PoolName};
 use sluice_api::node::Presence;
 use sluice_api::refusal::{Refusal, RefusalKind, some_of};
@@ -21,14 +21,14 @@ pub(super) fn network_of(node: &Node) -> Option<&NetworkFacts> {
 
 /// The one that the request names, or else those that have a node in its pools.
 pub fn clusters(gate: &Gate, request: &MtuRequest) -> Result<BTreeSet<ClusterName>, Refusal> {
-    let Some(cluster) = &request.cluster else {
+    let Some(cluster) = &request.spec.cluster else {
         let pools = gate.resolve_pools(None, &request.pools)?;
         let nodes = gate.nodes().filter(|node| node.pools.iter().any(|pool| pools.contains(pool)));
         let clusters: BTreeSet<ClusterName> = nodes.map(|node| node.record.id.cluster.clone()).collect();
         let none = Refusal::invalid("no nodes were chosen", "Give --cluster, or --pools that have nodes.");
         return if clusters.is_empty() { Err(none) } else { Ok(clusters) };
     };
-    if gate.cluster(cluster).next().is_none() && request.strategy == Strategy::Live {
+    if gate.cluster(cluster).next().is_none() && request.spec.strategy == Strategy::Live {
         let known: BTreeSet<&ClusterName> = gate.nodes().map(|node| &node.record.id.cluster).collect();
         let hint = match known.is_empty() {
             true => "No node is enrolled yet: see `sluice token create`.".into(),
@@ -46,8 +46,11 @@ pub(super) fn resolve_skips(
 ) -> Result<Vec<NodeId>, Refusal> {
     let enrolled = |cluster| gate.cluster(cluster).map(|node| node.record.id.clone());
     let all: Vec<NodeId> = clusters.iter().flat_map(|it| enrolled(it).chain(gate.strangers(it))).collect();
-    let scope =
-        request.cluster.as_ref().map_or("these pools' clusters".into(), |it| format!("cluster \"{it}\""));
+    let scope = request
+        .spec
+        .cluster
+        .as_ref()
+        .map_or("these pools' clusters".into(), |it| format!("cluster \"{it}\""));
     let resolve = |name: &NodeRef| match all.iter().filter(|id| name.matches(id)).collect::<Vec<_>>()[..] {
         [only] => Ok(only.clone()),
         [] => Err(Refusal::new(
@@ -60,7 +63,7 @@ pub(super) fn resolve_skips(
             "Write it as CLUSTER/NAME.",
         )),
     };
-    request.skip.iter().map(resolve).collect()
+    request.spec.skip.iter().map(resolve).collect()
 }
 
 /// A Node with no agent would neither clamp nor resize.

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use sluice_api::mtu::{Mtu, Network, NetworkFacts, Owner, PerNetwork, check};
+use sluice_api::kinds::mtu::operator::{Migration, NetworkOperator, Operators, Shield};
+use sluice_api::kinds::mtu::{Mtu, Network, NetworkFacts, Owner, PerNetwork, check};
 use sluice_api::name::ClusterName;
-use sluice_api::operator::{Migration, NetworkOperator, Operators, Shield};
 use sluice_api::refusal::Refusal;
 
 use super::members::Member;

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sluice_api::admin::{MtuPlanView, PhaseView, WindowNeed};
-use sluice_api::mtu::{Floor, Interface, Mtu, Network, PerNetwork, Reset};
+use sluice_api::kinds::mtu::request::{MtuPlanView, PhaseView, WindowNeed};
+use sluice_api::kinds::mtu::{Floor, Interface, Mtu, Network, PerNetwork, Reset};
 use sluice_api::name::{NodeId, PoolName};
 use sluice_api::refusal::some_of;
 use sluice_api::rollout::Phase;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use sluice_api::mtu::{MtuAction, MtuStep, Network, Peer};
+use sluice_api::kinds::mtu::{MtuAction, MtuStep, Network, Peer};
 use sluice_api::node::{Presence, RunState};
 use sluice_api::protocol::Order;
 use sluice_gate::{Gate, Node};

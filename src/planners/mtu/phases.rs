@@ -4,9 +4,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use sluice_api::mtu::{Mtu, MtuAction, MtuStep, Network, NetworkFacts, PerNetwork};
-use sluice_api::operator::{Job, Migration, OvnkubeConfig, Shield};
-use sluice_api::rollout::{Action, Barrier, Phase, Step};
+use sluice_api::kinds::Action;
+use sluice_api::kinds::Job;
+use sluice_api::kinds::mtu::operator::{Migration, MtuJob, OvnkubeConfig, Shield};
+use sluice_api::kinds::mtu::{Mtu, MtuAction, MtuStep, Network, NetworkFacts, PerNetwork};
+use sluice_api::rollout::{Barrier, Phase, Step};
 use sluice_api::task::Task;
 
 pub(super) const LAST_PROBE: &str = "probe";
@@ -64,8 +66,15 @@ pub(super) struct Ovn {
     pub shield: Option<Shield>,
 }
 
-pub(super) fn task(name: &str, job: Job) -> Task {
-    Task { name: name.into(), job, pool: None, deadline: TASK_DEADLINE, needs: Duration::ZERO, undoes: None }
+pub(super) fn task(name: &str, job: MtuJob) -> Task {
+    Task {
+        name: name.into(),
+        job: Job::Mtu(job),
+        pool: None,
+        deadline: TASK_DEADLINE,
+        needs: Duration::ZERO,
+        undoes: None,
+    }
 }
 
 pub(super) fn shield_tasks(by: Shield) -> [Task; 2] {
@@ -73,7 +82,7 @@ pub(super) fn shield_tasks(by: Shield) -> [Task; 2] {
         Shield::Policy => ("add policy", "remove policy"),
         Shield::Pause => ("pause pools", "restore pools"),
     };
-    [task(on, Job::Shield { by }), task(off, Job::Unshield { by })]
+    [task(on, MtuJob::Shield { by }), task(off, MtuJob::Unshield { by })]
 }
 
 fn phase(name: &str, tasks: &[Task], steps: impl IntoIterator<Item = Step>) -> Phase {
@@ -204,9 +213,10 @@ impl Shape {
             shield.map(shield_tasks).map_or_else(Default::default, |tasks| tasks.map(|it| vec![it]));
         let by_operator = |task: Task| Vec::from_iter(shield.map(|_| task));
         let migrate =
-            |to: Migration| [on.clone(), by_operator(task("set migration", Job::Migrate(to)))].concat();
-        let settle =
-            |overlay| by_operator(task("end migration", Job::Settle { overlay, machine: migration.machine }));
+            |to: Migration| [on.clone(), by_operator(task("set migration", MtuJob::Migrate(to)))].concat();
+        let settle = |overlay| {
+            by_operator(task("end migration", MtuJob::Settle { overlay, machine: migration.machine }))
+        };
         let resize = self.step("resize pods", MtuStep::Resize, overlay);
         let restore = self.step("restore pods", MtuStep::Restore, overlay);
         let probe = |tasks: &[Task]| self.alone(LAST_PROBE, MtuStep::Probe, None, tasks);
@@ -280,9 +290,9 @@ mod tests {
             for task in &phase.tasks {
                 let before = self.configured;
                 match task.job {
-                    Job::Migrate(migration) => self.configured = migration.config(),
-                    Job::Settle { overlay, .. } => self.configured = OvnkubeConfig::at(overlay),
-                    _ => self.is_shielded = matches!(task.job, Job::Shield { .. }),
+                    Job::Mtu(MtuJob::Migrate(migration)) => self.configured = migration.config(),
+                    Job::Mtu(MtuJob::Settle { overlay, .. }) => self.configured = OvnkubeConfig::at(overlay),
+                    _ => self.is_shielded = matches!(task.job, Job::Mtu(MtuJob::Shield { .. })),
                 }
                 assert!(self.configured == before || self.is_shielded, "{} would reboot nodes", task.name);
                 self.check();

@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sluice_api::admin::{InterfaceChange, MtuPlanView, MtuRequest};
-use sluice_api::mtu::{
+use sluice_api::kinds::Change;
+use sluice_api::kinds::mtu::request::{InterfaceChange, MtuPlanView, MtuRequest};
+use sluice_api::kinds::mtu::{
     Layer, Mtu, MtuAction, MtuChange, MtuGroup, Network, NetworkFacts, PerNetwork, Strategy, check,
 };
 use sluice_api::name::{ClusterName, NodeId, PoolName};
 use sluice_api::pool::Pool;
 use sluice_api::refusal::{Refusal, some_of};
-use sluice_api::rollout::{Change, Claim};
+use sluice_api::rollout::Claim;
 use sluice_gate::{Gate, Node, Proposal};
 
 use super::members::{self, Member};
@@ -35,7 +36,7 @@ pub struct Plan {
 }
 
 pub fn targets(request: &MtuRequest) -> PerNetwork<Mtu> {
-    let asked = [(Network::Machine, request.machine), (Network::Overlay, request.overlay)];
+    let asked = [(Network::Machine, request.spec.machine), (Network::Overlay, request.spec.overlay)];
     asked.into_iter().filter_map(|(network, mtu)| Some((network, mtu?))).collect()
 }
 
@@ -50,11 +51,11 @@ pub fn plan(
     if to.is_empty() {
         return Err(Refusal::invalid("no MTU was given", "Give --machine, --overlay or both."));
     }
-    if request.probe.len() > MAX_PROBES || request.connection_wait > Some(LONGEST_CONNECTION_WAIT) {
+    if request.spec.probe.len() > MAX_PROBES || request.spec.connection_wait > Some(LONGEST_CONNECTION_WAIT) {
         let error = "there are too many hosts to probe, or the wait for connections is too long";
         return Err(Refusal::invalid(error, format!("The limits are {MAX_PROBES} hosts and 1h.")));
     }
-    if request.strategy == Strategy::Mco {
+    if request.spec.strategy == Strategy::Mco {
         return mco::plan(gate, request, readings, by);
     }
     let clusters = members::clusters(gate, request)?;
@@ -70,7 +71,7 @@ pub fn plan(
         check::fits(&member.node.record.id, member.facts, &to, true)?;
     }
 
-    let (is_wide, mut ovn) = (request.cluster.is_none(), None);
+    let (is_wide, mut ovn) = (request.spec.cluster.is_none(), None);
     if let Some(member) = all.iter().find(|member| is_wide && check::overlay_moves(member.facts, &to)) {
         let cluster = &member.node.record.id.cluster;
         return Err(Refusal::invalid(
@@ -84,7 +85,7 @@ pub fn plan(
         if facts.iter().all(|facts| facts.settled_at(&to) && !check::overlay_moves(facts, &to)) {
             settled.push(cluster.clone());
         } else {
-            ovn = operator::consult(readings, members, &to, request.force, &mut left_out)?;
+            ovn = operator::consult(readings, members, &to, request.spec.force, &mut left_out)?;
             groups.entry(Sizes::of(&facts, &to)).or_default().insert(cluster.clone());
             claim.clusters.insert(cluster.clone());
         }
@@ -93,7 +94,7 @@ pub fn plan(
         left_out.splice(MAX_WARNINGS.., [format!("there are {more} more warnings like these")]);
     }
     let mut view = MtuPlanView {
-        cluster: request.cluster.clone(),
+        cluster: request.spec.cluster.clone(),
         interfaces: interface_changes(&all, &pools, &to, is_wide),
         pools: pools.clone(),
         warnings: left_out.into_iter().chain(skipped.iter().map(skip_warning)).collect(),
@@ -108,15 +109,15 @@ pub fn plan(
     let action = MtuAction {
         to: to.clone(),
         clamp,
-        outside: request.probe.clone(),
+        outside: request.spec.probe.clone(),
         linger: all
             .iter()
             .any(|it| it.facts.shrinks_to(&to))
-            .then(|| request.connection_wait.unwrap_or(CONNECTION_WAIT)),
-        force: request.force,
+            .then(|| request.spec.connection_wait.unwrap_or(CONNECTION_WAIT)),
+        force: request.spec.force,
         ..MtuAction::default()
     };
-    let has_peers = !is_wide || all.len() > claim.clusters.len() || !request.probe.is_empty();
+    let has_peers = !is_wide || all.len() > claim.clusters.len() || !request.spec.probe.is_empty();
     let phases = Shape { action, has_peers, timing, ovn }.phases();
     view.warnings.extend(warnings(gate, &all, &pools));
     let nodes =
@@ -129,12 +130,12 @@ pub fn plan(
     let groups = groups.into_iter().filter(|_| is_wide);
     let groups = groups.map(|(Sizes { from, clamp }, clusters)| MtuGroup { clusters, from, clamp }).collect();
     let change = Change::Mtu(MtuChange {
-        cluster: request.cluster.clone(),
+        cluster: request.spec.cluster.clone(),
         to: to.clone(),
         from,
         groups,
         strategy: Strategy::Live,
-        force: request.force,
+        force: request.spec.force,
     });
     let fragile = outlook::fragile(gate, &all, &to);
     let proposal =
@@ -151,7 +152,7 @@ pub(super) fn pause_before(
     request: &MtuRequest,
     pools: &[PoolName],
 ) -> Result<Vec<PoolName>, Refusal> {
-    let pause_before = gate.resolve_pools(request.cluster.as_ref(), &request.pause_before)?;
+    let pause_before = gate.resolve_pools(request.spec.cluster.as_ref(), &request.spec.pause_before)?;
     if let Some(stray) = pause_before.iter().find(|pool| !pools.contains(pool)) {
         let error = format!("--pause-before names \"{stray}\", which is not part of this change");
         return Err(Refusal::invalid(error, format!("Its pools are: {}.", some_of(pools))));
@@ -234,7 +235,7 @@ fn pool_order(gate: &Gate, request: &MtuRequest, members: &[Member]) -> Result<V
         return Ok(gate.usual_order(members.iter().map(|member| member.node)));
     }
     let mut named = BTreeSet::new();
-    let pools = gate.resolve_pools(request.cluster.as_ref(), &request.pools)?;
+    let pools = gate.resolve_pools(request.spec.cluster.as_ref(), &request.pools)?;
     for pool in &pools {
         if !named.insert(pool) {
             return Err(Refusal::invalid(format!("--pools names \"{pool}\" twice"), "Name each pool once."));

@@ -1,12 +1,13 @@
 //! What a finished MTU change leaves behind, and how a late node is brought to it.
 
-use sluice_api::mtu::check;
-use sluice_api::mtu::{
-    Mtu, MtuAction, MtuChange, MtuSetting, MtuStep, Network, NetworkFacts, PerNetwork, Strategy, describe,
+use sluice_api::kinds::Change;
+use sluice_api::kinds::mtu::{
+    Mtu, MtuAction, MtuChange, MtuSetting, MtuStep, Network, NetworkFacts, PerNetwork, Strategy, check,
+    describe,
 };
 use sluice_api::name::ClusterName;
 use sluice_api::node::Presence;
-use sluice_api::rollout::{CATCH_UP, Change, Claim, Rollout};
+use sluice_api::rollout::{CATCH_UP, Claim, Rollout};
 use sluice_gate::{Gate, Node, Proposal};
 
 use super::members::{Member, network_of};

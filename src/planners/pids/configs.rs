@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use sluice_api::kinds::pids::{KubeletConfig, PidLimit};
 use sluice_api::name::{ClusterName, ConfigName};
-use sluice_api::pids::{KubeletConfig, PidLimit};
 use sluice_api::refusal::Refusal;
 use sluice_gate::Node;
 

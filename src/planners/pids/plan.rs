@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use sluice_api::admin::{KubeletConfigPlan, LimitChange, RolloutOptions};
+use sluice_api::kinds::pids::request::{KubeletConfigPlan, LimitChange, RolloutOptions};
+use sluice_api::kinds::pids::{Cap, PidsAction, PidsChange, PidsStep, check};
+use sluice_api::kinds::{Action, Change};
 use sluice_api::name::ClusterName;
 use sluice_api::node::Presence;
-use sluice_api::pids::{Cap, PidsAction, PidsChange, PidsStep, check};
 use sluice_api::refusal::{Refusal, some_of};
-use sluice_api::rollout::{Action, CATCH_UP, Change, Claim, Phase, Step};
+use sluice_api::rollout::{CATCH_UP, Claim, Phase, Step};
 use sluice_gate::{Gate, Node, Proposal};
 
 use super::configs::Configs;

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use sluice_api::mtu::{HostName, Owner};
-use sluice_api::operator::Findings;
+use sluice_api::kinds::mtu::operator::Findings;
+use sluice_api::kinds::mtu::{HostName, Owner};
 use sluice_api::refusal::some_of;
-use sluice_api::task::{Duty, TaskNews};
+use sluice_api::task::{TaskOrder, TaskStatus};
 use sluice_openshift::mtu_owners;
 use sluice_openshift::objects::{Objects, items, name, text};
 use sluice_openshift::operators::{MACHINE_CONFIGS, NODES, POOLS, ROLE, labels, takes_role};
@@ -133,16 +133,16 @@ async fn written(api: &Objects) -> Result<BTreeMap<String, String>> {
 
 pub async fn inspect(
     api: &Objects,
-    duty: &Duty,
+    task_order: &TaskOrder,
     wanted: Option<u32>,
     least: u32,
     force: bool,
-) -> Result<TaskNews> {
+) -> Result<TaskStatus> {
     let (machines, earlier) = (machines(api).await?, written(api).await?);
     let arguments = machines.iter().map(|it| (it.name.clone(), vec!["inspect".into()])).collect();
-    let mut answers = pods::run::<Inspection>(api, duty, arguments).await?;
+    let mut answers = pods::run::<Inspection>(api, task_order, arguments).await?;
     let reject = |machine: &Machine, reason| {
-        anyhow::Ok(TaskNews::Rejected(machine.name.parse().map_err(anyhow::Error::msg)?, reason))
+        anyhow::Ok(TaskStatus::Rejected(machine.name.parse().map_err(anyhow::Error::msg)?, reason))
     };
     let mut all = Vec::new();
     for machine in &machines {
@@ -179,7 +179,7 @@ pub async fn inspect(
             }
         }
     }
-    Ok(TaskNews::Done(Some(findings)))
+    Ok(TaskStatus::Done(Some(findings)))
 }
 
 /// The worker's sorts first, so that a custom pool's own takes its place.
@@ -187,7 +187,7 @@ fn config_name(role: &str) -> String {
     format!("{}-{role}-sluice-mtu", if role == "worker" { 98 } else { 99 })
 }
 
-pub async fn configure(api: &Objects, findings: &Findings, machine: Option<u32>) -> Result<TaskNews> {
+pub async fn configure(api: &Objects, findings: &Findings, machine: Option<u32>) -> Result<TaskStatus> {
     let mut wanted = findings.earlier.clone();
     for (role, links) in &findings.links {
         let Some(mtu) = machine else { break };
@@ -227,7 +227,12 @@ pub async fn configure(api: &Objects, findings: &Findings, machine: Option<u32>)
     .await
 }
 
-pub async fn probe(api: &Objects, duty: &Duty, size: u32, outside: &[HostName]) -> Result<TaskNews> {
+pub async fn probe(
+    api: &Objects,
+    task_order: &TaskOrder,
+    size: u32,
+    outside: &[HostName],
+) -> Result<TaskStatus> {
     let machines = machines(api).await?;
     let roles: Vec<&String> = machines.iter().map(|machine| &machine.role).collect();
     let arguments = machines.iter().enumerate().map(|(own, machine)| {
@@ -235,7 +240,7 @@ pub async fn probe(api: &Objects, duty: &Duty, size: u32, outside: &[HostName]) 
         let hosts = peers.chain(outside.iter().map(ToString::to_string));
         (machine.name.clone(), ["probe".into(), size.to_string()].into_iter().chain(hosts).collect())
     });
-    let answers = pods::run::<Vec<String>>(api, duty, arguments.collect()).await?;
+    let answers = pods::run::<Vec<String>>(api, task_order, arguments.collect()).await?;
     let faults = answers.into_iter().flat_map(|(node, answer)| {
         answer
             .unwrap_or_else(|reason| vec![reason])
@@ -244,7 +249,7 @@ pub async fn probe(api: &Objects, duty: &Duty, size: u32, outside: &[HostName]) 
     });
     match Vec::from_iter(faults) {
         faults if faults.is_empty() => DONE,
-        faults => Ok(TaskNews::Failed(some_of(faults))),
+        faults => Ok(TaskStatus::Failed(some_of(faults))),
     }
 }
 

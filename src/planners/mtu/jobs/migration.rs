@@ -3,8 +3,8 @@
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use sluice_api::operator::{Migration, OvnkubeConfig};
-use sluice_api::task::TaskNews;
+use sluice_api::kinds::mtu::operator::{Migration, OvnkubeConfig};
+use sluice_api::task::TaskStatus;
 use sluice_openshift::objects::{Objects, has_condition, text};
 use sluice_openshift::operators::{NETWORKS, OPERATOR_NAMESPACE, OVN_NAMESPACE, number, overlay_mtu};
 
@@ -33,7 +33,7 @@ async fn await_effects(
     api: &Objects,
     migration: Option<Migration>,
     config: OvnkubeConfig,
-) -> Result<TaskNews> {
+) -> Result<TaskStatus> {
     let found =
         OvnkubeConfig::parse(&config_map(api, OVN_NAMESPACE, "ovnkube-config", "ovnkube.conf").await?);
     if applied(api).await?.1 != migration || found != Some(config) {
@@ -44,13 +44,13 @@ async fn await_effects(
         .await
 }
 
-pub async fn set(api: &Objects, wanted: Migration) -> Result<TaskNews> {
+pub async fn set(api: &Objects, wanted: Migration) -> Result<TaskStatus> {
     let Migration { from, to, machine } = wanted;
     if migration_of(&api.get(NETWORKS, "cluster").await?["spec"]) != Some(wanted) {
         let (mtu, _) = applied(api).await?;
         if mtu != from {
             let reason = format!("the network operator has overlay MTU {mtu}, and the plan expects {from}");
-            return Ok(TaskNews::Failed(reason));
+            return Ok(TaskStatus::Failed(reason));
         }
         let mtu = json!({"network": {"from": from, "to": to}, "machine": {"to": machine}});
         api.merge(NETWORKS, "cluster", json!({"spec": {"migration": {"mtu": mtu}}})).await?;
@@ -59,7 +59,7 @@ pub async fn set(api: &Objects, wanted: Migration) -> Result<TaskNews> {
 }
 
 /// The operator takes a new MTU only from a migration, so the way back from one is another.
-pub async fn settle(api: &Objects, overlay: u32, machine: u32) -> Result<TaskNews> {
+pub async fn settle(api: &Objects, overlay: u32, machine: u32) -> Result<TaskStatus> {
     let (mtu, under_way) = applied(api).await?;
     let network = api.get(NETWORKS, "cluster").await?;
     let spec = &network["spec"];
@@ -69,7 +69,7 @@ pub async fn settle(api: &Objects, overlay: u32, machine: u32) -> Result<TaskNew
     }
     if mtu != overlay {
         let news = set(api, Migration { from: mtu, to: overlay, machine: Some(machine) }).await?;
-        return if matches!(news, TaskNews::Done(_)) {
+        return if matches!(news, TaskStatus::Done(_)) {
             waiting("the migration has been turned round")
         } else {
             Ok(news)
@@ -77,7 +77,7 @@ pub async fn settle(api: &Objects, overlay: u32, machine: u32) -> Result<TaskNew
     }
     if migration_of(spec).is_some() || overlay_mtu(spec) != Some(overlay) {
         if let Some(migration) = under_way.filter(|it| migration_of(spec) == Some(*it))
-            && let news @ TaskNews::Waiting(_) = await_effects(api, under_way, migration.config()).await?
+            && let news @ TaskStatus::Waiting(_) = await_effects(api, under_way, migration.config()).await?
         {
             return Ok(news);
         }

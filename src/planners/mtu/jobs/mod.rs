@@ -7,46 +7,53 @@ mod pods;
 mod pools;
 
 use anyhow::Result;
-use sluice_api::operator::{Job, Migration, Shield};
-use sluice_api::task::{Duty, TaskNews};
+use sluice_api::kinds::Job;
+use sluice_api::kinds::mtu::operator::{Migration, MtuJob, Shield};
+use sluice_api::task::{TaskOrder, TaskStatus};
 use sluice_openshift::objects::Objects;
 
-const DONE: Result<TaskNews> = Ok(TaskNews::Done(None));
+const DONE: Result<TaskStatus> = Ok(TaskStatus::Done(None));
 
-fn waiting(obstacle: impl Into<String>) -> Result<TaskNews> {
-    Ok(TaskNews::Waiting(obstacle.into()))
+fn waiting(obstacle: impl Into<String>) -> Result<TaskStatus> {
+    Ok(TaskStatus::Waiting(obstacle.into()))
 }
 
 /// An error of the API is only something to wait out, until the task's deadline.
-pub async fn advance(api: &Objects, duty: &Duty) -> TaskNews {
-    let found = &duty.findings;
-    let news = match &duty.job {
-        Job::UpdatePool { .. } if duty.running_since.is_none() => pools::hold(api).await,
-        _ if duty.running_since.is_none() => waiting("it is held"),
-        Job::Shield { by: Shield::Pause } => pools::hold(api).await,
-        Job::Shield { by: Shield::Policy } => pools::add_policy(api).await,
-        Job::Unshield { by: Shield::Pause } => pools::give_back(api).await,
-        Job::Unshield { by: Shield::Policy } => pools::remove_policy(api).await,
-        Job::Migrate(wanted) => {
+pub async fn advance(api: &Objects, task_order: &TaskOrder) -> TaskStatus {
+    let found = &task_order.findings;
+    let job = match &task_order.job {
+        Job::Mtu(job) => job,
+        Job::Unknown(_) if task_order.running_since.is_none() => {
+            return TaskStatus::Waiting("it is held".into());
+        }
+        Job::Unknown(job) => {
+            return TaskStatus::Failed(format!("this coordinator cannot read a task of kind {:?}", job.kind));
+        }
+    };
+    let news = match job {
+        MtuJob::UpdatePool { .. } if task_order.running_since.is_none() => pools::hold(api).await,
+        _ if task_order.running_since.is_none() => waiting("it is held"),
+        MtuJob::Shield { by: Shield::Pause } => pools::hold(api).await,
+        MtuJob::Shield { by: Shield::Policy } => pools::add_policy(api).await,
+        MtuJob::Unshield { by: Shield::Pause } => pools::give_back(api).await,
+        MtuJob::Unshield { by: Shield::Policy } => pools::remove_policy(api).await,
+        MtuJob::Migrate(wanted) => {
             migration::set(api, Migration { machine: wanted.machine.or(Some(found.machine)), ..*wanted })
                 .await
         }
-        Job::Settle { overlay, machine } => {
+        MtuJob::Settle { overlay, machine } => {
             migration::settle(api, *overlay, machine.unwrap_or(found.machine)).await
         }
-        Job::Inspect { machine, least, force } => {
-            machines::inspect(api, duty, *machine, *least, *force).await
+        MtuJob::Inspect { machine, least, force } => {
+            machines::inspect(api, task_order, *machine, *least, *force).await
         }
-        Job::Configure { machine } => machines::configure(api, found, *machine).await,
-        Job::UpdatePool { name } => pools::update(api, name, duty.undoing).await,
-        Job::ExpectUpdated => pools::expect_updated(api).await,
-        Job::Probe { size, outside } => {
-            machines::probe(api, duty, size.unwrap_or(found.machine), outside).await
+        MtuJob::Configure { machine } => machines::configure(api, found, *machine).await,
+        MtuJob::UpdatePool { name } => pools::update(api, name, task_order.undoing).await,
+        MtuJob::ExpectUpdated => pools::expect_updated(api).await,
+        MtuJob::Probe { size, outside } => {
+            machines::probe(api, task_order, size.unwrap_or(found.machine), outside).await
         }
-        Job::Tidy => pods::remove_all(api).await.and(DONE),
-        Job::Unknown(job) => {
-            Ok(TaskNews::Failed(format!("this coordinator cannot read a task of kind {:?}", job.kind)))
-        }
+        MtuJob::Tidy => pods::remove_all(api).await.and(DONE),
     };
-    news.unwrap_or_else(|error| TaskNews::Waiting(format!("{error:#}")))
+    news.unwrap_or_else(|error| TaskStatus::Waiting(format!("{error:#}")))
 }

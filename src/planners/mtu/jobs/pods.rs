@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use sluice_api::refusal::some_of;
-use sluice_api::task::Duty;
+use sluice_api::task::TaskOrder;
 use sluice_openshift::objects::{Objects, items, name, text};
 use sluice_openshift::operators::OVN_NAMESPACE;
 
@@ -57,10 +57,11 @@ fn pod(node: &str, run: &str, image: &Value, arguments: &[String]) -> Value {
 /// is awaited.
 pub async fn run<T: DeserializeOwned>(
     api: &Objects,
-    duty: &Duty,
+    task_order: &TaskOrder,
     arguments: BTreeMap<String, Vec<String>>,
 ) -> Result<BTreeMap<String, Result<T, String>>> {
-    let run = format!("{}-{}", duty.rollout, duty.running_since.unwrap_or_default().as_millisecond());
+    let run =
+        format!("{}-{}", task_order.rollout, task_order.running_since.unwrap_or_default().as_millisecond());
     let mut pods = BTreeMap::new();
     for pod in api.scan(&collection(), LABEL, Some).await? {
         match pod["metadata"]["labels"][LABEL] == run {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use sluice_api::refusal::some_of;
-use sluice_api::task::TaskNews;
+use sluice_api::task::TaskStatus;
 use sluice_openshift::objects::{Objects, has_condition, items, name, text};
 use sluice_openshift::operators::{
     MACHINE_CONFIGS, MACHINE_CONFIGURATIONS, MIGRATION_SCRIPT, MIGRATION_UNIT, NODES, POOLS,
@@ -36,7 +36,7 @@ async fn hold_one(api: &Objects, pool: &Value) -> Result<()> {
         .await
 }
 
-pub async fn hold(api: &Objects) -> Result<TaskNews> {
+pub async fn hold(api: &Objects) -> Result<TaskStatus> {
     for pool in api.list_required(POOLS).await? {
         hold_one(api, &pool).await?;
     }
@@ -44,7 +44,7 @@ pub async fn hold(api: &Objects) -> Result<TaskNews> {
 }
 
 /// After a skipped task, pools that were given back together would reboot together.
-pub async fn expect_updated(api: &Objects) -> Result<TaskNews> {
+pub async fn expect_updated(api: &Objects) -> Result<TaskStatus> {
     let mut behind = api.list_required(POOLS).await?;
     behind.retain(|pool| annotation(pool, HOLD) == Some("false") && !is_updated(pool));
     if behind.iter().any(|pool| Status::of(pool).is_none()) {
@@ -54,11 +54,11 @@ pub async fn expect_updated(api: &Objects) -> Result<TaskNews> {
         return DONE;
     }
     let names = some_of(behind.iter().map(name));
-    Ok(TaskNews::Failed(format!("{names} would update together; unpause them yourself, one at a time")))
+    Ok(TaskStatus::Failed(format!("{names} would update together; unpause them yourself, one at a time")))
 }
 
-pub async fn give_back(api: &Objects) -> Result<TaskNews> {
-    if let news @ TaskNews::Waiting(_) = await_rendered(api, |_, it| migration_unit(it).is_none()).await? {
+pub async fn give_back(api: &Objects) -> Result<TaskStatus> {
+    if let news @ TaskStatus::Waiting(_) = await_rendered(api, |_, it| migration_unit(it).is_none()).await? {
         return Ok(news);
     }
     for pool in api.list_required(POOLS).await? {
@@ -82,7 +82,7 @@ async fn node_configs(api: &Objects) -> Result<Vec<(String, [String; 2])>> {
     Ok(nodes)
 }
 
-pub async fn update(api: &Objects, own: &str, is_undo: bool) -> Result<TaskNews> {
+pub async fn update(api: &Objects, own: &str, is_undo: bool) -> Result<TaskStatus> {
     let (pool, others): (Vec<Value>, Vec<Value>) =
         api.list_required(POOLS).await?.into_iter().partition(|it| name(it) == own);
     for other in &others {
@@ -95,7 +95,7 @@ pub async fn update(api: &Objects, own: &str, is_undo: bool) -> Result<TaskNews>
         let said =
             items(&status["conditions"]).filter(|it| it["status"] == "True").map(|it| text(&it["message"]));
         let said = said.max_by_key(|message| message.len()).unwrap_or_default();
-        return Ok(TaskNews::Failed(format!("MachineConfigPool {own} is Degraded: {said}")));
+        return Ok(TaskStatus::Failed(format!("MachineConfigPool {own} is Degraded: {said}")));
     }
     if is_updated(pool) && is_ready(pool) {
         return hold_one(api, pool).await.and(DONE);
@@ -147,7 +147,7 @@ pub fn target_of(unit: &Value) -> Option<u32> {
 }
 
 /// A paused pool is rendered too.
-pub async fn await_rendered(api: &Objects, is_right: impl Fn(&Value, &Value) -> bool) -> Result<TaskNews> {
+pub async fn await_rendered(api: &Objects, is_right: impl Fn(&Value, &Value) -> bool) -> Result<TaskStatus> {
     for pool in api.list_required(POOLS).await? {
         let rendered = rendered(api, text(&pool["spec"]["configuration"]["name"])).await?;
         if !is_right(&pool, &rendered) {
@@ -164,7 +164,7 @@ async fn apply_policy(api: &Objects, spec: Value) -> Result<()> {
 }
 
 /// Nodes go by the status, which the operator fills in.
-pub async fn add_policy(api: &Objects) -> Result<TaskNews> {
+pub async fn add_policy(api: &Objects) -> Result<TaskStatus> {
     let none = json!([{"type": "None"}]);
     let (file, unit) = (
         json!({"path": MIGRATION_SCRIPT, "actions": none}),
@@ -180,7 +180,7 @@ pub async fn add_policy(api: &Objects) -> Result<TaskNews> {
 }
 
 /// Taking the migration's file off a node needs the policy as much as putting it there.
-pub async fn remove_policy(api: &Objects) -> Result<TaskNews> {
+pub async fn remove_policy(api: &Objects) -> Result<TaskStatus> {
     let nodes = node_configs(api).await?;
     let configs: BTreeSet<&String> =
         nodes.iter().flat_map(|(_, both)| both).filter(|it| !it.is_empty()).collect();

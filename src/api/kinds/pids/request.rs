@@ -3,15 +3,14 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::RolloutView;
+use crate::kinds::pids::{Cap, KubeletConfig, PidLimit, PidsFacts};
 use crate::name::{ClusterName, ConfigName, NodeName, PoolName};
-use crate::pids::{Cap, KubeletConfig, PidLimit, PidsFacts};
-use crate::rollout::Pacing;
+use crate::pacing::Pacing;
+use crate::request::ChangeRequest;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-#[schemars(rename = "ConfigVerb")]
-pub enum Verb {
+pub enum ConfigVerb {
     Create,
     Edit,
     Delete,
@@ -21,7 +20,7 @@ pub enum Verb {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KubeletConfigRequest {
-    pub verb: Verb,
+    pub verb: ConfigVerb,
     /// With none, the config covers its pools in every cluster.
     pub cluster: Option<ClusterName>,
     pub name: Option<ConfigName>,
@@ -42,13 +41,6 @@ pub struct RolloutOptions {
     #[serde(skip_serializing_if = "Pacing::is_usual")]
     pub pacing: Pacing,
     pub dry_run: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct KubeletConfigReply {
-    pub plan: KubeletConfigPlan,
-    /// Absent for a dry run, and when no node has to change.
-    pub rollout: Option<RolloutView>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -110,3 +102,14 @@ impl KubeletConfigPlan {
         }
     }
 }
+
+impl ChangeRequest for KubeletConfigRequest {
+    const ROUTE: &str = "kubeletconfigs";
+    type Plan = KubeletConfigPlan;
+
+    fn is_dry_run(&self) -> bool {
+        self.options.dry_run
+    }
+}
+
+crate::wire::display_as_json!(ConfigVerb);

@@ -1,10 +1,5 @@
 //! What administrators ask of the coordinator, and what they get back.
 
-mod agent;
-mod mtu;
-mod pids;
-
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,23 +7,20 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::agent::*;
-pub use self::mtu::*;
-pub use self::pids::*;
 use crate::cluster::{Access, NodePoolSource};
+use crate::kinds::{Change, Facts};
 use crate::limit::Limit;
-use crate::mtu::Layer;
 use crate::name::{
-    ClusterName, ClusterPattern, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName, RolloutName,
+    ClusterName, ClusterPattern, ContextName, Labels, NodeId, NodeName, NodeRef, PoolName, RolloutId,
+    RolloutName,
 };
 use crate::node::PastRun;
 use crate::pool::Pool;
-use crate::protocol::Facts;
-use crate::rollout::{Change, Progress, RolloutId, Undo};
+use crate::request::ChangeRequest;
+use crate::rollout::{Progress, Undo};
 use crate::schema::{Moment, Span};
 use crate::summary::Summary;
 use crate::trust::{Fingerprint, Role};
-use crate::upgrade::{self, UpgradePlan};
 use crate::window::Window;
 
 /// The header that holds a list's cursor, while there is more.
@@ -218,13 +210,6 @@ pub struct SkipRequest {
     pub node: NodeRef,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct UpgradeReply {
-    pub plan: UpgradePlan,
-    /// Absent for a dry run, and when every node is there already.
-    pub rollout: Option<RolloutView>,
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
@@ -328,27 +313,25 @@ impl NodeView {
     }
 }
 
-/// Shows a plain enum as it is spelled in JSON.
-macro_rules! shown_as_sent {
-    ($($type:ty),*) => {$(
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.serialize(f)
-            }
-        }
-    )*};
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "")]
+pub struct ChangeReply<R: ChangeRequest> {
+    pub plan: R::Plan,
+    /// It is absent for a dry run, and when no node has to change.
+    pub rollout: Option<RolloutView>,
 }
 
-shown_as_sent!(
-    crate::apply::Kind,
-    crate::apply::Effect,
-    Role,
-    Verb,
-    NodeState,
-    crate::node::RunOutcome,
-    RolloutState,
-    Layer,
-    upgrade::Stage,
-    upgrade::State,
-    upgrade::Verb
-);
+/// The reply to an `MtuRequest` is called `MtuReply` in the OpenAPI document, and so on for each kind.
+impl<R: ChangeRequest> JsonSchema for ChangeReply<R> {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        R::schema_name().replace("Request", "Reply").into()
+    }
+
+    fn json_schema(schemas: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        let (plan, rollout) =
+            (schemas.subschema_for::<R::Plan>(), schemas.subschema_for::<Option<RolloutView>>());
+        schemars::json_schema!({"type": "object", "properties": {"plan": plan, "rollout": rollout}, "required": ["plan"]})
+    }
+}
+
+crate::wire::display_as_json!(NodeState, RolloutState);

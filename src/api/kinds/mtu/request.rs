@@ -2,52 +2,83 @@
 
 use std::time::Duration;
 
+use clap::Args;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::RolloutView;
-use crate::mtu::{HostName, Layer, Mtu, Strategy, is_default};
+use crate::kinds::mtu::{HostName, Layer, Mtu, Strategy};
 use crate::name::{ClusterName, NodeName, NodeRef, PoolName};
-use crate::rollout::Pacing;
+use crate::pacing::Pacing;
+use crate::request::ChangeRequest;
 use crate::schema::Span;
 use crate::window::Window;
+use crate::wire::is_default;
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema, Args)]
 #[serde(deny_unknown_fields)]
 pub struct MtuRequest {
-    /// With none, the change covers every cluster that has a node in `pools`.
-    pub cluster: Option<ClusterName>,
-    pub machine: Option<Mtu>,
-    pub overlay: Option<Mtu>,
+    #[serde(flatten)]
+    #[command(flatten)]
+    pub spec: MtuSpec,
+    /// All of the cluster's pools, in the order to change them [default: by name, control plane last]
     #[serde(default)]
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
     pub pools: Vec<PoolName>,
-    #[serde(default)]
-    pub pause_before: Vec<PoolName>,
-    #[serde(default)]
-    pub skip: Vec<NodeRef>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub strategy: Strategy,
-    /// Hosts outside the cluster that must carry the new size too.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub probe: Vec<HostName>,
-    /// On a decrease, how long a node waits for connections to the outside that use the large size.
-    #[serde(default, with = "humantime_serde", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<Span>")]
-    pub connection_wait: Option<Duration>,
-    /// Go ahead where someone else owns a link's MTU.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub force: bool,
     #[serde(default, skip_serializing_if = "Pacing::is_usual")]
+    #[command(flatten)]
     pub pacing: Pacing,
     #[serde(default)]
+    #[arg(skip)]
     pub dry_run: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct MtuReply {
-    pub plan: MtuPlanView,
-    /// Absent for a dry run, and when there is nothing to do.
-    pub rollout: Option<RolloutView>,
+impl ChangeRequest for MtuRequest {
+    const ROUTE: &str = "mtu";
+    type Plan = MtuPlanView;
+
+    fn is_dry_run(&self) -> bool {
+        self.dry_run
+    }
+}
+
+// Each field is at once a flag of `sluice mtu set`, a key of an apply file and a field of the request.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema, Args)]
+#[serde(deny_unknown_fields)]
+pub struct MtuSpec {
+    /// The cluster to change [default: every cluster that has a node in --pools]
+    #[arg(long, required_unless_present = "pools")]
+    pub cluster: Option<ClusterName>,
+    /// The MTU of the nodes' own network
+    #[arg(long, value_name = "N", required_unless_present = "overlay")]
+    pub machine: Option<Mtu>,
+    /// The MTU of the pod network
+    #[arg(long, value_name = "N")]
+    pub overlay: Option<Mtu>,
+    /// Pause each of these pools when its turn to resize comes, until `sluice pool resume`
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    pub pause_before: Vec<PoolName>,
+    /// Leave a node out, and accept that its packets may be lost; may be repeated
+    #[serde(default)]
+    #[arg(long, value_delimiter = ',', value_name = "NODE")]
+    pub skip: Vec<NodeRef>,
+    /// How to make the change
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[arg(long, value_enum, default_value_t)]
+    pub strategy: Strategy,
+    /// A host outside the cluster that must carry the new size too, such as a gateway; may be repeated
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[arg(long, value_delimiter = ',', value_name = "HOST")]
+    pub probe: Vec<HostName>,
+    /// On a decrease, how long each node waits for connections to the outside that use the large size [default: 30s]
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<Span>")]
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
+    pub connection_wait: Option<Duration>,
+    /// Go ahead even where a MachineConfig, a policy or a kernel argument gives a link another MTU
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[arg(long)]
+    pub force: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::mtu::HostName;
-use crate::rollout::UnknownKind;
+use super::host_name::HostName;
 
 /// The MTUs that ovnkube reads when it starts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -68,7 +67,7 @@ pub enum Shield {
 /// Each is a state to reach, so each is safe to repeat.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Job {
+pub enum MtuJob {
     Shield {
         by: Shield,
     },
@@ -103,9 +102,6 @@ pub enum Job {
     },
     /// Removes the pods of an inspection or a probe that was cut short.
     Tidy,
-    /// The coordinator fails such a task, and says so.
-    #[serde(untagged)]
-    Unknown(UnknownKind),
 }
 
 /// What the nodes of a cluster with no agents were found to have.

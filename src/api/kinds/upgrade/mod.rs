@@ -1,5 +1,7 @@
 //! An image-based upgrade: what is asked, how far a node has got, and which stage may follow which.
 
+pub mod request;
+
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -9,9 +11,8 @@ use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
-use crate::name::{NodeId, NodeRef, PoolName, as_text};
+use crate::name::as_text;
 use crate::refusal::Refusal;
-use crate::rollout::Pacing;
 use crate::schema::{Moment, Span};
 
 /// An image in a registry. Nothing in it can pass for a flag or for another transport.
@@ -365,40 +366,11 @@ impl UpgradeFacts {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct UpgradeRequest {
-    pub action: UpgradeAction,
-    #[serde(default)]
-    pub pools: Vec<PoolName>,
-    #[serde(default)]
-    pub nodes: Vec<NodeRef>,
-    /// Only the nodes whose last stage failed.
-    #[serde(default)]
-    pub failed: bool,
-    /// How many nodes may prep at once.
-    pub concurrency: Option<std::num::NonZeroUsize>,
-    #[serde(default, skip_serializing_if = "Pacing::is_usual")]
-    pub pacing: Pacing,
-    #[serde(default)]
-    pub dry_run: bool,
-}
+crate::wire::display_as_json!(Stage, State, Verb);
 
-#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct UpgradePlan {
-    pub steps: Vec<String>,
-    pub pools: Vec<PoolName>,
-    pub nodes: Vec<PlannedNode>,
-    pub warnings: Vec<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct PlannedNode {
-    pub node: NodeId,
-    pub pool: PoolName,
-    pub state: State,
-    /// Why the node takes no part.
-    pub left_out: Option<String>,
+crate::schema::schemas! {
+    ImageRef: {"type": "string", "description": "REGISTRY/REPOSITORY, with :TAG or @sha256:DIGEST"},
+    ObjectRef: {"type": "string", "description": "NAMESPACE/NAME"},
 }
 
 #[cfg(test)]

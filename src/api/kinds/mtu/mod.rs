@@ -2,140 +2,35 @@
 
 pub mod check;
 mod facts;
+mod host_name;
+pub mod operator;
+pub mod request;
+mod size;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
-use std::str::FromStr;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::facts::*;
-use crate::name::{ClusterName, NodeName};
-use crate::number::read_leniently;
-use crate::operator::OvnkubeConfig;
-use crate::rollout::RolloutId;
+pub use self::host_name::HostName;
+pub use self::size::*;
+use crate::kinds::mtu::operator::OvnkubeConfig;
+use crate::name::{ClusterName, NodeName, RolloutId};
 use crate::schema::Span;
+use crate::wire::is_default;
 
-/// An MTU that may be asked for. What a link happens to have is a plain number.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
-pub struct Mtu(u32);
-
-read_leniently!(Mtu);
-
-impl Mtu {
-    pub const MIN: u32 = 576;
-    pub const MIN_IPV6: u32 = 1280;
-    const MAX: u32 = 65535;
-
-    pub fn get(self) -> u32 {
-        self.0
-    }
-}
-
-impl TryFrom<u32> for Mtu {
-    type Error = String;
-
-    fn try_from(bytes: u32) -> Result<Self, String> {
-        match bytes {
-            ..Self::MIN => Err(format!(
-                "MTU {bytes} is below {}, the least that IPv4 hosts must accept. Use {0} or more, or {} with IPv6",
-                Self::MIN,
-                Self::MIN_IPV6
-            )),
-            Self::MIN..=Self::MAX => Ok(Self(bytes)),
-            _ => Err(format!(
-                "MTU {bytes} is above the maximum size of an IP packet. Use {} or less",
-                Self::MAX
-            )),
-        }
-    }
-}
-
-impl FromStr for Mtu {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        text.parse::<u32>().map_err(|_| "an MTU is a whole number of bytes, such as 9000")?.try_into()
-    }
-}
-
-impl fmt::Display for Mtu {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Network {
-    Machine,
-    Overlay,
-}
-
-impl fmt::Display for Network {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Machine => "machine",
-            Self::Overlay => "overlay",
-        })
-    }
-}
-
-/// A network that is left out is left alone.
-pub type PerNetwork<T> = BTreeMap<Network, T>;
-
-/// Such as "machine 9100, overlay 8900".
-pub fn describe<T: fmt::Display>(sizes: &PerNetwork<T>) -> String {
-    sizes.iter().map(|(network, size)| format!("{network} {size}")).collect::<Vec<_>>().join(", ")
-}
-
-/// A name or an address.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(try_from = "String")]
-pub struct HostName(String);
-
-impl TryFrom<String> for HostName {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let is_name = text.len() <= 253
-            && text.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-        match is_name || text.parse::<IpAddr>().is_ok() {
-            true => Ok(Self(text)),
-            false => Err("a host to probe is a name or an address, with no port or prefix".into()),
-        }
-    }
-}
-
-impl FromStr for HostName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        text.trim().to_owned().try_into()
-    }
-}
-
-impl fmt::Display for HostName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Strategy {
+    /// On running nodes, with no reboot
     #[default]
     Live,
+    /// By the vendor's procedure, with its reboots, one MachineConfigPool at a time. It needs no agents
     Mco,
-}
-
-/// For leaving a field out of a request, so that an older coordinator still takes it.
-pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

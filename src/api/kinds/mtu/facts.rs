@@ -7,8 +7,8 @@ use std::net::IpAddr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Mtu, Network, PerNetwork};
-use crate::operator::OvnkubeConfig;
+use super::size::{Mtu, Network, PerNetwork};
+use crate::kinds::mtu::operator::OvnkubeConfig;
 
 /// In order from the wire up to the pods.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -185,3 +185,5 @@ impl NetworkFacts {
         self.departures_from(&self.left_at).collect()
     }
 }
+
+crate::wire::display_as_json!(Layer);

@@ -1,6 +1,7 @@
 //! The data of a pod PID limit: what is wanted, what nodes have, and what they are told.
 
 pub mod check;
+pub mod request;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -248,4 +249,8 @@ impl PidsFacts {
         ];
         all.into_iter().filter_map(move |(source, cap)| Some((source, cap.filter(|cap| *cap < limit)?)))
     }
+}
+
+crate::schema::schemas! {
+    Cap: {"type": "integer", "description": "-1 is unlimited"},
 }

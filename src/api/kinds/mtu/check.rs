@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use super::{Floor, Mtu, Network, NetworkFacts, Owner, PerNetwork};
+use crate::kinds::mtu::operator::OvnkubeConfig;
 use crate::name::NodeId;
-use crate::operator::OvnkubeConfig;
 use crate::refusal::Refusal;
 
 pub fn fits(node: &NodeId, facts: &NetworkFacts, to: &PerNetwork<Mtu>, force: bool) -> Result<(), Refusal> {

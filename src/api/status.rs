@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::name::{ClusterName, NodeName};
-use crate::protocol::{Facts, StepState};
-use crate::rollout::RolloutId;
+use crate::kinds::Facts;
+use crate::name::{ClusterName, NodeName, RolloutId};
+use crate::protocol::StepState;
 use crate::trust::Fingerprint;
 
 /// `GET /v1/status` on an agent's socket.

@@ -1,0 +1,150 @@
+//! The kinds of change. This is the only file of the crate that lists them.
+
+pub mod mtu;
+pub mod pids;
+pub mod upgrade;
+
+use std::fmt;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use self::mtu::operator::MtuJob;
+use self::mtu::request::{MtuRequest, MtuSpec};
+use self::mtu::{MtuAction, MtuChange, NetworkFacts};
+use self::pids::{PidsAction, PidsChange, PidsFacts};
+use self::upgrade::request::{UpgradeRequest, UpgradeSpec};
+use self::upgrade::{UpgradeAction, UpgradeFacts};
+use crate::host::HostFacts;
+use crate::name::{PoolName, RolloutName};
+use crate::pacing::Pacing;
+use crate::refusal::Refusal;
+use crate::schema::Span;
+use crate::unknown::UnknownKind;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Change {
+    Mtu(MtuChange),
+    Pids(PidsChange),
+    Upgrade(Box<UpgradeAction>),
+    /// The coordinator halts such a rollout, and says so.
+    #[serde(untagged)]
+    Unknown(UnknownKind),
+}
+
+impl Change {
+    pub fn is_of_one_cluster(&self) -> bool {
+        match self {
+            Self::Mtu(change) => change.cluster.is_some(),
+            Self::Pids(change) => change.cluster.is_some(),
+            Self::Upgrade(_) | Self::Unknown(_) => true,
+        }
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mtu(change) => change.fmt(f),
+            Self::Pids(change) => change.fmt(f),
+            Self::Upgrade(action) => action.fmt(f),
+            Self::Unknown(unknown) => unknown.fmt(f),
+        }
+    }
+}
+
+/// What a step does. The gate carries it and never looks inside.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Action {
+    Mtu(MtuAction),
+    Pids(PidsAction),
+    Upgrade(Box<UpgradeAction>),
+    /// The agent rejects such a step, and says so.
+    #[serde(untagged)]
+    Unknown(UnknownKind),
+}
+
+impl Action {
+    /// Whether a node drops a running step of the same kind for this one.
+    pub fn interrupts(&self) -> bool {
+        matches!(self, Self::Upgrade(action) if action.verb.interrupts())
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Facts {
+    pub agent_version: String,
+    pub boot_id: String,
+    #[serde(default)]
+    pub host: HostFacts,
+    pub network: NetworkFacts,
+    pub pids: PidsFacts,
+    pub upgrade: UpgradeFacts,
+}
+
+impl Facts {
+    /// Pods come and go all day, and a precache counts up. That alone is not worth a write to the store.
+    pub fn differs_lastingly(&self, other: &Self) -> bool {
+        let lasting = |facts: &Self| {
+            let mut facts = facts.clone();
+            facts.network.pods.clear();
+            facts.network.untouched.clear();
+            facts.pids.usage = Default::default();
+            facts.upgrade.progress = None;
+            facts
+        };
+        self != other && lasting(self) != lasting(other)
+    }
+}
+
+/// What a task does through a cluster's API. The gate carries it and never looks inside.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Job {
+    Mtu(MtuJob),
+    /// The coordinator fails such a task, and says so.
+    Unknown(UnknownKind),
+}
+
+/// It runs once under its name, and again only if it is edited. It has either `mtu` or `upgrade`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RolloutSpec {
+    pub name: RolloutName,
+    /// It starts only when that one has run to its end.
+    pub after: Option<RolloutName>,
+    #[serde(default)]
+    pub pools: Vec<PoolName>,
+    #[serde(default, with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
+    pub stagger: Option<Duration>,
+    #[serde(default, with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
+    pub step_deadline: Option<Duration>,
+    pub mtu: Option<MtuSpec>,
+    pub upgrade: Option<UpgradeSpec>,
+}
+
+/// The request that a [`RolloutSpec`] stands for.
+pub enum RolloutRequest {
+    Mtu(MtuRequest),
+    Upgrade(Box<UpgradeRequest>),
+}
+
+impl RolloutSpec {
+    pub fn request(&self) -> Result<RolloutRequest, Refusal> {
+        let pacing = Pacing { stagger: self.stagger, step_deadline: self.step_deadline, now: false };
+        let pools = self.pools.clone();
+        match (self.mtu.clone(), &self.upgrade) {
+            (Some(spec), None) => Ok(RolloutRequest::Mtu(MtuRequest { spec, pools, pacing, dry_run: false })),
+            (None, Some(spec)) => Ok(RolloutRequest::Upgrade(spec.request(pools, pacing)?.into())),
+            _ => {
+                Err(Refusal::invalid("it must have `mtu` or `upgrade`, and not both", "Give it one of them."))
+            }
+        }
+    }
+}
