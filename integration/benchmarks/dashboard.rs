@@ -2,23 +2,15 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
-#[path = "../rigs/browser.rs"]
-mod browser;
-#[path = "../rigs/etcd.rs"]
-mod etcd;
-#[path = "../rigs/figures.rs"]
-mod figures;
-#[path = "../rigs/fleet.rs"]
-mod fleet;
-
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::json;
-
-use self::browser::{Browser, dashboard};
-use self::figures::percentile;
-use self::fleet::{Fleet, PREP, snos};
+use sluice_test_kit::browser::{Browser, dashboard};
+use sluice_test_kit::fleet::{Fleet, PREP, snos};
+use sluice_test_kit::lab;
+use sluice_test_kit::measure::percentile;
+use sluice_test_kit::prelude::*;
 
 const NODES: usize = 3500;
 const WAVES: usize = 7;
@@ -28,7 +20,7 @@ const OBSERVER: &str =
     "views = []; new PerformanceObserver(it => views.push(...it.getEntries())).observe({type: 'measure'})";
 
 fn main() -> Result<()> {
-    sluice_demo::lab::enter_sandbox()?;
+    lab::enter_sandbox()?;
     let mut fleet = Fleet::on_sqlite("");
     let pools = Vec::from_iter((1..=WAVES).map(|wave| format!("wave-{wave}")));
     for (at, pool) in pools.iter().enumerate() {

@@ -2,26 +2,22 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
-#[path = "../rigs/figures.rs"]
-mod figures;
-#[path = "../rigs/kube.rs"]
-mod kube;
-
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use sluice_demo::lab::{Lab, Mtus, Spec};
+use sluice_test_kit::kube;
+use sluice_test_kit::lab::{self, Lab, SMALL};
+use sluice_test_kit::measure;
+use sluice_test_kit::paths::tempdir_on_disk;
+use sluice_test_kit::prelude::*;
 
 const EACH_WAY: usize = 10;
 
 fn main() -> Result<()> {
-    sluice_demo::lab::enter_sandbox()?;
-    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let spec =
-        Spec { nodes: (2 * EACH_WAY).try_into()?, pods: 2, mtus: Mtus { machine: 1500, overlay: 1450 } };
-    let mut lab = Lab::build(&spec, dir.path(), Path::new(env!("CARGO_BIN_EXE_sluice")))?;
+    lab::enter_sandbox()?;
+    let dir = tempdir_on_disk();
+    let mut lab = lab::build(dir.path(), (2 * EACH_WAY).try_into()?, 2, SMALL);
     lab.start_coordinator()?;
     let api = kube::ApiServer::start(&lab);
     lab.run(&format!("cluster add lab --kubeconfig {}", api.kubeconfig("admin").display()))?;
@@ -33,7 +29,7 @@ fn main() -> Result<()> {
     lab.issue_tokens()?;
     let with_token_s = slowest(&mut lab, EACH_WAY)?;
     let agent = lab.nodes[0].agent.as_ref().context("no agent")?.0.id();
-    let rss = figures::mib(agent, "VmRSS")?;
+    let rss = measure::mib(agent, "VmRSS")?;
     println!("{}", json!({"enrol_s": enrol_s, "with_token_s": with_token_s, "agent_rss_mib": rss}));
     Ok(())
 }
@@ -49,5 +45,5 @@ fn slowest(lab: &mut Lab, first: usize) -> Result<f64> {
         }
         slowest = slowest.max(started.elapsed());
     }
-    Ok(figures::rounded(slowest.as_secs_f64()))
+    Ok(measure::rounded(slowest.as_secs_f64()))
 }

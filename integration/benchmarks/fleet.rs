@@ -2,13 +2,6 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
-#[path = "../rigs/etcd.rs"]
-mod etcd;
-#[path = "../rigs/figures.rs"]
-mod figures;
-#[path = "../rigs/fleet.rs"]
-mod fleet;
-
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::thread::sleep;
@@ -18,9 +11,10 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-
-use self::figures::{cpu_time, mib, percentile, rounded};
-use self::fleet::{Fleet, PREP, most_at_once, snos, until};
+use sluice_test_kit::fleet::{Fleet, PREP, most_at_once, snos};
+use sluice_test_kit::lab;
+use sluice_test_kit::measure::{cpu_time, mib, percentile, rounded};
+use sluice_test_kit::prelude::*;
 
 const LIMIT: usize = 500;
 /// Polls and rests end evenly over time, so this is a fair sample of both.
@@ -78,7 +72,7 @@ fn on_sqlite(nodes: usize) -> Result<Value> {
 
     eprintln!("running the rollout");
     let (asked_at, before) = (Instant::now(), cpu_time(pid)?);
-    fleet.exits(1, "upgrade start --pools snos --yes --wait", "rollout 2 failed");
+    fleet.exits(1, "upgrade start --pools snos --yes --wait", &["rollout 2 failed"]);
     let busy = cpu_time(pid)? - before;
     let (work, steps) = (fleet.work("start"), draw(nodes));
     ensure!(
@@ -113,13 +107,13 @@ fn on_sqlite(nodes: usize) -> Result<Value> {
 
 /// From the fault to the first order of the other coordinator, which ends the longest silence after it.
 fn failover(fleet: &mut Fleet, fault: impl FnOnce(&mut Fleet)) -> f64 {
-    let (struck_at, begun) = (Instant::now(), fleet.work("start").len());
+    let (failed_at, begun) = (Instant::now(), fleet.work("start").len());
     fault(fleet);
     fleet.until_begun("start", begun + LIMIT / 2);
     let starts = fleet.work("start");
     let resumed =
         starts[begun - 1..].windows(2).max_by_key(|pair| pair[1].started - pair[0].started).unwrap();
-    rounded((resumed[1].started - struck_at).as_secs_f64())
+    rounded((resumed[1].started - failed_at).as_secs_f64())
 }
 
 /// Until every node is with the active one, the other stands by, and the rollout moves again.
@@ -149,7 +143,7 @@ fn on_etcd(nodes: usize, figures: &mut Value) {
     fleet.signal(1, Signal::SIGCONT);
     settle(&fleet, 0, nodes);
     let cut_off = failover(&mut fleet, |fleet| fleet.cut_off(0));
-    fleet.exits(1, "rollout watch 2", "rollout 2 failed");
+    fleet.exits(1, "rollout watch 2", &["rollout 2 failed"]);
     fleet.assert_each_ran_once("start", nodes, LIMIT);
     figures["failover_killed_s"] = json!(killed);
     figures["failover_cut_off_s"] = json!(cut_off);
@@ -160,7 +154,7 @@ fn on_etcd(nodes: usize, figures: &mut Value) {
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    sluice_demo::lab::enter_sandbox()?;
+    lab::enter_sandbox()?;
     let nodes = options.nodes.try_into()?;
     let mut figures = on_sqlite(nodes)?;
     if !options.no_etcd {

@@ -1,20 +1,17 @@
 //! Loss, speed and idle cost of the MTU change, beside the naive node-by-node change. `docs/figures.md` has the method.
 
-#[path = "../rigs/figures.rs"]
-mod figures;
-
 use std::fs::File;
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
-use sluice_demo::lab::{self, Flow, Lab, Mtus, Spec, Traffic};
+use sluice_test_kit::lab::{self, Flow, LARGE, Lab, Mtus, SMALL, Traffic};
+use sluice_test_kit::measure;
+use sluice_test_kit::paths::tempdir_on_disk;
+use sluice_test_kit::prelude::*;
 
-const SMALL: Mtus = Mtus { machine: 1500, overlay: 1450 };
-const LARGE: Mtus = Mtus { machine: 9000, overlay: 8950 };
 const CHANGES: usize = 20;
 /// Between two changes, so that traffic also runs at the new size.
 const REST: Duration = Duration::from_millis(300);
@@ -23,7 +20,7 @@ fn main() -> Result<()> {
     lab::enter_sandbox()?;
     let naive = with_lab(6, naive)?;
     let mut figures = with_lab(6, loss)?;
-    figures["born_mid_change"] = with_lab(6, newborn)?;
+    figures["born_mid_change"] = with_lab(6, new_pods)?;
     figures["naive"] = naive;
     for (key, value) in with_lab(50, scale)?.as_object().into_iter().flatten() {
         figures[key] = value.clone();
@@ -35,12 +32,8 @@ fn main() -> Result<()> {
 /// State goes on the disk that holds the build, so that every fsync is real.
 /// It starts large, since a TCP stream never exceeds the segment size that it began with.
 fn with_lab(nodes: u8, measure: fn(&mut Lab) -> Result<Value>) -> Result<Value> {
-    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let mut lab = Lab::build(
-        &Spec { nodes, pods: 2, mtus: LARGE },
-        dir.path(),
-        Path::new(env!("CARGO_BIN_EXE_sluice")),
-    )?;
+    let dir = tempdir_on_disk();
+    let mut lab = lab::build(dir.path(), nodes, 2, LARGE);
     for node in &lab.nodes {
         node.pods
             .iter()
@@ -96,14 +89,14 @@ fn loss(lab: &mut Lab) -> Result<Value> {
 }
 
 /// Pods are born all through the changes with the MTU from before each, and send as soon as they can.
-fn newborn(lab: &mut Lab) -> Result<Value> {
+fn new_pods(lab: &mut Lab) -> Result<Value> {
     lab.start()?;
-    let (lab, birth_mtu, is_over) = (&*lab, AtomicU32::new(LARGE.overlay), AtomicBool::new(false));
-    let bear = || -> Result<Value> {
+    let (lab, new_pod_mtu, is_over) = (&*lab, AtomicU32::new(LARGE.overlay), AtomicBool::new(false));
+    let create_pods = || -> Result<Value> {
         let (mut pods, mut sent, mut lost) = (0, 0, 0);
         while !is_over.load(Relaxed) && pods < 240 {
             let [node, next] = [0, 1].map(|step| &lab.nodes[(usize::from(pods) + step) % lab.nodes.len()]);
-            let pod = lab.new_pod(node, 2 + pods, birth_mtu.load(Relaxed))?;
+            let pod = lab.new_pod(node, 2 + pods, new_pod_mtu.load(Relaxed))?;
             let traffic = Traffic::start(&Flow::between(&pod.host, &next.pods[0].host).collect::<Vec<_>>())?;
             sleep(Duration::from_millis(100));
             let counts = traffic.stop()?;
@@ -112,14 +105,14 @@ fn newborn(lab: &mut Lab) -> Result<Value> {
         Ok(json!({"pods": pods, "sent": sent, "lost": lost}))
     };
     std::thread::scope(|scope| {
-        let bearer = scope.spawn(bear);
+        let creator = scope.spawn(create_pods);
         let changed = [SMALL, LARGE]
             .into_iter()
             .cycle()
             .take(CHANGES)
-            .try_for_each(|to| with_sluice(lab, to).map(|()| birth_mtu.store(to.overlay, Relaxed)));
+            .try_for_each(|to| with_sluice(lab, to).map(|()| new_pod_mtu.store(to.overlay, Relaxed)));
         is_over.store(true, Relaxed);
-        changed.and(bearer.join().map_err(|_| anyhow!("a thread panicked"))?)
+        changed.and(creator.join().map_err(|_| anyhow!("a thread panicked"))?)
     })
 }
 
@@ -139,7 +132,7 @@ fn scale(lab: &mut Lab) -> Result<Value> {
     }
 
     let agent = lab.nodes[0].agent.as_ref().context("no agent")?.0.id();
-    let mut figures = json!({"rollout_s": figures::rounded(slowest.as_secs_f64())});
-    figures::add_idle_cost(&mut figures, agent)?;
+    let mut figures = json!({"rollout_s": measure::rounded(slowest.as_secs_f64())});
+    measure::add_idle_cost(&mut figures, agent)?;
     Ok(figures)
 }

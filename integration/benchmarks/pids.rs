@@ -2,37 +2,26 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
-#[path = "../rigs/figures.rs"]
-mod figures;
-#[path = "../rigs/nspawn.rs"]
-mod nspawn;
-#[path = "../rigs/pods.rs"]
-mod pods;
-#[path = "../rigs/site.rs"]
-mod site;
-#[path = "../rigs/tree.rs"]
-mod tree;
-
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-
-use crate::figures::{percentile, rounded};
-use crate::pods::{Pod, PodSite};
+use sluice_test_kit::measure::{self, percentile, rounded};
+use sluice_test_kit::pods::{Pod, PodCluster};
+use sluice_test_kit::prelude::*;
+use sluice_test_kit::rootfs::{self, AGENT};
 
 const PODS: usize = 250;
 const ROUNDS: u64 = 5;
 const NEW_PODS: usize = 300;
 
 fn main() -> anyhow::Result<()> {
-    nspawn::available().map_err(anyhow::Error::msg)?;
-    sluice_demo::lab::enter_sandbox()?;
-    let site = PodSite::start();
-    let kubelet = site.kubelet();
+    rootfs::sandbox("nspawn").map_err(anyhow::Error::msg)?;
+    let cluster = PodCluster::start();
+    let kubelet = cluster.kubelet();
     let qos = |at: usize| ["burstable", "besteffort", ""][at % 3];
     let pods: Vec<Pod> = (0..PODS).map(|at| kubelet.add_pod(&format!("p{at}"), qos(at), 4096)).collect();
-    pods.iter().for_each(|pod| site.run_in(pod, 1, "infinity"));
+    pods.iter().for_each(|pod| cluster.run_in(pod, 1, "infinity"));
     let timed = |limit: u64, change: &dyn Fn(u64)| {
         sleep(Duration::from_secs(1));
         let started = Instant::now();
@@ -44,14 +33,14 @@ fn main() -> anyhow::Result<()> {
 
     let slices = pods.iter().map(|pod| pod.slice.as_str()).collect::<Vec<_>>().join(" ");
     let by_hand = |limit| {
-        site.node.run(&format!(
+        cluster.node.run(&format!(
             "for it in {slices}; do systemctl set-property --runtime $it TasksMax={limit}; done"
         ));
     };
     let loop_s = percentile((0..ROUNDS).map(|round| timed(5000 + round, &by_hand)), 50);
     let with_sluice = |limit| {
         let verb = if limit == 8000 { "create" } else { "edit" };
-        site.sluice(&format!("kubeletconfig {verb} --cluster lab --pod-pids-limit {limit} --yes --wait"));
+        cluster.ok(&format!("kubeletconfig {verb} --cluster lab --pod-pids-limit {limit} --yes --wait"));
     };
     let apply_s = percentile((0..ROUNDS).map(|round| timed(8000 + round, &with_sluice)), 50);
 
@@ -63,7 +52,7 @@ fn main() -> anyhow::Result<()> {
             sleep(Duration::from_micros(500));
         }
         let milliseconds = started.elapsed().as_secs_f64() * 1000.0;
-        site.node.run(&format!("systemctl stop {}", pod.slice));
+        cluster.node.run(&format!("systemctl stop {}", pod.slice));
         milliseconds
     });
     let new_pod_p99_ms = percentile(new_pod_ms, 99);
@@ -76,7 +65,7 @@ fn main() -> anyhow::Result<()> {
         "new_pod_p99_ms": new_pod_p99_ms,
     });
     eprintln!("{figures}");
-    figures::add_idle_cost(&mut figures, site.node.main_process(tree::AGENT))?;
+    measure::add_idle_cost(&mut figures, cluster.node.main_process(AGENT))?;
     println!("{figures}");
     Ok(())
 }

@@ -11,15 +11,16 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use regex::Regex;
 use serde_json::{Value, json};
+use sluice_test_kit::measure::rounded;
+use sluice_test_kit::paths::{self, data, tempdir_on_disk};
 use walkdir::WalkDir;
 
-const SLUICE: &str = env!("CARGO_BIN_EXE_sluice");
 const PAIR: [&str; 2] = ["azure-4.8.11", "vsphere-4.8.11"];
 const ROUNDS: usize = 9;
 const SCALE: usize = 10;
 
 fn main() -> Result<()> {
-    let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    let scratch = tempdir_on_disk();
     let output = scratch.path().join("output");
     let [fresh, updated] = PAIR.map(|name| unpack(name, scratch.path()));
     let pair = [fresh?, updated?];
@@ -27,7 +28,7 @@ fn main() -> Result<()> {
     let large = [fresh?, updated?];
     nix::unistd::syncfs(File::open(scratch.path())?)?;
     let sluice = |pair: &[PathBuf; 2]| {
-        run(Command::new(SLUICE).args(["skew", "diff", "-o", "json"]).args(pair), &output)
+        run(Command::new(paths::sluice()).args(["skew", "diff", "-o", "json"]).args(pair), &output)
     };
     let count = || -> Result<(u64, usize)> {
         let report: Value = serde_json::from_slice(&fs::read(&output)?)?;
@@ -49,7 +50,7 @@ fn main() -> Result<()> {
         runs[2].push(sluice(&large)?);
     }
     let [diff, small, large] = runs.map(median);
-    let rounded = |value: f64| (value * 1000.0).round() / 1000.0;
+
     let figures = json!({
         "objects": objects,
         "findings": findings,
@@ -72,8 +73,7 @@ fn main() -> Result<()> {
 
 /// Returns the archive's one folder. The folders below it have the same names in both, as `diff -r` needs.
 fn unpack(name: &str, scratch: &Path) -> Result<PathBuf> {
-    let data = PathBuf::from(std::env::var_os("SLUICE_TEST_DATA").unwrap_or("../shared/data".into()));
-    let path = data.join(format!("must-gather/{name}.tar.xz"));
+    let path = data(&format!("must-gather/{name}.tar.xz"));
     let archive = File::open(&path).with_context(|| {
         format!("cannot open {}\n  Set SLUICE_TEST_DATA, as docs/testing.md says.", path.display())
     })?;

@@ -2,29 +2,18 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
-#[path = "../rigs/figures.rs"]
-mod figures;
-#[path = "../rigs/kube.rs"]
-mod kube;
-#[path = "../rigs/nspawn.rs"]
-mod nspawn;
-#[path = "../rigs/ostree/mod.rs"]
-mod ostree;
-#[path = "../rigs/shell.rs"]
-mod shell;
-#[path = "../rigs/tree.rs"]
-mod tree;
-
 use std::fs;
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-
-use crate::figures::{mib, percentile, rounded};
-use crate::ostree::seed::{Seed, TAR};
-use crate::ostree::{Edge, Kind, Machine, sh};
+use sluice_test_kit::measure::{mib, percentile, rounded};
+use sluice_test_kit::ostree::seed::{Seed, TAR};
+use sluice_test_kit::ostree::{Kind, Machine, Sno, sh};
+use sluice_test_kit::paths::cache;
+use sluice_test_kit::prelude::*;
+use sluice_test_kit::rootfs::{self, AGENT};
 
 const ROUNDS: usize = 3;
 /// Copies of the test system's /usr, which make the archives come to over 1 GB.
@@ -33,7 +22,7 @@ const COPIES_IN_VAR: usize = 2;
 
 /// Real programs and libraries, each with a different ending, so that none is an object that ostree already has.
 fn add_copies(into: &Path, copies: std::ops::Range<usize>) {
-    let usr = tree::cache("ostree").join("root/usr");
+    let usr = cache("ostree").join("root/usr");
     for copy in copies {
         sh(into, &format!("cp -a {} copy-{copy}", usr.display()));
         let files = walkdir::WalkDir::new(into.join(format!("copy-{copy}"))).into_iter().flatten();
@@ -45,8 +34,8 @@ fn add_copies(into: &Path, copies: std::ops::Range<usize>) {
 }
 
 /// Its commit is the node's own, with four times as much again that is new.
-fn large_seed(edge: &Edge, work: &Path) -> Seed {
-    let mut seed = Seed::new(edge, "good");
+fn large_seed(sno: &Sno, work: &Path) -> Seed {
+    let mut seed = Seed::new(sno, "good");
     sh(work, "mkdir -p delta/usr/lib");
     add_copies(&work.join("delta/usr/lib"), 0..COPIES_IN_COMMIT);
     add_copies(&seed.system.join("var/lib"), COPIES_IN_COMMIT..COPIES_IN_COMMIT + COPIES_IN_VAR);
@@ -68,14 +57,13 @@ fn large_seed(edge: &Edge, work: &Path) -> Seed {
 }
 
 /// What the lifecycle agent runs, from the mounted image to the finished stateroot. Both end with all on disk.
-fn baseline(edge: &Edge, seed: &Seed) -> f64 {
-    let (image, commit) =
-        (seed.image.strip_prefix(edge.dir.join("sysroot")).unwrap().display(), &seed.commit);
+fn baseline(sno: &Sno, seed: &Seed) -> f64 {
+    let (image, commit) = (seed.image.strip_prefix(sno.dir.join("sysroot")).unwrap().display(), &seed.commit);
     let writable = |script: &str| {
         let remount = "for dir in /sysroot /boot; do mount -o remount,bind,rw $dir $dir; done";
-        edge.run(&format!("unshare --mount bash -ef <<'END'\n{remount}\n{script}\nEND"))
+        sno.run(&format!("unshare --mount bash -ef <<'END'\n{remount}\n{script}\nEND"))
     };
-    edge.run(&format!("cat /sysroot/{image}/*.tgz >/dev/null; sync --file-system /sysroot"));
+    sno.run(&format!("cat /sysroot/{image}/*.tgz >/dev/null; sync --file-system /sysroot"));
     let started = Instant::now();
     writable(&format!(
         "mkdir /var/tmp/ostree; {TAR} -xzf /sysroot/{image}/ostree.tgz -C /var/tmp/ostree
@@ -99,9 +87,9 @@ fn logged_at(log: &str, words: &str) -> f64 {
 }
 
 /// The highest sum of the peaks of Sluice's own processes in the agent's unit, while `work` runs.
-fn peak_memory(edge: &mut Edge, work: impl FnOnce(&mut Edge)) -> f64 {
-    let Machine::Container(container) = &edge.machine else { unreachable!() };
-    let (members, (working, over)) = (container.members(tree::AGENT), mpsc::channel::<()>());
+fn peak_memory(sno: &mut Sno, work: impl FnOnce(&mut Sno)) -> f64 {
+    let Machine::Container(container) = &sno.machine else { unreachable!() };
+    let (members, (working, over)) = (container.members(AGENT), mpsc::channel::<()>());
     let watch = move || {
         let mut peak: f64 = 0.0;
         while over.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
@@ -117,25 +105,24 @@ fn peak_memory(edge: &mut Edge, work: impl FnOnce(&mut Edge)) -> f64 {
     };
     std::thread::scope(|scope| {
         let watcher = scope.spawn(watch);
-        work(edge);
+        work(sno);
         drop(working);
         rounded(watcher.join().unwrap())
     })
 }
 
 fn main() -> anyhow::Result<()> {
-    tree::available("ostree").map_err(anyhow::Error::msg)?;
-    sluice_demo::lab::enter_sandbox()?;
-    let mut edge = Edge::start(Kind::ContainerOnDisk);
-    let small = Seed::new(&edge, "good").pack().push(&edge, "small");
-    let small_mib = peak_memory(&mut edge, |edge| edge.succeeds(&format!("prep --pools a {small}")));
-    edge.succeeds("abort --pools a");
+    rootfs::sandbox("ostree").map_err(anyhow::Error::msg)?;
+    let mut sno = Sno::start(Kind::ContainerOnDisk);
+    let small = Seed::new(&sno, "good").pack().push(&sno, "small");
+    let small_mib = peak_memory(&mut sno, |sno| sno.succeeds(&format!("prep --pools a {small}")));
+    sno.succeeds("abort --pools a");
 
     let work = tempfile::tempdir()?;
-    let mut seed = large_seed(&edge, work.path());
-    let image = seed.pack().push(&edge, "large");
+    let mut seed = large_seed(&sno, work.path());
+    let image = seed.pack().push(&sno, "large");
     let bytes: u64 = sh(&seed.image, "cat *.tgz | wc -c").parse()?;
-    let visible = edge.dir.join("sysroot/seed");
+    let visible = sno.dir.join("sysroot/seed");
     fs::rename(&seed.image, &visible)?;
     seed.image = visible;
     drop(work);
@@ -144,11 +131,11 @@ fn main() -> anyhow::Result<()> {
     let log = "journalctl --directory /ostree/deploy/rhcos/var/log/journal --output short-unix";
     for round in 0..ROUNDS {
         if round > 0 {
-            edge.succeeds("abort --pools a");
+            sno.succeeds("abort --pools a");
         }
-        theirs.push(baseline(&edge, &seed));
-        peak = peak.max(peak_memory(&mut edge, |edge| edge.succeeds(&format!("prep --pools a {image}"))));
-        let log = edge.run(log);
+        theirs.push(baseline(&sno, &seed));
+        peak = peak.max(peak_memory(&mut sno, |sno| sno.succeeds(&format!("prep --pools a {image}"))));
+        let log = sno.run(log);
         ours.push(logged_at(&log, "removing the seed image") - logged_at(&log, "unpacking the seed"));
         let steps =
             ["unpacking the seed", "importing the commit", "deploying the commit", "filling the stateroot"];
@@ -161,12 +148,12 @@ fn main() -> anyhow::Result<()> {
     }
 
     let mut start = Value::Null;
-    peak = peak.max(peak_memory(&mut edge, |edge| {
-        start = edge.outcome(edge.order("start --pools a --healthy-for 1s"))
+    peak = peak.max(peak_memory(&mut sno, |sno| {
+        start = sno.outcome(sno.start_upgrade("start --pools a --healthy-for 1s"))
     }));
     anyhow::ensure!(start["state"] == "succeeded", "{start:#}");
     let ordered_at: jiff::Timestamp = serde_json::from_value(start["started_at"].clone())?;
-    let switch_s = logged_at(&edge.run(log), "System is rebooting") - ordered_at.as_duration().as_secs_f64();
+    let switch_s = logged_at(&sno.run(log), "System is rebooting") - ordered_at.as_duration().as_secs_f64();
 
     let (setup_s, baseline_s) = (percentile(ours.into_iter(), 50), percentile(theirs.into_iter(), 50));
     let figures = json!({

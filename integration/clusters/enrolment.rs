@@ -3,11 +3,11 @@
 use std::fs;
 
 use serde_json::json;
+use sluice_test_kit::cluster::Cluster;
+use sluice_test_kit::lab::{LARGE, SMALL};
+use sluice_test_kit::prelude::*;
 
-use crate::cluster::{Cluster, LARGE, SMALL, until};
-use crate::harness::Test;
-use crate::site::{PROGRAMS, Site};
-use crate::tests;
+use crate::cluster::{KubeCluster, PROGRAMS};
 
 pub fn all() -> Vec<Test> {
     tests![PROGRAMS;
@@ -18,63 +18,56 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-#[track_caller]
-fn until_waiting(cluster: &Cluster, node: usize, words: &str) {
-    until(&format!("the agent says {words:?}"), || {
-        cluster.status(node)["connection_problem"].as_str().is_some_and(|problem| problem.contains(words))
-    });
-}
-
 fn only_the_key_that_a_nodes_own_kubelet_has_published_is_enrolled() {
-    let mut site = Site::wire(3, "");
-    site.start_with_kubelet(0);
-    until_waiting(&site, 0, "cluster \"lab\" has not been added");
-    site.add();
-    site.until_shown("node show lab/n1", "online");
+    let mut cluster = KubeCluster::build(3, "");
+    cluster.start_with_kubelet(0);
+    cluster.until_connection_problem(0, "cluster \"lab\" has not been added");
+    cluster.add();
+    cluster.until_shown("node show lab/n1", "online");
 
     // This machine calls itself n2, and has the kubelet of n3.
-    site.give_kubelet(1, "n3");
-    site.start_agent(1).unwrap();
-    until_waiting(&site, 1, "is not allowed to modify node \"n2\"");
+    cluster.write_kubelet_credentials(1, "n3");
+    cluster.start_agent(1).unwrap();
+    cluster.until_connection_problem(1, "is not allowed to modify node \"n2\"");
     let forged = format!("sha256:{}", "ab".repeat(32));
-    site.patch("node n2", json!({"metadata": {"annotations": {"sluice/key-fingerprint": forged}}}));
-    until_waiting(&site, 1, "no Node called n2 carries this key");
-    assert_eq!(site.json("node show lab/n2")["state"], "pending");
-    site.exits(2, &LARGE.command(), &["have no agent: n2, n3", "sluice machineconfig"]);
+    cluster.api.patch("node n2", json!({"metadata": {"annotations": {"sluice/key-fingerprint": forged}}}));
+    cluster.until_connection_problem(1, "no Node called n2 carries this key");
+    assert_eq!(cluster.json("node show lab/n2")["state"], "pending");
+    cluster.exits(2, &LARGE.command(), &["have no agent: n2, n3", "sluice machineconfig"]);
 
     // Rotated credentials are picked up with no restart.
-    site.give_kubelet(1, "n2");
-    site.until_shown("node show lab/n2", "online");
-    assert_eq!(site.json("node show n2")["fingerprint"], site.status(1)["fingerprint"]);
-    assert_eq!(site.json("cluster list")[0]["without_agent"], json!(["n3"]));
+    cluster.write_kubelet_credentials(1, "n2");
+    cluster.until_shown("node show lab/n2", "online");
+    assert_eq!(cluster.json("node show n2")["fingerprint"], cluster.status(1)["fingerprint"]);
+    assert_eq!(cluster.json("cluster list")[0]["without_agent"], json!(["n3"]));
 
     // A name that is enrolled stays with its key, whatever its Node says later.
-    let key = site.json("node show n1")["fingerprint"].take();
-    site.nodes[0].agent = None;
-    fs::remove_file(site.dir.join("n1/state/identity.json")).unwrap();
-    site.start_agent(0).unwrap();
-    until_waiting(&site, 0, "already enrolled with another key");
-    assert_eq!(site.json("node show lab/n1")["fingerprint"], key);
+    let key = cluster.json("node show n1")["fingerprint"].take();
+    cluster.nodes[0].agent = None;
+    fs::remove_file(cluster.dir.join("n1/state/identity.json")).unwrap();
+    cluster.start_agent(0).unwrap();
+    cluster.until_connection_problem(0, "already enrolled with another key");
+    assert_eq!(cluster.json("node show lab/n1")["fingerprint"], key);
 }
 
 fn a_stale_token_does_not_keep_a_node_from_enrolling() {
-    let mut site = Site::wire(1, "");
-    site.add();
-    fs::write(site.token_file("a"), "stale").unwrap();
-    site.start_with_kubelet(0);
-    site.until_shown("node list", "online");
+    let mut cluster = KubeCluster::build(1, "");
+    cluster.add();
+    fs::write(cluster.token_file("a"), "stale").unwrap();
+    cluster.start_with_kubelet(0);
+    cluster.until_shown("node list", "online");
 }
 
 fn bad_credentials_are_named_and_never_replace_good_ones() {
-    let site = Site::wire(1, "");
-    site.add();
-    let good = fs::read_to_string(site.api.kubeconfig("admin")).unwrap();
+    let cluster = KubeCluster::build(1, "");
+    cluster.add();
+    let good = fs::read_to_string(cluster.api.kubeconfig("admin")).unwrap();
     let with_user = |user| {
         let mut config: serde_json::Value = serde_json::from_str(&good).unwrap();
         config["users"][0]["user"] = user;
         config.to_string()
     };
-    let nobody = site.api.write_user("nobody", "nobody", "nobodies", &site.dir.join("nobody.pem"));
+    let nobody = cluster.api.write_user("nobody", "nobody", "nobodies", &cluster.dir.join("nobody.pem"));
     let plugin = json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "true"}});
     for (text, says) in [
         (with_user(json!({"token": "expired"})), "wrong or have expired"),
@@ -83,31 +76,36 @@ fn bad_credentials_are_named_and_never_replace_good_ones() {
         (good.replace(":6443", ":6444"), "refused"),
         ("client-key-data: [hush".into(), "not a kubeconfig"),
     ] {
-        fs::write(site.dir.join("bad"), text).unwrap();
-        site.exits(2, &format!("cluster add lab --kubeconfig {}", site.dir.join("bad").display()), &[says]);
-        assert_eq!(site.json("cluster list")[0]["connected"], true);
+        fs::write(cluster.dir.join("bad"), text).unwrap();
+        cluster.exits(
+            2,
+            &format!("cluster add lab --kubeconfig {}", cluster.dir.join("bad").display()),
+            &[says],
+        );
+        assert_eq!(cluster.json("cluster list")[0]["connected"], true);
     }
 
     let account = |verb: &str| {
         let role = if verb == "create" { "--clusterrole cluster-admin --user colleague" } else { "" };
-        site.api.kubectl(&format!("{verb} clusterrolebinding colleague {role}"), "");
+        cluster.api.kubectl(&format!("{verb} clusterrolebinding colleague {role}"), "");
     };
     account("create");
-    let colleague = site.api.write_user("colleague", "colleague", "people", &site.dir.join("colleague.pem"));
-    site.ok(&format!("cluster add lab --kubeconfig {}", colleague.display()));
+    let colleague =
+        cluster.api.write_user("colleague", "colleague", "people", &cluster.dir.join("colleague.pem"));
+    cluster.ok(&format!("cluster add lab --kubeconfig {}", colleague.display()));
     account("delete");
-    site.until_shown("cluster list", "is forbidden");
-    site.add();
-    site.until_shown("cluster list", "connected");
-    assert!(!site.ok("cluster list -o json").contains("client-key"));
+    cluster.until_shown("cluster list", "is forbidden");
+    cluster.add();
+    cluster.until_shown("cluster list", "connected");
+    assert!(!cluster.ok("cluster list -o json").contains("client-key"));
 }
 
 fn an_inventory_enrols_and_groups_all_of_its_nodes_or_none() {
-    let mut cluster = Cluster::wire(1, SMALL, "");
+    let mut cluster = Cluster::build(1, SMALL, "");
     cluster.start_coordinator().unwrap();
     cluster.ok("pool set east --selector region=east");
     cluster.start_agent(0).unwrap();
-    until_waiting(&cluster, 0, "waiting for approval");
+    cluster.until_connection_problem(0, "waiting for approval");
 
     let row = |at: usize| format!("sno-{at},sno,{at:064x},region=west\n");
     let key = cluster.status(0)["fingerprint"].take();

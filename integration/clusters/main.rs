@@ -2,19 +2,15 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
-#[expect(dead_code, reason = "each suite uses a part of the rig")]
-#[path = "../rigs/cluster.rs"]
 mod cluster;
 mod drains;
 mod enrolment;
-#[path = "../harness.rs"]
-mod harness;
-#[path = "../rigs/kube.rs"]
-mod kube_rig;
 mod pools;
-mod site;
+
+use sluice_test_kit::harness;
+use sluice_test_kit::lab;
 
 fn main() -> std::process::ExitCode {
-    let sandbox = sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string());
+    let sandbox = lab::sandbox();
     harness::run([enrolment::all(), pools::all(), drains::all()].into_iter().flatten().collect(), sandbox)
 }

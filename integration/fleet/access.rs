@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::fleet::{Fleet, PREP, instant, snos, until};
-use crate::harness::Test;
-use crate::tests;
+use sluice_test_kit::fleet::{Fleet, PREP, instant_steps, snos};
+use sluice_test_kit::paths::checkout;
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
     let plain = tests![&[];
@@ -21,7 +21,7 @@ pub fn all() -> Vec<Test> {
 
 fn a_read_only_context_sees_all_and_changes_nothing() {
     let mut fleet = Fleet::on_sqlite("");
-    fleet.enrol(snos(1, |_| String::new()), instant());
+    fleet.enrol(snos(1, |_| String::new()), instant_steps());
     fleet.ok(&format!("{PREP} --pools default --wait"));
     fleet.ok("context create noc --role read-only");
     assert_eq!(fleet.path("noc.toml").metadata().unwrap().permissions().mode() & 0o777, 0o600);
@@ -60,7 +60,7 @@ fn a_read_only_context_sees_all_and_changes_nothing() {
     ];
     assert_eq!(fleet.json("audit").as_array().unwrap().len(), before);
     for command in changes.map(String::from).into_iter().chain(starts.map(|it| format!("{it} --yes"))) {
-        fleet.exits(2, &format!("{command} --context noc.toml"), "is read-only");
+        fleet.exits(2, &format!("{command} --context noc.toml"), &["is read-only"]);
         let last = fleet.json("audit").as_array().unwrap().last().unwrap().clone();
         assert!(
             last["by"] == "noc" && command.starts_with(last["action"].as_str().unwrap()),
@@ -75,11 +75,13 @@ fn revoked_and_expired_contexts_are_refused_after_a_restart_too() {
     let mut fleet = Fleet::on_sqlite("");
     fleet.ok("context create ops --role admin");
     fleet.ok("context create brief --role admin --ttl 1s");
-    fleet.exits(2, "context create ops --role admin", "ops.toml exists");
-    fleet.exits(2, "context create ops --role admin -f other.toml", "already a context");
-    fleet.exits(2, "context create sluice --role admin", "Sluice's own");
-    until("it has expired", || !fleet.run("pool list --context brief.toml").status.success());
-    fleet.exits(2, "pool list --context brief.toml", "has expired");
+    fleet.exits(2, "context create ops --role admin", &["ops.toml exists"]);
+    fleet.exits(2, "context create ops --role admin -f other.toml", &["already a context"]);
+    fleet.exits(2, "context create sluice --role admin", &["Sluice's own"]);
+    until("it has expired", || {
+        !fleet.cli("pool list --context brief.toml").output().unwrap().status.success()
+    });
+    fleet.exits(2, "pool list --context brief.toml", &["has expired"]);
 
     fleet.ok("context create deputy --role admin --context ops.toml");
     fleet.ok("context create intern --role read-only --context deputy.toml");
@@ -88,7 +90,7 @@ fn revoked_and_expired_contexts_are_refused_after_a_restart_too() {
         fleet.ok(&format!("token create --context {context}.toml"));
     }
     assert_eq!(fleet.json("context revoke ops")["also_revoked"], serde_json::json!(["deputy", "intern"]));
-    fleet.exits(2, "pool list --context intern.toml", "\"intern\" has been revoked");
+    fleet.exits(2, "pool list --context intern.toml", &["\"intern\" has been revoked"]);
     let kept = &fleet.json("backup fleet.backup --state-dir c0")["records"];
     assert!(kept["token"] == 1 && kept["approval"].is_null(), "{kept}");
     assert!(fleet.ok("audit --by intern").contains("has been revoked"));
@@ -97,8 +99,8 @@ fn revoked_and_expired_contexts_are_refused_after_a_restart_too() {
     fleet.coordinators[0] = None;
     fleet.start_coordinator(0);
     fleet.until_active(0);
-    fleet.exits(2, "pool list", "\"admin\" has been revoked");
-    fleet.exits(2, "pool list --context ops.toml", "\"ops\" has been revoked");
+    fleet.exits(2, "pool list", &["\"admin\" has been revoked"]);
+    fleet.exits(2, "pool list --context ops.toml", &["\"ops\" has been revoked"]);
 
     fleet.coordinators[0] = None;
     fs::remove_file(fleet.path("c0/admin.toml")).unwrap();
@@ -115,7 +117,7 @@ fn revoking_admin_covers_a_standbys_file_that_was_never_used() {
     fleet.ok("context revoke admin");
     fleet.signal(0, nix::sys::signal::Signal::SIGTERM);
     fleet.until_active(1);
-    fleet.exits(2, "pool list --context c1/admin.toml", "has been revoked");
+    fleet.exits(2, "pool list --context c1/admin.toml", &["has been revoked"]);
 
     fleet.coordinators[0] = None;
     fs::remove_file(fleet.path("c0/admin.toml")).unwrap();
@@ -126,7 +128,7 @@ fn revoking_admin_covers_a_standbys_file_that_was_never_used() {
 
 fn the_audit_trail_names_who_did_what_and_history_is_bounded() {
     let mut fleet = Fleet::on_sqlite("keep_rollouts = 2\nkeep_audit_entries = 6");
-    fleet.enrol(snos(1, |_| String::new()), instant());
+    fleet.enrol(snos(1, |_| String::new()), instant_steps());
     fleet.ok("context create ops --role admin");
     for _ in 0..2 {
         fleet.ok(&format!("{PREP} --pools default --wait"));
@@ -134,7 +136,7 @@ fn the_audit_trail_names_who_did_what_and_history_is_bounded() {
     }
     fleet.ok("pool pause default --reason CHG-1042 --context ops.toml");
     fleet.ok("pool pause default");
-    fleet.exits(2, "pool pause none", "no pool");
+    fleet.exits(2, "pool pause none", &["no pool"]);
     fleet.coordinators[0] = None;
     fleet.start_coordinator(0);
     fleet.until_active(0);
@@ -157,7 +159,7 @@ fn the_audit_trail_names_who_did_what_and_history_is_bounded() {
     assert_eq!(lines.collect::<Vec<_>>(), expected);
     assert_eq!(entries[6]["refused"], "there is no pool \"none\"");
     assert_eq!(fleet.ok("audit --by ops -o csv").lines().filter(|line| line.contains("CHG-1042")).count(), 1);
-    fleet.exits(2, "pool resume default -o csv", "print CSV");
+    fleet.exits(2, "pool resume default -o csv", &["print CSV"]);
     let rollouts = fleet.json("rollout list");
     assert_eq!(Vec::from_iter(rollouts.as_array().unwrap().iter().map(|it| &it["id"])), [3, 4]);
 }
@@ -168,7 +170,7 @@ fn metrics_name_no_node_and_the_alert_rules_use_only_them() {
         snos(3, |_| String::new()),
         Box::new(|node, _, _| (Default::default(), (node == 0).then(|| "no".into()))),
     );
-    fleet.exits(1, &format!("{PREP} --pools default --wait"), "halted");
+    fleet.exits(1, &format!("{PREP} --pools default --wait"), &["halted"]);
     until("all have reported", || {
         fleet.metric(0, "sluice_step_duration_seconds_count{step=\"prep\",result=\"succeeded\"}") == Some(2.0)
     });
@@ -177,8 +179,7 @@ fn metrics_name_no_node_and_the_alert_rules_use_only_them() {
     let metrics = fleet.metrics(0);
     assert!(!metrics.contains("site-") && !metrics.contains("sno"), "{metrics}");
 
-    let here = env!("CARGO_MANIFEST_DIR");
-    let rules = fs::read_to_string(format!("{here}/examples/prometheus-rules.yaml")).unwrap();
+    let rules = fs::read_to_string(checkout("examples/prometheus-rules.yaml")).unwrap();
     let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     for name in BTreeSet::from_iter(words.filter(|word| word.starts_with("sluice_"))) {
         assert!(
@@ -187,6 +188,6 @@ fn metrics_name_no_node_and_the_alert_rules_use_only_them() {
         );
     }
     let output =
-        fleet.command("promtool", "test rules").arg(format!("{here}/integration/fleet/alerts.yaml")).output();
+        fleet.command("promtool", "test rules").arg(checkout("integration/fleet/alerts.yaml")).output();
     assert!(output.as_ref().unwrap().status.success(), "{output:?}");
 }

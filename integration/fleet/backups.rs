@@ -4,11 +4,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
+use sluice_test_kit::fleet::{Fleet, instant_steps, most_at_once, snos};
+use sluice_test_kit::prelude::*;
 
 use crate::faults::{advance, begin, finish};
-use crate::fleet::{Fleet, instant, most_at_once, snos, until};
-use crate::harness::Test;
-use crate::tests;
 
 pub fn all() -> Vec<Test> {
     let on_sqlite = tests![&["curl"];
@@ -40,7 +39,7 @@ fn a_fleet_moves_to_etcd_in_the_middle_of_a_rollout() {
     let begun = fleet.work("start").len();
     fleet.nodes().control(|it| it.holds_steps = false);
     until("the others have finished their steps", || fleet.metric(1, "sluice_steps_in_flight") == Some(0.0));
-    fleet.until_waiting(2, "not heard from since the restore: site-00039/sno\n");
+    fleet.until_shown("rollout show 2", "not heard from since the restore: site-00039/sno\n");
     assert_eq!(fleet.work("start").len(), begun);
     fleet.ok("node confirm site-00039/sno");
     fleet.until_begun("start", 39);
@@ -50,7 +49,7 @@ fn a_fleet_moves_to_etcd_in_the_middle_of_a_rollout() {
     assert!(!fleet.path("c1/ca.key").exists());
     assert_eq!(fleet.path("c1/secrets.key").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert!(fleet.ok("audit").contains("restore"));
-    fleet.exits(2, "restore fleet.backup --state-dir c1 --config coordinator.toml", "is active");
+    fleet.exits(2, "restore fleet.backup --state-dir c1 --config coordinator.toml", &["is active"]);
     assert_eq!(
         fleet.json("backup fleet.backup --state-dir c1 --config coordinator.toml")["records"]["node"],
         40
@@ -65,13 +64,13 @@ fn after_an_old_backup_nodes_that_went_further_halt_the_rollout() {
     fleet.restore("fleet.backup");
     let begun = fleet.work("start").len();
     until("every node has reported", || fleet.metric(0, "sluice_nodes_unconfirmed") == Some(0.0));
-    fleet.exits(1, "rollout watch 2", "does not hold");
+    fleet.exits(1, "rollout watch 2", &["does not hold"]);
     assert_eq!(fleet.work("start").len(), begun);
 
     // Those in a step that the store never knew still take their slots.
     fleet.ok("pool resume snos");
     fleet.ok("rollout retry 2");
-    fleet.until_waiting(2, "no free slot");
+    fleet.until_shown("rollout show 2", "no free slot");
     fleet.nodes().control(|it| it.holds_steps = false);
     fleet.ok("rollout watch 2");
     assert!(most_at_once(&fleet.work("start")) <= 5);
@@ -81,25 +80,25 @@ fn after_an_old_backup_nodes_that_went_further_halt_the_rollout() {
 fn a_bad_backup_or_a_store_in_use_is_refused_and_nothing_is_lost() {
     let mut fleet = Fleet::on_sqlite("");
     fleet.ok("pool set a --selector a=b");
-    fleet.exits(2, "backup fleet.backup --state-dir elsewhere", "no fleet is kept there");
-    fleet.exits(2, "backup c0/admin.toml --state-dir c0", "is not a backup");
+    fleet.exits(2, "backup fleet.backup --state-dir elsewhere", &["no fleet is kept there"]);
+    fleet.exits(2, "backup c0/admin.toml --state-dir c0", &["is not a backup"]);
     fs::rename(fleet.path("c0/secrets.key"), fleet.path("elsewhere.key")).unwrap();
-    fleet.exits(2, "backup fleet.backup --state-dir c0", "c0/secrets.key is missing");
+    fleet.exits(2, "backup fleet.backup --state-dir c0", &["c0/secrets.key is missing"]);
     fs::rename(fleet.path("elsewhere.key"), fleet.path("c0/secrets.key")).unwrap();
-    fleet.exits(0, "backup fleet.backup --state-dir c0", "Keep a copy of c0/secrets.key");
+    fleet.exits(0, "backup fleet.backup --state-dir c0", &["Keep a copy of c0/secrets.key"]);
     fleet.ok("pool set b --selector a=c");
-    fleet.exits(2, "restore fleet.backup --state-dir c0", "another sluice process");
+    fleet.exits(2, "restore fleet.backup --state-dir c0", &["another sluice process"]);
     fleet.coordinators[0] = None;
-    fleet.exits(2, "restore fleet.backup --state-dir c0", "already holds a fleet");
+    fleet.exits(2, "restore fleet.backup --state-dir c0", &["already holds a fleet"]);
 
     let good = fs::read_to_string(fleet.path("fleet.backup")).unwrap();
     assert!(!good.contains("PRIVATE KEY"));
-    fleet.exits(2, "restore fleet.backup --state-dir new", "new/secrets.key is missing");
+    fleet.exits(2, "restore fleet.backup --state-dir new", &["new/secrets.key is missing"]);
     assert!(!fleet.path("new").exists());
     fleet.copy_secrets_key("c0", "new");
     for (key, cause) in [("ab".repeat(32), "does not decrypt"), ("ab".into(), "is not a key")] {
         fs::write(fleet.path("new/secrets.key"), key).unwrap();
-        fleet.exits(2, "restore fleet.backup --state-dir new", cause);
+        fleet.exits(2, "restore fleet.backup --state-dir new", &[cause]);
     }
     fleet.copy_secrets_key("c0", "new");
     for (bad, cause) in [
@@ -108,15 +107,15 @@ fn a_bad_backup_or_a_store_in_use_is_refused_and_nothing_is_lost() {
         (good.replace("\"version\":3", "\"version\":99"), "has format 99"),
     ] {
         fs::write(fleet.path("bad.backup"), bad).unwrap();
-        fleet.exits(2, "restore bad.backup --state-dir new", cause);
+        fleet.exits(2, "restore bad.backup --state-dir new", &[cause]);
         assert_eq!(fs::read_dir(fleet.path("new")).unwrap().count(), 1);
     }
 
     let store = rusqlite::Connection::open(fleet.path("c0/sluice.db")).unwrap();
     store.execute_batch("INSERT INTO records VALUES ('restoring', '-', '{}')").unwrap();
-    fleet.exits(2, "coordinator --listen 192.0.2.254:7443 --state-dir c0", "did not finish");
+    fleet.exits(2, "coordinator --listen 192.0.2.254:7443 --state-dir c0", &["did not finish"]);
     ["c0/ca.key", "c0/ca.crt"].into_iter().for_each(|name| fs::remove_file(fleet.path(name)).unwrap());
-    fleet.exits(2, "coordinator --listen 192.0.2.254:7443 --state-dir c0", "did not finish");
+    fleet.exits(2, "coordinator --listen 192.0.2.254:7443 --state-dir c0", &["did not finish"]);
     fleet.ok("restore fleet.backup --state-dir c0");
     fleet.start_coordinator(0);
     fleet.until_active(0);
@@ -135,7 +134,7 @@ fn a_restore_readmits_no_context_and_lifts_no_pause() {
     fleet.ok("pool pause a");
     fleet.restore("fleet.backup");
     for context in ["ops.toml", "lost/admin.toml"] {
-        fleet.exits(2, &format!("pool list --context {context}"), "has been revoked");
+        fleet.exits(2, &format!("pool list --context {context}"), &["has been revoked"]);
     }
     assert!(fleet.json("backup new.backup --state-dir c0")["records"]["token"].is_null());
     let paused =
@@ -149,7 +148,7 @@ fn a_restore_readmits_no_context_and_lifts_no_pause() {
 fn after_a_restore_nodes_keep_the_pid_limits_that_they_were_given_since() {
     let mut fleet = Fleet::on_sqlite("");
     ["a", "b"].iter().for_each(|pool| drop(fleet.ok(&format!("pool set {pool} --selector pool={pool}"))));
-    fleet.enrol(snos(3, |node| format!("pool={}", ["a", "a", "b"][node])), instant());
+    fleet.enrol(snos(3, |node| format!("pool={}", ["a", "a", "b"][node])), instant_steps());
     fleet.ok("kubeletconfig create old --pools a --pod-pids-limit 5000 --wait");
     fleet.ok("backup fleet.backup --state-dir c0");
     fleet.ok("kubeletconfig edit old --pod-pids-limit 6000 --wait");

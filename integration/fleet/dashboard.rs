@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use serde_json::json;
-
-use crate::browser::{Browser, ENTER, ESCAPE, PROGRAMS, RIGHT, dashboard, until};
-use crate::fleet::{Fleet, PREP, instant, snos};
-use crate::harness::Test;
-use crate::tests;
+use sluice_test_kit::browser::{Browser, ENTER, ESCAPE, PROGRAMS, RIGHT, dashboard};
+use sluice_test_kit::fleet::{Fleet, PREP, instant_steps, snos};
+use sluice_test_kit::lab::send_signal;
+use sluice_test_kit::prelude::*;
 
 const HOSTILE: &str = "=1+1 <img src=x onerror=\"window.broken=1\"> & \u{1b}[2J";
 
@@ -35,7 +33,7 @@ fn a_rollout_is_followed_and_steered_by_keyboard_and_text_from_nodes_stays_text(
     page.until_shown("main", "No rollout is under way");
     assert_eq!((page.count(".map .well"), page.eval("location.hash")), (12, json!("#/")));
 
-    fleet.exits(1, &format!("{PREP} --pools east,west --wait"), "rollout 1 failed");
+    fleet.exits(1, &format!("{PREP} --pools east,west --wait"), &["rollout 1 failed"]);
     page.until_shown("#ended", "upgrade prep to 4.19.3");
     fleet.ok("upgrade start --pools west --yes");
     page.until_shown("#rollout-2", "pool \"west\" needs approval");
@@ -113,7 +111,7 @@ fn a_rollout_is_followed_and_steered_by_keyboard_and_text_from_nodes_stays_text(
 
 fn a_pid_limit_gets_the_clis_checks_and_a_read_only_context_no_buttons() {
     let mut fleet = Fleet::on_sqlite("");
-    fleet.enrol(snos(2, |_| String::new()), instant());
+    fleet.enrol(snos(2, |_| String::new()), instant_steps());
     let ((_server, link), page) = (dashboard(&fleet, ""), Browser::start(&fleet));
     page.open(&link);
     page.click("nav [href='#/limits']");
@@ -168,7 +166,7 @@ fn a_pid_limit_gets_the_clis_checks_and_a_read_only_context_no_buttons() {
 fn only_the_first_holder_of_the_link_gets_in_and_only_from_the_page_itself() {
     let fleet = Fleet::on_sqlite("");
     let (mut server, link) = dashboard(&fleet, "--port 7080");
-    fleet.exits(2, "dashboard --port 7080", "Choose another --port");
+    fleet.exits(2, "dashboard --port 7080", &["Choose another --port"]);
     let curl = |arguments: &str| {
         let mut command = fleet.command("curl", &format!("-s -w ~%{{http_code}} 127.0.0.1:7080{arguments}"));
         String::from_utf8(command.output().unwrap().stdout).unwrap()
@@ -194,6 +192,6 @@ fn only_the_first_holder_of_the_link_gets_in_and_only_from_the_page_itself() {
     assert_eq!(curl(&format!("{pause} Host:localhost:9000 -H Origin:http://localhost:9000")), " 200");
     assert_eq!(fleet.json("pool list")[0]["paused"], true);
 
-    kill(Pid::from_raw(server.0.id().cast_signed()), Signal::SIGINT).unwrap();
+    send_signal(server.0.id(), Signal::SIGINT);
     assert!(server.0.wait().unwrap().success());
 }

@@ -7,11 +7,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::signal::Signal;
 use serde_json::json;
-use sluice_demo::lab::Lab;
-
-use crate::fleet::{Fleet, PREP, snos, until};
-use crate::harness::Test;
-use crate::tests;
+use sluice_test_kit::fleet::{Fleet, PREP, snos};
+use sluice_test_kit::lab::exec;
+use sluice_test_kit::prelude::*;
 
 const NODES: usize = 120;
 const LIMIT: usize = 10;
@@ -82,7 +80,7 @@ fn a_coordinator_killed_again_and_again_loses_and_repeats_nothing() {
 }
 
 fn a_full_disk_grants_nothing_until_there_is_room() {
-    let mut fleet = Fleet::wire("");
+    let mut fleet = Fleet::build("");
     let disk = fleet.path("c0");
     fs::create_dir(&disk).unwrap();
     mount(Some("tmpfs"), &disk, Some("tmpfs"), MsFlags::empty(), Some("size=32m")).unwrap();
@@ -101,7 +99,7 @@ fn a_full_disk_grants_nothing_until_there_is_room() {
         until("several commits have failed", || {
             fleet.metric(0, "sluice_store_commit_failures_total") > Some(3.0)
         });
-        fleet.exits(2, "pool pause snos", "disk is full");
+        fleet.exits(2, "pool pause snos", &["disk is full"]);
     });
     fs::remove_file(disk.join("filler")).unwrap();
     finish(&fleet, NODES, LIMIT);
@@ -112,19 +110,17 @@ fn every_agent_reconnecting_at_once_is_served() {
     let mut fleet = Fleet::on_sqlite("");
     begin(&mut fleet, 1000, 200, 1);
     fleet.coordinators[0] = None;
-    fleet.until_in_touch(0);
+    fleet.until_connected(0);
     // They all wait in the kernel's queue, and reach it in the same instant.
     fleet.start_coordinator(0);
     fleet.until_active(0);
     fleet.signal(0, Signal::SIGSTOP);
     until("most of them are in the queue", || {
-        let mut ss = Lab::command(&fleet.lab.nodes[0].host.namespace, "ss").unwrap();
-        let listener =
-            String::from_utf8(ss.args(["-Hltn", "sport", "7443"]).output().unwrap().stdout).unwrap();
+        let listener = exec(&fleet.lab.nodes[0].host.namespace, "ss -Hltn sport 7443");
         listener.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() > 900
     });
     fleet.signal(0, Signal::SIGCONT);
-    fleet.until_in_touch(1000);
+    fleet.until_connected(1000);
     finish(&fleet, 1000, 200);
 }
 
@@ -204,7 +200,7 @@ fn without_a_quorum_nothing_is_granted() {
     (members[0], members[1]) = (None, None);
     assert_nothing_is_granted(&fleet, || {
         fleet.until_logged(0, "stepping down");
-        fleet.until_in_touch(0);
+        fleet.until_connected(0);
     });
     fleet.etcd.as_mut().unwrap().start_member(0);
     finish(&fleet, NODES, LIMIT);

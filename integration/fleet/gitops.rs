@@ -5,11 +5,10 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use sluice_demo::lab::Process;
-
-use crate::fleet::{Fleet, SLUICE, instant, most_at_once, snos, until};
-use crate::harness::Test;
-use crate::tests;
+use sluice_test_kit::fleet::{Fleet, instant_steps, most_at_once, snos};
+use sluice_test_kit::lab::Process;
+use sluice_test_kit::paths::checkout;
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
     tests![&[];
@@ -23,8 +22,7 @@ pub fn all() -> Vec<Test> {
 
 fn with_examples(config: &str) -> Fleet {
     let fleet = Fleet::on_sqlite(config);
-    std::os::unix::fs::symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/examples"), fleet.path("examples"))
-        .unwrap();
+    std::os::unix::fs::symlink(checkout("examples"), fleet.path("examples")).unwrap();
     fleet
 }
 
@@ -45,13 +43,13 @@ fn a_fleet_of_3500_is_upgraded_through_failure_retry_and_finalize() {
     };
     fleet.enrol(snos(3500, |node| format!("wave={}", 1 + node / 500)), Box::new(script));
     let apply = "apply -f examples/upgrade-fleet.yaml --yes --wait";
-    fleet.exits(1, apply, "rollout 2 halted");
+    fleet.exits(1, apply, &["rollout 2 halted"]);
     let halted = fleet.json("rollout show 2");
     assert_eq!(halted["pools"][1]["finished"], json!([495]));
     assert_eq!(halted["pools"][3]["finished"], json!([0]), "the halt keeps the later waves safe");
     // Those of wave 3 that were still in flight may halt it once more.
     while fleet.json("rollout show 2")["state"] == "halted" {
-        fleet.run("rollout retry 2 --wait");
+        fleet.cli("rollout retry 2 --wait").output().unwrap();
     }
 
     let report = fleet.json("rollout report 2");
@@ -84,18 +82,18 @@ fn five_pools_change_their_mtu_through_a_soak_windows_and_an_approval() {
     let mut fleet = with_examples("");
     let roles = ["app", "infra", "storage", "gateway", "master"];
     let nodes = (0..15).map(|node| (format!("edge-7/n{node:02}"), format!("role={}", roles[node / 3]), 9000));
-    fleet.enrol(nodes.collect(), instant());
+    fleet.enrol(nodes.collect(), instant_steps());
     let plan = fleet.exits(
         0,
         "apply -f examples/mtu-five-pools.toml --dry-run",
-        "wait for `sluice rollout approve`: gateways",
+        &["wait for `sluice rollout approve`: gateways"],
     );
     assert!(
         plan.contains("starts \"MTU of edge-7: machine 9100\" on 15 nodes")
             && plan.contains("+   canaries: 1"),
         "{plan}"
     );
-    fleet.exits(2, "apply -f examples/mtu-five-pools.toml", "Add --yes");
+    fleet.exits(2, "apply -f examples/mtu-five-pools.toml", &["Add --yes"]);
     assert_eq!(fleet.json("pool list").as_array().unwrap().len(), 1);
 
     fleet.ok("apply -f examples/mtu-five-pools.toml --yes");
@@ -107,7 +105,7 @@ fn five_pools_change_their_mtu_through_a_soak_windows_and_an_approval() {
         (6, "maintenance window of pool \"storage\"", "pool set storage --no-windows"),
         (9, "sluice rollout approve 1 gateways", "rollout approve 1 --wait"),
     ] {
-        fleet.until_waiting(1, wait);
+        fleet.until_shown("rollout show 1", wait);
         assert_eq!(fleet.work("resize").len(), resized);
         fleet.ok(way_on);
     }
@@ -124,7 +122,10 @@ fn five_pools_change_their_mtu_through_a_soak_windows_and_an_approval() {
 
 fn applying_is_idempotent_and_all_or_nothing() {
     let mut fleet = with_examples("keep_rollouts = 1");
-    fleet.enrol((0..2).map(|node| (format!("lab/n{node}"), format!("n={node}"), 1500)).collect(), instant());
+    fleet.enrol(
+        (0..2).map(|node| (format!("lab/n{node}"), format!("n={node}"), 1500)).collect(),
+        instant_steps(),
+    );
     fs::create_dir(fleet.path("files")).unwrap();
     let write = |name: &str, text: &str| fs::write(fleet.path("files").join(name), text).unwrap();
     write("1.yaml", "pools: [{name: a, selector: {n: 0}}]\n---\npools: [{name: b, selector: {n: 1}}]\n");
@@ -147,7 +148,7 @@ fn applying_is_idempotent_and_all_or_nothing() {
         ),
     ] {
         write("3.yml", bad);
-        fleet.exits(2, "apply -f files --yes", cause);
+        fleet.exits(2, "apply -f files --yes", &[cause]);
         assert_eq!(
             (fleet.json("pool list").as_array().unwrap().len(), fleet.json("rollout list")),
             (1, json!([]))
@@ -170,21 +171,22 @@ fn applying_is_idempotent_and_all_or_nothing() {
     write("3.yml", &mtu(9100));
     assert_eq!(effects(&fleet.json("apply -f files --yes"))[4], "changed");
     write("3.yml", &mtu(9200));
-    fleet.exits(2, "apply -f files --yes", "edited while it is still running");
+    fleet.exits(2, "apply -f files --yes", &["edited while it is still running"]);
 }
 
 fn applying_again_overrides_neither_an_abort_nor_an_operator_who_steps_in() {
     let mut fleet = with_examples("");
-    fleet.exits(1, "apply -f examples/upgrade-fleet.yaml --yes --wait", "its pools have no nodes");
-    fleet.enrol(snos(1, |_| "wave=1".into()), instant());
+    fleet.exits(1, "apply -f examples/upgrade-fleet.yaml --yes --wait", &["its pools have no nodes"]);
+    fleet.enrol(snos(1, |_| "wave=1".into()), instant_steps());
     fleet.nodes().control(|it| it.holds_steps = true);
-    let mut apply = fleet.command(SLUICE, "apply -f examples/upgrade-fleet.yaml --yes --wait");
+    let mut apply = fleet.cli("apply -f examples/upgrade-fleet.yaml --yes --wait");
     let mut apply = Process(apply.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
     fleet.until_begun("prep", 1);
     fleet.ok("pool set wave-1 --require-approval");
     fleet.nodes().control(|it| it.holds_steps = false);
     until("the start waits", || {
-        String::from_utf8_lossy(&fleet.run("rollout show 2").stdout).contains("needs approval")
+        String::from_utf8_lossy(&fleet.cli("rollout show 2").output().unwrap().stdout)
+            .contains("needs approval")
     });
     fleet.ok("rollout approve 2");
     assert!(apply.0.wait().unwrap().success());
@@ -196,7 +198,7 @@ fn applying_again_overrides_neither_an_abort_nor_an_operator_who_steps_in() {
     write(8192);
     fleet.ok("apply -f pids.yaml --yes");
     fleet.ok("rollout abort 3 --wait");
-    assert!(fleet.exits(1, "apply -f pids.yaml --yes --wait", "c is undone").contains("undone"));
+    assert!(fleet.exits(1, "apply -f pids.yaml --yes --wait", &["c is undone"]).contains("undone"));
     assert_eq!(fleet.json("kubeletconfig list"), json!([]));
     write(9000);
     assert_eq!(effects(&fleet.json("apply -f pids.yaml --yes")), ["created"]);
@@ -209,7 +211,7 @@ fn a_stagger_lets_pools_overlap_and_a_deadline_fails_a_silent_node() {
     (0..2).for_each(|node| drop(fleet.ok(&format!("pool set p{node} --selector n={node}"))));
     let change =
         "kubeletconfig create --pools p0,p1 --pod-pids-limit 8192 --stagger 1s --step-deadline 6s --wait";
-    fleet.exits(1, change, "before the step's deadline");
+    fleet.exits(1, change, &["before the step's deadline"]);
     assert_eq!(most_at_once(&fleet.work("apply")), 2);
     fleet.ok("rollout skip 1 site-00000/sno --wait");
 }

@@ -4,23 +4,18 @@
 
 mod access;
 mod backups;
-#[path = "../rigs/browser.rs"]
-mod browser;
 mod dashboard;
-#[path = "../rigs/etcd.rs"]
-mod etcd;
 mod faults;
-#[path = "../rigs/fleet.rs"]
-mod fleet;
 mod gitops;
-#[path = "../harness.rs"]
-mod harness;
 mod requests;
 mod sites;
 mod stores;
 
+use sluice_test_kit::harness;
+use sluice_test_kit::lab;
+
 fn main() -> std::process::ExitCode {
-    let sandbox = sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string());
+    let sandbox = lab::sandbox();
     let tests = [
         access::all(),
         backups::all(),

@@ -5,12 +5,10 @@ use std::io::Read;
 use std::net::TcpStream;
 use std::time::Duration;
 
-use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
-
-use crate::fleet::{ADDRESSES, Fleet, PREP, instant, snos};
-use crate::harness::Test;
-use crate::tests;
+use sluice_test_kit::fleet::{ADDRESSES, Fleet, PREP, instant_steps, snos};
+use sluice_test_kit::lab::within;
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
     tests![&["curl"];
@@ -35,12 +33,10 @@ fn curl(fleet: &Fleet, path: &str, arguments: &str) -> (u16, String, Value) {
 
 fn oversized_slow_and_malformed_requests_are_refused_and_others_served() {
     let mut fleet = Fleet::on_sqlite("");
-    fleet.enrol(snos(5, |_| String::new()), instant());
-    let connect = || {
-        setns(&fleet.lab.hub, CloneFlags::CLONE_NEWNET).unwrap();
+    fleet.enrol(snos(5, |_| String::new()), instant_steps());
+    let mute = within(&fleet.lab.hub, || {
         Vec::from_iter((0..300).map(|_| TcpStream::connect(ADDRESSES[0]).unwrap()))
-    };
-    let mute = std::thread::scope(|scope| scope.spawn(connect).join().unwrap());
+    });
     fleet.ok(&format!("{PREP} --pools default --wait"));
 
     fs::write(fleet.path("large"), format!("\"{}\"", "x".repeat(300 << 10))).unwrap();
@@ -77,14 +73,14 @@ fn oversized_slow_and_malformed_requests_are_refused_and_others_served() {
     let flood = format!("-s --cacert c0/ca.crt https://{}/v1/nodes/n[1-100]", ADDRESSES[0]);
     assert!(fleet.command("curl", &flood).output().unwrap().status.success());
     let audit = fleet.ok("audit");
-    let strangers = audit.lines().filter(|line| line.contains("(192.0.2.254)")).count();
-    assert!((60..100).contains(&strangers) && audit.contains("422 Unprocessable"), "{audit}");
+    let anonymous = audit.lines().filter(|line| line.contains("(192.0.2.254)")).count();
+    assert!((60..100).contains(&anonymous) && audit.contains("422 Unprocessable"), "{audit}");
     assert_eq!(curl(&fleet, "/v1/openapi.json", "").2["openapi"], "3.1.0");
 }
 
 fn lists_come_in_pages_that_miss_nothing() {
     let mut fleet = Fleet::on_sqlite("");
-    fleet.enrol(snos(7, |node| format!("odd={}", node % 2)), instant());
+    fleet.enrol(snos(7, |node| format!("odd={}", node % 2)), instant_steps());
     fleet.ok("pool set odd --selector odd=1");
     for node in 0..3 {
         fleet.ok(&format!("node approve a-site/n{node} --fingerprint {}", node.to_string().repeat(64)));

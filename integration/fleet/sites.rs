@@ -4,11 +4,10 @@ use std::fs;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use sluice_demo::lab::{Lab, Process};
-
-use crate::fleet::{ADDRESSES, Fleet, SLUICE, instant, snos, until};
-use crate::harness::Test;
-use crate::tests;
+use sluice_test_kit::cli::NodeCli;
+use sluice_test_kit::fleet::{ADDRESSES, Fleet, instant_steps, snos};
+use sluice_test_kit::lab::{Process, exec};
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
     let simulated = tests![&["curl"];
@@ -38,7 +37,7 @@ fn each_site_has_its_own_clamp_and_its_own_barriers() {
     fleet.exits(
         0,
         "mtu set --pools snos --machine 9000 --yes",
-        "changed after a rollout has ended: site-00003/sno",
+        &["changed after a rollout has ended: site-00003/sno"],
     );
     fleet.until_begun("release", 27);
     let clamp = |node| {
@@ -55,9 +54,9 @@ fn each_site_has_its_own_clamp_and_its_own_barriers() {
 fn one_config_covers_a_pool_in_every_cluster_and_waits_for_approval() {
     let mut fleet = Fleet::on_sqlite("");
     fleet.ok("pool set snos --selector kind=sno --require-approval");
-    fleet.enrol(snos(6, |node| format!("kind={}", if node == 5 { "other" } else { "sno" })), instant());
-    fleet.exits(2, "kubeletconfig create --pod-pids-limit 8192", "Give --cluster, --pools or both");
-    fleet.exits(0, "kubeletconfig create all --pools snos --pod-pids-limit 8192", "rollout approve");
+    fleet.enrol(snos(6, |node| format!("kind={}", if node == 5 { "other" } else { "sno" })), instant_steps());
+    fleet.exits(2, "kubeletconfig create --pod-pids-limit 8192", &["Give --cluster, --pools or both"]);
+    fleet.exits(0, "kubeletconfig create all --pools snos --pod-pids-limit 8192", &["rollout approve"]);
     fleet.ok("node label site-00005/sno kind=sno");
     assert_eq!(fleet.json("kubeletconfig describe all")["nodes"].as_array().unwrap().len(), 6);
     assert!(fleet.work("apply").is_empty(), "not even a late node gets what has not been approved");
@@ -84,13 +83,13 @@ fn no_late_node_gets_a_limit_that_failed_its_canary_or_was_never_approved() {
     fleet.enrol(snos(3, |node| format!("pool={}", ["a", "a", "b"][node])), Box::new(script));
     fleet.nodes().control(|it| it.silent = vec![1, 2]);
     until("two are offline", || fleet.metric(0, "sluice_nodes{state=\"offline\"}") == Some(2.0));
-    fleet.exits(1, "kubeletconfig create all --pools a,b --pod-pids-limit 8192 --wait", "halted");
+    fleet.exits(1, "kubeletconfig create all --pools a,b --pod-pids-limit 8192 --wait", &["halted"]);
     fleet.nodes().control(|it| it.silent.clear());
     until("they are back", || fleet.metric(0, "sluice_nodes{state=\"online\"}") == Some(3.0));
     assert_eq!(fleet.json("rollout list").as_array().unwrap().len(), 1);
 
     fleet.ok("rollout retry 1");
-    fleet.until_waiting(1, "pool \"b\" needs approval");
+    fleet.until_shown("rollout show 1", "pool \"b\" needs approval");
     assert!(fleet.work("apply").iter().all(|work| work.node == 0));
     fleet.ok("rollout approve 1 --wait");
     fleet.until_begun("apply", 4);
@@ -98,12 +97,12 @@ fn no_late_node_gets_a_limit_that_failed_its_canary_or_was_never_approved() {
 
 fn no_dry_run_read_or_refused_request_calls_a_node_offline() {
     let mut fleet = Fleet::on_sqlite("offline_after = '5m'");
-    fleet.enrol(snos(1, |_| String::new()), instant());
+    fleet.enrol(snos(1, |_| String::new()), instant_steps());
     fleet.ok("kubeletconfig create all --pools default --pod-pids-limit 8192 --wait");
     fleet.nodes().control(|it| it.silent = vec![0]);
     std::thread::scope(|scope| {
-        scope.spawn(|| fleet.exits(2, "mtu set --pools default --machine 9000 --dry-run", "offline"));
-        scope.spawn(|| fleet.exits(2, "mtu set --pools default --machine 9000 --yes", "offline"));
+        scope.spawn(|| fleet.exits(2, "mtu set --pools default --machine 9000 --dry-run", &["offline"]));
+        scope.spawn(|| fleet.exits(2, "mtu set --pools default --machine 9000 --yes", &["offline"]));
         fleet.ok("kubeletconfig describe all");
     });
     assert_eq!(fleet.json("node show sno")["state"], "online");
@@ -129,9 +128,9 @@ fn a_site_that_goes_dark_in_its_soak_halts_the_next_wave() {
         fleet.enrol(snos(2, |node| format!("wave={node}")), Box::new(script));
         fleet.ok(&format!("{change} --pools a,b"));
         fleet.until_begun(soaks_in, 1);
-        fleet.until_waiting(1, "soak");
+        fleet.until_shown("rollout show 1", "soak");
         fleet.nodes().control(|it| it.silent = vec![0]);
-        fleet.exits(1, "rollout watch 1", "site-00000/sno: it went offline after the change");
+        fleet.exits(1, "rollout watch 1", &["site-00000/sno: it went offline after the change"]);
         fleet.ok("pool set a --soak 0s");
         assert_eq!((fleet.work(step).len(), &fleet.json("rollout show 1")["state"]), (1, &json!("halted")));
     }
@@ -154,13 +153,13 @@ fn a_stalled_cluster_holds_no_other() {
 }
 
 fn a_real_agent_rests_fails_over_and_changes_its_mtu_among_other_sites() {
-    let mut fleet = Fleet::wire("max_connections = 2\nrest_for = '2s'");
+    let mut fleet = Fleet::build("max_connections = 2\nrest_for = '2s'");
     fleet.add_etcd(64);
     fleet.start_coordinator(0);
     fleet.until_active(0);
     fleet.copy_secrets_key("c0", "c1");
     fleet.start_coordinator(1);
-    fleet.enrol(snos(2, |_| String::new()), instant());
+    fleet.enrol(snos(2, |_| String::new()), instant_steps());
     fs::write(fleet.path("token"), fleet.ok("token create")).unwrap();
     let config = json!({
         "coordinators": ADDRESSES.map(|address| format!("https://{address}")), "cluster": "real", "node": "sno",
@@ -170,22 +169,18 @@ fn a_real_agent_rests_fails_over_and_changes_its_mtu_among_other_sites() {
     fleet.until_logged(1, "standing by");
     fs::write(fleet.path("agent.toml"), toml::to_string(&config).unwrap()).unwrap();
     let host = fleet.lab.nodes[2].host.namespace.try_clone().unwrap();
-    let mut agent = Lab::command(&host, SLUICE).unwrap();
-    agent.args(["agent", "--log-level", "error", "--config"]).arg(fleet.path("agent.toml"));
+    let mut agent = NodeCli(&host).cli("agent --log-level error --config");
+    agent.arg(fleet.path("agent.toml"));
     let _agent = Process(agent.spawn().unwrap());
     until("it is online", || fleet.metric(0, "sluice_nodes{state=\"online\"}") == Some(3.0));
-    let ask = |program: &str, arguments: &str| {
-        String::from_utf8(
-            Lab::command(&host, program).unwrap().args(arguments.split(' ')).output().unwrap().stdout,
-        )
-        .unwrap()
-    };
-    until("it has closed its connection", || ask("ss", "-Htn state established").is_empty());
-    assert_eq!(fleet.json("status --socket agent.sock")["connected"], true);
+
+    until("it has closed its connection", || exec(&host, "ss -Htn state established").is_empty());
+    let status = format!("status --socket {}", fleet.path("agent.sock").display());
+    assert_eq!(NodeCli(&host).json(&status)["connected"], true);
 
     fleet.coordinators[0] = None;
     until("all have found the standby", || fleet.metric(1, "sluice_nodes{state=\"online\"}") == Some(3.0));
     fleet.ok("mtu set --pools default --machine 1600 --yes --wait");
-    assert!(ask("ip", "link show eth0").contains("mtu 1600"));
+    assert!(exec(&host, "ip link show eth0").contains("mtu 1600"));
     assert_eq!(fleet.json("rollout report 1")["stages"][0]["succeeded"], 3);
 }

@@ -3,13 +3,10 @@
 use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-
-use crate::fleet::{Fleet, SLUICE, until};
-use crate::harness::Test;
-use crate::tests;
+use sluice_test_kit::fleet::Fleet;
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
     let on_etcd = tests![&["etcd", "curl"];
@@ -25,26 +22,18 @@ pub fn all() -> Vec<Test> {
         .collect()
 }
 
-fn conforms(fleet: &Fleet) {
-    let check = || {
-        setns(&fleet.lab.hub, CloneFlags::CLONE_NEWNET).unwrap();
-        sluice_coordinator::check_store(&fleet.path("c0"), Some(&fleet.path("coordinator.toml"))).unwrap();
-    };
-    std::thread::scope(|scope| scope.spawn(check).join().unwrap());
-}
-
 fn sqlite_conforms() {
-    conforms(&Fleet::wire(""));
+    Fleet::build("").check_store();
 }
 
 fn etcd_conforms() {
-    let mut fleet = Fleet::wire("");
+    let mut fleet = Fleet::build("");
     fleet.add_etcd(64);
-    conforms(&fleet);
+    fleet.check_store();
 }
 
-fn opening(dump: &str) -> Fleet {
-    let mut fleet = Fleet::wire("");
+fn started_on_dump(dump: &str) -> Fleet {
+    let mut fleet = Fleet::build("");
     fs::create_dir(fleet.path("c0")).unwrap();
     let store = rusqlite::Connection::open(fleet.path("c0/sluice.db")).unwrap();
     store.execute_batch(dump).unwrap();
@@ -55,7 +44,7 @@ fn opening(dump: &str) -> Fleet {
 }
 
 fn a_store_of_format_2_opens_whole() {
-    let fleet = opening(include_str!("../formats/store-2.sql"));
+    let fleet = started_on_dump(include_str!("../formats/store-2.sql"));
     let nodes = fleet.json("node list");
     assert_eq!([&nodes[0]["name"], &nodes[3]["state"]], ["n1", "approved"]);
     assert_eq!(fleet.json("node show n1")["history"][2]["outcome"], "undone");
@@ -68,7 +57,7 @@ fn a_store_of_format_2_opens_whole() {
 }
 
 fn a_store_of_format_1_opens_whole() {
-    let fleet = opening(include_str!("../formats/store-1.sql"));
+    let fleet = started_on_dump(include_str!("../formats/store-1.sql"));
     assert_eq!(fleet.json("node list").as_array().unwrap().len(), 2);
     assert_eq!(fleet.json("mtu list")[0]["mtu"]["machine"], 9000);
     assert_eq!(fleet.json("kubeletconfig list")[0]["cluster"], "other");
@@ -76,7 +65,7 @@ fn a_store_of_format_1_opens_whole() {
     let rollouts = fleet.json("rollout list");
     assert_eq!([0, 1].map(|at| &rollouts[at]["state"]), ["succeeded", "running"]);
     assert_eq!(rollouts[1]["pools"][0]["finished"], json!([1, 1, 1, 0, 0]));
-    fleet.exits(2, "rollout report 1", "kept no times");
+    fleet.exits(2, "rollout report 1", &["kept no times"]);
     assert_eq!(fleet.json("rollout abort 2")["state"], "undoing");
 }
 
@@ -86,7 +75,7 @@ fn a_write_from_a_coordinator_that_has_lost_its_place_is_refused() {
     let (etcd, key) = (fleet.etcd.as_ref().unwrap(), BASE64_STANDARD.encode("/sluice/active"));
     fleet.ok("pool set early --selector a=b");
     etcd.call(0, "kv/put", &json!({"key": key, "value": BASE64_STANDARD.encode("another")}));
-    fleet.exits(2, "pool set late --selector a=c", "");
+    fleet.exits(2, "pool set late --selector a=c", &[]);
     fleet.until_logged(0, "stepping down: it is no longer the active one");
 
     fleet.signal(0, Signal::SIGTERM);
@@ -101,15 +90,15 @@ fn etcd_that_is_foreign_newer_or_unwelcoming_is_refused_by_name() {
     fleet.add_etcd(64);
     let start =
         |dir| format!("coordinator --listen 192.0.2.254:7443 --state-dir {dir} --config coordinator.toml");
-    fleet.exits(2, &start("c0"), "To move its fleet there");
+    fleet.exits(2, &start("c0"), &["To move its fleet there"]);
 
     let newer = json!({"key": BASE64_STANDARD.encode("/sluice/fleet"), "value": BASE64_STANDARD.encode(r#"{"version":99}"#)});
     fleet.etcd.as_ref().unwrap().call(0, "kv/put", &newer);
-    fleet.exits(2, &start("c1"), "has format 99");
+    fleet.exits(2, &start("c1"), &["has format 99"]);
 
     let config = fs::read_to_string(fleet.path("coordinator.toml")).unwrap();
     fs::write(fleet.path("coordinator.toml"), config.replace("etcd/ca.crt", "c0/ca.crt")).unwrap();
-    fleet.exits(2, &start("c1"), "certificate");
+    fleet.exits(2, &start("c1"), &["certificate"]);
 }
 
 fn put(fleet: &Fleet, key: &str, value: &str) -> Value {
@@ -118,7 +107,7 @@ fn put(fleet: &Fleet, key: &str, value: &str) -> Value {
 }
 
 fn an_etcd_of_format_2_gets_its_secrets_encrypted_and_each_coordinator_needs_the_key() {
-    let mut fleet = Fleet::wire("");
+    let mut fleet = Fleet::build("");
     fleet.add_etcd(64);
     let released: Value = serde_json::from_str(include_str!("../formats/fleet-2/fleet.backup")).unwrap();
     put(&fleet, "/sluice/fleet", &json!({"version": 2, "ca": released["ca"]}).to_string());
@@ -138,9 +127,9 @@ fn an_etcd_of_format_2_gets_its_secrets_encrypted_and_each_coordinator_needs_the
     }
 
     let standby = "coordinator --listen 192.0.2.254:7443 --state-dir c1 --config coordinator.toml";
-    fleet.exits(2, standby, "c1/secrets.key is missing");
+    fleet.exits(2, standby, &["c1/secrets.key is missing"]);
     fleet.copy_secrets_key("c0", "credentials");
-    let mut backup = fleet.command(SLUICE, "backup fleet.backup --state-dir c1 --config coordinator.toml");
+    let mut backup = fleet.cli("backup fleet.backup --state-dir c1 --config coordinator.toml");
     assert!(
         backup.env("CREDENTIALS_DIRECTORY", fleet.path("credentials")).output().unwrap().status.success()
     );
@@ -157,7 +146,7 @@ fn an_etcd_of_format_2_gets_its_secrets_encrypted_and_each_coordinator_needs_the
 }
 
 fn etcd_is_compacted_only_while_it_holds_nobody_elses_keys() {
-    let mut fleet = Fleet::wire("");
+    let mut fleet = Fleet::build("");
     fleet.add_etcd(64);
     let config = fs::read_to_string(fleet.path("coordinator.toml")).unwrap();
     fs::write(fleet.path("coordinator.toml"), config + "history = '1s'").unwrap();

@@ -4,10 +4,8 @@ use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-
-use crate::harness::Test;
-use crate::site::{NSPAWN, Site, assert_says};
-use crate::tests;
+use sluice_test_kit::prelude::*;
+use sluice_test_kit::systemd::{NSPAWN, SystemdCluster};
 
 pub fn all() -> Vec<Test> {
     tests![NSPAWN; ignition_accepts_it_and_it_names_no_node_and_no_secret, bad_input_is_refused_with_a_way_out]
@@ -27,19 +25,21 @@ pub fn files(machineconfig: &Value) -> impl Iterator<Item = (String, u32, String
 }
 
 fn ignition_accepts_it_and_it_names_no_node_and_no_secret() {
-    let mut site = Site::new();
-    let ca_file = site.lab.dir.join("coordinator/ca.crt");
+    let mut cluster = SystemdCluster::new();
+    let ca_file = cluster.lab.dir.join("coordinator/ca.crt");
     let ca = fs::read_to_string(&ca_file).unwrap();
     fs::write(&ca_file, format!("password: hunter2\r\n{}", ca.replace('\n', "\r\n"))).unwrap();
     let tagged = image().replace('@', ":v1@");
-    let arguments =
-        format!("{} --coordinator https://[2001:db8::1]:7443 --labels a.b/c=no", site.machineconfig(&tagged));
-    let mut command = site.lab.sluice(&arguments).unwrap();
+    let arguments = format!(
+        "{} --coordinator https://[2001:db8::1]:7443 --labels a.b/c=no",
+        cluster.machineconfig(&tagged)
+    );
+    let mut command = cluster.lab.sluice(&arguments).unwrap();
     // It needs no coordinator.
     let output = command.env("SLUICE_CONTEXT", "/missing").output().unwrap();
     assert!(output.status.success() && output.stdout.len() < 32 * 1024);
     assert_says(&String::from_utf8(output.stderr).unwrap(), "Before OpenShift 4.17");
-    let machineconfig = site.json(&arguments);
+    let machineconfig = cluster.json(&arguments);
     assert_eq!(serde_saphyr::from_slice::<Value>(&output.stdout).unwrap(), machineconfig);
 
     let text = |name: &str| files(&machineconfig).find(|file| file.0.ends_with(name)).unwrap().2;
@@ -51,22 +51,22 @@ fn ignition_accepts_it_and_it_names_no_node_and_no_secret() {
         "labels": {"a.b/c": "no"},
     });
     assert_eq!(toml::from_str::<Value>(&text("agent.toml")).unwrap(), expected);
-    let for_masters = site.json(&arguments.replace("--role worker", "--role master"));
+    let for_masters = cluster.json(&arguments.replace("--role worker", "--role master"));
     let config = files(&for_masters).find(|file| file.0.ends_with("agent.toml")).unwrap().2;
     assert_says(&config, "\"node-role.kubernetes.io/master\" = \"\"");
 
     let ignition = machineconfig["spec"]["config"].to_string();
     assert_says(&ignition, r#""version":"3.2.0""#);
-    site.node.write("/srv/good.ign", &ignition, 0o644);
-    site.node.write("/srv/bad.ign", ignition.replace("base64,", "base64,%"), 0o644);
-    site.node.boot();
-    assert_eq!(site.node.run("ignition-validate /srv/good.ign 2>&1"), "");
-    assert_says(&site.node.try_run("ignition-validate /srv/bad.ign").unwrap_err(), "contents.source");
+    cluster.node.write("/srv/good.ign", &ignition, 0o644);
+    cluster.node.write("/srv/bad.ign", ignition.replace("base64,", "base64,%"), 0o644);
+    cluster.node.boot();
+    assert_eq!(cluster.node.run("ignition-validate /srv/good.ign 2>&1"), "");
+    assert_says(&cluster.node.try_run("ignition-validate /srv/bad.ign").unwrap_err(), "contents.source");
 }
 
 fn bad_input_is_refused_with_a_way_out() {
-    let site = Site::new();
-    let dir = site.lab.dir.join("coordinator");
+    let cluster = SystemdCluster::new();
+    let dir = cluster.lab.dir.join("coordinator");
     let ca = fs::read_to_string(dir.join("ca.crt")).unwrap();
     let key = rcgen::KeyPair::generate().unwrap();
     let mut params = rcgen::CertificateParams::default();
@@ -113,7 +113,7 @@ fn bad_input_is_refused_with_a_way_out() {
         ("ca-file", "bundle.crt", "the limit is 32 KiB"),
     ] {
         let options = good.into_iter().filter(|(name, _)| *name != flag).chain([(flag, value)]);
-        let mut command = site.lab.sluice("machineconfig").unwrap();
+        let mut command = cluster.lab.sluice("machineconfig").unwrap();
         command.current_dir(&dir).args(options.map(|(name, value)| format!("--{name}={value}")));
         let output = command.output().unwrap();
         assert_says(&String::from_utf8_lossy(&output.stderr), says);

@@ -2,26 +2,18 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
-#[path = "../harness.rs"]
-mod harness;
 mod installer;
-#[path = "../rigs/kube.rs"]
-mod kube;
 mod machineconfig;
 mod manifests;
-#[path = "../rigs/nspawn.rs"]
-mod nspawn;
 mod packages;
-#[path = "../rigs/site.rs"]
-mod site;
-#[path = "../rigs/tree.rs"]
-mod tree;
 mod uninstall;
 mod units;
 
+use sluice_test_kit::harness;
+use sluice_test_kit::rootfs;
+
 fn main() -> std::process::ExitCode {
-    let rig = nspawn::available()
-        .and_then(|()| sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string()));
+    let rig = rootfs::sandbox("nspawn");
     let tests = [
         installer::all(),
         units::all(),

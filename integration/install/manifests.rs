@@ -1,13 +1,13 @@
 //! All that an administrator applies, on a real API server with OpenShift's own schemas.
 
 use serde_json::{Value, json};
+use sluice_test_kit::kube::ApiServer;
+use sluice_test_kit::lab::Process;
+use sluice_test_kit::paths::{data, source};
+use sluice_test_kit::prelude::*;
+use sluice_test_kit::systemd::SystemdCluster;
 
-use crate::harness::{Test, data};
-use crate::kube::ApiServer;
 use crate::machineconfig::image;
-use crate::site::{Site, assert_says};
-use crate::tests;
-use crate::tree::source;
 
 pub fn all() -> Vec<Test> {
     tests![&["kube-apiserver", "etcd", "kubectl", "crds/"];
@@ -17,14 +17,14 @@ pub fn all() -> Vec<Test> {
 }
 
 fn the_machineconfig_and_its_policy_apply_and_spare_other_policies() {
-    let site = Site::new();
-    let api = ApiServer::start(&site.lab);
+    let cluster = SystemdCluster::new();
+    let api = ApiServer::start(&cluster.lab);
     let crds = ["machineconfigs.machineconfiguration", "machineconfigurations.operator"];
     api.install_crds(crds.map(|name| data(&format!("crds/{name}.openshift.io.yaml"))));
-    let arguments = site.machineconfig(&image());
-    api.kubectl("apply -f -", &site.sluice(&arguments));
-    assert_eq!(api.get("machineconfig 99-worker-sluice")["spec"], site.json(&arguments)["spec"]);
-    assert_says(&api.kubectl("apply -f -", &site.sluice(&arguments)), "unchanged");
+    let arguments = cluster.machineconfig(&image());
+    api.kubectl("apply -f -", &cluster.ok(&arguments));
+    assert_eq!(api.get("machineconfig 99-worker-sluice")["spec"], cluster.json(&arguments)["spec"]);
+    assert_says(&api.kubectl("apply -f -", &cluster.ok(&arguments)), "unchanged");
 
     let theirs = json!({"path": "/etc/chrony.conf", "actions": [{"type": "None"}]});
     let existing = json!({
@@ -33,7 +33,7 @@ fn the_machineconfig_and_its_policy_apply_and_spare_other_policies() {
     });
     api.kubectl("create -f -", &existing.to_string());
     for (purpose, restarts) in [("install", true), ("removal", false)] {
-        let policy = site.sluice(&format!("machineconfig --node-disruption-policy {purpose}"));
+        let policy = cluster.ok(&format!("machineconfig --node-disruption-policy {purpose}"));
         api.kubectl("apply --server-side --field-manager sluice -f -", &policy);
         let stored = &api.get("machineconfiguration cluster")["spec"]["nodeDisruptionPolicy"];
         let files = stored["files"].as_array().unwrap();
@@ -43,8 +43,8 @@ fn the_machineconfig_and_its_policy_apply_and_spare_other_policies() {
 }
 
 fn the_coordinator_is_admitted_as_restricted_with_only_the_rights_it_needs() {
-    let site = Site::new();
-    let api = ApiServer::start(&site.lab);
+    let cluster = SystemdCluster::new();
+    let api = ApiServer::start(&cluster.lab);
     for name in ["rbac", "coordinator"] {
         let manifest = String::from_utf8(source(&format!("packaging/kubernetes/{name}.yaml"))).unwrap();
         api.kubectl("apply --warnings-as-errors -f -", &manifest);
@@ -77,8 +77,8 @@ fn the_coordinator_is_admitted_as_restricted_with_only_the_rights_it_needs() {
     let add_as = |account: &str| {
         let user = format!("system:serviceaccount:sluice:{account}");
         let kubeconfig =
-            api.write_user(account, &user, "system:serviceaccounts", &site.lab.dir.join("user.pem"));
-        site.lab.run(&format!("cluster add lab --kubeconfig {}", kubeconfig.display()))
+            api.write_user(account, &user, "system:serviceaccounts", &cluster.lab.dir.join("user.pem"));
+        cluster.lab.run(&format!("cluster add lab --kubeconfig {}", kubeconfig.display()))
     };
     assert_says(&format!("{:#}", add_as("default").unwrap_err()), "forbidden");
     add_as("coordinator").unwrap();
@@ -91,15 +91,14 @@ fn the_coordinator_is_admitted_as_restricted_with_only_the_rights_it_needs() {
         .push(json!({"name": "state", "persistentVolumeClaim": {"claimName": "a"}}));
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "coordinator-0"}, "spec": spec});
     api.kubectl("create -n sluice -f -", &pod.to_string());
-    let state = site.lab.dir.join("volume").display().to_string();
+    let state = cluster.lab.dir.join("volume").display().to_string();
     let in_lab = |text: &Value| text.as_str().unwrap().replace("/var/lib/sluice", &state);
     let container = &spec["containers"][0];
-    let mut command = site.lab.sluice("").unwrap();
-    let _running = sluice_demo::lab::Process(
-        command.args(container["args"].as_array().unwrap().iter().map(in_lab)).spawn().unwrap(),
-    );
+    let mut command = cluster.lab.sluice("").unwrap();
+    let _running =
+        Process(command.args(container["args"].as_array().unwrap().iter().map(in_lab)).spawn().unwrap());
     let context = in_lab(&container["env"][0]["value"]);
-    crate::site::until("the CLI in the pod reaches it", || {
-        site.lab.run(&format!("pool list --context {context}")).is_ok()
+    until("the CLI in the pod reaches it", || {
+        cluster.lab.run(&format!("pool list --context {context}")).is_ok()
     });
 }

@@ -2,13 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::process::Command;
 
-use crate::harness::Test;
-use crate::site::{NSPAWN, Site, assert_says};
-use crate::tests;
-use crate::tree::{AGENT, SLUICE, source};
+use sluice_test_kit::paths::{checkout, sluice, source};
+use sluice_test_kit::prelude::*;
+use sluice_test_kit::rootfs::AGENT;
+use sluice_test_kit::systemd::{NSPAWN, SystemdCluster};
 
 pub fn all() -> Vec<Test> {
     tests![NSPAWN; the_rpm_installs_a_working_agent_and_takes_it_away, the_scripts_pass_shellcheck]
@@ -18,30 +17,30 @@ pub fn all() -> Vec<Test> {
 }
 
 /// Boots the node with what packaging needs of the checkout in /src.
-fn builder() -> Site {
-    let mut site = Site::new();
+fn builder() -> SystemdCluster {
+    let mut cluster = SystemdCluster::new();
     for page in ["README.md", "CHANGELOG.md"] {
-        site.node.write(&format!("/src/{page}"), source(page), 0o644);
+        cluster.node.write(&format!("/src/{page}"), source(page), 0o644);
     }
     for folder in ["packaging", "systemd", "docs", "examples"] {
-        let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(folder)).unwrap();
+        let entries = fs::read_dir(checkout(folder)).unwrap();
         for file in entries.map(Result::unwrap).filter(|entry| entry.path().is_file()) {
             let path = format!("{folder}/{}", file.file_name().display());
-            site.node.write(
+            cluster.node.write(
                 &format!("/src/{path}"),
                 source(&path),
                 file.metadata().unwrap().permissions().mode(),
             );
         }
     }
-    site.node.boot();
-    site
+    cluster.node.boot();
+    cluster
 }
 
 fn the_rpm_installs_a_working_agent_and_takes_it_away() {
-    let site = builder();
-    let node = &site.node;
-    node.write("/src/sluice", fs::read(SLUICE).unwrap(), 0o755);
+    let cluster = builder();
+    let node = &cluster.node;
+    node.write("/src/sluice", fs::read(sluice()).unwrap(), 0o755);
     // Debian's RPM database knows none of what is installed.
     node.run("/src/packaging/build-rpm /src/sluice /srv/dist; rpm --install --nodeps /srv/dist/sluice-*.rpm");
     node.run("cmp /src/sluice /usr/bin/sluice");
@@ -54,10 +53,10 @@ fn the_rpm_installs_a_working_agent_and_takes_it_away() {
     );
     assert_eq!(completed, "uninstall");
 
-    node.write("/etc/sluice/ca.crt", fs::read(site.lab.dir.join("coordinator/ca.crt")).unwrap(), 0o644);
+    node.write("/etc/sluice/ca.crt", fs::read(cluster.lab.dir.join("coordinator/ca.crt")).unwrap(), 0o644);
     node.write("/etc/sluice/agent.toml", "coordinators = [\"https://192.0.2.254:7443\"]", 0o644);
     node.run("systemctl enable --now sluice-agent.service");
-    site.approve();
+    cluster.approve();
     assert_eq!(node.run("systemctl is-enabled sluice-boot.service"), "enabled");
 
     node.run("rpm --erase sluice");
@@ -84,7 +83,7 @@ fn the_binary_check_refuses_what_rhel_8_cannot_run() {
         );
         let file = fs::File::options().append(true).open(&library).unwrap();
         file.set_len(file.metadata().unwrap().len() + padding).unwrap();
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/check-binary");
+        let script = checkout("packaging/check-binary");
         let output = Command::new(script).arg(library).output().unwrap();
         (output.status.success(), String::from_utf8(output.stderr).unwrap())
     };

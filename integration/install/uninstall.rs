@@ -1,9 +1,8 @@
 //! `sluice uninstall`. Removing what a MachineConfig installed is in `installer`.
 
-use crate::harness::Test;
-use crate::site::{NSPAWN, Site, assert_says};
-use crate::tests;
-use crate::tree::AGENT;
+use sluice_test_kit::prelude::*;
+use sluice_test_kit::rootfs::AGENT;
+use sluice_test_kit::systemd::{NSPAWN, SystemdCluster};
 
 pub fn all() -> Vec<Test> {
     tests![NSPAWN;
@@ -14,28 +13,28 @@ pub fn all() -> Vec<Test> {
 }
 
 #[track_caller]
-fn assert_refused(site: &Site, arguments: &str, words: &str) {
-    let refusal = site.node.try_run(&format!("sluice uninstall {arguments}")).unwrap_err();
+fn assert_refused(cluster: &SystemdCluster, arguments: &str, words: &str) {
+    let refusal = cluster.node.try_run(&format!("sluice uninstall {arguments}")).unwrap_err();
     assert_says(&refusal, words);
     assert_says(&refusal, "exit status: 2");
-    assert_eq!(site.node.property(AGENT, "ActiveState"), "active");
-    assert!(site.node.path("/var/lib/sluice/identity.json").exists());
+    assert_eq!(cluster.node.property(AGENT, "ActiveState"), "active");
+    assert!(cluster.node.path("/var/lib/sluice/identity.json").exists());
 }
 
 fn in_a_rollout_it_refuses_until_forced_and_then_leaves_no_clamp() {
-    let mut site = Site::with_agent();
-    site.node.boot();
-    site.begin_mtu_change();
-    assert_refused(&site, "--yes", "in the middle of a rollout");
+    let mut cluster = SystemdCluster::with_agent();
+    cluster.node.boot();
+    cluster.begin_mtu_change();
+    assert_refused(&cluster, "--yes", "in the middle of a rollout");
 
     let routing = "for at in '' '-n pod'; do for v in -4 -6; do ip $at $v rule; ip $at $v route show table all; done; done";
     // An address may hold the table's number by chance.
-    site.node.run("ip address add fe80::7443/64 dev eth0 nodad");
-    let shown = || ["lookup 7443", "table 7443"].map(|mark| site.node.run(routing).contains(mark));
+    cluster.node.run("ip address add fe80::7443/64 dev eth0 nodad");
+    let shown = || ["lookup 7443", "table 7443"].map(|mark| cluster.node.run(routing).contains(mark));
     assert_eq!(shown(), [true; 2]);
-    site.node.run("sluice uninstall --yes --force");
+    cluster.node.run("sluice uninstall --yes --force");
     assert_eq!(shown(), [false; 2]);
-    assert_says(&site.node.run("ip link show eth0"), "mtu 9000");
+    assert_says(&cluster.node.run("ip link show eth0"), "mtu 9000");
 }
 
 /// The container may have no pids controller. So the agent is given a root in which a pod's cgroup is plain
@@ -43,28 +42,28 @@ fn in_a_rollout_it_refuses_until_forced_and_then_leaves_no_clamp() {
 fn pods_return_to_the_platforms_pid_limit_unless_they_use_more() {
     const POD: &str = "/srv/host/sys/fs/cgroup/pids/kubepods.slice/kubepods-pod1.slice";
     const DROP_IN: &str = "/etc/openshift/kubelet.conf.d/zz-sluice-pids.conf";
-    let mut site = Site::with_agent();
-    site.node.write("/etc/sluice/agent.toml.d/root.toml", "root = \"/srv/host\"", 0o644);
-    site.node.write(&format!("{POD}/pids.max"), "4096", 0o644);
-    site.node.write(&format!("{POD}/pids.current"), "5000", 0o644);
+    let mut cluster = SystemdCluster::with_agent();
+    cluster.node.write("/etc/sluice/agent.toml.d/root.toml", "root = \"/srv/host\"", 0o644);
+    cluster.node.write(&format!("{POD}/pids.max"), "4096", 0o644);
+    cluster.node.write(&format!("{POD}/pids.current"), "5000", 0o644);
     for folder in ["/etc", "/proc", "/run", "/var"] {
-        std::os::unix::fs::symlink(folder, site.node.path(&format!("/srv/host{folder}"))).unwrap();
+        std::os::unix::fs::symlink(folder, cluster.node.path(&format!("/srv/host{folder}"))).unwrap();
     }
     let kubelet =
         "/usr/bin/kubelet --config=/etc/kubernetes/kubelet.conf --config-dir=/etc/openshift/kubelet.conf.d";
-    site.amend("kubelet.service", &format!("ExecStart=\nExecStart={kubelet}"));
+    cluster.add_drop_in("kubelet.service", &format!("ExecStart=\nExecStart={kubelet}"));
     let copy = format!(
         "#!/bin/sh\ncd {POD}
          while sleep 0.1; do systemctl show --value -p TasksMax kubepods-pod1.slice >new && mv new pids.max; done"
     );
-    site.node.write("/usr/bin/pod", copy, 0o755);
-    site.node.boot();
-    let node = &site.node;
+    cluster.node.write("/usr/bin/pod", copy, 0o755);
+    cluster.node.boot();
+    let node = &cluster.node;
     node.run("systemctl set-property --runtime kubepods-pod1.slice TasksMax=4096");
     node.run("systemd-run --slice kubepods-pod1.slice /usr/bin/pod");
-    site.raise_pid_limit();
+    cluster.raise_pid_limit();
     assert_eq!(node.property("kubepods-pod1.slice", "TasksMax"), "8192");
-    assert_refused(&site, "--yes", "pods use more PIDs than the platform's limit");
+    assert_refused(&cluster, "--yes", "pods use more PIDs than the platform's limit");
     node.write(&format!("{POD}/pids.current"), "100", 0o644);
 
     // An undo that fails keeps the journal, for the next try.
@@ -79,30 +78,30 @@ fn pods_return_to_the_platforms_pid_limit_unless_they_use_more() {
 }
 
 fn it_removes_only_its_own_files_and_only_when_told() {
-    let mut site = Site::with_agent();
-    site.node.write("/usr/local/bin/sluice", "#!/bin/sh\nexec /usr/bin/sluice \"$@\"\n", 0o755);
-    site.node.write("/var/lib/sluice/notes", "someone else's", 0o600);
-    site.node.boot();
-    site.node.run("cp /etc/sluice/agent.toml /etc/sluice/other.toml");
-    assert_refused(&site, "", "Add --yes");
-    assert_refused(&site, "--yes --config /etc/sluice/typo.toml", "cannot read");
-    assert_refused(&site, "--yes --config /etc/sluice/other.toml", "another sluice process");
+    let mut cluster = SystemdCluster::with_agent();
+    cluster.node.write("/usr/local/bin/sluice", "#!/bin/sh\nexec /usr/bin/sluice \"$@\"\n", 0o755);
+    cluster.node.write("/var/lib/sluice/notes", "someone else's", 0o600);
+    cluster.node.boot();
+    cluster.node.run("cp /etc/sluice/agent.toml /etc/sluice/other.toml");
+    assert_refused(&cluster, "", "Add --yes");
+    assert_refused(&cluster, "--yes --config /etc/sluice/typo.toml", "cannot read");
+    assert_refused(&cluster, "--yes --config /etc/sluice/other.toml", "another sluice process");
     assert_says(
-        &site.node.run("sluice uninstall --dry-run"),
+        &cluster.node.run("sluice uninstall --dry-run"),
         "Would remove:\n  /var/lib/sluice/identity.json",
     );
-    assert_eq!(site.node.property(AGENT, "ActiveState"), "active");
+    assert_eq!(cluster.node.property(AGENT, "ActiveState"), "active");
 
-    let summary = site.node.run("sluice uninstall --yes");
+    let summary = cluster.node.run("sluice uninstall --yes");
     for words in
         ["sluice node remove", "/usr/bin/sluice and its units", "/var/lib/sluice: Directory not empty"]
     {
         assert_says(&summary, words);
     }
-    assert_eq!(site.node.run("ls /var/lib/sluice; ls /usr/local/bin"), "notes\nsluice");
-    assert!(!site.node.run("sluice uninstall --yes").contains("Removed"));
+    assert_eq!(cluster.node.run("ls /var/lib/sluice; ls /usr/local/bin"), "notes\nsluice");
+    assert!(!cluster.node.run("sluice uninstall --yes").contains("Removed"));
 
-    site.node.power_off();
-    site.node.boot();
-    assert_eq!(site.node.property(AGENT, "ActiveState"), "inactive");
+    cluster.node.power_off();
+    cluster.node.boot();
+    assert_eq!(cluster.node.property(AGENT, "ActiveState"), "inactive");
 }

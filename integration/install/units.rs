@@ -1,9 +1,9 @@
 //! The shipped units, sandboxes included.
 
-use crate::harness::Test;
-use crate::site::{NSPAWN, Site, assert_says, until};
-use crate::tests;
-use crate::tree::AGENT;
+use sluice_test_kit::lab::LARGE;
+use sluice_test_kit::prelude::*;
+use sluice_test_kit::rootfs::AGENT;
+use sluice_test_kit::systemd::{NSPAWN, SystemdCluster};
 
 pub fn all() -> Vec<Test> {
     tests![NSPAWN;
@@ -17,37 +17,37 @@ pub fn all() -> Vec<Test> {
 }
 
 fn the_agent_reports_to_systemd_and_is_restarted_when_it_hangs() {
-    let mut site = Site::with_agent();
-    site.amend(AGENT, "WatchdogSec=15");
-    site.node.boot();
-    let node = &site.node;
+    let mut cluster = SystemdCluster::with_agent();
+    cluster.add_drop_in(AGENT, "WatchdogSec=15");
+    cluster.node.boot();
+    let node = &cluster.node;
     assert_eq!(
         node.run("systemd-analyze verify --man=no /etc/systemd/system/sluice-*.{service,socket} 2>&1"),
         ""
     );
     assert_eq!(node.run("systemctl is-active sluice-agent.service sluice-boot.service"), "active\nactive");
-    site.approve();
-    site.until_logged(AGENT, "connected to the coordinator");
+    cluster.approve();
+    cluster.until_logged(AGENT, "connected to the coordinator");
     let warnings = node.run("journalctl --unit sluice-agent --priority warning --output cat");
     assert!(warnings.contains("waiting for approval") && !warnings.contains("this is node"), "{warnings}");
 
     node.run("systemctl stop sluice-agent.service");
     assert_eq!(node.run("stat -c %a /run/sluice/agent.sock"), "660");
     assert_says(&node.run("sluice status"), "lab/n1");
-    site.until_status("lab/n1: connected");
+    cluster.until_status("lab/n1: connected");
 
     let (pid, fed) = (node.property(AGENT, "MainPID"), node.property(AGENT, "WatchdogTimestampMonotonic"));
     until("the idle agent feeds the watchdog", || node.property(AGENT, "WatchdogTimestampMonotonic") != fed);
     assert_eq!(node.property(AGENT, "MainPID"), pid);
     node.run(&format!("kill -STOP {pid}"));
-    site.until_logged(AGENT, "Watchdog timeout");
+    cluster.until_logged(AGENT, "Watchdog timeout");
     until("it is replaced", || ![pid.as_str(), "0"].contains(&node.property(AGENT, "MainPID").as_str()));
-    site.until_status("lab/n1: connected");
+    cluster.until_status("lab/n1: connected");
 }
 
 /// Each probe runs as a further command of the unit, and so under all of its restrictions.
 fn the_agent_may_do_what_an_upgrade_needs_and_early_boot_may_not() {
-    let mut site = Site::with_agent();
+    let mut cluster = SystemdCluster::with_agent();
     let upgrade = "#!/bin/bash -e
         mkdir -p /sysroot /srv/image
         mount -t tmpfs -o ro none /sysroot
@@ -57,59 +57,59 @@ fn the_agent_may_do_what_an_upgrade_needs_and_early_boot_may_not() {
         echo seed >/srv/image/name
         tar -C /srv/image -c . | $podman import --quiet - seed
         cp $($podman image mount seed)/name /sysroot";
-    site.node.write("/usr/bin/upgrade", upgrade, 0o755);
-    site.amend(AGENT, "ExecStartPre=/usr/bin/upgrade\nTimeoutStartSec=180");
+    cluster.node.write("/usr/bin/upgrade", upgrade, 0o755);
+    cluster.add_drop_in(AGENT, "ExecStartPre=/usr/bin/upgrade\nTimeoutStartSec=180");
     let folders =
         "/etc /etc/kubernetes /etc/sluice /run /run/systemd/system /usr/bin /var/lib/kubelet /var/lib/sluice";
     let writable = format!(
         "#!/bin/sh\nfor it in {folders}; do [ ! -w $it ] || echo $it; done >/var/lib/sluice/writable"
     );
-    site.node.write("/usr/bin/writable", writable, 0o755);
-    site.amend("sluice-boot.service", "ExecStartPre=/usr/bin/writable");
-    site.node.boot();
+    cluster.node.write("/usr/bin/writable", writable, 0o755);
+    cluster.add_drop_in("sluice-boot.service", "ExecStartPre=/usr/bin/writable");
+    cluster.node.boot();
 
-    assert_eq!(site.node.run("cat /sysroot/name"), "seed");
+    assert_eq!(cluster.node.run("cat /sysroot/name"), "seed");
     assert_eq!(
-        site.node.run("xargs </var/lib/sluice/writable"),
+        cluster.node.run("xargs </var/lib/sluice/writable"),
         "/etc/kubernetes /run/systemd/system /var/lib/sluice"
     );
-    let status = site.node.run(&format!("cat /proc/{}/status", site.node.property(AGENT, "MainPID")));
+    let status = cluster.node.run(&format!("cat /proc/{}/status", cluster.node.property(AGENT, "MainPID")));
     assert_says(&status, "NoNewPrivs:\t0");
     let may_reboot = |status: &str| {
         const CAP_SYS_BOOT: u64 = 1 << 22;
         let set = status.lines().find_map(|line| line.strip_prefix("CapBnd:\t")).unwrap();
         u64::from_str_radix(set, 16).unwrap() & CAP_SYS_BOOT != 0
     };
-    assert!(may_reboot(&site.node.run("cat /proc/1/status")) && !may_reboot(&status));
+    assert!(may_reboot(&cluster.node.run("cat /proc/1/status")) && !may_reboot(&status));
 }
 
 fn the_first_kubelet_of_a_boot_gets_the_pid_limit() {
-    let mut site = Site::with_agent();
-    site.node.boot();
-    site.raise_pid_limit();
-    site.node.run("systemctl disable sluice-agent.service; systemctl enable sluice-boot.service");
-    site.node.power_off();
-    site.node.boot();
-    assert_eq!(site.node.property(AGENT, "ActiveState"), "inactive");
+    let mut cluster = SystemdCluster::with_agent();
+    cluster.node.boot();
+    cluster.raise_pid_limit();
+    cluster.node.run("systemctl disable sluice-agent.service; systemctl enable sluice-boot.service");
+    cluster.node.power_off();
+    cluster.node.boot();
+    assert_eq!(cluster.node.property(AGENT, "ActiveState"), "inactive");
     until("the kubelet runs with the limit", || {
-        let pid = site.node.property("kubelet", "MainPID");
-        site.node.run(&format!("cat /proc/{pid}/cmdline")).contains("--pod-max-pids=8192")
+        let pid = cluster.node.property("kubelet", "MainPID");
+        cluster.node.run(&format!("cat /proc/{pid}/cmdline")).contains("--pod-max-pids=8192")
     });
 
-    assert_says(&site.node.run("sluice uninstall --yes"), "until the kubelet restarts");
-    assert!(!site.node.property("kubelet", "ExecStart").contains("--pod-max-pids"));
-    assert_eq!(site.node.run("find /run/systemd/system -name '*sluice*'"), "");
+    assert_says(&cluster.node.run("sluice uninstall --yes"), "until the kubelet restarts");
+    assert!(!cluster.node.property("kubelet", "ExecStart").contains("--pod-max-pids"));
+    assert_eq!(cluster.node.run("find /run/systemd/system -name '*sluice*'"), "");
 }
 
 fn a_change_is_restored_before_the_kubelet_and_then_finishes() {
-    let mut site = Site::with_agent();
-    site.node.boot();
-    site.begin_mtu_change();
-    assert_says(&site.node.run("ip -n pod link show eth0"), "mtu 8950");
-    assert_says(&site.node.run("ip -n pod rule"), "lookup 7443");
+    let mut cluster = SystemdCluster::with_agent();
+    cluster.node.boot();
+    cluster.begin_mtu_change();
+    assert_says(&cluster.node.run("ip -n pod link show eth0"), "mtu 8950");
+    assert_says(&cluster.node.run("ip -n pod rule"), "lookup 7443");
 
     // The namespace outlives the container, so what a reboot would lose is taken away here.
-    site.node.run(
+    cluster.node.run(
         "systemctl mask --runtime sluice-agent.service
          systemctl stop sluice-agent.socket sluice-agent.service
          systemctl disable sluice-agent.service
@@ -119,42 +119,42 @@ fn a_change_is_restored_before_the_kubelet_and_then_finishes() {
          for link in cni0 vx0; do ip link set $link mtu 1450; done
          ip link set eth0 mtu 1500",
     );
-    assert!(!site.node.run("ip rule").contains("7443"));
-    site.node.power_off();
-    site.node.boot();
-    assert_eq!(site.node.property(AGENT, "ActiveState"), "inactive");
-    let seen = site.node.run("cat /run/kubelet-saw");
+    assert!(!cluster.node.run("ip rule").contains("7443"));
+    cluster.node.power_off();
+    cluster.node.boot();
+    assert_eq!(cluster.node.property(AGENT, "ActiveState"), "inactive");
+    let seen = cluster.node.run("cat /run/kubelet-saw");
     ["lookup 7443", "mtu 9000"].iter().for_each(|words| assert_says(&seen, words));
 
-    site.node.run("systemctl start sluice-agent.service");
-    site.sluice("pool resume b");
-    until("the rollout has ended", || !site.json("rollout show 1")["ended_at"].is_null());
-    assert!(site.lab.is_at(crate::site::LARGE).unwrap());
-    assert!(!site.node.run("ip rule").contains("7443"));
+    cluster.node.run("systemctl start sluice-agent.service");
+    cluster.ok("pool resume b");
+    until("the rollout has ended", || !cluster.json("rollout show 1")["ended_at"].is_null());
+    assert!(cluster.lab.is_at(LARGE).unwrap());
+    assert!(!cluster.node.run("ip rule").contains("7443"));
 }
 
 fn a_broken_sluice_never_keeps_the_kubelet_from_starting() {
-    let mut site = Site::with_agent();
-    site.node.write("/var/lib/sluice/journal.json", "{\"version\": 1, \"st", 0o600);
-    site.node.boot();
-    assert_eq!(site.node.property("kubelet", "ActiveState"), "active");
-    site.until_logged("sluice-boot", "journal.json is damaged");
+    let mut cluster = SystemdCluster::with_agent();
+    cluster.node.write("/var/lib/sluice/journal.json", "{\"version\": 1, \"st", 0o600);
+    cluster.node.boot();
+    assert_eq!(cluster.node.property("kubelet", "ActiveState"), "active");
+    cluster.until_logged("sluice-boot", "journal.json is damaged");
 
-    assert_eq!(site.node.property("sluice-boot", "TimeoutStartUSec"), "30s");
-    site.amend("sluice-boot.service", "TimeoutStartSec=1");
+    assert_eq!(cluster.node.property("sluice-boot", "TimeoutStartUSec"), "30s");
+    cluster.add_drop_in("sluice-boot.service", "TimeoutStartSec=1");
     let hangs = "#!/bin/sh\n[ $1 = early-boot ] || exit 1\ntrap '' TERM\nexec sleep infinity\n";
-    site.node.write("/usr/bin/sluice", hangs, 0o755);
-    site.node.power_off();
-    site.node.boot();
-    assert_eq!(site.node.property("sluice-boot", "Result"), "timeout");
-    assert_eq!(site.node.property("kubelet", "ActiveState"), "active");
+    cluster.node.write("/usr/bin/sluice", hangs, 0o755);
+    cluster.node.power_off();
+    cluster.node.boot();
+    assert_eq!(cluster.node.property("sluice-boot", "Result"), "timeout");
+    assert_eq!(cluster.node.property("kubelet", "ActiveState"), "active");
 }
 
 fn the_coordinator_runs_as_its_own_user_and_keeps_its_state() {
-    let mut site = Site::with_agent();
-    site.node.write("/etc/sluice/coordinator.env", "OPTIONS=--listen 192.0.2.1:7444\n", 0o644);
-    site.node.boot();
-    let node = &site.node;
+    let mut cluster = SystemdCluster::with_agent();
+    cluster.node.write("/etc/sluice/coordinator.env", "OPTIONS=--listen 192.0.2.1:7444\n", 0o644);
+    cluster.node.boot();
+    let node = &cluster.node;
     let cli = |arguments| {
         node.try_run(&format!("sluice --context /var/lib/sluice-coordinator/admin.toml {arguments}"))
     };

@@ -1,16 +1,14 @@
 //! MTU changes on a healthy cluster, and on one with a bad switch port.
 
-use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
-use sluice_demo::lab::{Mtus, SWITCH_MTU};
-
-use crate::cluster::*;
-use crate::harness::Test;
+use sluice_test_kit::cluster::{Cluster, PHASES, assert_no_loss, assert_unclamped, link_mtu, route_mtu};
+use sluice_test_kit::lab::{LARGE, Mtus, SMALL, SWITCH_MTU, ask_agent, exec};
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
-    crate::tests![&["ip"];
+    tests![&["ip"];
         up_and_down_lose_nothing_and_leave_nothing,
         the_operators_real_cases_lose_nothing,
         the_two_networks_can_move_apart_or_alone,
@@ -162,11 +160,11 @@ fn pods_born_and_deleted_mid_change_are_followed() {
         cluster.nodes[0].pods.push(pod);
 
         // A runtime may just drop the namespace. The agent must not be what keeps it alive.
-        let doomed = cluster.nodes[0].pods.remove(0);
-        let port = doomed.port.clone();
+        let deleted = cluster.nodes[0].pods.remove(0);
+        let port = deleted.port.clone();
         let pin = cluster.dir.join("netns").join(format!("n1-{}", port.replace("veth", "pod")));
         nix::mount::umount2(&pin, nix::mount::MntFlags::MNT_DETACH).unwrap();
-        drop(doomed);
+        drop(deleted);
         until("the pod's veth is gone", || !exec(cluster.host(0), "ip link").contains(&format!("{port}@")));
         cluster.leave(phase);
     }
@@ -176,7 +174,7 @@ fn pods_born_and_deleted_mid_change_are_followed() {
 fn pods_on_other_bridges_and_second_interfaces_are_left_alone() {
     let cluster = Cluster::start(3, SMALL);
     let (host, pod) = (cluster.host(0), &cluster.nodes[0].pods[0].host.namespace);
-    let stranger = cluster.new_pod(&cluster.nodes[0], 9, 1300).unwrap();
+    let other_pod = cluster.new_pod(&cluster.nodes[0], 9, 1300).unwrap();
     for line in [
         "link add podman0 up type bridge",
         "addr add 10.88.0.1/16 dev podman0",
@@ -192,13 +190,13 @@ fn pods_on_other_bridges_and_second_interfaces_are_left_alone() {
         exec(pod, &format!("ip {line}"));
     }
     cluster.run_up_to(LARGE, "resize");
-    assert_unclamped(&stranger.host.namespace);
+    assert_unclamped(&other_pod.host.namespace);
     assert!(exec(pod, "ip route get 203.0.113.9").contains("dev net1"));
     assert_eq!(route_mtu(pod, "203.0.113.9"), None);
     cluster.resume_all();
     cluster.ends("succeeded", LARGE);
     assert_eq!(
-        [link_mtu(&stranger.host.namespace, "eth0"), link_mtu(host, "veth9"), link_mtu(pod, "net1")],
+        [link_mtu(&other_pod.host.namespace, "eth0"), link_mtu(host, "veth9"), link_mtu(pod, "net1")],
         [1300, 1300, 2000]
     );
 }
@@ -237,13 +235,7 @@ fn a_skipped_node_catches_up_when_it_returns() {
 fn the_status_socket_serves_metrics_and_changes_nothing() {
     let cluster = Cluster::start(1, SMALL);
     let socket = cluster.socket(&cluster.nodes[0]);
-    let ask = |request: &str| {
-        let (mut stream, mut answer) =
-            (std::os::unix::net::UnixStream::connect(&socket).unwrap(), String::new());
-        write!(stream, "{request} HTTP/1.1\r\nHost: agent\r\nConnection: close\r\n\r\n").unwrap();
-        stream.read_to_string(&mut answer).unwrap();
-        answer
-    };
+    let ask = |request: &str| ask_agent(&socket, request);
     let metrics = ask("GET /metrics");
     assert!(metrics.contains("sluice_interface_mtu_bytes{interface=\"vx0\"} 1450"), "{metrics}");
     std::thread::scope(|scope| {

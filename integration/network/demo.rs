@@ -5,16 +5,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use serde_json::Value;
-
-use crate::cluster::*;
-use crate::harness::Test;
+use sluice_test_kit::cluster::Cluster;
+use sluice_test_kit::lab::{LARGE, SMALL, send_signal};
+use sluice_test_kit::paths::sluice;
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
-    let mut tests = crate::tests![&[]; the_demo_needs_no_root_and_no_other_program_and_leaves_nothing];
-    tests.extend(crate::tests![&["ip"]; a_kept_demo_can_be_driven_and_cleans_up_when_interrupted]);
+    let mut tests = tests![&[]; the_demo_needs_no_root_and_no_other_program_and_leaves_nothing];
+    tests.extend(tests![&["ip"]; a_kept_demo_can_be_driven_and_cleans_up_when_interrupted]);
     tests
 }
 
@@ -23,7 +23,7 @@ fn the_demo_needs_no_root_and_no_other_program_and_leaves_nothing() {
     std::fs::set_permissions(home.path(), PermissionsExt::from_mode(0o777)).unwrap();
     let program = home.path().join("sluice");
     // Copied by another process, since a child of this one could inherit the file while it is open for writing.
-    assert!(Command::new("cp").arg(SLUICE).arg(&program).status().unwrap().success());
+    assert!(Command::new("cp").arg(sluice()).arg(&program).status().unwrap().success());
     let mut demo = Command::new(program);
     demo.args(["demo", "--nodes", "3", "-o", "json"]).env_clear().env("TMPDIR", home.path()).current_dir("/");
     // Tests that were started without root have one user id, and the demo starts from that.
@@ -31,7 +31,7 @@ fn the_demo_needs_no_root_and_no_other_program_and_leaves_nothing() {
         demo.uid(65534).gid(65534);
     }
     let output = demo.output().unwrap();
-    assert!(output.status.success(), "{}", stderr(&output));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 
     let figures: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert!(figures["naive"]["lost"].as_u64() > Some(0), "{figures}");
@@ -43,7 +43,7 @@ fn the_demo_needs_no_root_and_no_other_program_and_leaves_nothing() {
 }
 
 fn a_kept_demo_can_be_driven_and_cleans_up_when_interrupted() {
-    let (outside, temporary) = (Cluster::wire(0, SMALL, ""), tempfile::tempdir().unwrap());
+    let (outside, temporary) = (Cluster::build(0, SMALL, ""), tempfile::tempdir().unwrap());
     let mut demo = outside.sluice("demo --nodes 3 --keep").unwrap();
     let mut demo =
         demo.env("TMPDIR", temporary.path()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
@@ -56,7 +56,7 @@ fn a_kept_demo_can_be_driven_and_cleans_up_when_interrupted() {
         "succeeded"
     );
     assert_eq!(outside.json(&format!("status {status}"))["network"]["interfaces"][0]["mtu"], 9000);
-    kill(Pid::from_raw(demo.id().cast_signed()), Signal::SIGINT).unwrap();
+    send_signal(demo.id(), Signal::SIGINT);
     assert!(demo.wait().unwrap().success());
     assert_eq!(std::fs::read_dir(temporary.path()).unwrap().count(), 0);
 }

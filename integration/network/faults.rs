@@ -3,13 +3,12 @@
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use sluice_demo::lab::{Scratch, Traffic};
-
-use crate::cluster::*;
-use crate::harness::Test;
+use sluice_test_kit::cluster::{Cluster, PHASES, assert_no_loss, link_mtu, route_mtu};
+use sluice_test_kit::lab::{LARGE, Lab, SMALL, Scratch, Traffic, exec};
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
-    let mut tests = crate::tests![&["ip"];
+    let mut tests = tests![&["ip"];
         an_agent_killed_in_every_phase_resumes,
         a_coordinator_killed_in_every_phase_resumes,
         both_killed_in_every_phase_of_an_undo_resume,
@@ -24,7 +23,7 @@ pub fn all() -> Vec<Test> {
         control_traffic_survives_an_mtu_black_hole,
         a_full_disk_refuses_the_change_and_loses_nothing,
     ];
-    tests.extend(crate::tests![&["ip", "nft"]; blocked_echo_stops_the_change_before_it_begins]);
+    tests.extend(tests![&["ip", "nft"]; blocked_echo_stops_the_change_before_it_begins]);
     tests
 }
 
@@ -42,7 +41,7 @@ fn until_journalled(cluster: &Cluster, node: &str, step: &str) {
 }
 
 /// Runs a change, with `fault` striking as n1 takes its order in each phase.
-fn strike_in_every_phase(mut fault: impl FnMut(&mut Cluster)) {
+fn inject_in_every_phase(mut fault: impl FnMut(&mut Cluster)) {
     let mut cluster = Cluster::start(3, SMALL);
     let traffic = cluster.traffic();
     for to in [LARGE, SMALL] {
@@ -84,15 +83,15 @@ fn dropped(cluster: &Cluster) -> u64 {
 }
 
 fn an_agent_killed_in_every_phase_resumes() {
-    strike_in_every_phase(restart_agent);
+    inject_in_every_phase(restart_agent);
 }
 
 fn a_coordinator_killed_in_every_phase_resumes() {
-    strike_in_every_phase(restart_coordinator);
+    inject_in_every_phase(restart_coordinator);
 }
 
 fn a_partition_in_every_phase_only_delays() {
-    strike_in_every_phase(|cluster| {
+    inject_in_every_phase(|cluster| {
         let before = dropped(cluster);
         partition(cluster, "add");
         // The step may be over already. This has the coordinator call on n1 in any case.
@@ -233,16 +232,16 @@ fn a_node_skipped_while_clamped_is_released_when_it_returns() {
 }
 
 fn control_traffic_survives_an_mtu_black_hole() {
-    let mut cluster = Cluster::wire(3, LARGE, "");
+    let mut cluster = Cluster::build(3, LARGE, "");
     // Every node believes in 9000, and the switch silently drops more than 600.
     cluster.nodes.iter().for_each(|node| cluster.set_switch_port(node, 600).unwrap());
-    sluice_demo::lab::Lab::start(&mut cluster).unwrap();
+    Lab::start(&mut cluster).unwrap();
     cluster.exits(1, &format!("{} --wait", SMALL.command()), &["largest size that passed is 60"]);
     cluster.ends("rolled_back", LARGE);
 }
 
 fn a_full_disk_refuses_the_change_and_loses_nothing() {
-    let mut cluster = Cluster::wire(3, SMALL, "");
+    let mut cluster = Cluster::build(3, SMALL, "");
     let disk = Scratch::mount(cluster.dir.join("coordinator")).unwrap();
     let resize = |size: &str| {
         nix::mount::mount(
@@ -255,7 +254,7 @@ fn a_full_disk_refuses_the_change_and_loses_nothing() {
         .unwrap();
     };
     resize("size=4m");
-    sluice_demo::lab::Lab::start(&mut cluster).unwrap();
+    Lab::start(&mut cluster).unwrap();
     assert!(std::fs::write(disk.path().join("filler"), vec![0; 4 << 20]).is_err());
     cluster.exits(2, &LARGE.command(), &["disk is full"]);
     cluster.assert_clean(SMALL);

@@ -1,12 +1,10 @@
 //! Agents report what their hosts keep from their installation, and `skew fleet` groups them.
 
-use std::fs;
-
 use serde_json::{Value, json};
-
-use crate::cluster::{Cluster, SMALL};
-use crate::harness::Test;
-use crate::tests;
+use sluice_test_kit::cluster::Cluster;
+use sluice_test_kit::lab::SMALL;
+use sluice_test_kit::prelude::*;
+use sluice_test_kit::rootfs::put;
 
 pub fn all() -> Vec<Test> {
     tests![&["ip"]; skew_fleet_shows_the_outlier_and_its_risks]
@@ -25,20 +23,15 @@ fn install(cluster: &Cluster, node: usize, is_old: bool) {
         ("proc/cmdline", format!("{own} ignition.platform.id=aws {}\n", pick("nosmt", ""))),
     ] {
         let path = cluster.dir.join(&cluster.nodes[node].name).join("root").join(path);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, content).unwrap();
+        put(&path, content, 0o644);
     }
 }
 
 fn skew_fleet_shows_the_outlier_and_its_risks() {
-    let mut cluster = Cluster::wire(4, SMALL, "");
+    let mut cluster = Cluster::build(4, SMALL, "");
     (0..3).for_each(|node| install(&cluster, node, node == 2));
     cluster.start().unwrap();
-    let printed = |arguments: &str| {
-        let output = cluster.sluice(arguments).unwrap().output().unwrap();
-        assert_eq!(output.status.code(), Some(1));
-        String::from_utf8(output.stdout).unwrap()
-    };
+    let printed = |arguments: &str| cluster.exits(1, arguments, &[]);
 
     let fleet: Value = serde_json::from_str(&printed("skew fleet -o json")).unwrap();
     let id = |node: usize| format!("lab/{}", cluster.nodes[node].name);

@@ -3,12 +3,8 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod changes;
-#[path = "../rigs/cluster.rs"]
-mod cluster;
 mod demo;
 mod faults;
-#[path = "../harness.rs"]
-mod harness;
 mod hosts;
 mod outside;
 mod refusals;
@@ -16,8 +12,11 @@ mod routes;
 mod stores;
 mod trust;
 
+use sluice_test_kit::harness;
+use sluice_test_kit::lab;
+
 fn main() -> std::process::ExitCode {
-    let sandbox = sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string());
+    let sandbox = lab::sandbox();
     let tests = [
         changes::all(),
         routes::all(),

@@ -1,25 +1,18 @@
 //! Hosts and links that are no part of the change.
 
-use std::fs::File;
 use std::net::{TcpListener, TcpStream};
 
-use nix::sched::{CloneFlags, setns};
-
-use crate::cluster::*;
-use crate::harness::Test;
+use sluice_test_kit::cluster::Cluster;
+use sluice_test_kit::lab::{LARGE, SMALL, exec, within};
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
-    crate::tests![&["ip", "ss"]; outside_hosts_are_probed_and_waited_for_and_a_sibling_keeps_its_size]
-}
-
-fn within<T: Send>(namespace: &File, work: impl FnOnce() -> T + Send) -> T {
-    let enter = || setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| work());
-    std::thread::scope(|scope| scope.spawn(enter).join().unwrap().unwrap())
+    tests![&["ip", "ss"]; outside_hosts_are_probed_and_waited_for_and_a_sibling_keeps_its_size]
 }
 
 /// The fourth node has no agent, and plays a storage server.
 fn outside_hosts_are_probed_and_waited_for_and_a_sibling_keeps_its_size() {
-    let mut cluster = Cluster::wire(4, SMALL, "");
+    let mut cluster = Cluster::build(4, SMALL, "");
     let storage = cluster.nodes.pop().unwrap().host.namespace;
     cluster.start().unwrap();
     let up = format!("{} --wait --probe 192.0.2.4", LARGE.command());

@@ -1,12 +1,12 @@
 //! Bad requests are exit status 2, name their cause, and change nothing.
 
 use serde_json::json;
-
-use crate::cluster::*;
-use crate::harness::Test;
+use sluice_test_kit::cluster::Cluster;
+use sluice_test_kit::lab::{LARGE, SMALL, exec};
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
-    crate::tests![&["ip"];
+    tests![&["ip"];
         impossible_changes_are_refused,
         an_offline_node_and_a_second_rollout_are_refused,
         a_stack_that_is_not_understood_is_refused_by_name,
@@ -100,16 +100,20 @@ fn daemons_refuse_bad_configuration_and_a_shared_state_folder() {
     let cluster = Cluster::start(1, SMALL);
     let dir = cluster.dir.display();
     std::fs::write(cluster.dir.join("bad.toml"), "\n# timeouts\nrevert_afterr = \"1m\"\n").unwrap();
-    cluster.exits(2, &format!("agent --config {dir}/bad.toml"), &["bad.toml, line 3", "revert_afterr"]);
+    cluster.on_node(0).exits(
+        2,
+        &format!("agent --config {dir}/bad.toml"),
+        &["bad.toml, line 3", "revert_afterr"],
+    );
     cluster.exits(
         2,
         &format!("coordinator --state-dir {dir}/other --config {dir}/bad.toml"),
         &["bad.toml, line 3"],
     );
-    cluster.exits(2, &format!("agent --config {dir}/none.toml"), &["none.toml", "Check the path"]);
+    cluster.on_node(0).exits(2, &format!("agent --config {dir}/none.toml"), &["none.toml", "Check the path"]);
     cluster.exits(2, &format!("node list --context {dir}/none.toml"), &["none.toml", "SLUICE_CONTEXT"]);
     cluster.exits(2, &format!("coordinator --state-dir {dir}/other"), &["cannot listen", "another address"]);
-    cluster.exits(2, &format!("agent --config {dir}/n1/agent.toml"), &["another sluice process"]);
+    cluster.on_node(0).exits(2, &format!("agent --config {dir}/n1/agent.toml"), &["another sluice process"]);
     cluster.exits(
         2,
         &format!("coordinator --state-dir {dir}/coordinator --listen 127.0.0.1:0"),

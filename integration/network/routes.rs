@@ -1,12 +1,12 @@
 //! The clamp against routing tables of every shape.
 
+use sluice_test_kit::cluster::{Cluster, route_mtu};
+use sluice_test_kit::lab::{LARGE, SMALL, exec, within};
+use sluice_test_kit::prelude::*;
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::cluster::*;
-use crate::harness::Test;
-
 pub fn all() -> Vec<Test> {
-    crate::tests![&["ip"];
+    tests![&["ip"];
         the_clamp_covers_every_kind_of_route_and_changes_no_routing_decision,
         the_clamp_follows_route_changes_and_mends_itself,
         a_route_with_a_larger_mtu_of_its_own_stops_a_decrease,
@@ -122,12 +122,10 @@ fn send_too_big(from: &std::fs::File, victim: [u8; 4], towards: [u8; 4], mtu: u1
     let mut packet = [&[3, 4, 0, 0, 0, 0][..], &mtu.to_be_bytes(), &quoted].concat();
     let sum = internet_checksum::checksum(&packet);
     packet[2..4].copy_from_slice(&sum);
-    let send = || {
-        nix::sched::setns(from, nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+    within(from, || {
         let socket = Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::ICMPV4)).unwrap();
         socket.send_to(&packet, &std::net::SocketAddr::from((victim, 0)).into()).unwrap();
-    };
-    std::thread::scope(|scope| scope.spawn(send).join().unwrap());
+    });
 }
 
 fn a_learned_path_mtu_neither_lifts_the_clamp_nor_outlasts_it() {

@@ -3,14 +3,13 @@
 use std::fs;
 
 use serde_json::json;
-
-use crate::cluster::*;
-use crate::harness::Test;
-
-const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/integration/formats/fleet-2");
+use sluice_test_kit::cluster::{Cluster, route_mtu};
+use sluice_test_kit::lab::{LARGE, Mtus, SMALL, exec};
+use sluice_test_kit::paths::checkout;
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
-    crate::tests![&["ip"];
+    tests![&["ip"];
         an_old_store_leaves_a_half_changed_cluster_clamped,
         after_a_restore_the_nodes_mtu_wins_and_a_removed_node_stays_out,
         a_restore_does_not_bring_back_an_mtu_that_was_unset,
@@ -67,7 +66,7 @@ fn a_restore_does_not_bring_back_an_mtu_that_was_unset() {
 }
 
 fn a_node_that_enrolled_after_the_backup_keeps_its_mtu_when_it_enrols_again() {
-    let mut cluster = Cluster::wire(1, SMALL, "");
+    let mut cluster = Cluster::build(1, SMALL, "");
     cluster.start_coordinator().unwrap();
     back_up(&cluster);
     cluster.issue_tokens().unwrap();
@@ -108,12 +107,13 @@ fn after_a_restore_the_nodes_mtu_wins_and_a_removed_node_stays_out() {
 
 /// The released nodes: n1 and n2 have gone from 1600 to 9000, and n3 waits in a paused pool.
 fn released_nodes() -> Cluster {
-    let cluster = Cluster::wire(3, sluice_demo::lab::Mtus { machine: 1600, ..SMALL }, "");
-    exec(&cluster.hub, &format!("cp -rT {RELEASED} {}", cluster.dir.display()));
+    let cluster = Cluster::build(3, Mtus { machine: 1600, ..SMALL }, "");
+    let released = checkout("integration/formats/fleet-2");
+    exec(&cluster.hub, &format!("cp -rT {} {}", released.display(), cluster.dir.display()));
     cluster
 }
 
-fn carry_on(mut cluster: Cluster) {
+fn finish_the_rollout(mut cluster: Cluster) {
     cluster.start_coordinator().unwrap();
     (0..3).for_each(|node| cluster.start_agent(node).unwrap());
     cluster.wait_until_online().unwrap();
@@ -135,7 +135,7 @@ fn a_rollout_goes_on_from_a_store_of_format_2() {
     let store = rusqlite::Connection::open(cluster.dir.join("coordinator/sluice.db")).unwrap();
     store.execute_batch(&fs::read_to_string(cluster.dir.join("store.sql")).unwrap()).unwrap();
     store.close().unwrap();
-    carry_on(cluster);
+    finish_the_rollout(cluster);
 }
 
 fn a_rollout_goes_on_from_a_backup_of_format_2() {
@@ -145,7 +145,7 @@ fn a_rollout_goes_on_from_a_backup_of_format_2() {
         .for_each(|it| fs::remove_file(cluster.dir.join("coordinator").join(it)).unwrap());
     let dir = cluster.dir.display();
     cluster.ok(&format!("restore {dir}/fleet.backup --state-dir {dir}/coordinator --up-to-date"));
-    carry_on(cluster);
+    finish_the_rollout(cluster);
 }
 
 fn an_order_of_an_unknown_kind_is_refused_by_name_and_the_agent_goes_on() {

@@ -3,12 +3,12 @@
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
-
-use crate::cluster::*;
-use crate::harness::Test;
+use sluice_test_kit::cluster::Cluster;
+use sluice_test_kit::lab::{LARGE, SMALL};
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
-    crate::tests![&["ip"];
+    tests![&["ip"];
         a_token_enrols_only_as_often_and_as_long_as_it_says,
         a_token_gives_only_the_cluster_and_the_labels_that_it_was_made_for,
         a_node_without_a_token_waits_for_approval,
@@ -20,8 +20,8 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-fn bare(nodes: u8) -> Cluster {
-    let mut cluster = Cluster::wire(nodes, SMALL, "");
+fn with_no_agents(nodes: u8) -> Cluster {
+    let mut cluster = Cluster::build(nodes, SMALL, "");
     cluster.start_coordinator().unwrap();
     cluster
 }
@@ -29,12 +29,6 @@ fn bare(nodes: u8) -> Cluster {
 fn identity(cluster: &Cluster) -> Value {
     serde_json::from_str(&std::fs::read_to_string(cluster.dir.join("n1/state/identity.json")).unwrap())
         .unwrap()
-}
-
-fn until_told(cluster: &Cluster, node: usize, words: &str) {
-    until(words, || {
-        cluster.status(node)["connection_problem"].as_str().is_some_and(|problem| problem.contains(words))
-    });
 }
 
 fn until_connected(cluster: &Cluster, node: usize) {
@@ -59,7 +53,7 @@ fn context_of(cluster: &Cluster, identity: &Value) -> String {
 }
 
 fn a_token_gives_only_the_cluster_and_the_labels_that_it_was_made_for() {
-    let mut cluster = bare(2);
+    let mut cluster = with_no_agents(2);
     // A new agent asks at once, where a running one would be waiting out its refusal.
     let offer = |cluster: &mut Cluster, node: usize, options: &str| {
         let token = cluster.ok(&format!("token create {options}"));
@@ -68,7 +62,7 @@ fn a_token_gives_only_the_cluster_and_the_labels_that_it_was_made_for() {
         cluster.start_agent(node).unwrap();
     };
     offer(&mut cluster, 0, "");
-    until_told(&cluster, 0, "does not give the labels pool=a");
+    cluster.until_connection_problem(0, "does not give the labels pool=a");
     offer(&mut cluster, 0, "--label pool=a --label rack=7");
     until_connected(&cluster, 0);
     assert_eq!(cluster.json("node show n1")["labels"], json!({"pool": "a", "rack": "7"}));
@@ -79,7 +73,7 @@ fn a_token_gives_only_the_cluster_and_the_labels_that_it_was_made_for() {
         ("--label pool=c --cluster lab", "does not give the labels pool=b"),
     ] {
         offer(&mut cluster, 1, options);
-        until_told(&cluster, 1, refusal);
+        cluster.until_connection_problem(1, refusal);
     }
     assert!(cluster.ok("audit").contains("does not name it"));
     offer(&mut cluster, 1, "--label pool=b --cluster l*");
@@ -89,18 +83,18 @@ fn a_token_gives_only_the_cluster_and_the_labels_that_it_was_made_for() {
 }
 
 fn a_token_enrols_only_as_often_and_as_long_as_it_says() {
-    let mut cluster = bare(2);
+    let mut cluster = with_no_agents(2);
     let file = cluster.token_file("a");
     std::fs::write(&file, cluster.ok("token create --cluster lab --label pool=a --ttl 1ms")).unwrap();
     cluster.start_agent(0).unwrap();
-    until_told(&cluster, 0, "wrong, expired or used up");
+    cluster.until_connection_problem(0, "wrong, expired or used up");
 
     let token = cluster.ok("token create --cluster lab --label pool=a --uses 1");
     std::fs::write(&file, format!("\u{feff}{}\r\n", token.trim())).unwrap();
     until_connected(&cluster, 0);
     cluster.nodes[1].pool = "a";
     cluster.start_agent(1).unwrap();
-    until_told(&cluster, 1, "wrong, expired or used up");
+    cluster.until_connection_problem(1, "wrong, expired or used up");
     assert_eq!(cluster.json("node list").as_array().unwrap().len(), 1);
 
     for name in [
@@ -121,9 +115,9 @@ fn a_token_enrols_only_as_often_and_as_long_as_it_says() {
 }
 
 fn a_node_without_a_token_waits_for_approval() {
-    let mut cluster = bare(1);
+    let mut cluster = with_no_agents(1);
     cluster.start_agent(0).unwrap();
-    until_told(&cluster, 0, "sluice node approve lab/n1");
+    cluster.until_connection_problem(0, "sluice node approve lab/n1");
     let listed = &cluster.json("node list")[0];
     assert_eq!(
         (&listed["state"], &listed["fingerprint"]),
@@ -134,10 +128,10 @@ fn a_node_without_a_token_waits_for_approval() {
 }
 
 fn a_key_approved_in_advance_enrols_and_no_other_does() {
-    let mut cluster = bare(1);
+    let mut cluster = with_no_agents(1);
     cluster.ok(&format!("node approve lab/n1 --fingerprint {}", "ab".repeat(32)));
     cluster.start_agent(0).unwrap();
-    until_told(&cluster, 0, "waiting for approval");
+    cluster.until_connection_problem(0, "waiting for approval");
     let key = cluster.status(0)["fingerprint"].as_str().unwrap().to_owned();
     cluster.nodes[0].agent = None;
     cluster.ok("node remove n1");
@@ -174,7 +168,7 @@ fn a_node_cannot_act_as_an_admin_or_relabel_itself() {
     std::fs::create_dir(cluster.dir.join("n1/agent.toml.d")).unwrap();
     std::fs::write(cluster.dir.join("n1/agent.toml.d/name.toml"), "node = \"n2\"").unwrap();
     cluster.nodes[0].agent = None;
-    cluster.exits(
+    cluster.on_node(0).exits(
         2,
         &format!("agent --config {}/n1/agent.toml", cluster.dir.display()),
         &["enrolled as lab/n1"],
@@ -185,14 +179,14 @@ fn a_removed_node_stays_out_even_with_a_valid_token() {
     let mut cluster = Cluster::start(1, SMALL);
     let before = identity(&cluster);
     cluster.ok("node remove n1");
-    until_told(&cluster, 0, "revoked");
+    cluster.until_connection_problem(0, "revoked");
     cluster.coordinator = None;
     cluster.start_coordinator().unwrap();
     cluster.nodes[0].agent = None;
     // A copy of the key does not know that it is revoked.
     std::fs::write(cluster.dir.join("n1/state/identity.json"), before.to_string()).unwrap();
     cluster.start_agent(0).unwrap();
-    until_told(&cluster, 0, "revoked");
+    cluster.until_connection_problem(0, "revoked");
     assert_eq!(cluster.json("node list"), json!([]));
 
     cluster.nodes[0].agent = None;
@@ -226,7 +220,7 @@ fn certificates_renew_before_and_after_they_expire() {
 }
 
 fn a_context_from_another_coordinator_is_refused() {
-    let (ours, theirs) = (bare(0), bare(0));
+    let (ours, theirs) = (with_no_agents(0), with_no_agents(0));
     ours.exits(2, &format!("node list --context {}", theirs.context().display()), &["certificate"]);
     let foreign: toml::Table = std::fs::read_to_string(theirs.context()).unwrap().parse().unwrap();
     let borrowed =

@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use axum::http::Method;
 use serde_json::json;
+use sluice_test_kit::prelude::*;
 
 use crate::management::{Management, yaml};
-use crate::relay;
+use crate::proxy;
 
 type Test = (&'static str, fn(&Management));
 
@@ -30,7 +31,7 @@ pub const ALL: &[Test] = named![
 
 fn list_shows_topology_names_and_pools_with_no_deployment(it: &Management) {
     it.write("pool.yml", "name: md-1");
-    it.exits(0, "set shop -f pool.yml --base-machine-deployment md-0", "");
+    it.exits(0, "set shop -f pool.yml --base-machine-deployment md-0", &[]);
     it.create([it.deployment("shop", "md-0", 4), it.deployment("other", "md-1", 9)]);
     let mut status =
         yaml(it.version.pick(
@@ -39,13 +40,13 @@ fn list_shows_topology_names_and_pools_with_no_deployment(it: &Management) {
         ));
     (status["phase"], status["replicas"], status["readyReplicas"]) = (json!("ScalingUp"), json!(4), json!(3));
     it.set_status("machinedeployment shop-md-0-x7k2p", status);
-    let (table, namespace) = (it.exits(0, &format!("list shop -n {}", it.namespace), ""), &it.namespace);
+    let (table, namespace) = (it.exits(0, &format!("list shop -n {}", it.namespace), &[]), &it.namespace);
     let expected = format!(
         "NAME NAMESPACE PHASE REPLICAS READY UPDATED UNAVAILABLE \
          md-0 {namespace} ScalingUp 4 3 2 1 md-1 {namespace} Pending 0 0 0 0"
     );
     assert_eq!(Vec::from_iter(table.split_whitespace()).join(" "), expected);
-    assert_eq!(yaml(&it.exits(0, "list shop -o json", ""))[1]["desired"], 2);
+    assert_eq!(yaml(&it.exits(0, "list shop -o json", &[]))[1]["desired"], 2);
 }
 
 fn a_pool_is_created_updated_and_deleted_and_nothing_else_changes(it: &Management) {
@@ -55,7 +56,7 @@ fn a_pool_is_created_updated_and_deleted_and_nothing_else_changes(it: &Managemen
         &format!("\u{feff}{}", include_str!("../../examples/node-pool.yml").replace('\n', "\r\n")),
     );
     let create = "set shop -f pool.yml --base-machine-deployment md-0";
-    assert!(it.exits(0, create, "").contains("created"));
+    assert!(it.exits(0, create, &[]).contains("created"));
     let created = it.get("cluster shop");
     let mut pool = created["spec"]["topology"]["workers"]["machineDeployments"][1].clone();
     assert_eq!(
@@ -66,21 +67,21 @@ fn a_pool_is_created_updated_and_deleted_and_nothing_else_changes(it: &Managemen
         pool["variables"]["overrides"][2]["value"],
         yaml("{server: vc, datastore: /dc0/datastore/fast}")
     );
-    assert!(it.exits(0, create, "").contains("unchanged"));
+    assert!(it.exits(0, create, &[]).contains("unchanged"));
     assert_eq!(it.get("cluster shop"), created);
 
     it.write("pool.yml", "name: md-1\nreplicas: 0\naz: rack-9");
-    it.exits(0, "set shop -f pool.yml --remove-label team,example.com/tier", "warning: az is ignored");
+    it.exits(0, "set shop -f pool.yml --remove-label team,example.com/tier", &["warning: az is ignored"]);
     pool["replicas"] = json!(0);
     pool["variables"]["overrides"].as_array_mut().unwrap().remove(0);
     assert_eq!(it.pools()[1], pool);
 
     // The last override goes with the last label, and v1beta2 refuses an empty list of them.
     it.write("pool.yml", "name: md-0\nlabels: {a: b}");
-    it.exits(0, "set shop -f pool.yml", "");
+    it.exits(0, "set shop -f pool.yml", &[]);
     it.write("pool.yml", "name: md-0");
-    assert!(it.exits(0, "set shop -f pool.yml --remove-label a", "").contains("updated"));
-    it.exits(0, "delete shop -n md-1", "");
+    assert!(it.exits(0, "set shop -f pool.yml --remove-label a", &[]).contains("updated"));
+    it.exits(0, "delete shop -n md-1", &[]);
     assert_eq!(it.get("cluster shop")["spec"], before["spec"]);
 }
 
@@ -106,10 +107,10 @@ fn refusals_and_dry_runs_leave_the_cluster_unchanged(it: &Management) {
         ("list shop -n a/b", "", "not a valid namespace"),
     ] {
         it.write("pool.yml", file);
-        it.exits(2, arguments, says);
+        it.exits(2, arguments, &[says]);
     }
     it.write("pool.yml", "name: md-0\nreplicas: 5");
-    let diff = it.exits(0, "set shop -f pool.yml --dry-run", "").replace(' ', "");
+    let diff = it.exits(0, "set shop -f pool.yml --dry-run", &[]).replace(' ', "");
     assert!(diff.contains("\n-replicas:2\n+replicas:5"), "{diff}");
     assert_eq!(it.get("clusters"), before);
 }
@@ -118,13 +119,13 @@ fn an_edit_between_the_read_and_the_write_is_kept(it: &Management) {
     it.write("mine.yml", "name: md-0\nreplicas: 5");
     it.write("theirs.yml", "name: theirs");
     let (colleague, is_first) = (it.clone(), AtomicBool::new(true));
-    let _relay = relay::start(it, move |method| {
+    let _proxy = proxy::start(it, move |method| {
         if method == Method::PATCH && is_first.swap(false, SeqCst) {
-            colleague.exits(0, "set shop -f theirs.yml --base-machine-deployment md-0", "");
+            colleague.exits(0, "set shop -f theirs.yml --base-machine-deployment md-0", &[]);
         }
         true
     });
-    it.exits(0, "set shop -f mine.yml --kubeconfig relay.kubeconfig", "");
+    it.exits(0, "set shop -f mine.yml --kubeconfig proxy.kubeconfig", &[]);
     let pools = it.pools();
     assert_eq!(
         json!([pools[0]["replicas"], pools[1]["name"], pools[1]["replicas"]]),
@@ -134,8 +135,8 @@ fn an_edit_between_the_read_and_the_write_is_kept(it: &Management) {
 
 fn a_write_whose_answer_is_lost_is_not_called_a_refusal(it: &Management) {
     it.write("pool.yml", "name: md-0\nreplicas: 5");
-    let _relay = relay::start(it, |method| method != Method::PATCH);
-    it.exits(1, "set shop -f pool.yml --kubeconfig relay.kubeconfig", "may have been stored");
+    let _proxy = proxy::start(it, |method| method != Method::PATCH);
+    it.exits(1, "set shop -f pool.yml --kubeconfig proxy.kubeconfig", &["may have been stored"]);
     assert_eq!(it.pools()[0]["replicas"], 5);
 }
 
@@ -148,7 +149,7 @@ fn requests_do_not_grow_with_the_pools(it: &Management) {
     it.write("pool.yml", "name: new");
     let requests = Arc::new(AtomicUsize::new(0));
     let counter = requests.clone();
-    let _relay = relay::start(it, move |_| {
+    let _proxy = proxy::start(it, move |_| {
         counter.fetch_add(1, SeqCst);
         true
     });
@@ -156,7 +157,7 @@ fn requests_do_not_grow_with_the_pools(it: &Management) {
         [("list", 3), ("set -f pool.yml --base-machine-deployment md-0", 4), ("delete -n new", 3)]
     {
         for cluster in ["shop", "large"] {
-            it.exits(0, &format!("{command} {cluster} --kubeconfig relay.kubeconfig"), "");
+            it.exits(0, &format!("{command} {cluster} --kubeconfig proxy.kubeconfig"), &[]);
             assert_eq!(requests.swap(0, SeqCst), expected, "{command} {cluster}");
         }
     }
@@ -164,7 +165,7 @@ fn requests_do_not_grow_with_the_pools(it: &Management) {
 
 fn wait_follows_the_replicas(it: &Management) {
     let follow = |arguments: &str, steps: &[(&str, &dyn Fn())]| {
-        let mut command = it.sluice(&format!("{arguments} --wait --timeout 2m"));
+        let mut command = it.cli(&format!("{arguments} --wait --timeout 2m"));
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
         for (says, then) in steps {
@@ -190,7 +191,7 @@ fn wait_follows_the_replicas(it: &Management) {
     };
     it.write("pool.yml", "name: md-1");
     let create = "set shop -f pool.yml --base-machine-deployment md-0";
-    it.exits(1, &format!("{create} --wait --timeout 1ms"), "not done after 1ms");
+    it.exits(1, &format!("{create} --wait --timeout 1ms"), &["not done after 1ms"]);
     follow(
         create,
         &[
@@ -204,13 +205,13 @@ fn wait_follows_the_replicas(it: &Management) {
 
 fn the_kubeconfig_is_found_as_kubectl_finds_it(it: &Management) {
     std::fs::rename(it.home.join(".kube/config"), it.home.join("real")).unwrap();
-    it.exits(2, "list shop", "no kubeconfig");
+    it.exits(2, "list shop", &["no kubeconfig"]);
     it.write("first", "current-context: gone");
-    let listed = |arguments| it.sluice(arguments).env("KUBECONFIG", "absent:first:real").output().unwrap();
+    let listed = |arguments| it.cli(arguments).env("KUBECONFIG", "absent:first:real").output().unwrap();
     assert!(listed("list shop --kube-context c").status.success());
     assert!(String::from_utf8_lossy(&listed("list shop").stderr).contains("gone"));
-    it.exits(2, "list shop --kubeconfig absent", "absent");
-    it.exits(2, "list shop --kubeconfig real --context c", "use --kube-context");
+    it.exits(2, "list shop --kubeconfig absent", &["absent"]);
+    it.exits(2, "list shop --kubeconfig real --context c", &["use --kube-context"]);
 
     let mut config = yaml(&std::fs::read_to_string(it.home.join("real")).unwrap());
     config["users"][0]["user"] = json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1",

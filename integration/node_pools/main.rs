@@ -3,17 +3,16 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod commands;
-#[path = "../harness.rs"]
-mod harness;
-#[path = "../rigs/kube.rs"]
-mod kube_rig;
 mod management;
-mod relay;
+mod proxy;
 
 use management::{Management, Version};
 
+use sluice_test_kit::harness;
+use sluice_test_kit::lab;
+
 fn main() -> std::process::ExitCode {
-    let sandbox = sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string());
+    let sandbox = lab::sandbox();
     let mut tests = Vec::new();
     for version in [Version::V1beta1, Version::V1beta2] {
         tests.extend(commands::ALL.iter().enumerate().map(|(at, (name, test))| harness::Test {

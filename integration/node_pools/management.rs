@@ -1,19 +1,17 @@
 //! A namespace of a management cluster, holding the Cluster "shop". Tests play the controllers.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Arc, Mutex, mpsc};
 
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use nix::sched::{CloneFlags, setns};
 use serde_json::{Value, json};
-use sluice_demo::lab::{Lab, Mtus, Spec};
-
-use crate::harness::data;
-use crate::kube_rig::ApiServer;
-
-const SLUICE: &str = env!("CARGO_BIN_EXE_sluice");
+use sluice_test_kit::kube::{ApiServer, list};
+use sluice_test_kit::lab::{self, Lab, SMALL};
+use sluice_test_kit::paths::{data, sluice};
+use sluice_test_kit::prelude::*;
 
 /// One for each version, since a start costs more than all of the tests.
 static SERVERS: [Mutex<Option<Arc<Server>>>; 2] = [const { Mutex::new(None) }; 2];
@@ -46,8 +44,7 @@ impl Server {
         // The processes die with the thread that starts them, so it must outlive every test's.
         std::thread::spawn(move || {
             let dir = tempfile::tempdir().unwrap();
-            let spec = Spec { nodes: 0, pods: 0, mtus: Mtus { machine: 1500, overlay: 1450 } };
-            let lab = Lab::build(&spec, dir.path(), Path::new(SLUICE)).unwrap();
+            let lab = lab::build(dir.path(), 0, 0, SMALL);
             let api = ApiServer::start(&lab);
 
             let folder = data(version.pick("crds", "crds-v1beta2"));
@@ -137,8 +134,7 @@ impl Management {
     }
 
     pub fn create(&self, objects: impl IntoIterator<Item = Value>) {
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(objects)});
-        self.server.api.kubectl(&format!("create -n {} -f -", self.namespace), &list.to_string());
+        self.server.api.kubectl(&format!("create -n {} -f -", self.namespace), &list(objects));
     }
 
     pub fn kubectl(&self, arguments: &str) {
@@ -164,22 +160,6 @@ impl Management {
         fs::write(self.home.join(name), text).unwrap();
     }
 
-    pub fn sluice(&self, arguments: &str) -> Command {
-        let mut command = Lab::command(&self.server.lab.hub, SLUICE).unwrap();
-        command.env_clear().env("HOME", &self.home).current_dir(&self.home);
-        command.args(["cluster", "node-pool"]).args(arguments.split_whitespace());
-        command
-    }
-
-    /// Returns standard output. `says` is sought in standard error.
-    #[track_caller]
-    pub fn exits(&self, code: i32, arguments: &str, says: &str) -> String {
-        let output = self.sluice(arguments).output().unwrap();
-        let error = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(code) && error.contains(says), "{arguments}: {output:?}");
-        String::from_utf8(output.stdout).unwrap()
-    }
-
     /// Moves the calling thread to where the server can be reached.
     pub fn with_client<T>(&self, work: impl AsyncFnOnce(kube::Client) -> T) -> T {
         setns(&self.server.lab.hub, CloneFlags::CLONE_NEWNET).unwrap();
@@ -190,6 +170,16 @@ impl Management {
             config.proxy_url = None;
             work(config.try_into().unwrap()).await
         })
+    }
+}
+
+impl Cli for Management {
+    /// The arguments follow `sluice cluster node-pool`.
+    fn cli(&self, arguments: &str) -> Command {
+        let mut command = Lab::command(&self.server.lab.hub, sluice()).unwrap();
+        command.env_clear().env("HOME", &self.home).current_dir(&self.home);
+        command.args(["cluster", "node-pool"]).args(arguments.split_whitespace());
+        command
     }
 }
 

@@ -2,21 +2,15 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
-#[expect(dead_code, reason = "each suite uses a part of the rig")]
-#[path = "../rigs/cluster.rs"]
 mod cluster;
-#[path = "../harness.rs"]
-mod harness;
-#[path = "../rigs/kube.rs"]
-mod kube;
 mod machine;
+mod mco;
 mod overlay;
-#[path = "../rigs/ovn/mod.rs"]
-mod ovn;
-mod site;
-mod vendor;
+
+use sluice_test_kit::harness;
+use sluice_test_kit::lab;
 
 fn main() -> std::process::ExitCode {
-    let sandbox = sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string());
-    harness::run([vendor::all(), overlay::all(), machine::all()].into_iter().flatten().collect(), sandbox)
+    let sandbox = lab::sandbox();
+    harness::run([mco::all(), overlay::all(), machine::all()].into_iter().flatten().collect(), sandbox)
 }

@@ -3,22 +3,14 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod configs;
-#[path = "../harness.rs"]
-mod harness;
 mod kubelet;
-#[path = "../rigs/nspawn.rs"]
-mod nspawn;
-#[path = "../rigs/pods.rs"]
-mod pods;
 mod running;
-#[path = "../rigs/site.rs"]
-mod site;
-#[path = "../rigs/tree.rs"]
-mod tree;
+
+use sluice_test_kit::harness;
+use sluice_test_kit::rootfs;
 
 fn main() -> std::process::ExitCode {
-    let rig = nspawn::available()
-        .and_then(|()| sluice_demo::lab::enter_sandbox().map_err(|error| error.to_string()));
+    let rig = rootfs::sandbox("nspawn");
     harness::run([running::all(), configs::all(), kubelet::all()].into_iter().flatten().collect(), rig)
 }
 

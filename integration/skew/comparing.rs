@@ -1,11 +1,11 @@
 //! What `skew diff` takes for skew, and what for noise.
 
 use serde_json::{Value, json};
+use sluice_test_kit::kube::object;
+use sluice_test_kit::prelude::*;
 
-use crate::gather::{Gather, authority, config_map, object};
-use crate::harness::Test;
-use crate::run::{Desk, assert_finds, assert_has, diff, items, lines};
-use crate::tests;
+use crate::must_gather::{MustGather, authority, config_map};
+use crate::run::{WorkDir, assert_finds, diff, items, lines};
 
 pub fn all() -> Vec<Test> {
     tests![&[];
@@ -26,8 +26,8 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-fn pair() -> (Gather, Gather) {
-    (Gather::fresh(), Gather::updated())
+fn pair() -> (MustGather, MustGather) {
+    (MustGather::fresh(), MustGather::updated())
 }
 
 /// The findings between two versions of one ConfigMap's data.
@@ -39,9 +39,9 @@ fn data_diff(fresh_data: Value, updated_data: Value) -> Value {
 }
 
 fn clusters_with_their_own_names_addresses_and_node_counts_are_alike() {
-    let run = Desk::with(&Gather::fresh(), &Gather::updated()).exits(0, "diff fresh updated");
-    assert_has(&run.stdout, "Fresh fresh: born in 4.18.3, now 4.18.3, platform AWS");
-    assert_has(&run.stdout, "Updated updated: born in 4.6.1, now 4.18.3, platform AWS");
+    let run = WorkDir::with(&MustGather::fresh(), &MustGather::updated()).exits(0, "diff fresh updated");
+    assert_says(&run.stdout, "Fresh fresh: born in 4.18.3, now 4.18.3, platform AWS");
+    assert_says(&run.stdout, "Updated updated: born in 4.6.1, now 4.18.3, platform AWS");
     assert!(!run.stdout.contains("Not collected") && run.stderr.is_empty(), "{}{}", run.stdout, run.stderr);
 }
 
@@ -169,17 +169,17 @@ fn only_a_list_proves_that_an_object_is_absent() {
 
 fn the_newest_copy_of_an_object_counts() {
     let with_single = |version: &str| {
-        let mut updated = Gather::updated();
+        let mut updated = MustGather::updated();
         updated.get("ConfigMap", "app/settings")["metadata"]["resourceVersion"] = "10".into();
         let mut copy = updated.get("ConfigMap", "app/settings").clone();
         copy["metadata"]["resourceVersion"] = version.into();
         copy["data"]["mode"] = "slow".into();
         updated.put_single(copy);
-        diff(&Gather::fresh(), &updated)
+        diff(&MustGather::fresh(), &updated)
     };
     assert_finds(&with_single("9"), &[]);
     assert_finds(&with_single("11"), &["changed ConfigMap settings data.mode"]);
-    assert_has(
+    assert_says(
         &with_single("10")["warnings"].to_string(),
         "disagree on one version of ConfigMap app/settings",
     );
@@ -194,7 +194,7 @@ fn field_managers_are_compared_when_both_sides_have_them() {
         json!([manager("old", "f:a"), manager("new", "f:b")]);
     let report = diff(&fresh, &updated);
     assert_finds(&report, &[]);
-    assert_has(&report["warnings"].to_string(), "field managers were not compared");
+    assert_says(&report["warnings"].to_string(), "field managers were not compared");
 
     fresh.objects().for_each(|it| it["metadata"]["managedFields"] = json!([manager("new", "f:c")]));
     assert_finds(&diff(&fresh, &updated), &["added Deployment web metadata.managedFields[manager=old]"]);
@@ -217,23 +217,24 @@ fn another_platform_or_release_is_said_once_and_its_effects_set_apart() {
 
     updated.set_platform("Nutanix");
     updated.set_history(&["4.6.1", "4.18.9"]);
-    let desk = Desk::with(&fresh, &updated);
-    let report = desk.report("diff fresh updated");
+    let dir = WorkDir::with(&fresh, &updated);
+    let report = dir.report("diff fresh updated");
     assert_finds(&report, &["changed ConfigMap settings data.mode"]);
     assert_eq!(lines(&report["set_apart"]).len(), 3, "{report:#}");
-    let printed = desk.exits(1, "diff fresh updated").stdout;
+    let printed = dir.exits(1, "diff fresh updated").stdout;
     for line in ["The platform differs: AWS and Nutanix.", "The release differs: 4.18.3 and 4.18.9."] {
         assert_eq!(printed.matches(line).count(), 1, "{printed}");
     }
 }
 
 fn explain_gives_the_reason_for_an_ignored_difference() {
-    let printed =
-        Desk::with(&Gather::fresh(), &Gather::updated()).exits(0, "diff fresh updated --explain").stdout;
-    assert_has(
+    let printed = WorkDir::with(&MustGather::fresh(), &MustGather::updated())
+        .exits(0, "diff fresh updated --explain")
+        .stdout;
+    assert_says(
         &printed,
         "The API server sets it.\n      Secret app/builder-token-<generated> metadata.resourceVersion",
     );
-    assert_has(&printed, "infrastructure id for each cluster.\n      ConfigMap app/settings data.subnet");
+    assert_says(&printed, "infrastructure id for each cluster.\n      ConfigMap app/settings data.subnet");
     assert!(!printed.contains("requests.cpu"), "what is equal needs no reason:\n{printed}");
 }

@@ -3,11 +3,11 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
+use sluice_test_kit::kube::object;
+use sluice_test_kit::prelude::*;
 
-use crate::gather::{Gather, config_map, object};
-use crate::harness::Test;
-use crate::run::{Desk, assert_has, items};
-use crate::tests;
+use crate::must_gather::{MustGather, config_map};
+use crate::run::{WorkDir, items};
 
 pub fn all() -> Vec<Test> {
     tests![&[]; no_format_prints_a_credential, a_risks_evidence_is_masked]
@@ -18,7 +18,7 @@ const WORD: &str = "swordfish";
 const RANDOM: &str = "Zk3vQ9pLx7Rt2WbN8cYh5JmA";
 
 /// Fields of objects, with `word` in each place where a credential is kept.
-fn hoard(word: &str) -> Vec<Value> {
+fn objects_with_credentials(word: &str) -> Vec<Value> {
     let pull = json!({"auths": {"registry.example.com": {"auth": word, "email": word}}}).to_string();
     let key = format!("-----BEGIN RSA PRIVATE KEY-----\n{word}\n-----END RSA PRIVATE KEY-----\n");
     let encoded = |text: &str| format!("data:text/plain;base64,{}", BASE64_STANDARD.encode(text));
@@ -88,24 +88,24 @@ fn hoard(word: &str) -> Vec<Value> {
 }
 
 fn no_format_prints_a_credential() {
-    let bare = hoard(WORD).into_iter().map(|it| {
+    let bare = objects_with_credentials(WORD).into_iter().map(|it| {
         let metadata = json!({"name": it["metadata"]["name"], "namespace": it["metadata"]["namespace"]});
         json!({"apiVersion": it["apiVersion"], "kind": it["kind"], "metadata": metadata})
     });
-    let mut updated = Gather::updated();
-    hoard(WORD).into_iter().for_each(|it| updated.put(it));
+    let mut updated = MustGather::updated();
+    objects_with_credentials(WORD).into_iter().for_each(|it| updated.put(it));
     // Against other credentials, and against none.
-    for objects in [hoard("marlin"), bare.collect()] {
-        let mut fresh = Gather::fresh();
+    for objects in [objects_with_credentials("marlin"), bare.collect()] {
+        let mut fresh = MustGather::fresh();
         objects.into_iter().for_each(|it| fresh.put(it));
-        let desk = Desk::with(&fresh, &updated);
-        assert!(items(&desk.report("diff fresh updated")["findings"]).len() >= 8);
-        let mut printed = desk.exits(0, "draft fresh updated").stdout;
+        let dir = WorkDir::with(&fresh, &updated);
+        assert!(items(&dir.report("diff fresh updated")["findings"]).len() >= 8);
+        let mut printed = dir.exits(0, "draft fresh updated").stdout;
         for rest in ["fresh updated -o json", "updated fresh -o yaml", "fresh updated --junit j --html h"] {
-            let run = desk.exits(1, &format!("diff --explain {rest}"));
+            let run = dir.exits(1, &format!("diff --explain {rest}"));
             printed.extend([run.stdout, run.stderr]);
         }
-        printed.extend([desk.read("j"), desk.read("h")]);
+        printed.extend([dir.read("j"), dir.read("h")]);
         // Base64 has three spellings of a word, by where it starts.
         let encoded = (0..3).map(|skip| BASE64_STANDARD.encode(&WORD[skip..skip + 6]));
         for secret in encoded.chain([WORD, "marlin", RANDOM].map(String::from)) {
@@ -116,10 +116,10 @@ fn no_format_prints_a_credential() {
 }
 
 fn a_risks_evidence_is_masked() {
-    let mut gather = Gather::fresh();
-    hoard(WORD).into_iter().for_each(|it| gather.put(it));
-    let desk = Desk::with(&gather, &gather);
-    desk.write(
+    let mut gather = MustGather::fresh();
+    objects_with_credentials(WORD).into_iter().for_each(|it| gather.put(it));
+    let dir = WorkDir::with(&gather, &gather);
+    dir.write(
         "rules.toml",
         r#"
         version = 1
@@ -137,7 +137,7 @@ fn a_risks_evidence_is_masked() {
         ]
     "#,
     );
-    let printed = desk.exits(1, "check fresh --rules rules.toml --explain").stdout;
-    assert_has(&printed, "has secret = <masked>");
+    let printed = dir.exits(1, "check fresh --rules rules.toml --explain").stdout;
+    assert_says(&printed, "has secret = <masked>");
     assert!(!printed.contains(WORD), "{printed}");
 }

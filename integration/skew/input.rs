@@ -7,12 +7,11 @@ use std::os::unix::fs::symlink;
 use flate2::write::GzEncoder;
 use liblzma::write::XzEncoder;
 use serde_json::json;
+use sluice_test_kit::prelude::*;
 use walkdir::WalkDir;
 
-use crate::gather::{Gather, config_map};
-use crate::harness::Test;
-use crate::run::{Desk, assert_finds, assert_has};
-use crate::tests;
+use crate::must_gather::{MustGather, config_map};
+use crate::run::{WorkDir, assert_finds, diff};
 
 pub fn all() -> Vec<Test> {
     tests![&[];
@@ -31,26 +30,26 @@ pub fn all() -> Vec<Test> {
 const LIST: &str = "updated/namespaces/app/core/configmaps.yaml";
 const SKEW: &[&str] = &["changed ConfigMap settings data.mode"];
 
-fn skewed() -> Desk {
-    let mut updated = Gather::updated();
+fn skewed() -> WorkDir {
+    let mut updated = MustGather::updated();
     updated.get("ConfigMap", "app/settings")["data"]["mode"] = "slow".into();
-    Desk::with(&Gather::fresh(), &updated)
+    WorkDir::with(&MustGather::fresh(), &updated)
 }
 
-fn tar(desk: &Desk) -> tar::Builder<Vec<u8>> {
+fn tar(dir: &WorkDir) -> tar::Builder<Vec<u8>> {
     let mut tar = tar::Builder::new(Vec::new());
-    tar.append_dir_all(format!("must-gather.local.1/{}", "image-".repeat(30)), desk.path("updated")).unwrap();
+    tar.append_dir_all(format!("must-gather.local.1/{}", "image-".repeat(30)), dir.path("updated")).unwrap();
     tar
 }
 
-fn archives(desk: &Desk) -> [Vec<u8>; 4] {
-    let tar = tar(desk).into_inner().unwrap();
+fn archives(dir: &WorkDir) -> [Vec<u8>; 4] {
+    let tar = tar(dir).into_inner().unwrap();
     let (mut gz, mut xz) = (GzEncoder::new(Vec::new(), Default::default()), XzEncoder::new(Vec::new(), 1));
     gz.write_all(&tar).unwrap();
     xz.write_all(&tar).unwrap();
     let mut zip = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
-    for entry in WalkDir::new(desk.path("updated")).into_iter().flatten().filter(|it| it.path().is_file()) {
-        let name = entry.path().strip_prefix(desk.path("")).unwrap().to_str().unwrap();
+    for entry in WalkDir::new(dir.path("updated")).into_iter().flatten().filter(|it| it.path().is_file()) {
+        let name = entry.path().strip_prefix(dir.path("")).unwrap().to_str().unwrap();
         zip.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
         zip.write_all(&fs::read(entry.path()).unwrap()).unwrap();
     }
@@ -58,126 +57,126 @@ fn archives(desk: &Desk) -> [Vec<u8>; 4] {
 }
 
 fn every_kind_of_archive_reads_like_its_folder() {
-    let desk = skewed();
-    let expected = desk.report("diff fresh updated");
+    let dir = skewed();
+    let expected = dir.report("diff fresh updated");
     assert_finds(&expected, SKEW);
-    for archive in archives(&desk) {
+    for archive in archives(&dir) {
         // CI systems call a gzipped one must-gather.tar, so the name says nothing.
-        desk.write("must-gather.tar", archive);
-        assert_eq!(desk.report("diff fresh must-gather.tar")["findings"], expected["findings"]);
+        dir.write("must-gather.tar", archive);
+        assert_eq!(dir.report("diff fresh must-gather.tar")["findings"], expected["findings"]);
     }
 }
 
 fn a_cut_archive_is_refused() {
-    let desk = skewed();
-    for archive in archives(&desk) {
+    let dir = skewed();
+    for archive in archives(&dir) {
         for length in [archive.len() / 2, archive.len().saturating_sub(1024).max(archive.len() * 9 / 10)] {
-            desk.write("cut", &archive[..length]);
-            desk.refuses("diff fresh cut", "cannot read cut: the archive is damaged or cut short");
+            dir.write("cut", &archive[..length]);
+            dir.refuses("diff fresh cut", "cannot read cut: the archive is damaged or cut short");
         }
     }
 }
 
 fn an_archives_paths_never_reach_the_disk() {
-    let desk = skewed();
-    let mut tar = tar(&desk);
+    let dir = skewed();
+    let mut tar = tar(&dir);
     let mut header = tar::Header::new_gnu();
     let name = b"fresh/../escaped";
     header.as_old_mut().name[..name.len()].copy_from_slice(name);
     header.set_size(1);
     header.set_cksum();
     tar.append(&header, &b"x"[..]).unwrap();
-    desk.write("odd.tar", tar.into_inner().unwrap());
-    let count = || WalkDir::new(desk.path("")).into_iter().count();
+    dir.write("odd.tar", tar.into_inner().unwrap());
+    let count = || WalkDir::new(dir.path("")).into_iter().count();
     let before = count();
-    assert_finds(&desk.report("diff fresh odd.tar"), SKEW);
+    assert_finds(&dir.report("diff fresh odd.tar"), SKEW);
     assert_eq!(count(), before);
 }
 
 fn foreign_files_are_passed_over() {
-    let desk = skewed();
+    let dir = skewed();
     let folder = "updated/namespaces/app/core";
-    let before_the_edit = desk.read(LIST).replace("slow", "fast");
+    let before_the_edit = dir.read(LIST).replace("slow", "fast");
     for name in ["configmaps.bak.yaml", "configmaps (1).yaml", "configmaps.yaml~", "#configmaps.yaml#"] {
-        desk.write(&format!("{folder}/{name}"), &before_the_edit);
+        dir.write(&format!("{folder}/{name}"), &before_the_edit);
     }
     for name in [".configmaps.yaml.swp", "._configmaps.yaml", ".DS_Store", "Thumbs.db"] {
-        desk.write(&format!("{folder}/{name}"), b"\0\xff\xfe");
+        dir.write(&format!("{folder}/{name}"), b"\0\xff\xfe");
     }
-    desk.write(&format!("{folder}/notes.yaml"), "todo: look at this\n");
-    desk.write("updated/namespaces/app/pods/p/c/c/logs/current.log", "");
-    symlink("nowhere", desk.path(&format!("{folder}/.#configmaps.yaml"))).unwrap();
-    assert_eq!(desk.exits(1, "diff fresh updated").stderr, "");
-    assert_finds(&desk.report("diff fresh updated"), SKEW);
+    dir.write(&format!("{folder}/notes.yaml"), "todo: look at this\n");
+    dir.write("updated/namespaces/app/pods/p/c/c/logs/current.log", "");
+    symlink("nowhere", dir.path(&format!("{folder}/.#configmaps.yaml"))).unwrap();
+    assert_eq!(dir.exits(1, "diff fresh updated").stderr, "");
+    assert_finds(&dir.report("diff fresh updated"), SKEW);
 }
 
 fn files_saved_on_windows_or_linked_read_the_same() {
-    let desk = skewed();
-    desk.write("elsewhere", format!("\u{feff}{}", desk.read(LIST).replace('\n', "\r\n")));
-    fs::remove_file(desk.path(LIST)).unwrap();
-    symlink(desk.path("elsewhere"), desk.path(LIST)).unwrap();
-    assert_finds(&desk.report("diff fresh updated"), SKEW);
+    let dir = skewed();
+    dir.write("elsewhere", format!("\u{feff}{}", dir.read(LIST).replace('\n', "\r\n")));
+    fs::remove_file(dir.path(LIST)).unwrap();
+    symlink(dir.path("elsewhere"), dir.path(LIST)).unwrap();
+    assert_finds(&dir.report("diff fresh updated"), SKEW);
 }
 
 fn a_damaged_file_makes_the_run_incomplete_and_the_report_is_still_written() {
-    let desk = skewed();
-    let whole = desk.read(LIST);
+    let dir = skewed();
+    let whole = dir.read(LIST);
     let at_a_line = whole.find("    peer").unwrap();
     for damaged in ["", "---\n", &whole[..at_a_line], &whole[..at_a_line + 15], "items: [\n", "\0\0\0\0"] {
-        desk.write(LIST, damaged);
-        let run = desk.exits(2, "diff fresh updated --junit junit.xml");
-        assert_has(&run.stderr, "warning: updated: namespaces/app/core/configmaps.yaml: it ");
-        assert_has(&run.stderr, "--allow-incomplete");
-        assert_has(&run.stdout, "0 findings");
-        assert_has(&desk.read("junit.xml"), "errors=\"1\"");
+        dir.write(LIST, damaged);
+        let run = dir.exits(2, "diff fresh updated --junit junit.xml");
+        assert_says(&run.stderr, "warning: updated: namespaces/app/core/configmaps.yaml: it ");
+        assert_says(&run.stderr, "--allow-incomplete");
+        assert_says(&run.stdout, "0 findings");
+        assert_says(&dir.read("junit.xml"), "errors=\"1\"");
     }
-    let report = desk.report("diff fresh updated --allow-incomplete");
+    let report = dir.report("diff fresh updated --allow-incomplete");
     assert_finds(&report, &[]);
     assert_eq!(report["not_collected"][0]["name"], "settings");
 }
 
 fn a_damaged_file_whose_objects_are_elsewhere_is_only_a_warning() {
-    let desk = Desk::with(&Gather::fresh(), &Gather::updated());
+    let dir = WorkDir::with(&MustGather::fresh(), &MustGather::updated());
     let files = ["namespaces/app/core/configmaps/settings.yaml", "namespaces/app/core/events.yaml"];
-    files.iter().for_each(|file| desk.write(&format!("updated/{file}"), ""));
-    let run = desk.exits(0, "diff fresh updated");
-    files.iter().for_each(|file| assert_has(&run.stderr, &format!("{file}: it is empty")));
+    files.iter().for_each(|file| dir.write(&format!("updated/{file}"), ""));
+    let run = dir.exits(0, "diff fresh updated");
+    files.iter().for_each(|file| assert_says(&run.stderr, &format!("{file}: it is empty")));
 }
 
 fn what_is_no_must_gather_is_refused() {
-    let desk = skewed();
-    desk.write("other/namespaces/readme.txt", "hello");
-    desk.refuses("diff fresh other", "cannot read other: it is not a must-gather");
-    desk.refuses("check other", "it is not a must-gather");
-    desk.refuses("check other/namespaces/readme.txt", "neither a folder nor a tar");
-    desk.refuses("check absent", "cannot read absent: No such file");
-    desk.refuses("check .", "it holds must-gathers of 2 clusters");
+    let dir = skewed();
+    dir.write("other/namespaces/readme.txt", "hello");
+    dir.refuses("diff fresh other", "cannot read other: it is not a must-gather");
+    dir.refuses("check other", "it is not a must-gather");
+    dir.refuses("check other/namespaces/readme.txt", "neither a folder nor a tar");
+    dir.refuses("check absent", "cannot read absent: No such file");
+    dir.refuses("check .", "it holds must-gathers of 2 clusters");
 }
 
 fn input_past_a_limit_is_refused() {
-    let desk = skewed();
+    let dir = skewed();
     let level = |n: usize| format!("a{}: &a{} [{}]\n", n + 1, n + 1, vec![format!("*a{n}"); 9].join(","));
-    desk.write(LIST, format!("a0: &a0 x\n{}", (0..12).map(level).collect::<String>()));
-    desk.refuses("diff fresh updated", "aliases expand beyond the limit of 4 MiB");
-    desk.write(LIST, format!("{}x\n", "- ".repeat(100_000)));
-    desk.refuses("diff fresh updated", "deeper than the limit of 200 levels");
-    File::create(desk.path(LIST)).unwrap().set_len(257 << 20).unwrap();
-    desk.refuses("diff fresh updated", "larger than the limit of 256 MiB");
+    dir.write(LIST, format!("a0: &a0 x\n{}", (0..12).map(level).collect::<String>()));
+    dir.refuses("diff fresh updated", "aliases expand beyond the limit of 4 MiB");
+    dir.write(LIST, format!("{}x\n", "- ".repeat(100_000)));
+    dir.refuses("diff fresh updated", "deeper than the limit of 200 levels");
+    File::create(dir.path(LIST)).unwrap().set_len(257 << 20).unwrap();
+    dir.refuses("diff fresh updated", "larger than the limit of 256 MiB");
 
     let mut header = tar::Header::new_gnu();
     header.set_size(65 << 30);
     header.set_cksum();
-    desk.write("huge.tar", header.as_bytes());
-    desk.refuses("check huge.tar", "limit of 64 GiB");
+    dir.write("huge.tar", header.as_bytes());
+    dir.refuses("check huge.tar", "limit of 64 GiB");
     let mut tar = tar::Builder::new(Vec::new());
     header.set_size(0);
     tar.append_data(&mut header, "n".repeat(2 << 20), std::io::empty()).unwrap();
-    desk.write("long.tar", tar.into_inner().unwrap());
-    desk.refuses("check long.tar", "limit of 1 MiB");
+    dir.write("long.tar", tar.into_inner().unwrap());
+    dir.refuses("check long.tar", "limit of 1 MiB");
 
     // A document in a string is compared as text instead.
-    let (mut fresh, mut updated) = (Gather::fresh(), Gather::updated());
+    let (mut fresh, mut updated) = (MustGather::fresh(), MustGather::updated());
     fresh.put(config_map("app/deep", json!({"d": "{}"})));
     updated.put(config_map("app/deep", json!({"d": "{\"a\":".repeat(10_000)})));
-    assert_finds(&crate::run::diff(&fresh, &updated), &["changed ConfigMap deep data.d"]);
+    assert_finds(&diff(&fresh, &updated), &["changed ConfigMap deep data.d"]);
 }

@@ -4,16 +4,16 @@
 
 mod comparing;
 mod credentials;
-mod gather;
-#[path = "../harness.rs"]
-mod harness;
 mod input;
+mod must_gather;
 mod planting;
 mod real;
 mod review;
 mod risks;
 mod rules;
 mod run;
+
+use sluice_test_kit::harness;
 
 fn main() -> std::process::ExitCode {
     let tests = [

@@ -5,11 +5,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use regex::Regex;
 use serde_json::{Value, json};
+use sluice_test_kit::kube::object;
+use sluice_test_kit::prelude::*;
 
-use crate::gather::{AZURE, GCP, Gather, REAL, archive, config_map, object, place};
-use crate::harness::Test;
-use crate::run::{Desk, assert_finds, items, text};
-use crate::tests;
+use crate::must_gather::{AZURE, GCP, MustGather, REAL, archive, config_map, place};
+use crate::run::{WorkDir, assert_finds, items, text};
 
 pub fn all() -> Vec<Test> {
     let mut all = tests![REAL; each_kind_of_skew_is_found_at_its_path];
@@ -23,14 +23,14 @@ pub fn all() -> Vec<Test> {
     all
 }
 
-fn diff(name: &str, copy: &Gather) -> Value {
-    let desk = Desk::new();
-    copy.save(&desk.path("copy"));
-    desk.report(&format!("diff {} copy", archive(name).display()))
+fn diff(name: &str, copy: &MustGather) -> Value {
+    let dir = WorkDir::new();
+    copy.save(&dir.path("copy"));
+    dir.report(&format!("diff {} copy", archive(name).display()))
 }
 
 fn each_kind_of_skew_is_found_at_its_path() {
-    let mut copy = Gather::real(GCP);
+    let mut copy = MustGather::real(GCP);
     copy.edit("Deployment", "openshift-console/console", |it| {
         it["spec"]["replicas"] = 5.into();
         it["spec"]["paused"] = true.into();
@@ -104,7 +104,7 @@ fn plant(object: &mut Value, choice: usize, is_noise: &Regex) -> String {
 }
 
 /// The objects that no update has replaced.
-fn in_use(gather: &mut Gather) -> BTreeSet<(String, String)> {
+fn in_use(gather: &mut MustGather) -> BTreeSet<(String, String)> {
     let revision = Regex::new(r"^(openshift-(?:etcd|kube-[a-z-]+|[a-z-]*apiserver)/.+)-([0-9]+)$").unwrap();
     let passing = Regex::new("must-gather|/signatures-managed$").unwrap();
     let pools: Vec<_> = gather.objects().map(|it| it["spec"]["configuration"]["name"].clone()).collect();
@@ -136,7 +136,7 @@ fn shows_skew_in_each_object(name: &str, half: usize) {
         | ^ConfigMap/data/(revision|status|reason|invoker|version|(provider-)?uid|.*\.(pub|configmap|secret)|[0-9a-f]{12,16}|MT\w+)$",
     )
     .unwrap();
-    let mut copy = Gather::real(name);
+    let mut copy = MustGather::real(name);
     let in_use = in_use(&mut copy);
     let mut planted = BTreeSet::new();
     for object in copy.objects() {

@@ -8,11 +8,10 @@ use base64::prelude::BASE64_STANDARD_NO_PAD;
 use liblzma::read::XzDecoder;
 use regex::{Captures, Regex};
 use serde_json::{Value, json};
+use sluice_test_kit::prelude::*;
 
-use crate::gather::{AZURE, GCP, Gather, REAL, VSPHERE, archive, authority, place};
-use crate::harness::Test;
-use crate::run::{Desk, assert_finds, items, lines, text};
-use crate::tests;
+use crate::must_gather::{AZURE, GCP, MustGather, REAL, VSPHERE, archive, authority, place};
+use crate::run::{WorkDir, assert_finds, items, lines, text};
 
 pub fn all() -> Vec<Test> {
     let mut all = tests![REAL; two_platforms_differ_only_where_they_were_set_up_differently];
@@ -30,7 +29,7 @@ pub fn all() -> Vec<Test> {
 
 fn two_platforms_differ_only_where_they_were_set_up_differently() {
     let report =
-        Desk::new().report(&format!("diff {} {}", archive(AZURE).display(), archive(VSPHERE).display()));
+        WorkDir::new().report(&format!("diff {} {}", archive(AZURE).display(), archive(VSPHERE).display()));
     let findings = lines(&report["findings"]);
     assert!(findings.len() <= 25, "{findings:#?}");
     // The vSphere cluster has another machine network, one registry replica, and volumes for Prometheus.
@@ -51,18 +50,18 @@ fn assert_alike(report: &Value) {
 }
 
 fn equals_itself(name: &str) {
-    let desk = Desk::new();
-    tar::Archive::new(XzDecoder::new(File::open(archive(name)).unwrap())).unpack(desk.path("copy")).unwrap();
-    assert_alike(&desk.report(&format!("diff {} copy", archive(name).display())));
+    let dir = WorkDir::new();
+    tar::Archive::new(XzDecoder::new(File::open(archive(name)).unwrap())).unpack(dir.path("copy")).unwrap();
+    assert_alike(&dir.report(&format!("diff {} copy", archive(name).display())));
 }
 
 fn equals_a_renamed_and_aged_copy(name: &str) {
-    let mut copy = Gather::real(name);
+    let mut copy = MustGather::real(name);
     rename(&mut copy);
     age(&mut copy);
-    let desk = Desk::new();
-    copy.save(&desk.path("copy"));
-    let report = desk.report(&format!("diff {} copy", archive(name).display()));
+    let dir = WorkDir::new();
+    copy.save(&dir.path("copy"));
+    let report = dir.report(&format!("diff {} copy", archive(name).display()));
     assert_alike(&report);
     assert_eq!(report["updated"]["born_in"], "4.6.1");
 }
@@ -92,7 +91,7 @@ fn rewrite(value: &mut Value, change: &impl Fn(&str) -> String) {
 }
 
 /// Gives it another infrastructure id, domain, nodes, addresses, uids, times and generated names.
-fn rename(gather: &mut Gather) {
+fn rename(gather: &mut MustGather) {
     let infra = text(&gather.get("Infrastructure", "cluster")["status"]["infrastructureName"]).to_owned();
     let domain = gather.objects().find_map(|it| it["spec"]["baseDomain"].as_str()).unwrap().to_owned();
     let (cluster, base) = domain.split_once('.').unwrap();
@@ -145,7 +144,7 @@ fn rename(gather: &mut Gather) {
 }
 
 /// Adds what updates leave: history, revisions, rendered configs and signers.
-fn age(gather: &mut Gather) {
+fn age(gather: &mut MustGather) {
     gather.edit("ClusterVersion", "version", |it| {
         let mut first = it["status"]["history"][0].clone();
         first["version"] = "4.6.1".into();

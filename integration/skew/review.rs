@@ -2,15 +2,15 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
+use sluice_test_kit::kube::object;
+use sluice_test_kit::paths::{checkout, sluice};
+use sluice_test_kit::prelude::*;
 
-use crate::gather::{Gather, config_map, object, parse};
-use crate::harness::Test;
-use crate::run::{Desk, SLUICE, assert_finds, assert_has, diff, items, text};
-use crate::tests;
+use crate::must_gather::{MustGather, config_map, parse};
+use crate::run::{WorkDir, assert_finds, diff, items, text};
 
 pub fn all() -> Vec<Test> {
     tests![&[];
@@ -24,14 +24,14 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-const TERMS: &str = "--owner storage --reason harmless --link https://example.com/1";
+const TRIAL_FLAGS: &str = "--owner storage --reason harmless --link https://example.com/1";
 const EXCEPTED: &str = "diff fresh updated --exceptions skew.toml";
 /// Exceptions files hold ids, so these must never change.
 const MODE_ID: &str = "7e7befb17885";
 const GROUP_ID: &str = "8a51570c5c0c";
 
-fn skewed() -> Gather {
-    let mut updated = Gather::updated();
+fn skewed() -> MustGather {
+    let mut updated = MustGather::updated();
     updated.get("ConfigMap", "app/settings")["data"]["mode"] = "slow".into();
     updated
 }
@@ -42,7 +42,7 @@ fn exception(id: &str, more: &str) -> String {
 
 fn an_id_stays_the_same_across_clusters_and_releases() {
     let ids = |names: [&str; 2], number: u8, release: &str| {
-        let mut pair = [Gather::cluster(names[0], number), Gather::cluster(names[1], number + 1)];
+        let mut pair = [MustGather::cluster(names[0], number), MustGather::cluster(names[1], number + 1)];
         pair.iter_mut().for_each(|it| it.set_history(&[release]));
         let [fresh, mut updated] = pair;
         updated.get("ConfigMap", "app/settings")["data"]["mode"] = format!("slow{number}").into();
@@ -59,39 +59,39 @@ fn an_id_stays_the_same_across_clusters_and_releases() {
 
 fn drafted_exceptions_accept_their_findings_and_no_other() {
     let mut updated = skewed();
-    let desk = Desk::with(&Gather::fresh(), &updated);
-    desk.write("skew.toml", desk.exits(0, "draft fresh updated").stdout);
-    desk.refuses(EXCEPTED, "has no owner");
-    desk.write(
+    let dir = WorkDir::with(&MustGather::fresh(), &updated);
+    dir.write("skew.toml", dir.exits(0, "draft fresh updated").stdout);
+    dir.refuses(EXCEPTED, "has no owner");
+    dir.write(
         "skew.toml",
-        desk.exits(0, &format!("draft fresh updated {TERMS} --expires 2999-01-01")).stdout,
+        dir.exits(0, &format!("draft fresh updated {TRIAL_FLAGS} --expires 2999-01-01")).stdout,
     );
-    assert_eq!(desk.report(EXCEPTED)["excepted"][0]["exception"]["owner"], "storage");
-    desk.exits(0, EXCEPTED);
+    assert_eq!(dir.report(EXCEPTED)["excepted"][0]["exception"]["owner"], "storage");
+    dir.exits(0, EXCEPTED);
 
     updated.get("ConfigMap", "app/settings")["data"]["other"] = "new".into();
-    updated.save(&desk.path("updated"));
-    assert_finds(&desk.report(EXCEPTED), &["added ConfigMap settings data.other"]);
-    let more = desk.exits(0, &format!("draft fresh updated --exceptions skew.toml {TERMS}")).stdout;
-    desk.write("skew.toml", desk.read("skew.toml") + &more);
-    assert_has(&desk.exits(0, EXCEPTED).stdout, "0 findings, 2 excepted");
+    updated.save(&dir.path("updated"));
+    assert_finds(&dir.report(EXCEPTED), &["added ConfigMap settings data.other"]);
+    let more = dir.exits(0, &format!("draft fresh updated --exceptions skew.toml {TRIAL_FLAGS}")).stdout;
+    dir.write("skew.toml", dir.read("skew.toml") + &more);
+    assert_says(&dir.exits(0, EXCEPTED).stdout, "0 findings, 2 excepted");
 
-    desk.exits(1, "check updated");
-    desk.write("risks.toml", desk.exits(0, &format!("draft updated {TERMS}")).stdout);
-    desk.exits(0, "check updated --exceptions risks.toml");
+    dir.exits(1, "check updated");
+    dir.write("risks.toml", dir.exits(0, &format!("draft updated {TRIAL_FLAGS}")).stdout);
+    dir.exits(0, "check updated --exceptions risks.toml");
 }
 
 fn an_exception_outlives_changes_to_its_group() {
-    let desk = |count: usize| {
-        let mut updated = Gather::updated();
+    let dir = |count: usize| {
+        let mut updated = MustGather::updated();
         updated.objects().take(count).for_each(|it| it["metadata"]["labels"]["old"] = "yes".into());
-        Desk::with(&Gather::fresh(), &updated)
+        WorkDir::with(&MustGather::fresh(), &updated)
     };
-    let drafted = |count| desk(count).exits(0, &format!("draft fresh updated {TERMS}")).stdout;
+    let drafted = |count| dir(count).exits(0, &format!("draft fresh updated {TRIAL_FLAGS}")).stdout;
     let left = |count, exceptions: &str| {
-        let desk = desk(count);
-        desk.write("skew.toml", exceptions);
-        let report = desk.report(EXCEPTED);
+        let dir = dir(count);
+        dir.write("skew.toml", exceptions);
+        let report = dir.report(EXCEPTED);
         items(&report["findings"]).iter().map(|it| items(&it["objects"]).len()).sum::<usize>()
     };
     let of_group = drafted(2);
@@ -100,24 +100,24 @@ fn an_exception_outlives_changes_to_its_group() {
 }
 
 fn expired_exceptions_fail_and_unused_ones_are_reported() {
-    let desk = Desk::with(&Gather::fresh(), &skewed());
-    desk.write("skew.toml", exception(MODE_ID, "expires = 2020-01-31"));
-    let printed = desk.exits(1, EXCEPTED).stdout;
-    assert_has(&printed, "Findings: 1");
-    assert_has(&printed, "Expired exceptions: 1");
-    desk.exits(1, "diff fresh fresh --exceptions skew.toml");
+    let dir = WorkDir::with(&MustGather::fresh(), &skewed());
+    dir.write("skew.toml", exception(MODE_ID, "expires = 2020-01-31"));
+    let printed = dir.exits(1, EXCEPTED).stdout;
+    assert_says(&printed, "Findings: 1");
+    assert_says(&printed, "Expired exceptions: 1");
+    dir.exits(1, "diff fresh fresh --exceptions skew.toml");
 
-    desk.write(
+    dir.write(
         "skew.toml",
         format!("\u{feff}{}", exception(MODE_ID, "expires = '2999-01-31'").replace('\n', "\r\n")),
     );
-    assert!(!desk.exits(0, EXCEPTED).stdout.contains("Unused"));
-    let printed = desk.exits(0, "diff fresh fresh --exceptions skew.toml").stdout;
-    assert_has(&printed, &format!("Unused exceptions: 1\n  {MODE_ID}"));
+    assert!(!dir.exits(0, EXCEPTED).stdout.contains("Unused"));
+    let printed = dir.exits(0, "diff fresh fresh --exceptions skew.toml").stdout;
+    assert_says(&printed, &format!("Unused exceptions: 1\n  {MODE_ID}"));
 }
 
 fn a_faulty_exceptions_file_is_refused() {
-    let desk = Desk::with(&Gather::fresh(), &skewed());
+    let dir = WorkDir::with(&MustGather::fresh(), &skewed());
     let good = exception(MODE_ID, "");
     for (file, says) in [
         (good.replace("version = 1", ""), "has no version"),
@@ -128,22 +128,22 @@ fn a_faulty_exceptions_file_is_refused() {
         (good.replace("link = 'l'", ""), "missing field `link`"),
         (good.clone() + &good.replace("version = 1", ""), "is there twice"),
     ] {
-        desk.write("skew.toml", file);
-        desk.refuses(EXCEPTED, says);
+        dir.write("skew.toml", file);
+        dir.refuses(EXCEPTED, says);
     }
 }
 
 fn every_format_has_the_findings_and_keeps_text_as_text() {
-    let mut updated = Gather::updated();
+    let mut updated = MustGather::updated();
     updated.get("ConfigMap", "app/settings")["data"]["mode"] = "</pre><script>a & b]]>\u{1b}[2J".into();
-    let desk = Desk::with(&Gather::fresh(), &updated);
-    let printed = desk.exits(1, "diff fresh updated --junit junit.xml --html page.html").stdout;
-    let (junit, page) = (desk.read("junit.xml"), desk.read("page.html"));
+    let dir = WorkDir::with(&MustGather::fresh(), &updated);
+    let printed = dir.exits(1, "diff fresh updated --junit junit.xml --html page.html").stdout;
+    let (junit, page) = (dir.read("junit.xml"), dir.read("page.html"));
     for format in [&printed, &junit, &page] {
-        assert_has(format, &format!("{MODE_ID} changed ConfigMap app/settings data.mode"));
+        assert_says(format, &format!("{MODE_ID} changed ConfigMap app/settings data.mode"));
         assert!(!format.contains('\u{1b}'));
     }
-    assert_has(&page, "&lt;script&gt;a &amp; b");
+    assert_says(&page, "&lt;script&gt;a &amp; b");
     assert!(["<script", "<link", "src=", "url("].iter().all(|it| !page.contains(it)), "{page}");
 
     let (mut reader, mut elements) = (quick_xml::Reader::from_str(&junit), Vec::new());
@@ -156,7 +156,7 @@ fn every_format_has_the_findings_and_keeps_text_as_text() {
     }
     assert_eq!(elements, ["testsuite", "testcase", "failure", "system-out"]);
 
-    let finding = &desk.report("diff fresh updated")["findings"][0];
+    let finding = &dir.report("diff fresh updated")["findings"][0];
     let fields: Value =
         ["id", "kind", "namespace", "name", "path", "fresh"].map(|it| finding[it].clone()).into();
     assert_eq!(fields, json!([MODE_ID, "ConfigMap", "app", "settings", "data.mode", "fast"]));
@@ -164,7 +164,7 @@ fn every_format_has_the_findings_and_keeps_text_as_text() {
 
 /// A script stands in for `oc`, and copies the folder that the kubeconfig names.
 fn the_example_job_passes_on_accepted_skew_and_fails_on_more() {
-    let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples");
+    let examples = checkout("examples");
     let job = parse(&fs::read_to_string(examples.join("skew-periodic.yml")).unwrap());
     let script = items(&job["jobs"]["skew"]["steps"]).iter().find_map(|it| it["run"].as_str()).unwrap();
     let signer = |kind| {
@@ -175,25 +175,25 @@ fn the_example_job_passes_on_accepted_skew_and_fails_on_more() {
             json!({"type": kind}),
         )
     };
-    let (mut fresh, mut updated) = (Gather::fresh(), Gather::updated());
+    let (mut fresh, mut updated) = (MustGather::fresh(), MustGather::updated());
     fresh.put(signer("kubernetes.io/tls"));
     updated.put(signer("SecretTypeTLS"));
-    let run = |updated: &Gather| {
-        let desk = Desk::new();
-        fresh.save(&desk.path("clusters/a"));
-        updated.save(&desk.path("clusters/b"));
-        desk.write("skew-exceptions.toml", fs::read(examples.join("skew-exceptions.toml")).unwrap());
-        desk.write(
+    let run = |updated: &MustGather| {
+        let dir = WorkDir::new();
+        fresh.save(&dir.path("clusters/a"));
+        updated.save(&dir.path("clusters/b"));
+        dir.write("skew-exceptions.toml", fs::read(examples.join("skew-exceptions.toml")).unwrap());
+        dir.write(
             "bin/oc",
             "#!/bin/sh\nfor last; do :; done\ncp -r \"clusters/$(cat \"$KUBECONFIG\")\" \"$last\"\n",
         );
-        fs::set_permissions(desk.path("bin/oc"), fs::Permissions::from_mode(0o755)).unwrap();
-        let programs = Path::new(SLUICE).parent().unwrap().display();
-        let path = format!("{}:{programs}:{}", desk.path("bin").display(), std::env::var("PATH").unwrap());
+        fs::set_permissions(dir.path("bin/oc"), fs::Permissions::from_mode(0o755)).unwrap();
+        let programs = sluice().parent().unwrap().display().to_string();
+        let path = format!("{}:{programs}:{}", dir.path("bin").display(), std::env::var("PATH").unwrap());
         let mut bash = Command::new("bash");
-        bash.args(["-ec", script]).current_dir(desk.path("")).env("PATH", path);
+        bash.args(["-ec", script]).current_dir(dir.path("")).env("PATH", path);
         let output = bash.envs([("FRESH", "a"), ("UPDATED", "b")]).output().unwrap();
-        assert!(desk.path("report/skew.html").exists(), "{output:?}");
+        assert!(dir.path("report/skew.html").exists(), "{output:?}");
         (output.status.code(), String::from_utf8(output.stdout).unwrap())
     };
     let (code, printed) = run(&updated);

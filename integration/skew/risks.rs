@@ -3,29 +3,32 @@
 use std::fs;
 
 use serde_json::{Value, json};
+use sluice_test_kit::kube::object;
+use sluice_test_kit::paths::data;
+use sluice_test_kit::prelude::*;
 
-use crate::gather::{AZURE, GCP, Gather, REAL, archive, config_map, object, parse};
-use crate::harness::{Test, data};
-use crate::run::{Desk, assert_finds, assert_has, items, text};
-use crate::tests;
+use crate::must_gather::{AZURE, GCP, MustGather, REAL, archive, config_map, parse};
+use crate::run::{WorkDir, assert_finds, items, text};
 
 /// Makes a cluster that is exposed, or else the nearest one that is not.
-type Case = (&'static str, fn(&mut Gather, bool));
+type Case = (&'static str, fn(&mut MustGather, bool));
 
 const CASES: [Case; 17] = [
-    ("AWSOldBootImages", |it, is_old| born(it, if is_old { "4.2.9" } else { "4.3.0" })),
+    ("AWSOldBootImages", |it, is_old| installed_at(it, if is_old { "4.2.9" } else { "4.3.0" })),
     ("AWSOldBootImagesLackAfterburn", |it, is_aws| {
-        born(it, "4.1.0");
+        installed_at(it, "4.1.0");
         it.set_platform(if is_aws { "AWS" } else { "None" });
     }),
     ("OldBootImagesPodmanMissingAuthFlag", |it, is_old| {
-        born(it, "4.1.0");
+        installed_at(it, "4.1.0");
         booted(it, if is_old { "410.8.20190520.0" } else { "410.84.202201251210-0" });
     }),
     ("OldBootImagesMissingOSReleaseRHELVersion", |it, is_old| {
         booted(it, if is_old { "42.80.20191002.0" } else { "43.81.202001142154.0" });
     }),
-    ("OldBootImagesComposeFSvsGrubProbe", |it, is_old| born(it, if is_old { "4.2.0" } else { "4.3.0" })),
+    ("OldBootImagesComposeFSvsGrubProbe", |it, is_old| {
+        installed_at(it, if is_old { "4.2.0" } else { "4.3.0" })
+    }),
     ("AzureDefaultVMType", |it, is_unset| {
         it.set_platform("Azure");
         let config = json!({"vmType": if is_unset { "" } else { "standard" }}).to_string();
@@ -71,7 +74,7 @@ const CASES: [Case; 17] = [
     }),
     ("AzureSystemDLooping", |it, is_old| {
         it.set_platform("Azure");
-        born(it, if is_old { "4.12.53" } else { "4.12.54" });
+        installed_at(it, if is_old { "4.12.53" } else { "4.12.54" });
     }),
     ("MachineConfigNodesV1AlphaControlPlaneLabels", |it, is_unlabelled| {
         let label = if is_unlabelled { "other" } else { "node-role.kubernetes.io/control-plane" };
@@ -110,7 +113,7 @@ pub fn all() -> Vec<Test> {
             ),
             needs: &[],
             run: Box::new(move || {
-                let mut gather = Gather::updated();
+                let mut gather = MustGather::updated();
                 make(&mut gather, is_exposed);
                 let report = check(&gather);
                 assert_eq!(risk(&report, name)["status"], if is_exposed { "exposed" } else { "clear" });
@@ -129,11 +132,11 @@ pub fn all() -> Vec<Test> {
     all
 }
 
-fn born(gather: &mut Gather, version: &str) {
+fn installed_at(gather: &mut MustGather, version: &str) {
     gather.set_history(&[version, "4.18.3"]);
 }
 
-fn booted(gather: &mut Gather, build: &str) {
+fn booted(gather: &mut MustGather, build: &str) {
     for node in 0..4 {
         let pod = format!("namespaces/openshift-machine-config-operator/pods/machine-config-daemon-{node}");
         let log =
@@ -144,10 +147,10 @@ fn booted(gather: &mut Gather, build: &str) {
     }
 }
 
-fn check(gather: &Gather) -> Value {
-    let desk = Desk::new();
-    gather.save(&desk.path("gather"));
-    desk.report("check gather")
+fn check(gather: &MustGather) -> Value {
+    let dir = WorkDir::new();
+    gather.save(&dir.path("gather"));
+    dir.report("check gather")
 }
 
 fn risk<'a>(report: &'a Value, name: &str) -> &'a Value {
@@ -155,28 +158,28 @@ fn risk<'a>(report: &'a Value, name: &str) -> &'a Value {
 }
 
 fn every_risk_has_a_case() {
-    let report = check(&Gather::fresh());
+    let report = check(&MustGather::fresh());
     let names: Vec<_> = items(&report["risks"]).iter().map(|it| text(&it["name"])).collect();
     assert_eq!(names, CASES.map(|(name, _)| name));
 }
 
 fn evidence_that_was_not_collected_is_unknown() {
-    let mut gather = Gather::updated();
+    let mut gather = MustGather::updated();
     gather.set_platform("Azure");
     let report = check(&gather);
     for name in ["AzureDefaultVMType", "EarlyAPICertRotation", "OVNKubeMasterDSPrestop"] {
         assert_eq!(risk(&report, name)["status"], "unknown", "{name}");
-        assert_has(&risk(&report, name)["evidence"].to_string(), "not collected");
+        assert_says(&risk(&report, name)["evidence"].to_string(), "not collected");
     }
 
-    let mut nearly_empty = Gather::default();
+    let mut nearly_empty = MustGather::default();
     nearly_empty.put(config_map("app/alone", json!({})));
     let report = check(&nearly_empty);
     assert!(items(&report["risks"]).iter().all(|it| it["status"] == "unknown"), "{report:#}");
 }
 
 fn a_pruned_history_proves_less() {
-    let mut gather = Gather::updated();
+    let mut gather = MustGather::updated();
     gather.get("ClusterVersion", "version")["metadata"]["creationTimestamp"] = "2020-01-01T00:00:00Z".into();
     let report = check(&gather);
     assert_eq!(report["cluster"]["born_in"], "4.6.1 or earlier (history is pruned)");
@@ -188,7 +191,7 @@ fn a_pruned_history_proves_less() {
 }
 
 fn real_clusters_show_the_risks_of_their_age() {
-    let check = |name| Desk::new().report(&format!("check {}", archive(name).display()));
+    let check = |name| WorkDir::new().report(&format!("check {}", archive(name).display()));
     assert_finds(
         &check(AZURE),
         &[
@@ -201,12 +204,12 @@ fn real_clusters_show_the_risks_of_their_age() {
     );
     let new = check(GCP);
     assert!(items(&new["risks"]).iter().all(|it| it["status"] == "clear"), "{new:#}");
-    assert_has(&risk(&new, "OldBootImagesPodmanMissingAuthFlag").to_string(), "418.94.202410090804-0");
+    assert_says(&risk(&new, "OldBootImagesPodmanMissingAuthFlag").to_string(), "418.94.202410090804-0");
 }
 
 fn real_histories_give_the_birth_and_the_hyphen() {
     let check = |name: &str| {
-        let mut gather = Gather::default();
+        let mut gather = MustGather::default();
         let yaml = fs::read_to_string(data(&format!("updated-clusters/{name}-cv.yaml"))).unwrap();
         gather
             .files
@@ -215,6 +218,6 @@ fn real_histories_give_the_birth_and_the_hyphen() {
     };
     let long = check("4.16.0-ec2-control-plane-updated-pdb-prohibits-draining");
     assert_eq!(long["cluster"]["born_in"], "4.5.6 or earlier (history is pruned)");
-    assert_has(&risk(&long, "ReleaseDataWithHyphenPrefix")["evidence"].to_string(), "4.6.0-rc.4");
+    assert_says(&risk(&long, "ReleaseDataWithHyphenPrefix")["evidence"].to_string(), "4.6.0-rc.4");
     assert_eq!(check("4.15.0-ec2-early")["cluster"]["born_in"], "4.8.10");
 }

@@ -1,11 +1,10 @@
 //! Rule files that users write.
 
 use serde_json::json;
+use sluice_test_kit::prelude::*;
 
-use crate::gather::{Gather, config_map};
-use crate::harness::Test;
-use crate::run::{Desk, assert_finds, assert_has};
-use crate::tests;
+use crate::must_gather::{MustGather, config_map};
+use crate::run::{WorkDir, assert_finds};
 
 pub fn all() -> Vec<Test> {
     tests![&[];
@@ -23,30 +22,30 @@ fn manuals_rules() -> &'static str {
 }
 
 fn the_manuals_rules_work_and_explain_themselves() {
-    let (mut fresh, mut updated) = (Gather::fresh(), Gather::updated());
+    let (mut fresh, mut updated) = (MustGather::fresh(), MustGather::updated());
     fresh.put(config_map("backup/state", json!({"lastRun": "monday", "format": "v2"})));
     updated.put(config_map("backup/state", json!({"lastRun": "friday", "format": "v1"})));
     fresh.put(config_map("backup/plan-1f3a", json!({})));
     updated.put(config_map("backup/plan-77c0", json!({})));
-    let desk = Desk::with(&fresh, &updated);
-    assert_has(&desk.exits(1, "diff fresh updated").stdout, "4 findings");
+    let dir = WorkDir::with(&fresh, &updated);
+    assert_says(&dir.exits(1, "diff fresh updated").stdout, "4 findings");
 
-    desk.write("rules.toml", manuals_rules());
-    assert_finds(&desk.report(WITH_RULES), &["changed ConfigMap state data.format"]);
-    let run = desk.exits(1, &format!("{WITH_RULES} --explain"));
-    assert_has(&run.stdout, "Each run rewrites it.\n      ConfigMap backup/state data.lastRun");
+    dir.write("rules.toml", manuals_rules());
+    assert_finds(&dir.report(WITH_RULES), &["changed ConfigMap state data.format"]);
+    let run = dir.exits(1, &format!("{WITH_RULES} --explain"));
+    assert_says(&run.stdout, "Each run rewrites it.\n      ConfigMap backup/state data.lastRun");
     assert_eq!(run.stderr, "");
-    assert_has(&desk.exits(1, "check updated --rules rules.toml").stdout, "exposed Risk OldBackupFormat");
+    assert_says(&dir.exits(1, "check updated --rules rules.toml").stdout, "exposed Risk OldBackupFormat");
 }
 
 fn a_rule_that_hides_nothing_is_reported() {
-    let desk = Desk::with(&Gather::fresh(), &Gather::updated());
-    desk.write("rules.toml", manuals_rules());
-    assert_has(&desk.exits(0, WITH_RULES).stderr, "the rule \"Each run rewrites it.\" hid nothing");
+    let dir = WorkDir::with(&MustGather::fresh(), &MustGather::updated());
+    dir.write("rules.toml", manuals_rules());
+    assert_says(&dir.exits(0, WITH_RULES).stderr, "the rule \"Each run rewrites it.\" hid nothing");
 }
 
 fn a_mistyped_rule_is_an_error() {
-    let desk = Desk::with(&Gather::fresh(), &Gather::updated());
+    let dir = WorkDir::with(&MustGather::fresh(), &MustGather::updated());
     for (right, wrong, says) in [
         ("version = 1", "", "rules.toml has no version"),
         ("version = 1", "version = 2\n[[novelty]]", "has format 2"),
@@ -63,8 +62,8 @@ fn a_mistyped_rule_is_an_error() {
         ("born_before = \"4.12\"", "born_before = \"old\"", "`old` is not a version"),
         ("born_before = \"4.12\"", "trait = { name = \"cloud\", is = \"AWS\" }", "there is no trait `cloud`"),
     ] {
-        assert_has(manuals_rules(), right);
-        desk.write("rules.toml", manuals_rules().replace(right, wrong));
-        desk.refuses(WITH_RULES, says);
+        assert_says(manuals_rules(), right);
+        dir.write("rules.toml", manuals_rules().replace(right, wrong));
+        dir.refuses(WITH_RULES, says);
     }
 }

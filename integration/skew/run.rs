@@ -5,29 +5,29 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::Value;
+use sluice_test_kit::paths::sluice;
+use sluice_test_kit::prelude::*;
 
-use crate::gather::Gather;
+use crate::must_gather::MustGather;
 
-pub const SLUICE: &str = env!("CARGO_BIN_EXE_sluice");
-
-pub struct Desk(tempfile::TempDir);
+pub struct WorkDir(tempfile::TempDir);
 
 pub struct Run {
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Desk {
+impl WorkDir {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
 
     /// With the folders `fresh` and `updated`.
-    pub fn with(fresh: &Gather, updated: &Gather) -> Self {
-        let desk = Self::new();
-        fresh.save(&desk.path("fresh"));
-        updated.save(&desk.path("updated"));
-        desk
+    pub fn with(fresh: &MustGather, updated: &MustGather) -> Self {
+        let dir = Self::new();
+        fresh.save(&dir.path("fresh"));
+        updated.save(&dir.path("updated"));
+        dir
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -45,7 +45,7 @@ impl Desk {
 
     /// Arguments are split at spaces.
     fn run(&self, arguments: &str) -> (Option<i32>, Run) {
-        let mut command = Command::new(SLUICE);
+        let mut command = Command::new(sluice());
         let output = command.arg("skew").args(arguments.split(' ')).current_dir(&self.0).output().unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
         (output.status.code(), Run { stdout, stderr })
@@ -60,7 +60,7 @@ impl Desk {
 
     #[track_caller]
     pub fn refuses(&self, arguments: &str, says: &str) {
-        assert_has(&self.exits(2, arguments).stderr, says);
+        assert_says(&self.exits(2, arguments).stderr, says);
     }
 
     /// The JSON report of a run that must exit 1 if it has findings, and else 0.
@@ -74,8 +74,8 @@ impl Desk {
 }
 
 #[track_caller]
-pub fn diff(fresh: &Gather, updated: &Gather) -> Value {
-    Desk::with(fresh, updated).report("diff fresh updated")
+pub fn diff(fresh: &MustGather, updated: &MustGather) -> Value {
+    WorkDir::with(fresh, updated).report("diff fresh updated")
 }
 
 #[track_caller]
@@ -100,9 +100,4 @@ pub fn assert_finds(report: &Value, expected: &[&str]) {
     let mut expected = expected.to_vec();
     expected.sort();
     assert_eq!(lines(&report["findings"]), expected, "{}", report["findings"]);
-}
-
-#[track_caller]
-pub fn assert_has(text: &str, words: &str) {
-    assert!(text.contains(words), "expected {words:?} in:\n{text}");
 }

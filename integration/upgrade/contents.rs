@@ -1,14 +1,14 @@
 //! What the new stateroot holds, and what reaches it from the old.
 
 use serde_json::{Value, json};
+use sluice_test_kit::ostree::openshift::{self, CLUSTER_ID, SECRET, object};
+use sluice_test_kit::ostree::registry::HOST;
+use sluice_test_kit::ostree::seed::{STATEROOT, Seed};
+use sluice_test_kit::ostree::{Kind, PROGRAMS, Sno, USER_CFG, sh};
+use sluice_test_kit::prelude::*;
+use sluice_test_kit::rootfs::put;
 
-use crate::harness::Test;
-use crate::ostree::openshift::{self, CLUSTER_ID, SECRET, object};
-use crate::ostree::registry::HOST;
-use crate::ostree::seed::{STATEROOT, Seed};
-use crate::ostree::{Edge, Kind, PROGRAMS, USER_CFG, assert_says, sh};
-use crate::tree::put;
-use crate::{BRIEF, tests};
+use crate::SHORT_TRIAL;
 
 pub fn all() -> Vec<Test> {
     tests![PROGRAMS;
@@ -22,13 +22,13 @@ const EXTRA: &str = "kind: ConfigMap\napiVersion: v1\nmetadata: {name: late, ann
     kind: ConfigMap\napiVersion: v1\nmetadata: {name: early, annotations: {lca.openshift.io/apply-wave: '2'}}\n";
 
 fn the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent() {
-    let mut edge = Edge::start(Kind::Container);
+    let mut sno = Sno::start(Kind::Container);
     let by_marketplace =
         json!({"metadata": {"annotations": {"operatorframework.io/managed-by": "marketplace-operator"}}});
     let mirrors =
         json!({"spec": {"imageDigestMirrors": [{"source": "other.example.com/x", "mirrors": [HOST]}]}});
     openshift::create(
-        &edge.api,
+        &sno.api,
         [
             object("ImageDigestMirrorSet", "mirrors", mirrors),
             object(
@@ -54,11 +54,11 @@ fn the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent() {
     );
     let proxy =
         json!({"spec": {"httpsProxy": format!("http://me:{SECRET}@proxy")}, "status": {"noProxy": ".local"}});
-    edge.api.kubectl(&format!("patch proxies.config.openshift.io cluster --type merge -p {proxy}"), "");
-    edge.sluice("kubeletconfig create --cluster lab --pools a --pod-pids-limit 8192 --yes --wait");
-    let key = edge.json("node show n1")["fingerprint"].clone();
+    sno.api.patch("proxies.config.openshift.io cluster", proxy);
+    sno.ok("kubeletconfig create --cluster lab --pools a --pod-pids-limit 8192 --yes --wait");
+    let key = sno.json("node show n1")["fingerprint"].clone();
 
-    let mut seed = Seed::new(&edge, "good");
+    let mut seed = Seed::new(&sno, "good");
     (seed.is_whole, seed.info["has_proxy"]) = (true, true.into());
     seed.write("/var/lib/lca/autorollback_config.json", "{}")
         .write("/var/lib/app/data", "x")
@@ -69,48 +69,48 @@ fn the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent() {
            chown 1234:5678 $file; setfacl -m u:4321:r $file; setfattr -n user.note -v kept $file; setfattr -n security.selinux -v {label} $file
          done"
     ));
-    let tool = edge.registry.push("tool", &seed.system.join("var/lib/app"), "amd64", &json!({}));
-    edge.registry.push("release", &seed.system.join("var/lib/lca"), "amd64", &json!({}));
+    let tool = sno.registry.push("tool", &seed.system.join("var/lib/app"), "amd64", &json!({}));
+    sno.registry.push("release", &seed.system.join("var/lib/lca"), "amd64", &json!({}));
     put(
         &seed.image.join("containers.list"),
         format!("{HOST}/tool@{tool}\n{HOST}/tool@{tool}\nseed.example.com/release:latest"),
         0o644,
     );
-    let image = seed.pack().push(&edge, "seed");
+    let image = seed.pack().push(&sno, "seed");
 
-    edge.succeeds(&format!("prep --pools a {image} --extra-manifests default/extra"));
-    edge.assert_at("prepared", "rhcos");
-    assert_says(edge.status()["pinned_image"].as_str().unwrap(), "/seed@sha256:");
+    sno.succeeds(&format!("prep --pools a {image} --extra-manifests default/extra"));
+    sno.assert_at("prepared", "rhcos");
+    assert_says(sno.status()["pinned_image"].as_str().unwrap(), "/seed@sha256:");
     assert_eq!(
-        edge.run("podman images --format '{{.Repository}}' | sort"),
+        sno.run("podman images --format '{{.Repository}}' | sort"),
         format!("{HOST}/release\n{HOST}/tool")
     );
     assert_eq!(
-        edge.run("cat /boot/grub2/user.cfg; findmnt -no OPTIONS /sysroot | cut -c-2"),
+        sno.run("cat /boot/grub2/user.cfg; findmnt -no OPTIONS /sysroot | cut -c-2"),
         format!("{USER_CFG}ro")
     );
 
-    edge.succeeds(&format!("start --pools a {BRIEF}"));
-    edge.assert_at("upgraded", STATEROOT);
-    assert_eq!(edge.status()["rollback_expires_at"], "2089-12-31T23:30:00Z");
-    assert_eq!(edge.json("node show n1")["fingerprint"], key);
-    edge.run("test -e /usr/share/new-release; test ! -e /etc/deleted-on-the-seed; test ! -e /var/lib/lca/autorollback_config.json");
+    sno.succeeds(&format!("start --pools a {SHORT_TRIAL}"));
+    sno.assert_at("upgraded", STATEROOT);
+    assert_eq!(sno.status()["rollback_expires_at"], "2089-12-31T23:30:00Z");
+    assert_eq!(sno.json("node show n1")["fingerprint"], key);
+    sno.run("test -e /usr/share/new-release; test ! -e /etc/deleted-on-the-seed; test ! -e /var/lib/lca/autorollback_config.json");
     for file in ["/var/lib/app/data", "/etc/app"] {
-        let found = edge.run(&format!("stat -c %u:%g {file}; getfacl -n {file}; getfattr -dm- {file}"));
+        let found = sno.run(&format!("stat -c %u:%g {file}; getfacl -n {file}; getfattr -dm- {file}"));
         ["1234:5678", "user:4321:r--", "user.note=\"kept\"", label]
             .iter()
             .for_each(|it| assert_says(&found, it));
     }
-    let entry = edge.run(&format!("grep -h '^options.*{STATEROOT}' /boot/loader/entries/*"));
+    let entry = sno.run(&format!("grep -h '^options.*{STATEROOT}' /boot/loader/entries/*"));
     assert_says(&entry, "root=LABEL=root rw console=ttyS0");
     assert_says(&entry, "isolcpus=1 dyndbg=\"file a.c +p\" ibu=4.19.0-0.nightly-7 $sluice_trial");
     assert!(!entry.contains("isolcpus=7"), "{entry}");
     assert_says(
-        &edge.run("tr '\\0' ' ' </proc/$(systemctl show -P MainPID kubelet)/cmdline"),
+        &sno.run("tr '\\0' ' ' </proc/$(systemctl show -P MainPID kubelet)/cmdline"),
         "--pod-max-pids=8192",
     );
 
-    let files = edge.run("cd /var/handed-over; find . -type f -printf '%P %m\\n' | LC_ALL=C sort");
+    let files = sno.run("cd /var/handed-over; find . -type f -printf '%P %m\\n' | LC_ALL=C sort");
     let expected = [
         "cluster-configuration/certmanager-crypto/CN=web.example.com__default_web-tls.key",
         "cluster-configuration/manifest.json",
@@ -126,35 +126,35 @@ fn the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent() {
         "network-configuration/system-connections/eth0.nmconnection",
     ];
     assert_eq!(files, expected.map(|name| format!("{name} 600")).join("\n"));
-    assert_says(&edge.run("cat /var/handed-over/extra-manifests/00000.json"), "early");
+    assert_says(&sno.run("cat /var/handed-over/extra-manifests/00000.json"), "early");
     // As the first boot would, on a cluster that has none of them.
-    let manifests = edge.run("cat /var/handed-over/cluster-configuration/manifests/[A-Z]*");
-    edge.api.kubectl("delete -f -", &manifests);
-    edge.api.kubectl("create -f -", &manifests);
+    let manifests = sno.run("cat /var/handed-over/cluster-configuration/manifests/[A-Z]*");
+    sno.api.kubectl("delete -f -", &manifests);
+    sno.api.kubectl("create -f -", &manifests);
     check_reconfiguration(
-        &serde_json::from_str(&edge.run("cat /var/handed-over/cluster-configuration/manifest.json")).unwrap(),
+        &serde_json::from_str(&sno.run("cat /var/handed-over/cluster-configuration/manifest.json")).unwrap(),
     );
 
     let logs =
-        edge.run("journalctl; journalctl -D /ostree/deploy/rhcos/var/log/journal; cat /ostree/sluice/*.json");
+        sno.run("journalctl; journalctl -D /ostree/deploy/rhcos/var/log/journal; cat /ostree/sluice/*.json");
     assert_says(&logs, "upgrade: handing over");
     assert!(!logs.contains(SECRET));
-    assert_eq!(sh(&edge.lab.dir, &format!("grep -rl {SECRET} coordinator coordinator.log || true")), "");
+    assert_eq!(sh(&sno.lab.dir, &format!("grep -rl {SECRET} coordinator coordinator.log || true")), "");
 
-    edge.succeeds("finalize --pools a");
-    edge.assert_at("idle", STATEROOT);
+    sno.succeeds("finalize --pools a");
+    sno.assert_at("idle", STATEROOT);
     assert_eq!(
-        edge.run("ls /ostree/deploy; ostree fsck -q >/dev/null; cat /boot/grub2/user.cfg"),
+        sno.run("ls /ostree/deploy; ostree fsck -q >/dev/null; cat /boot/grub2/user.cfg"),
         format!("{STATEROOT}\n{USER_CFG}")
     );
     assert_eq!(
-        edge.run(
+        sno.run(
             "find /etc/systemd /var/usrlocal -name 'sluice-trial*'; grep sluice /boot/grub2/grubenv || true"
         ),
         ""
     );
-    assert_says(&edge.sluice(&format!("upgrade run --pools a {image} --yes")), "nothing to do");
-    assert_eq!(edge.reboots, 1);
+    assert_says(&sno.ok(&format!("upgrade run --pools a {image} --yes")), "nothing to do");
+    assert_eq!(sno.reboots, 1);
 }
 
 fn check_reconfiguration(file: &Value) {
@@ -194,25 +194,24 @@ fn check_reconfiguration(file: &Value) {
 }
 
 /// Plays Velero for the one object of the kind that has no phase yet, which has to be `name`'s.
-fn end_next(edge: &mut Edge, kind: &str, name: &str, phase: &str) -> Value {
-    let open = |edge: &Edge| {
+fn end_next(sno: &mut Sno, kind: &str, name: &str, phase: &str) -> Value {
+    let open = |sno: &Sno| {
         let mut all =
-            edge.api.get(&format!("{kind}.velero.io -n openshift-adp"))["items"].as_array().unwrap().clone();
+            sno.api.get(&format!("{kind}.velero.io -n openshift-adp"))["items"].as_array().unwrap().clone();
         all.retain(|it| it["status"].is_null());
         all
     };
-    edge.until(&format!("{name} is in {kind}"), |edge| !open(edge).is_empty());
-    let [only] = &open(edge)[..] else { panic!("two waves of {kind} are open") };
+    sno.until(&format!("{name} is in {kind}"), |sno| !open(sno).is_empty());
+    let [only] = &open(sno)[..] else { panic!("two waves of {kind} are open") };
     let full_name = only["metadata"]["name"].as_str().unwrap();
     assert!(full_name.starts_with(&format!("{name}-")), "{full_name}");
     let patch = json!({"status": {"phase": phase}});
-    edge.api
-        .kubectl(&format!("patch {kind}.velero.io {full_name} -n openshift-adp --type merge -p {patch}"), "");
+    sno.api.patch(&format!("{kind}.velero.io {full_name} -n openshift-adp"), patch);
     only.clone()
 }
 
 fn applications_are_backed_up_and_restored_in_waves() {
-    let mut edge = Edge::start(Kind::Container);
+    let mut sno = Sno::start(Kind::Container);
     let velero = |kind: &str, name: &str, wave: u32, listed: &str| {
         let annotations =
             json!({"lca.openshift.io/apply-wave": wave.to_string(), "lca.openshift.io/apply-label": listed});
@@ -234,7 +233,7 @@ fn applications_are_backed_up_and_restored_in_waves() {
         "spec": {"persistentVolumeReclaimPolicy": "Delete", "capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": "/tmp/v"}},
     });
     openshift::create(
-        &edge.api,
+        &sno.api,
         [
             object(
                 "ConfigMap",
@@ -248,57 +247,57 @@ fn applications_are_backed_up_and_restored_in_waves() {
     );
     let prep = format!(
         "prep --nodes n1 {} --oadp-content openshift-adp/content",
-        Seed::new(&edge, "good").pack().push(&edge, "seed")
+        Seed::new(&sno, "good").pack().push(&sno, "seed")
     );
-    edge.fails(&prep, "one reconciled DataProtectionApplication");
+    sno.fails(&prep, "one reconciled DataProtectionApplication");
     let application = json!({
         "spec": {"backupLocations": [{"velero": {"credential": {"name": "s3"}}}]},
         "status": {"conditions": [{"type": "Reconciled", "status": "True"}]},
     });
     openshift::create(
-        &edge.api,
+        &sno.api,
         [
             object("DataProtectionApplication", "openshift-adp/main", application),
             object("BackupStorageLocation", "openshift-adp/main", json!({"status": {"phase": "Available"}})),
         ],
     );
-    edge.succeeds(&prep);
-    let policy = |edge: &Edge| edge.api.get("pv data")["spec"]["persistentVolumeReclaimPolicy"].clone();
+    sno.succeeds(&prep);
+    let policy = |sno: &Sno| sno.api.get("pv data")["spec"]["persistentVolumeReclaimPolicy"].clone();
 
-    let start = edge.order(&format!("start --pools a {BRIEF}"));
-    let failed = end_next(&mut edge, "backups", "acm", "PartiallyFailed");
-    assert_says(&edge.outcome(start).to_string(), "ended as PartiallyFailed");
-    edge.assert_at("start_failed", "rhcos");
+    let start = sno.start_upgrade(&format!("start --pools a {SHORT_TRIAL}"));
+    let failed = end_next(&mut sno, "backups", "acm", "PartiallyFailed");
+    assert_says(&sno.outcome(start).to_string(), "ended as PartiallyFailed");
+    sno.assert_at("start_failed", "rhcos");
 
     let begun_at = failed["metadata"]["name"].as_str().unwrap().rsplit('-').next().unwrap();
-    edge.until_node(&format!("test $(date +%s) -gt {begun_at}"));
-    edge.sluice(&format!("rollout retry {start}"));
-    let backup = end_next(&mut edge, "backups", "acm", "Completed");
+    sno.until_node(&format!("test $(date +%s) -gt {begun_at}"));
+    sno.ok(&format!("rollout retry {start}"));
+    let backup = end_next(&mut sno, "backups", "acm", "Completed");
     assert_eq!(
         backup["spec"]["labelSelector"]["matchLabels"],
-        edge.api.get("secret hub")["metadata"]["labels"]
+        sno.api.get("secret hub")["metadata"]["labels"]
     );
-    assert_eq!((policy(&edge), edge.reboots), ("Retain".into(), 0));
-    end_next(&mut edge, "backups", "app", "Completed");
+    assert_eq!((policy(&sno), sno.reboots), ("Retain".into(), 0));
+    end_next(&mut sno, "backups", "app", "Completed");
     assert_eq!(
-        end_next(&mut edge, "restores", "acm", "Completed")["spec"]["backupName"],
+        end_next(&mut sno, "restores", "acm", "Completed")["spec"]["backupName"],
         backup["metadata"]["name"]
     );
-    assert_eq!(edge.run("cd /opt/OADP; ls */*"), "dpa/main.yaml\nsecret/s3.yaml");
-    end_next(&mut edge, "restores", "app", "Completed");
-    assert_eq!(edge.outcome(start)["state"], "succeeded");
-    assert_eq!(policy(&edge), "Delete");
+    assert_eq!(sno.run("cd /opt/OADP; ls */*"), "dpa/main.yaml\nsecret/s3.yaml");
+    end_next(&mut sno, "restores", "app", "Completed");
+    assert_eq!(sno.outcome(start)["state"], "succeeded");
+    assert_eq!(policy(&sno), "Delete");
 
-    edge.succeeds("finalize --pools a");
-    assert_eq!(edge.api.get("deletebackuprequests -n openshift-adp")["items"].as_array().unwrap().len(), 3);
-    assert!(edge.api.get("secret hub")["metadata"]["labels"].is_null());
+    sno.succeeds("finalize --pools a");
+    assert_eq!(sno.api.get("deletebackuprequests -n openshift-adp")["items"].as_array().unwrap().len(), 3);
+    assert!(sno.api.get("secret hub")["metadata"]["labels"].is_null());
 }
 
 fn a_seed_made_on_a_managed_node_keeps_its_machineconfig_and_loses_its_identity() {
-    let mut edge = Edge::start(Kind::Container);
+    let mut sno = Sno::start(Kind::Container);
     let files = ["agent.toml", "ca.crt"].map(|name| json!({"path": format!("/etc/sluice/{name}")}));
     let theirs = "coordinators = [\"https://192.0.2.254:1\"]";
-    let seed = Seed::new(&edge, "same");
+    let seed = Seed::new(&sno, "same");
     seed.write(
         "/etc/machine-config-daemon/currentconfig",
         &json!({"spec": {"config": {"storage": {"files": files}}}}).to_string(),
@@ -307,10 +306,10 @@ fn a_seed_made_on_a_managed_node_keeps_its_machineconfig_and_loses_its_identity(
     .write("/etc/sluice/agent.toml.d/50-site.toml", "node = \"the-seed\"")
     .write("/var/lib/sluice/identity.json", "the seed's")
     .write("/etc/sluice/ca.crt", "another fleet's");
-    edge.fails(&format!("prep --pools a {}", seed.pack().push(&edge, "seed")), "trust another coordinator");
+    sno.fails(&format!("prep --pools a {}", seed.pack().push(&sno, "seed")), "trust another coordinator");
 
-    seed.write("/etc/sluice/ca.crt", &(edge.run("cat /etc/sluice/ca.crt") + "\n"));
-    edge.succeeds(&format!("run --failed {} {BRIEF} --soak 1s", seed.pack().push(&edge, "seed")));
-    edge.assert_at("idle", STATEROOT);
-    assert_eq!(edge.run("cat /etc/sluice/agent.toml; ostree fsck -q >/dev/null"), theirs);
+    seed.write("/etc/sluice/ca.crt", &(sno.run("cat /etc/sluice/ca.crt") + "\n"));
+    sno.succeeds(&format!("run --failed {} {SHORT_TRIAL} --soak 1s", seed.pack().push(&sno, "seed")));
+    sno.assert_at("idle", STATEROOT);
+    assert_eq!(sno.run("cat /etc/sluice/agent.toml; ostree fsck -q >/dev/null"), theirs);
 }

@@ -1,12 +1,12 @@
 //! Users' data in a stateroot: home folders and local volumes.
 
 use serde_json::json;
+use sluice_test_kit::ostree::openshift::{self, volume};
+use sluice_test_kit::ostree::seed::{STATEROOT, Seed};
+use sluice_test_kit::ostree::{Kind, PROGRAMS, Sno, sh};
+use sluice_test_kit::prelude::*;
 
-use crate::harness::Test;
-use crate::ostree::openshift::{self, volume};
-use crate::ostree::seed::{STATEROOT, Seed};
-use crate::ostree::{Edge, Kind, PROGRAMS, assert_says, sh};
-use crate::{BRIEF, tests};
+use crate::SHORT_TRIAL;
 
 const LABEL: &str = "system_u:object_r:user_home_t:s0";
 
@@ -15,13 +15,13 @@ pub fn all() -> Vec<Test> {
 }
 
 /// As someone would who had booted that stateroot by hand.
-fn write_in(edge: &Edge, stateroot: &str, name: &str, text: &str) {
-    sh(&edge.dir, &format!("echo {text} >sysroot/ostree/deploy/{stateroot}/var/home/ann/{name}"));
+fn write_in(sno: &Sno, stateroot: &str, name: &str, text: &str) {
+    sh(&sno.dir, &format!("echo {text} >sysroot/ostree/deploy/{stateroot}/var/home/ann/{name}"));
 }
 
 fn home_folders_follow_the_node_and_no_volume_is_left_behind() {
-    let mut edge = Edge::start(Kind::Container);
-    edge.run(&format!(
+    let mut sno = Sno::start(Kind::Container);
+    sno.run(&format!(
         "mkdir -p /home/ann/work /var/roothome /var/db /var/lib/containers/db /run/bound; cd /home/ann
          echo first | tee work/notes both dropped /root/history; ln -s /etc/shadow link
          chown -hR 1234:5678 .; chmod 2750 work; chmod 640 work/notes; touch -d 2020-01-01 work/notes
@@ -30,17 +30,17 @@ fn home_folders_follow_the_node_and_no_volume_is_left_behind() {
          done
          ln -s /var/db /var/lib/containers/link; ln -s /dev/absent /var/disk; mount --bind /var/db /run/bound"
     ));
-    let attributes = |edge: &Edge| {
-        edge.run("cd /home/ann; stat -c '%N %u:%g %a' . link work work/notes; stat -c %y work/notes; getfattr -dm- work work/notes")
+    let attributes = |sno: &Sno| {
+        sno.run("cd /home/ann; stat -c '%N %u:%g %a' . link work work/notes; stat -c %y work/notes; getfattr -dm- work work/notes")
     };
-    let before = attributes(&edge);
+    let before = attributes(&sno);
     assert_says(&before, LABEL);
-    let seed = Seed::new(&edge, "good");
-    let image = seed.write("/var/home/core/of-the-seed", "").pack().push(&edge, "seed");
+    let seed = Seed::new(&sno, "good");
+    let image = seed.write("/var/home/core/of-the-seed", "").pack().push(&sno, "seed");
 
     let at = |name: &str, kind: &str, path: &str| volume(name, json!({kind: {"path": path}}));
     openshift::create(
-        &edge.api,
+        &sno.api,
         [
             at("apart", "local", "/var/lib/containers/db"),
             at("bound", "hostPath", "/run/bound"),
@@ -49,50 +49,44 @@ fn home_folders_follow_the_node_and_no_volume_is_left_behind() {
             at("plain", "hostPath", "/var/db"),
         ],
     );
-    edge.fails(
+    sno.fails(
         &format!("prep --pools a {image}"),
         ": bound (/run/bound), linked (/var/lib/containers/link), plain (/var/db)\n",
     );
     for name in ["bound", "linked", "plain"] {
-        edge.api.kubectl(
-            &format!("patch pv {name} --type merge -p {}", json!({"metadata": {"finalizers": null}})),
-            "",
-        );
-        edge.api.kubectl(&format!("delete pv {name}"), "");
+        sno.api.patch(&format!("pv {name}"), json!({"metadata": {"finalizers": null}}));
+        sno.api.kubectl(&format!("delete pv {name}"), "");
     }
-    edge.succeeds(&format!("prep --failed {image}"));
-    openshift::create(&edge.api, [at("late", "hostPath", "/opt/late")]);
-    assert_says(
-        &edge.machine.try_run("sluice upgrade start --local --yes --force").unwrap_err(),
-        "late (/opt/late)",
-    );
-    edge.run("mkdir /opt/late; mount -t tmpfs none /opt/late");
+    sno.succeeds(&format!("prep --failed {image}"));
+    openshift::create(&sno.api, [at("late", "hostPath", "/opt/late")]);
+    assert_says(&sno.try_run("sluice upgrade start --local --yes --force").unwrap_err(), "late (/opt/late)");
+    sno.run("mkdir /opt/late; mount -t tmpfs none /opt/late");
 
     // What is written after the copy arrives too.
-    edge.arm("rebooting");
-    let start = edge.order(&format!("start --failed {BRIEF}"));
-    edge.until_stopped();
-    edge.run("echo late >/home/ann/late");
-    edge.resume();
-    assert_eq!(edge.outcome(start)["state"], "succeeded");
-    assert_eq!(attributes(&edge), before);
-    assert_eq!(edge.run("cat /home/ann/{work/notes,late} /root/history"), "first\nlate\nfirst");
+    sno.arm("rebooting");
+    let start = sno.start_upgrade(&format!("start --failed {SHORT_TRIAL}"));
+    sno.until_stopped();
+    sno.run("echo late >/home/ann/late");
+    sno.resume();
+    assert_eq!(sno.outcome(start)["state"], "succeeded");
+    assert_eq!(attributes(&sno), before);
+    assert_eq!(sno.run("cat /home/ann/{work/notes,late} /root/history"), "first\nlate\nfirst");
 
-    edge.run("echo second | tee /home/ann/{late,new}");
-    edge.succeeds("rollback --pools a");
-    assert_eq!(edge.run("cat /home/ann/{late,new}; ls /home/core"), "second\nsecond");
+    sno.run("echo second | tee /home/ann/{late,new}");
+    sno.succeeds("rollback --pools a");
+    assert_eq!(sno.run("cat /home/ann/{late,new}; ls /home/core"), "second\nsecond");
 
     // Another prep deletes the new stateroot, as an abort does.
-    write_in(&edge, STATEROOT, "new", "third");
-    edge.run("mount -t tmpfs none /opt/late");
-    edge.succeeds(&format!("prep --nodes n1 {image}"));
-    edge.succeeds(&format!("start --pools a {BRIEF}"));
-    edge.run("rm /home/ann/dropped; echo ours >/home/ann/both");
-    write_in(&edge, "rhcos", "both", "theirs");
-    edge.succeeds("finalize --pools a");
-    assert_eq!(attributes(&edge), before);
+    write_in(&sno, STATEROOT, "new", "third");
+    sno.run("mount -t tmpfs none /opt/late");
+    sno.succeeds(&format!("prep --nodes n1 {image}"));
+    sno.succeeds(&format!("start --pools a {SHORT_TRIAL}"));
+    sno.run("rm /home/ann/dropped; echo ours >/home/ann/both");
+    write_in(&sno, "rhcos", "both", "theirs");
+    sno.succeeds("finalize --pools a");
+    assert_eq!(attributes(&sno), before);
     assert_eq!(
-        edge.run("ls /ostree/deploy; cd /home/ann; test ! -e dropped; cat new both both.rhcos"),
+        sno.run("ls /ostree/deploy; cd /home/ann; test ! -e dropped; cat new both both.rhcos"),
         format!("{STATEROOT}\nthird\nours\ntheirs")
     );
 }

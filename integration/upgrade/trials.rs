@@ -1,10 +1,11 @@
 //! The ways in which a trial ends.
 
-use crate::harness::Test;
-use crate::ostree::openshift::{self, SECRET};
-use crate::ostree::seed::{STATEROOT, Seed};
-use crate::ostree::{Edge, Kind, PROGRAMS, USER_CFG, assert_says, sh};
-use crate::{BRIEF, tests};
+use sluice_test_kit::ostree::openshift::{self, SECRET};
+use sluice_test_kit::ostree::seed::{STATEROOT, Seed};
+use sluice_test_kit::ostree::{Kind, PROGRAMS, Sno, USER_CFG, sh};
+use sluice_test_kit::prelude::*;
+
+use crate::SHORT_TRIAL;
 
 /// For a first boot whose fault is to come when the trial's units are at work.
 const AWAIT_SUPERVISOR: &str = "until grep -qf /proc/sys/kernel/random/boot_id /ostree/sluice/upgrade.json &&
@@ -25,45 +26,45 @@ pub fn all() -> Vec<Test> {
 }
 
 fn a_failed_trial_rolls_back_once_and_is_kept_until_it_is_retried() {
-    let mut edge = Edge::start(Kind::Container);
-    let seed = Seed::new(&edge, "good");
+    let mut sno = Sno::start(Kind::Container);
+    let seed = Seed::new(&sno, "good");
     let hook = format!(
         "[ -e /var/lib/containers/mended ] || {{ echo '<3>recert failed with token={SECRET}'; touch /var/dirty; false; }}"
     );
-    let image = seed.write("/etc/first-boot-hook", &hook).pack().push(&edge, "seed");
-    edge.succeeds(&format!("prep --pools a {image}"));
-    let start = edge.order(&format!("start --pools a {BRIEF}"));
-    assert_says(&edge.outcome(start).to_string(), "rolled back: the first boot's configuration failed");
-    edge.assert_at("fell_back", "rhcos");
-    let shown = edge.sluice("node show n1");
+    let image = seed.write("/etc/first-boot-hook", &hook).pack().push(&sno, "seed");
+    sno.succeeds(&format!("prep --pools a {image}"));
+    let start = sno.start_upgrade(&format!("start --pools a {SHORT_TRIAL}"));
+    assert_says(&sno.outcome(start).to_string(), "rolled back: the first boot's configuration failed");
+    sno.assert_at("fell_back", "rhcos");
+    let shown = sno.ok("node show n1");
     assert!(shown.contains("recert failed with token=<masked>") && !shown.contains(SECRET), "{shown}");
-    assert_says(&edge.run("cat /ostree/sluice/failed-boot.log"), "upgrade: supervising the trial");
-    assert_eq!(edge.run("cat /boot/grub2/user.cfg"), USER_CFG);
+    assert_says(&sno.run("cat /ostree/sluice/failed-boot.log"), "upgrade: supervising the trial");
+    assert_eq!(sno.run("cat /boot/grub2/user.cfg"), USER_CFG);
 
     // Neither a reboot nor a stage for the whole pool touches it.
-    edge.reboot_after("true");
-    edge.until_node("sluice status | grep -q 'Coordinator: connected'");
+    sno.reboot_after("true");
+    sno.until_node("sluice status | grep -q 'Coordinator: connected'");
     for stage in ["finalize", "start", "prep"] {
-        let error = edge.lab.run(&format!("upgrade {stage} --pools a --yes")).unwrap_err();
+        let error = sno.lab.run(&format!("upgrade {stage} --pools a --yes")).unwrap_err();
         assert_says(&error.to_string(), "kept for analysis");
     }
-    edge.run(&format!("test -e /ostree/deploy/{STATEROOT}/var/dirty; touch /var/lib/containers/mended"));
+    sno.run(&format!("test -e /ostree/deploy/{STATEROOT}/var/dirty; touch /var/lib/containers/mended"));
 
     // Nor is it deleted under someone who has booted it to have a look.
-    edge.reboot_after("ostree admin set-default 1");
-    edge.until_node("test -e /var/dirty; systemctl is-active systemd-logind");
-    assert_says(&edge.machine.try_run("sluice upgrade abort --local --yes").unwrap_err(), "booted by hand");
-    edge.reboot_after("ostree admin set-default 1");
+    sno.reboot_after("ostree admin set-default 1");
+    sno.until_node("test -e /var/dirty; systemctl is-active systemd-logind");
+    assert_says(&sno.try_run("sluice upgrade abort --local --yes").unwrap_err(), "booted by hand");
+    sno.reboot_after("ostree admin set-default 1");
 
-    edge.sluice(&format!("rollout retry {start}"));
-    assert_eq!(edge.outcome(start)["state"], "succeeded");
-    edge.assert_at("upgraded", STATEROOT);
-    edge.run("test ! -e /var/dirty");
-    assert_eq!(edge.reboots, 6);
+    sno.ok(&format!("rollout retry {start}"));
+    assert_eq!(sno.outcome(start)["state"], "succeeded");
+    sno.assert_at("upgraded", STATEROOT);
+    sno.run("test ! -e /var/dirty");
+    assert_eq!(sno.reboots, 6);
 }
 
 fn every_kind_of_failure_ends_in_the_old_stateroot() {
-    let mut edge = Edge::start(Kind::Container);
+    let mut sno = Sno::start(Kind::Container);
     let drop_in = |unit: &str| format!("/etc/systemd/system/{unit}.d/fault.conf");
     let (hook, agent) = ("/etc/first-boot-hook".to_owned(), drop_in("sluice-agent.service"));
     let never_began = "never got as far as Sluice's supervisor";
@@ -100,94 +101,94 @@ fn every_kind_of_failure_ends_in_the_old_stateroot() {
         (&drop_in("local-fs.target"), "[Unit]\nRequires=disk.mount\nAfter=disk.mount", 600, never_began, 1),
         (&drop_in("systemd-tmpfiles-setup.service"), stall, 2, never_began, 1),
     ] {
-        let seed = Seed::new(&edge, "good");
+        let seed = Seed::new(&sno, "good");
         seed.write(path, text)
             .write("/etc/systemd/system/disk.mount", "[Mount]\nWhat=none\nWhere=/disk\nType=unheard-of");
-        let (image, before) = (seed.pack().push(&edge, "seed"), edge.reboots);
-        edge.fails(
+        let (image, before) = (seed.pack().push(&sno, "seed"), sno.reboots);
+        sno.fails(
             &format!("run --nodes n1 {image} --healthy-for 1s --timeout {timeout}s --reboots 1"),
             words,
         );
-        edge.assert_at("fell_back", "rhcos");
-        assert_eq!(edge.reboots - before, boots + 1, "{text}");
+        sno.assert_at("fell_back", "rhcos");
+        assert_eq!(sno.reboots - before, boots + 1, "{text}");
     }
 }
 
 fn a_trial_may_reboot_and_if_allowed_pass_offline() {
-    let mut edge = Edge::start(Kind::Container);
-    let seed = Seed::new(&edge, "good");
+    let mut sno = Sno::start(Kind::Container);
+    let seed = Seed::new(&sno, "good");
     // It also fails many times after recert, as it does while webhooks are down.
     let hook = "[ -e /var/rebooted ] || { touch /var/rebooted; systemctl reboot; sleep infinity; }
         touch /opt/openshift/recert.done; echo >>/var/tries; [ $(wc -l </var/tries) -gt 5 ]";
-    edge.succeeds(&format!(
+    sno.succeeds(&format!(
         "prep --pools a {}",
-        seed.write("/etc/first-boot-hook", hook).pack().push(&edge, "seed")
+        seed.write("/etc/first-boot-hook", hook).pack().push(&sno, "seed")
     ));
-    edge.arm("rebooting");
-    let start = edge.order("start --pools a --healthy-for 8s --timeout 3m --allow-offline");
-    edge.until_stopped();
-    edge.lab.coordinator = None;
-    edge.resume();
+    sno.arm("rebooting");
+    let start = sno.start_upgrade("start --pools a --healthy-for 8s --timeout 3m --allow-offline");
+    sno.until_stopped();
+    sno.lab.coordinator = None;
+    sno.resume();
 
     // Health has to last: a lapse starts the time again.
-    edge.until_node(&shows("healthy, but not yet for 8s"));
-    openshift::set_degraded(&edge.api, true);
-    edge.until_node(&shows("not settled: dns"));
-    openshift::set_degraded(&edge.api, false);
-    edge.until_node(&shows("healthy, but not yet for 8s"));
-    assert_says(&edge.run("ostree admin status | head -1"), "rhcos ");
-    edge.until_node(&format!("{}; test -e /run/sluice-trial-passed", shows("upgraded since")));
+    sno.until_node(&shows("healthy, but not yet for 8s"));
+    openshift::set_degraded(&sno.api, true);
+    sno.until_node(&shows("not settled: dns"));
+    openshift::set_degraded(&sno.api, false);
+    sno.until_node(&shows("healthy, but not yet for 8s"));
+    assert_says(&sno.run("ostree admin status | head -1"), "rhcos ");
+    sno.until_node(&format!("{}; test -e /run/sluice-trial-passed", shows("upgraded since")));
     let logged_at = |words: &str| -> f64 {
         let script =
             format!("journalctl --boot --unit sluice-trial --output short-unix | grep '{words}' | tail -1");
-        edge.run(&script).split(' ').next().unwrap().parse().unwrap()
+        sno.run(&script).split(' ').next().unwrap().parse().unwrap()
     };
     assert!(logged_at("making the new stateroot the default") - logged_at("not settled: dns") >= 8.0);
-    assert_says(&edge.run("systemctl start sluice-trial-reboot; ostree admin status | head -1"), STATEROOT);
+    assert_says(&sno.run("systemctl start sluice-trial-reboot; ostree admin status | head -1"), STATEROOT);
 
-    edge.lab.start_coordinator().unwrap();
-    assert_eq!((&edge.outcome(start)["state"], edge.reboots), (&"succeeded".into(), 2));
+    sno.lab.start_coordinator().unwrap();
+    assert_eq!((&sno.outcome(start)["state"], sno.reboots), (&"succeeded".into(), 2));
 }
 
 fn a_healthy_trial_outlasts_an_outage_of_the_coordinator() {
-    let mut edge = Edge::start(Kind::Container);
-    edge.succeeds(&format!("prep --pools a {}", Seed::new(&edge, "good").pack().push(&edge, "seed")));
-    edge.arm("rebooting");
-    let start = edge.order("start --pools a --healthy-for 1s --timeout 25s --reboots 0");
-    edge.until_stopped();
-    edge.lab.coordinator = None;
-    edge.resume();
+    let mut sno = Sno::start(Kind::Container);
+    sno.succeeds(&format!("prep --pools a {}", Seed::new(&sno, "good").pack().push(&sno, "seed")));
+    sno.arm("rebooting");
+    let start = sno.start_upgrade("start --pools a --healthy-for 1s --timeout 25s --reboots 0");
+    sno.until_stopped();
+    sno.lab.coordinator = None;
+    sno.resume();
 
     let waits = shows("waiting for the coordinator");
-    edge.until_node(&format!("{waits} || {}", shows("fell back")));
+    sno.until_node(&format!("{waits} || {}", shows("fell back")));
     // The timer comes after the supervisor's own deadline, so both have passed by then.
-    edge.until_node("systemctl show -P SubState 'sluice-trial-deadline@*.timer' | grep -q elapsed || test ! -e /usr/share/new-release");
-    assert_says(&edge.run("sluice status"), "waiting for the coordinator");
-    assert_says(&edge.run("ostree admin status | head -1"), "rhcos ");
+    sno.until_node("systemctl show -P SubState 'sluice-trial-deadline@*.timer' | grep -q elapsed || test ! -e /usr/share/new-release");
+    assert_says(&sno.run("sluice status"), "waiting for the coordinator");
+    assert_says(&sno.run("ostree admin status | head -1"), "rhcos ");
 
     // A route that only the new system lacks is its own fault.
-    edge.run("ip rule add dport 7443 unreachable");
-    edge.until_node(&shows("has no route to the coordinator"));
-    edge.run("ip rule del dport 7443 unreachable");
+    sno.run("ip rule add dport 7443 unreachable");
+    sno.until_node(&shows("has no route to the coordinator"));
+    sno.run("ip rule del dport 7443 unreachable");
 
     // A reboot meanwhile is not one that the new system has asked for.
-    edge.reboot_after("true");
-    edge.until_node(&format!("{waits}; test -e /run/sluice-trial/waiting"));
-    edge.lab.start_coordinator().unwrap();
-    assert_eq!((&edge.outcome(start)["state"], edge.reboots), (&"succeeded".into(), 2));
-    assert_says(&edge.run("ostree admin status | head -1"), STATEROOT);
+    sno.reboot_after("true");
+    sno.until_node(&format!("{waits}; test -e /run/sluice-trial/waiting"));
+    sno.lab.start_coordinator().unwrap();
+    assert_eq!((&sno.outcome(start)["state"], sno.reboots), (&"succeeded".into(), 2));
+    assert_says(&sno.run("ostree admin status | head -1"), STATEROOT);
 }
 
 fn a_trial_that_fills_the_disk_can_be_aborted() {
-    let mut edge = Edge::start(Kind::Container);
-    let (before, seed) = (edge.footprint(), Seed::new(&edge, "good"));
+    let mut sno = Sno::start(Kind::Container);
+    let (before, seed) = (sno.disk_state(), Seed::new(&sno, "good"));
     seed.write(
         "/etc/first-boot-hook",
         &format!("{AWAIT_SUPERVISOR}; cat /dev/zero >/var/large || systemctl reboot --force"),
     );
-    edge.succeeds(&format!("prep --pools a {}", seed.pack().push(&edge, "seed")));
-    sh(&edge.dir, "mount -o remount,size=$(($(df -m --output=used . | tail -1) + 400))m .");
-    edge.fails("start --pools a", "rolled back");
-    edge.succeeds("abort --failed");
-    assert_eq!(edge.footprint(), before);
+    sno.succeeds(&format!("prep --pools a {}", seed.pack().push(&sno, "seed")));
+    sh(&sno.dir, "mount -o remount,size=$(($(df -m --output=used . | tail -1) + 400))m .");
+    sno.fails("start --pools a", "rolled back");
+    sno.succeeds("abort --failed");
+    assert_eq!(sno.disk_state(), before);
 }

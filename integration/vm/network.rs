@@ -4,15 +4,11 @@ use std::fs;
 use std::time::Duration;
 
 use serde_json::Value;
-use sluice_demo::lab::Mtus;
+use sluice_test_kit::lab::Mtus;
+use sluice_test_kit::network_manager::NetworkManagerCluster;
+use sluice_test_kit::ovn::{LARGE, Operators, SMALL};
+use sluice_test_kit::prelude::*;
 
-use crate::harness::Test;
-use crate::ovn::Operators;
-use crate::stack::Stack;
-use crate::tests;
-
-const SMALL: Mtus = Mtus { machine: 1500, overlay: 1400 };
-const LARGE: Mtus = Mtus { machine: 9000, overlay: 8900 };
 const LARGER: Mtus = Mtus { machine: 9100, overlay: 8900 };
 const LARGEST: Mtus = Mtus { machine: 9126, overlay: 9026 };
 
@@ -25,86 +21,86 @@ pub fn all() -> Vec<Test> {
 }
 
 #[track_caller]
-fn assert_at(stack: &Stack, mtus: Mtus, storage: u32) {
-    let found = stack.mtus("eth1 eth2 bond0 bond0.10 br-ex ovn-k8s-mp0 veth0 bond0.20");
+fn assert_at(cluster: &NetworkManagerCluster, mtus: Mtus, storage: u32) {
+    let found = cluster.mtus("eth1 eth2 bond0 bond0.10 br-ex ovn-k8s-mp0 veth0 bond0.20");
     assert_eq!(found, [&[mtus.machine; 5][..], &[mtus.overlay; 2], &[storage]].concat());
-    stack.guest.run("! ip rule | grep 7443 && ! grep crashed /ovnkube.log /n2/ovnkube.log");
+    cluster.guest.run("! ip rule | grep 7443 && ! grep crashed /ovnkube.log /n2/ovnkube.log");
 }
 
 fn every_change_loses_nothing_and_reactivates_nothing() {
-    let mut stack = Stack::new(SMALL);
-    stack.guest.boot("");
-    ["n1/root", "n2/root"].iter().for_each(|dir| fs::create_dir_all(stack.lab.dir.join(dir)).unwrap());
-    let operators = Operators::start(&stack.lab, &["worker", "infra"], SMALL.overlay);
-    stack.until_ready();
-    stack.guest.run("systemd-run -p StandardOutput=file:/run/moves ip -o monitor link");
+    let mut cluster = NetworkManagerCluster::new(SMALL);
+    cluster.guest.boot("");
+    ["n1/root", "n2/root"].iter().for_each(|dir| fs::create_dir_all(cluster.lab.dir.join(dir)).unwrap());
+    let operators = Operators::start(&cluster.lab, &["worker", "infra"], SMALL.overlay);
+    cluster.until_ready();
+    cluster.guest.run("systemd-run -p StandardOutput=file:/run/moves ip -o monitor link");
 
     let (mut delivered, mut from) = (String::new(), SMALL);
     for to in [LARGE, LARGER, LARGEST, LARGER, LARGE, SMALL] {
         eprintln!("{from:?} to {to:?}");
-        stack.under_traffic(from.machine.max(to.machine), || {
-            let mut change = stack.lab.sluice(&format!("{} --wait", to.command())).unwrap().spawn().unwrap();
+        cluster.under_traffic(from.machine.max(to.machine), || {
+            let mut change =
+                cluster.lab.sluice(&format!("{} --wait", to.command())).unwrap().spawn().unwrap();
             while change.try_wait().unwrap().is_none() {
-                stack.deliver_config(&mut delivered);
+                cluster.deliver_config(&mut delivered);
                 std::thread::sleep(Duration::from_millis(200));
             }
             assert!(change.wait().unwrap().success());
         });
-        assert_at(&stack, to, 1500);
-        operators.assert_at_rest(to.overlay, &[]);
+        assert_at(&cluster, to, 1500);
+        operators.assert_settled(to.overlay, &[]);
         from = to;
     }
-    let moves = stack.guest.run("grep 'mtu 9126' /run/moves | cut -d' ' -f2 | awk '!seen[$0]++' | head -n5");
+    let moves =
+        cluster.guest.run("grep 'mtu 9126' /run/moves | cut -d' ' -f2 | awk '!seen[$0]++' | head -n5");
     assert_eq!(Vec::from_iter(moves.lines()), ["eth2:", "eth1:", "bond0:", "bond0.10@bond0:", "br-ex:"]);
-    assert_eq!(operators.did("rebooted"), [""; 0]);
+    assert_eq!(operators.logged("rebooted"), [""; 0]);
 }
 
 fn with_br_ex_from_configure_ovs_the_mtu_outlasts_reapplies_reboots_and_restarts() {
-    outlasts(Stack::new(LARGE));
+    outlasts(NetworkManagerCluster::new(LARGE));
 }
 
 fn with_br_ex_from_nmstate_the_mtu_outlasts_reapplies_reboots_and_restarts() {
-    let stack = Stack::new(LARGE);
-    stack.guest.tree.write("/etc/nmstate/openshift/applied", "", 0o644);
-    outlasts(stack);
+    let cluster = NetworkManagerCluster::new(LARGE);
+    cluster.guest.rootfs.write("/etc/nmstate/openshift/applied", "", 0o644);
+    outlasts(cluster);
 }
 
-fn outlasts(mut stack: Stack) {
-    stack.guest.boot("");
-    stack.until_ready();
-    let guest = &stack.guest;
-    stack.under_traffic(9100, || drop(stack.sluice("mtu set --cluster lab --machine 9100 --yes --wait")));
+fn outlasts(mut cluster: NetworkManagerCluster) {
+    cluster.guest.boot("");
+    cluster.until_ready();
+    let guest = &cluster.guest;
+    cluster.under_traffic(9100, || drop(cluster.ok("mtu set --cluster lab --machine 9100 --yes --wait")));
     // NetworkManager may refuse one, and that must change nothing either.
     guest
         .run("for link in eth1 eth2 bond0 bond0.10 bond0.20 br-ex; do nmcli device reapply $link || :; done");
     guest.until("! nmcli -g device,state device | grep -E '^(eth[12]|bond0|br-ex).*:connecting'");
     // This returns when the switch has acted on all that came before.
     guest.run("ovs-vsctl set Open_vSwitch . external_ids:reapplied=true");
-    assert_at(&stack, LARGER, 9000);
+    assert_at(&cluster, LARGER, 9000);
 
     // With no Sluice at work, only the profiles can bring it back.
     guest.run("mv /usr/bin/sluice /usr/bin/hidden");
     guest.reboot();
-    stack.until_pods_run();
-    assert_at(&stack, LARGER, 9000);
+    cluster.until_pods_run();
+    assert_at(&cluster, LARGER, 9000);
     guest.run("mv /usr/bin/hidden /usr/bin/sluice; systemctl restart sluice-agent neighbour-agent");
-    stack.until_ready();
+    cluster.until_ready();
 
-    stack.sluice("mtu set --cluster lab --machine 9200 --pools a,b --pause-before b --yes");
+    cluster.ok("mtu set --cluster lab --machine 9200 --pools a,b --pause-before b --yes");
     guest.until("ip link show br-ex | grep 'mtu 9200'");
-    let waits = || {
-        serde_json::from_str::<Value>(&stack.sluice("rollout show 2 -o json")).unwrap()["waiting_for"].take()
-    };
+    let waits = || cluster.json("rollout show 2")["waiting_for"].take();
     while !waits().to_string().contains("sluice pool resume b") {
-        assert!(!stack.sluice("rollout show 2").contains("halted"));
+        assert!(!cluster.ok("rollout show 2").contains("halted"));
         std::thread::sleep(Duration::from_secs(1));
     }
     guest.reboot();
     let saw = guest.run("cat /run/kubelet-saw");
     for words in ["lookup 7443", "src 203.0.113.1 metric 800 mtu 9100", "mtu 9200 qdisc"] {
-        assert!(saw.contains(words), "expected {words:?} in:\n{saw}");
+        assert_says(&saw, words);
     }
-    stack.until_ready();
+    cluster.until_ready();
 
     // A restart makes br-ex anew, and the clamp's routes go with the old one.
     let index = guest.run("cat /sys/class/net/br-ex/ifindex");
@@ -112,10 +108,10 @@ fn outlasts(mut stack: Stack) {
     assert_ne!(guest.run("cat /sys/class/net/br-ex/ifindex"), index);
     guest.until("ip route get 203.0.113.2 | grep 'mtu 9100'");
 
-    stack.sluice("rollout abort 2");
-    stack.sluice("pool resume b");
+    cluster.ok("rollout abort 2");
+    cluster.ok("pool resume b");
     guest.until("! ip rule | grep 7443");
-    assert_at(&stack, LARGER, 9000);
+    assert_at(&cluster, LARGER, 9000);
     // The profile named br-ex is the bridge's. It has no link, so the MTU that configure-ovs gives it does nothing.
     guest
         .run("! grep -rx mtu=9200 /{etc,run}/NetworkManager/system-connections --exclude br-ex.nmconnection");

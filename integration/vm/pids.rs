@@ -3,12 +3,9 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use sluice_demo::lab::{Lab, Mtus, Spec};
-
-use crate::guest::{Guest, PROGRAMS};
-use crate::harness::Test;
-use crate::tests;
-use crate::tree::SLUICE;
+use sluice_test_kit::guest::{Guest, PROGRAMS};
+use sluice_test_kit::lab::{self, SMALL};
+use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
     tests![PROGRAMS; with_cgroup_v2_and_a_config_directory, with_cgroup_v1_and_a_unit_override]
@@ -67,22 +64,25 @@ impl Node {
 
 fn scenario(kernel_arguments: &str, hierarchy: &'static str, kubelet_flag: &str) {
     let dir = tempfile::tempdir().unwrap();
-    let spec = Spec { nodes: 0, pods: 0, mtus: Mtus { machine: 1500, overlay: 1450 } };
-    let mut lab = Lab::build(&spec, dir.path(), Path::new(SLUICE)).unwrap();
+    let mut lab = lab::build(dir.path(), 0, 0, SMALL);
     lab.start_coordinator().unwrap();
-    let sluice = |arguments: &str| lab.run(arguments).unwrap();
-    let change = |arguments: &str| sluice(&format!("kubeletconfig {arguments} --cluster lab --yes --wait"));
+
+    let change = |arguments: &str| lab.ok(&format!("kubeletconfig {arguments} --cluster lab --yes --wait"));
 
     let mut guest = Guest::new(&lab);
-    guest.tree.install_agent(&lab);
-    guest.tree.write("/etc/sluice/agent.toml.d/name.toml", "cluster = 'lab'", 0o644);
-    guest.tree.write("/etc/openshift/kubelet.conf.d/.keep", "", 0o644);
+    guest.rootfs.install_agent(&lab);
+    guest.rootfs.write("/etc/sluice/agent.toml.d/name.toml", "cluster = 'lab'", 0o644);
+    guest.rootfs.write("/etc/openshift/kubelet.conf.d/.keep", "", 0o644);
     let start = format!("ExecStart=/usr/bin/kubelet --config=/etc/kubernetes/kubelet.conf {kubelet_flag}");
-    guest.tree.add_unit("kubelet.service.d/10-flags.conf", format!("[Service]\nExecStart=\n{start}\n"), None);
+    guest.rootfs.add_unit(
+        "kubelet.service.d/10-flags.conf",
+        format!("[Service]\nExecStart=\n{start}\n"),
+        None,
+    );
     guest.boot(kernel_arguments);
     let node = Node { guest, hierarchy };
     node.guest.until("systemctl status sluice-agent | grep 'waiting for approval'");
-    sluice("node approve lab/n1");
+    lab.ok("node approve lab/n1");
     node.guest.until("systemctl status sluice-agent | grep 'n1: connected'");
 
     node.add_pod("greedy", 4200);
@@ -112,8 +112,7 @@ fn scenario(kernel_arguments: &str, hierarchy: &'static str, kubelet_flag: &str)
     change("edit --pod-pids-limit 9000 --reboot");
     assert_ne!(boot(), first_boot);
     assert_eq!(node.kubelets_limit("after-reboot"), "9000");
-    let described: Value =
-        serde_json::from_str(&sluice("kubeletconfig describe --cluster lab -o json")).unwrap();
+    let described = lab.json("kubeletconfig describe --cluster lab");
     assert_eq!(described["nodes"][0]["loaded"], 9000);
 
     change("delete");

@@ -1,0 +1,171 @@
+//! Two nodes in one guest. n1 is the guest itself: NetworkManager owns two NICs, their bond, two VLANs and br-ex,
+//! on the kernel's Open vSwitch. n2 is a namespace on the same wire. Both reach the coordinator by other NICs.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::cli::Cli;
+use crate::guest::Guest;
+use crate::lab::{self, COORDINATOR, Lab, Mtus};
+use crate::ovn;
+use crate::paths::checkout;
+use crate::shell::Shell;
+
+const NO_ADDRESS: &str = "[ipv4]\nmethod=disabled\n[ipv6]\nmethod=disabled";
+const CONFIGURE: &str = "[Unit]\nWants=openvswitch-switch.service\n\
+    After=NetworkManager.service openvswitch-switch.service\n\
+    [Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=configure-ovs";
+/// Notes the network that it started on.
+const KUBELET: &str = "[Unit]\nAfter=ovs-configuration.service\nStartLimitIntervalSec=0\n[Service]\nRestart=always\n\
+    ExecStartPre=sh -c '(ip rule; ip route show table 7443; ip link show br-ex; :) >>/run/kubelet-saw 2>&1'\n\
+    ExecStart=ovnkube --init-node 1 --config-file=/ovnkube.conf / 203.0.113.2";
+const PODS: &str = "[Unit]\nAfter=kubelet.service neighbour-agent.service\n\
+    [Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=traffic pods";
+const NEIGHBOUR: &str = "[Unit]\nAfter=ovs-configuration.service\n[Service]\nExecStart=neighbour\n\
+    ExecStartPost=sh -c 'until grep -qs br-ex /proc/$MAINPID/net/route; do sleep 3; done'\n\
+    ExecStop=sh -c 'ip netns exec n2 cat /sys/class/net/br-ex/mtu >/n2/mtu'";
+const NEIGHBOUR_AGENT: &str = "[Unit]\nAfter=neighbour.service\n[Service]\n\
+    ExecStart=nsenter --net=/run/netns/n2 sluice agent --config /n2/agent.toml";
+
+pub struct NetworkManagerCluster {
+    pub guest: Guest,
+    pub lab: Lab,
+    _dir: tempfile::TempDir,
+}
+
+impl Cli for NetworkManagerCluster {
+    fn cli(&self, arguments: &str) -> Command {
+        self.lab.cli(arguments)
+    }
+}
+
+impl NetworkManagerCluster {
+    /// Not yet booted. The bond's members and the storage VLAN state no MTU of their own.
+    pub fn new(mtus: Mtus) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let mut lab = lab::build(dir.path(), 0, 0, mtus);
+        lab.start_coordinator().unwrap();
+        ["a", "b"]
+            .iter()
+            .for_each(|it| drop(lab.run(&format!("pool set {it} --selector pool={it}")).unwrap()));
+
+        let mut guest = Guest::over("network", &lab);
+        let on_wire = ["hubport,hubid=0"; 3].into_iter().chain(["user"]);
+        guest.devices =
+            on_wire.flat_map(|it| ["-nic".into(), format!("{it},model=virtio-net-pci")]).collect();
+        let rootfs = &guest.rootfs;
+        let mtu = format!("[ethernet]\nmtu={}\n{NO_ADDRESS}", mtus.machine);
+        for (name, link, rest) in [
+            ("management", "eth0", "type=ethernet\n[ipv6]\nmethod=disabled".into()),
+            ("eth1", "eth1", "type=ethernet\nmaster=bond0\nslave-type=bond".into()),
+            ("eth2", "eth2", "type=ethernet\nmaster=bond0\nslave-type=bond".into()),
+            (
+                "bond0",
+                "bond0",
+                format!("type=bond\n[bond]\nmode=active-backup\nprimary=eth1\nmiimon=100\n{mtu}"),
+            ),
+            ("vlan10", "bond0.10", format!("type=vlan\n[vlan]\nparent=bond0\nid=10\n{mtu}")),
+            ("storage", "bond0.20", format!("type=vlan\n[vlan]\nparent=bond0\nid=20\n{NO_ADDRESS}")),
+        ] {
+            let text = format!("[connection]\nid={name}\ninterface-name={link}\n{rest}\n");
+            rootfs.write(&format!("/etc/NetworkManager/system-connections/{name}.nmconnection"), text, 0o600);
+        }
+        rootfs.write("/etc/NetworkManager/conf.d/own.conf", "[main]\nno-auto-default=*\n", 0o644);
+        for script in [
+            "network_manager/configure-ovs",
+            "network_manager/neighbour",
+            "network_manager/traffic",
+            "ovn/switch",
+            "ovn/ovnkube",
+        ] {
+            let from = checkout("integration/kit").join(script);
+            let name = from.file_name().unwrap().display();
+            rootfs.write(&format!("/usr/bin/{name}"), fs::read(&from).unwrap(), 0o755);
+        }
+        for (name, text) in [
+            ("ovs-configuration", CONFIGURE),
+            ("kubelet", KUBELET),
+            ("pods", PODS),
+            ("neighbour", NEIGHBOUR),
+            ("neighbour-agent", NEIGHBOUR_AGENT),
+        ] {
+            rootfs.add_unit(&format!("{name}.service"), text, Some("multi-user.target"));
+        }
+        // They only cost time.
+        for unit in ["ldconfig", "systemd-hwdb-update", "systemd-journal-catalog-update", "systemd-binfmt"] {
+            symlink("/dev/null", rootfs.root.join(format!("etc/systemd/system/{unit}.service"))).unwrap();
+        }
+        let enabled = rootfs.root.join("etc/systemd/system/multi-user.target.wants/NetworkManager.service");
+        symlink("/usr/lib/systemd/system/NetworkManager.service", enabled).unwrap();
+
+        rootfs.install_agent(&lab);
+        let joining = |pool: &str| format!("cluster = 'lab'\njoin_token_file = '/etc/sluice/token-{pool}'\n");
+        let token = |pool: &str| lab.run(&format!("token create --cluster lab --label pool={pool}")).unwrap();
+        let neighbour = format!(
+            "{}coordinators = ['https://{COORDINATOR}']\nca_file = '/etc/sluice/ca.crt'\nnode = 'n2'\n\
+             state_dir = '/n2/state'\nsocket = '/n2/agent.sock'\nroot = '/n2'\nlabels.pool = 'b'\n",
+            joining("b")
+        );
+        for (path, text) in [
+            ("/etc/sluice/token-a", token("a")),
+            ("/etc/sluice/token-b", token("b")),
+            ("/etc/sluice/agent.toml.d/join.toml", joining("a")),
+            ("/ovnkube.conf", ovn::ovnkube_conf(mtus.overlay)),
+            ("/n2/ovnkube.conf", ovn::ovnkube_conf(mtus.overlay)),
+            ("/n2/agent.toml", neighbour),
+            ("/n2/mtu", mtus.machine.to_string()),
+        ] {
+            rootfs.write(path, text, 0o600);
+        }
+        Self { guest, lab, _dir: dir }
+    }
+
+    pub fn until_pods_run(&self) {
+        assert_eq!(self.guest.until("systemctl is-active pods || systemctl is-failed pods"), "active");
+    }
+
+    pub fn until_ready(&self) {
+        self.until_pods_run();
+        for socket in ["/run/sluice/agent.sock", "/n2/agent.sock"] {
+            self.guest.until(&format!("sluice status -o json --socket {socket} | grep 'connected\": true'"));
+        }
+    }
+
+    /// Brings the network operator's file to both nodes, as their kubelets would.
+    pub fn deliver_config(&self, delivered: &mut String) {
+        let text = fs::read_to_string(self.lab.dir.join("n2/root/ovnkube.conf")).unwrap_or_default();
+        if text != *delivered {
+            self.guest.run(&format!(
+                "for at in / /n2; do echo '{text}' >$at/new; mv $at/new $at/ovnkube.conf; done"
+            ));
+            *delivered = text;
+        }
+    }
+
+    /// Nothing may be lost meanwhile, and no connection activated or link made again.
+    #[track_caller]
+    pub fn under_traffic(&self, largest: u32, change: impl FnOnce()) {
+        let connections = || {
+            self.guest
+                .run("nmcli -g name,active-path connection show --active | sort; ip -o link | cut -d: -f1,2")
+        };
+        self.guest.run("rm -f /run/counts; systemd-run traffic send");
+        self.guest.until("[ -e /run/traffic ]");
+        let before = connections();
+        change();
+        self.guest.run("rm /run/traffic");
+        let counts: Value = serde_json::from_str(&self.guest.until("grep } /run/counts")).unwrap();
+        eprintln!("{counts}");
+        assert!(counts["lost"] == Value::Array(Vec::new()) && counts["largest"] == largest, "{counts:#}");
+        assert_eq!(connections(), before);
+    }
+
+    /// Of n1's links, by the kernel's word.
+    pub fn mtus(&self, links: &str) -> Vec<u32> {
+        let sizes = self.guest.run(&format!("for link in {links}; do cat /sys/class/net/$link/mtu; done"));
+        sizes.lines().map(|line| line.parse().unwrap()).collect()
+    }
+}

@@ -1,0 +1,355 @@
+//! A single-node cluster that can be upgraded: an ostree sysroot with the shipped units, a coordinator, a registry and
+//! a kube-apiserver. The last three are outside the node, and outlive its reboots.
+
+mod machine;
+pub mod openshift;
+pub mod registry;
+pub mod seed;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::time::Duration;
+
+use nix::mount::{MntFlags, umount2};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub use self::machine::Machine;
+
+use crate::cli::{Cli, assert_says};
+use crate::kube::ApiServer;
+use crate::lab::{self, COORDINATOR, Lab, SMALL};
+use crate::ostree::openshift::SECRET;
+use crate::ostree::registry::{HOST, Registry};
+use crate::paths::{cache, sluice_node, source};
+use crate::rootfs::{AGENT, add_unit, put};
+use crate::shell;
+use crate::shell::Shell;
+use crate::wait::until_within;
+
+pub const PROGRAMS: &[&str] =
+    &["systemd-nspawn", "nsenter", "ostree", "kube-apiserver", "setfacl", "setfattr"];
+pub const USER_CFG: &str = "GRUB2_PASSWORD=grub.pbkdf2.sha512.10000.AB.CD";
+pub const FAIL_POINTS: &str = "/var/lib/containers/fail-points";
+const ADMIN: &str =
+    "etc/kubernetes/static-pod-resources/kube-apiserver-certs/secrets/node-kubeconfigs/lb-ext.kubeconfig";
+const KUBELET: &str = "[Service]\nExecStart=/usr/local/bin/kubelet --config=/etc/kubernetes/kubelet.conf\n\
+    [Install]\nWantedBy=multi-user.target\n";
+const FSTAB: &str =
+    "LABEL=boot /boot ext4 ro,nosuid 0 0\nLABEL=containers /var/lib/containers ext4 defaults 0 0\n";
+/// The last three only make emulation faster.
+const ARGUMENTS: &str =
+    "root=LABEL=root rw console=ttyS0 loglevel=4 isolcpus=7 net.ifnames=0 mitigations=off norandmaps";
+
+#[track_caller]
+pub fn sh(dir: &Path, script: &str) -> String {
+    let Output { status, stdout, stderr } =
+        Command::new("bash").current_dir(dir).args(["-euc", script]).output().unwrap();
+    assert!(status.success(), "{script}: {}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap().trim().into()
+}
+
+/// What holds the node's disk.
+#[derive(PartialEq)]
+pub enum Kind {
+    Container,
+    /// On a real file system, for the benchmark.
+    ContainerOnDisk,
+    Guest,
+}
+
+pub struct Sno {
+    pub machine: Machine,
+    /// Of a container, since it was first started.
+    pub reboots: usize,
+    pub api: ApiServer,
+    pub registry: Registry,
+    pub lab: Lab,
+    /// It holds `sysroot`.
+    pub dir: PathBuf,
+    _scratch: Scratch,
+}
+
+/// Unmounted whole, since ostree makes deployments immutable.
+struct Scratch(TempDir);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        umount2(&self.0.path().join("node"), MntFlags::MNT_DETACH).ok();
+    }
+}
+
+impl Cli for Sno {
+    fn cli(&self, arguments: &str) -> Command {
+        self.lab.cli(arguments)
+    }
+}
+
+impl Shell for Sno {
+    fn try_run(&self, script: &str) -> Result<String, String> {
+        self.machine.try_run(script)
+    }
+}
+
+impl Sno {
+    /// The node has an agent, and has not booted.
+    pub fn new(kind: Kind) -> Self {
+        let scratch = Scratch(tempfile::tempdir().unwrap());
+        let (top, dir) = (scratch.0.path(), scratch.0.path().join("node"));
+        let mount = match kind {
+            Kind::ContainerOnDisk => {
+                "truncate --size 24G disk; mkfs.ext4 -q -E lazy_itable_init=0 disk; mount -o loop disk node"
+            }
+            _ => "mount -t tmpfs -o size=6g none node",
+        };
+        sh(top, &format!("mkdir node lab; {mount}"));
+        let mut lab = lab::build(&top.join("lab"), 1, 0, SMALL);
+        lab.start_coordinator().unwrap();
+        let api = ApiServer::start(&lab);
+        openshift::populate(&api);
+        let machine = match kind {
+            Kind::Guest => Machine::Guest { qemu: None, hub: lab.hub.try_clone().unwrap() },
+            _ => Machine::container(&lab),
+        };
+        let sno = Self {
+            machine,
+            reboots: 0,
+            api,
+            registry: Registry::new(&lab, top.join("registry")),
+            lab,
+            dir,
+            _scratch: scratch,
+        };
+        sno.install();
+        sno
+    }
+
+    /// Booted and enrolled, in the pool `a`.
+    pub fn start(kind: Kind) -> Self {
+        let mut sno = Self::new(kind);
+        sno.boot();
+        sno
+    }
+
+    pub fn boot(&mut self) {
+        self.machine.power_on(&self.dir);
+        self.until("the agent is online", |sno| sno.json("node list")[0]["state"] == "online");
+    }
+
+    pub fn is_guest(&self) -> bool {
+        matches!(self.machine, Machine::Guest { .. })
+    }
+
+    /// What the node and the seeds have alike, into the `etc` and `var` of `root`.
+    pub fn write_common_files(&self, root: &Path, config_arguments: &[&str]) {
+        let start_timeout = if self.is_guest() { 300 } else { 90 };
+        let manager = format!(
+            "[Manager]\nDefaultEnvironment=SLUICE_FAIL_POINTS={FAIL_POINTS}\nDefaultTimeoutStartSec={start_timeout}\nDefaultTimeoutStopSec=15\n"
+        );
+        for (path, text) in [
+            (ADMIN, self.api.kubectl("config view --flatten", "")),
+            (
+                "etc/machine-config-daemon/currentconfig",
+                json!({"spec": {"kernelArguments": config_arguments}}).to_string(),
+            ),
+            (
+                "etc/containers/registries.conf",
+                format!("[[registry]]\nlocation = \"{HOST}\"\ninsecure = true\n"),
+            ),
+            ("etc/systemd/system.conf.d/rig.conf", manager),
+            ("etc/systemd/journald.conf.d/rig.conf", "[Journal]\nStorage=persistent\n".into()),
+            ("etc/systemd/network/all.network", "[Match]\nDriver=virtio_net\n[Network]\nDHCP=ipv4\n".into()),
+            ("etc/kubernetes/kubelet.conf", "podPidsLimit: 4096\n".into()),
+            ("etc/fstab", FSTAB.into()),
+            ("etc/hostname", "n1\n".into()),
+            ("var/usrlocal/bin/kubelet", "#!/bin/sh\nwhile sleep 600; do :; done\n".into()),
+            ("var/lib/containers/.keep", String::new()),
+        ] {
+            put(&root.join(path), &text, if text.starts_with("#!") { 0o755 } else { 0o644 });
+        }
+        add_unit(root, "kubelet.service", KUBELET, None);
+        shell::install(root);
+    }
+
+    /// The guest's ostree runs here, since this machine's names boot entries differently.
+    fn install(&self) {
+        let cache = cache("ostree");
+        let script = format!(
+            "cache={}; lib=$cache/root/usr/lib/x86_64-linux-gnu
+             ostree() {{ GIO_MODULE_DIR=$lib/gio/modules $lib/ld-linux-x86-64.so.2 --library-path $lib $cache/root/usr/bin/ostree \"$@\"; }}
+             mkdir -p sysroot/containers/fail-points sysroot/boot/grub2
+             cp $cache/grub/grubenv sysroot/boot/grub2
+             ostree admin init-fs --modern sysroot
+             ostree --repo=sysroot/ostree/repo config set sysroot.bootloader none
+             ostree --repo=sysroot/ostree/repo pull-local --disable-fsync $cache/repo base
+             ostree admin --sysroot=sysroot os-init rhcos
+             ostree admin --sysroot=sysroot deploy --os=rhcos $(printf -- '--karg=%s ' {ARGUMENTS}) base
+             ostree --repo=sysroot/ostree/repo config set sysroot.readonly true",
+            cache.display()
+        );
+        sh(&self.dir, &script);
+        put(&self.dir.join("sysroot/boot/grub2/grub.cfg"), include_str!("grub.cfg"), 0o644);
+        put(&self.dir.join("sysroot/boot/grub2/user.cfg"), USER_CFG, 0o600);
+
+        let root = self.dir.join("own");
+        self.write_common_files(&root, &["isolcpus=7"]);
+        self.ok("pool set a --selector pool=a");
+        let config = format!(
+            "coordinators = [\"https://{COORDINATOR}\"]\njoin_token_file = \"/etc/sluice/token\"\ncluster = \"lab\"\nnode = \"n1\"\nlabels.pool = \"a\"\n"
+        );
+        for (path, text) in [
+            ("etc/sluice/agent.toml", config),
+            ("etc/sluice/token", self.ok("token create --cluster lab --label pool=a")),
+            ("etc/sluice/ca.crt", fs::read_to_string(self.lab.dir.join("coordinator/ca.crt")).unwrap()),
+            ("etc/NetworkManager/system-connections/eth0.nmconnection", format!("psk={SECRET}")),
+            ("etc/ssh/ssh_host_ed25519_key", format!("{SECRET} of the host")),
+            ("etc/chrony.conf", "server 192.0.2.254".into()),
+            ("var/home/core/.ssh/authorized_keys.d/ignition", "ssh-ed25519 AAAA".into()),
+            (
+                "var/lib/kubelet/pki/kubelet-client-current.pem",
+                openshift::certificate("system:node:n1", 2100),
+            ),
+            (
+                "var/lib/kubelet/pki/kubelet-server-current.pem",
+                openshift::certificate("system:node:n1", 2090),
+            ),
+        ] {
+            put(&root.join(path), text, 0o600);
+        }
+        put(&root.join("var/usrlocal/bin/sluice"), fs::read(sluice_node()).unwrap(), 0o755);
+        for (unit, target) in
+            [(AGENT, "multi-user"), ("sluice-agent.socket", "sockets"), ("sluice-boot.service", "multi-user")]
+        {
+            let text = String::from_utf8(source(&format!("systemd/{unit}")))
+                .unwrap()
+                .replace("/usr/bin/", "/usr/local/bin/");
+            add_unit(&root, unit, text, Some(&format!("{target}.target")));
+        }
+        add_unit(&root, "kubelet.service", KUBELET, Some("multi-user.target"));
+        sh(
+            &self.dir,
+            "cp -a own/etc sysroot/ostree/deploy/rhcos/deploy/*.0; cp -a own/var sysroot/ostree/deploy/rhcos; rm -r own",
+        );
+    }
+
+    #[track_caller]
+    pub fn until(&mut self, what: &str, mut holds: impl FnMut(&mut Self) -> bool) {
+        let timeout = if self.is_guest() { 15 } else { 5 };
+        until_within(Duration::from_mins(timeout), what, || {
+            if holds(self) {
+                return true;
+            }
+            self.reboots += usize::from(self.machine.restart_if_exited(&self.dir));
+            assert!(self.reboots < 25, "the node reboots for ever");
+            false
+        });
+    }
+
+    /// Repeats a script on the node until it succeeds.
+    #[track_caller]
+    pub fn until_node(&mut self, script: &str) {
+        self.until(script, |sno| sno.try_run(script).is_ok());
+    }
+
+    /// Of a container. Returns when its next boot has begun.
+    pub fn reboot_after(&mut self, script: &str) {
+        let before = self.reboots;
+        self.run(script);
+        // The shutdown may end the command itself.
+        self.machine.try_run("systemctl reboot").ok();
+        self.until("it has rebooted", |sno| sno.reboots > before);
+    }
+
+    /// Starts `sluice upgrade ARGUMENTS`, and returns its rollout's id.
+    #[track_caller]
+    pub fn start_upgrade(&self, arguments: &str) -> u64 {
+        self.json(&format!("upgrade {arguments} --yes"))["id"].as_u64().expect("no rollout was started")
+    }
+
+    /// The rollout, once it has ended or halted.
+    #[track_caller]
+    pub fn outcome(&mut self, id: u64) -> Value {
+        let show = format!("rollout show {id}");
+        self.until(&format!("rollout {id} ends"), |sno| {
+            !["running", "undoing"].map(Value::from).contains(&sno.json(&show)["state"])
+        });
+        self.json(&show)
+    }
+
+    #[track_caller]
+    pub fn succeeds(&mut self, arguments: &str) {
+        let rollout = self.outcome(self.start_upgrade(arguments));
+        assert_eq!(rollout["state"], "succeeded", "{arguments}: {rollout:#}");
+    }
+
+    #[track_caller]
+    pub fn fails(&mut self, arguments: &str, words: &str) {
+        let rollout = self.outcome(self.start_upgrade(arguments));
+        assert_says(rollout["failures"][0]["reason"].as_str().unwrap_or("no failure"), words);
+    }
+
+    /// As the coordinator has it.
+    pub fn status(&self) -> Value {
+        self.json("upgrade status")[0].take()
+    }
+
+    #[track_caller]
+    pub fn assert_at(&self, state: &str, booted: &str) {
+        let status = self.status();
+        assert_eq!([&status["state"], &status["booted"]], [state, booted], "{status:#}");
+    }
+
+    /// All that an upgrade could leave behind.
+    pub fn disk_state(&self) -> String {
+        self.run(
+            "ostree admin status; ostree refs | sed 's|^ostree/[01]/[01]/||' | sort; ls /ostree/deploy; podman images --quiet
+             find /boot/ostree -type f | sort
+             find /ostree/repo/objects -type f | wc -l; cat /boot/grub2/{user.cfg,grubenv}; ls /ostree/sluice/*/ 2>/dev/null || true",
+        )
+    }
+
+    /// Has the next stage stop at `step`, or with `all` at each step, until `stopped` is deleted.
+    pub fn arm(&self, step: &str) {
+        self.run(&format!("touch {FAIL_POINTS}/{step}"));
+    }
+
+    #[track_caller]
+    pub fn until_stopped(&mut self) {
+        self.until_node(&format!("test -e {FAIL_POINTS}/stopped"));
+    }
+
+    pub fn resume(&self) {
+        self.run(&format!("rm {FAIL_POINTS}/stopped"));
+    }
+
+    pub fn console(&self) -> String {
+        let dir = match &self.machine {
+            Machine::Container(container) => container.rootfs.dir.path(),
+            Machine::Guest { .. } => &self.dir,
+        };
+        String::from_utf8_lossy(&fs::read(dir.join("console")).unwrap_or_default()).into()
+    }
+}
+
+impl Drop for Sno {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let console = self.console();
+            let log = self.machine.try_run(
+                "cat /ostree/sluice/upgrade.json; journalctl --no-pager --lines 40 --unit 'sluice*'",
+            );
+            eprintln!(
+                "{}\n{}",
+                console
+                    .lines()
+                    .filter(|line| !line.contains("OK"))
+                    .rev()
+                    .take(15)
+                    .collect::<Vec<_>>()
+                    .join("\n"),
+                log.unwrap_or_else(|error| error)
+            );
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Seed images in the lifecycle agent's format 4.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::ostree::registry::HOST;
+use crate::ostree::{Sno, sh};
+use crate::paths::cache;
+use crate::rootfs::{add_unit, put};
+
+pub const VERSION: &str = "4.19.0-0.nightly-7";
+pub const STATEROOT: &str = "rhcos_4.19.0_0.nightly_7";
+pub const TAR: &str = "tar --selinux --xattrs --xattrs-include=* --acls";
+const FIRST_BOOT: &str = "[Unit]\nStartLimitIntervalSec=0\n[Service]\nType=oneshot\nExecStart=/usr/local/bin/lca-cli post-pivot\n\
+    Restart=on-failure\nRestartSec=1\n[Install]\nWantedBy=multi-user.target\n";
+
+/// Change its fields and its `system`, then `pack` it, change its `image`, and `push` it.
+pub struct Seed {
+    /// The seed's /etc and /var.
+    pub system: PathBuf,
+    /// The image's root.
+    pub image: PathBuf,
+    pub repo: PathBuf,
+    pub commit: String,
+    /// Otherwise the archive leaves out the files that the node has, which saves each test many seconds.
+    pub is_whole: bool,
+    pub info: Value,
+    pub format: Option<&'static str>,
+    pub architecture: &'static str,
+    _dir: TempDir,
+}
+
+impl Seed {
+    /// `kind` is one of the commits that the `commit` script makes.
+    pub fn new(sno: &Sno, kind: &str) -> Self {
+        let dir = tempfile::tempdir_in(&sno.dir).unwrap();
+        let (system, image, made) =
+            (dir.path().join("system"), dir.path().join("image"), cache("ostree").join("seeds").join(kind));
+        let commit = fs::read_to_string(made.join("commit")).unwrap().trim().to_owned();
+        sno.write_common_files(&system, &["isolcpus=1", "dyndbg=\"file a.c +p\""]);
+        put(&system.join("var/usrlocal/bin/lca-cli"), include_str!("first-boot"), 0o755);
+        add_unit(&system, "installation-configuration.service", FIRST_BOOT, Some("multi-user.target"));
+
+        let id = format!("rhcos-seed-{commit}.3");
+        let status =
+            json!({"deployments": [{"id": "other-0.0", "booted": false}, {"id": id, "booted": true}]});
+        for (name, text) in [
+            ("rpm-ostree.json", status.to_string()),
+            (
+                &format!("ostree-{commit}.3.origin"),
+                format!("[origin]\nrefspec={commit}\n[libostree-transient]\npinned=true\n"),
+            ),
+            ("etc.deletions", "/etc/deleted-on-the-seed\n/etc/never-there\n".into()),
+            ("containers.list", String::new()),
+            ("recert_config.json", "{}".into()),
+        ] {
+            put(&image.join(name), text, 0o644);
+        }
+        let storage = if sno.is_guest() { "/dev/disk/by-label/containers" } else { "/sysroot/containers" };
+        let info = json!({
+            "seed_cluster_ocp_version": VERSION, "node_ip": "198.51.100.9", "release_registry": "seed.example.com",
+            "mirror_registry_configured": true, "has_proxy": false, "has_fips": false,
+            "additionalTrustBundle": {"hasUserCaBundle": false, "proxyConfigmapName": ""},
+            "container_storage_mountpoint_target": storage,
+        });
+        Self {
+            system,
+            image,
+            repo: made.join("repo"),
+            commit,
+            is_whole: false,
+            info,
+            format: Some("4"),
+            architecture: "amd64",
+            _dir: dir,
+        }
+    }
+
+    pub fn write(&self, path: &str, text: &str) -> &Self {
+        put(&self.system.join(path.trim_start_matches('/')), text, 0o755);
+        self
+    }
+
+    pub fn pack(&self) -> &Self {
+        let (image, create) = (self.image.display(), format!("{TAR} -I 'gzip -1' -c"));
+        let members = if self.is_whole { "." } else { "--no-recursion -T ../new" };
+        sh(&self.repo, &format!("{create} -f {image}/ostree.tgz {members}"));
+        sh(&self.system, &format!("for part in etc var; do {create} -f {image}/$part.tgz $part; done"));
+        fs::copy(
+            self.system.join("etc/machine-config-daemon/currentconfig"),
+            self.image.join("mco-currentconfig.json"),
+        )
+        .unwrap();
+        put(&self.image.join("manifest.json"), self.info.to_string(), 0o644);
+        self
+    }
+
+    /// Returns the flags that name it.
+    pub fn push(&self, sno: &Sno, name: &str) -> String {
+        let mut labels = json!({"com.openshift.lifecycle-agent.seed_cluster_info": self.info.to_string()});
+        if let Some(format) = self.format {
+            labels["com.openshift.lifecycle-agent.seed_format_version"] = format.into();
+        }
+        sno.registry.push(name, &self.image, self.architecture, &labels);
+        format!(
+            "--image {HOST}/{name}:latest --version {}",
+            self.info["seed_cluster_ocp_version"].as_str().unwrap()
+        )
+    }
+}

@@ -1,0 +1,174 @@
+//! An API server with OpenShift's CRDs and the objects of an OVN-Kubernetes cluster. `operators` plays the
+//! controllers, and the coordinator has only the rights of the shipped manifests.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::kube::{ApiServer, list, object};
+use crate::lab::{Lab, Mtus, Process};
+use crate::paths::{checkout, data};
+use crate::wait::until;
+
+/// Geneve needs 100 bytes, where the lab's own VXLAN needs 50.
+pub const SMALL: Mtus = Mtus { machine: 1500, overlay: 1400 };
+pub const LARGE: Mtus = Mtus { machine: 9000, overlay: 8900 };
+
+pub fn ovnkube_conf(mtu: u32) -> String {
+    format!("[default]\nmtu=\"{mtu}\"\n")
+}
+
+pub struct Operators {
+    _process: Process,
+    pub api: ApiServer,
+    log: PathBuf,
+}
+
+impl Operators {
+    /// `pools` has the MachineConfigPool of each node, from n1 on. The cluster is then added as "lab".
+    pub fn start(lab: &Lab, pools: &[&str], overlay: u32) -> Self {
+        let api = ApiServer::start(lab);
+        let crds = [
+            "networks.operator",
+            "machineconfigurations.operator",
+            "machineconfigpools.machineconfiguration",
+            "machineconfigs.machineconfiguration",
+        ];
+        api.install_crds(crds.map(|name| data(&format!("crds/{name}.openshift.io.yaml"))));
+        api.kubectl("create -f -", &list(objects(pools, overlay)));
+        let manifests = checkout("packaging/kubernetes");
+        api.kubectl(&format!("create -f {0}/rbac.yaml -f {0}/rbac-mtu.yaml", manifests.display()), "");
+
+        let mut command = Lab::command(&lab.hub, checkout("integration/kit/ovn/operators")).unwrap();
+        let process = Process(command.arg(&lab.dir).spawn().unwrap());
+        let operators = Self { _process: process, api, log: lab.dir.join("operators.log") };
+        operators.set_network_health(Some("False"));
+        operators.until_updated();
+        let account = "system:serviceaccount:sluice:coordinator";
+        let config = operators.api.write_user("own", account, "own", &lab.dir.join("own.pem"));
+        lab.run(&format!("cluster add lab --kubeconfig {}", config.display())).unwrap();
+        operators
+    }
+
+    pub fn until_updated(&self) {
+        let is_updated = |pool: &Value| {
+            let name = &pool["spec"]["configuration"]["name"];
+            name.is_string() && pool["status"]["configuration"]["name"] == *name
+        };
+        until("the MachineConfigPools are updated", || {
+            self.api.get("mcp")["items"].as_array().unwrap().iter().all(is_updated)
+        });
+    }
+
+    /// The network operator applies nothing meanwhile. The others work on.
+    pub fn with_network_operator_stalled(&self, meanwhile: impl FnOnce()) {
+        let flag = self.log.with_file_name("network-operator.stalled");
+        fs::write(&flag, "").unwrap();
+        meanwhile();
+        fs::remove_file(flag).unwrap();
+    }
+
+    /// The status of its Degraded condition, if it is to have one.
+    pub fn set_network_health(&self, degraded: Option<&str>) {
+        let condition = |status| json!([{"type": "Degraded", "status": status, "lastTransitionTime": "2025-01-01T00:00:00Z"}]);
+        let status = json!({"status": {"conditions": degraded.map(condition)}});
+        self.api.patch("network.operator cluster --subresource status", status);
+    }
+
+    /// As on 4.17 and later.
+    pub fn enable_node_disruption_policies(&self) {
+        let status = json!({"status": {"nodeDisruptionPolicyStatus": {"clusterPolicies": {}}}});
+        self.api.patch("machineconfiguration cluster --subresource status", status);
+    }
+
+    /// The lines of the stand-in's log that begin with the word.
+    pub fn logged(&self, what: &str) -> Vec<String> {
+        let log = fs::read_to_string(&self.log).unwrap_or_default();
+        log.lines().filter_map(|line| Some(line.strip_prefix(what)?.trim().into())).collect()
+    }
+
+    /// Nothing of a change is left in the cluster but its MTU, and only these pools are paused.
+    #[track_caller]
+    pub fn assert_settled(&self, overlay: u32, paused: &[&str]) {
+        let all = self.api.get("network.operator,machineconfiguration,mcp");
+        let [network, configuration, pools @ ..] = &all["items"].as_array().unwrap()[..] else {
+            panic!("{all}")
+        };
+        assert_eq!(network["spec"]["defaultNetwork"]["ovnKubernetesConfig"]["mtu"], overlay);
+        assert_eq!(network["spec"]["migration"], Value::Null);
+        assert!(!configuration["spec"].to_string().contains("mtu-migration"), "{configuration:#}");
+        for pool in pools {
+            let name = pool["metadata"]["name"].as_str().unwrap();
+            assert_eq!(pool["spec"]["paused"] == true, paused.contains(&name), "{name}");
+            assert_eq!(pool["metadata"]["annotations"], Value::Null, "{name}");
+            assert_eq!(pool["status"]["updatedMachineCount"], pool["status"]["machineCount"], "{name}");
+        }
+        assert_eq!(self.logged("degraded"), [""; 0]);
+    }
+}
+
+fn objects(pools: &[&str], overlay: u32) -> Vec<Value> {
+    let (ovn, operator) = ("openshift-ovn-kubernetes", "openshift-network-operator");
+
+    let network =
+        json!({"defaultNetwork": {"type": "OVNKubernetes", "ovnKubernetesConfig": {"mtu": overlay}}});
+    let mut applied = network.clone();
+    applied["managementState"] = "Managed".into();
+    let app = json!({"app": "ovnkube-node"});
+    let template =
+        json!({"metadata": {"labels": app}, "spec": {"containers": [{"name": "c", "image": "ovn"}]}});
+    let mut objects = vec![
+        object("v1", "Namespace", ovn, json!({})),
+        object("v1", "Namespace", operator, json!({})),
+        object(
+            "v1",
+            "ConfigMap",
+            &format!("{ovn}/ovnkube-config"),
+            json!({"data": {"ovnkube.conf": ovnkube_conf(overlay)}}),
+        ),
+        object(
+            "v1",
+            "ConfigMap",
+            &format!("{operator}/applied-cluster"),
+            json!({"data": {"applied": network.to_string()}}),
+        ),
+        object(
+            "apps/v1",
+            "DaemonSet",
+            &format!("{ovn}/ovnkube-node"),
+            json!({"spec": {"selector": {"matchLabels": app}, "template": template}}),
+        ),
+        object("operator.openshift.io/v1", "Network", "cluster", json!({"spec": applied})),
+        object(
+            "operator.openshift.io/v1",
+            "MachineConfiguration",
+            "cluster",
+            json!({"spec": {"managementState": "Managed"}}),
+        ),
+    ];
+    for (number, pool) in (1..).zip(pools) {
+        let status = json!({
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "addresses": [
+                {"type": "InternalIP", "address": format!("192.0.2.{number}")},
+                {"type": "InternalIP", "address": format!("2001:db8::{number}")},
+            ],
+        });
+        let node = json!({"metadata": {"labels": {"pool": pool}}, "status": status});
+        objects.push(object("v1", "Node", &format!("n{number}"), node));
+    }
+    for pool in std::collections::BTreeSet::from_iter(pools) {
+        let roles = if *pool == "master" { vec!["master"] } else { vec!["worker", pool] };
+        let role =
+            json!({"key": "machineconfiguration.openshift.io/role", "operator": "In", "values": roles});
+        let spec = json!({"nodeSelector": {"matchLabels": {"pool": pool}}, "machineConfigSelector": {"matchExpressions": [role]}});
+        objects.push(object(
+            "machineconfiguration.openshift.io/v1",
+            "MachineConfigPool",
+            pool,
+            json!({"spec": spec}),
+        ));
+    }
+    objects
+}
