@@ -135,7 +135,7 @@ need_ovs() {
 
 # Debian 13 as an ostree commit, since its ostree has `set-default`, and the commits that seed images carry.
 need_ostree() {
-  local tree=$SLUICE_RIGS/ostree script=integration/rigs/ostree/commit
+  local tree=$SLUICE_RIGS/ostree script=integration/kit/ostree/commit
   need ostree ostree
   need systemd-nspawn systemd-container
   need qemu-system-x86_64 qemu-system-x86

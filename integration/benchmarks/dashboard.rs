@@ -1,4 +1,5 @@
-//! The dashboard's first view of a large fleet in mid-rollout, and its updates. `docs/figures.md` has the method.
+//! This benchmark times the dashboard's first view of a large fleet in mid-rollout, and its updates. `docs/figures.md`
+//! has the method.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
@@ -15,7 +16,8 @@ use sluice_test_kit::prelude::*;
 const NODES: usize = 3500;
 const WAVES: usize = 7;
 const LOADS: usize = 9;
-/// Keeps the page's own measure of each view: when it began, and how long it took until its frame was drawn.
+/// This script collects the page's own measure of each view: when it began, and how long it took until its frame was
+/// drawn.
 const OBSERVER: &str =
     "views = []; new PerformanceObserver(it => views.push(...it.getEntries())).observe({type: 'measure'})";
 

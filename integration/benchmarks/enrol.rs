@@ -1,4 +1,5 @@
-//! From an agent's start until it is online, through its Node and beside a join token. `docs/figures.md` has the method.
+//! This benchmark times an agent from its start until it is online, when it enrols through its Node and when it has a
+//! join token. `docs/figures.md` has the method.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
@@ -10,7 +11,6 @@ use sluice_test_kit::kube;
 use sluice_test_kit::lab::{self, Lab, SMALL};
 use sluice_test_kit::measure;
 use sluice_test_kit::paths::tempdir_on_disk;
-use sluice_test_kit::prelude::*;
 
 const EACH_WAY: usize = 10;
 

@@ -1,4 +1,5 @@
-//! One pool of simulated nodes through a disruptive step, on the real coordinator. `docs/figures.md` has the method.
+//! This benchmark takes one pool of simulated nodes through a disruptive step, on the real coordinator.
+//! `docs/figures.md` has the method.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
@@ -17,7 +18,7 @@ use sluice_test_kit::measure::{cpu_time, mib, percentile, rounded};
 use sluice_test_kit::prelude::*;
 
 const LIMIT: usize = 500;
-/// Polls and rests end evenly over time, so this is a fair sample of both.
+/// Agents' long polls and idle periods end evenly over time, so two minutes are a fair sample of both.
 const IDLE: Duration = Duration::from_mins(2);
 
 #[derive(Parser)]
@@ -31,7 +32,8 @@ struct Options {
     bench: bool,
 }
 
-/// Log-normal, with a median of 2 s and a 99th percentile near 13 s. One in a hundred fails.
+/// Draws each node's step time and whether the step fails. Times are log-normal, with a median of 2 s and a 99th
+/// percentile near 13 s. One step in a hundred fails.
 fn draw(nodes: usize) -> Vec<(Duration, bool)> {
     let mut random = fastrand::Rng::with_seed(7443);
     let one = |_| {
@@ -41,7 +43,7 @@ fn draw(nodes: usize) -> Vec<(Duration, bool)> {
     (0..nodes).map(one).collect()
 }
 
-/// Each node starts the instant that a slot is free.
+/// Returns the ideal length of the rollout, in which each node starts the instant that a slot is free.
 fn sliding_window(times: &[Duration]) -> Duration {
     let mut slots = BinaryHeap::from(vec![Reverse(Duration::ZERO); LIMIT]);
     for time in times {
@@ -105,7 +107,8 @@ fn on_sqlite(nodes: usize) -> Result<Value> {
     }))
 }
 
-/// From the fault to the first order of the other coordinator, which ends the longest silence after it.
+/// Returns the seconds from the fault to the other coordinator's first order, which is the order that ends the longest
+/// gap.
 fn failover(fleet: &mut Fleet, fault: impl FnOnce(&mut Fleet)) -> f64 {
     let (failed_at, begun) = (Instant::now(), fleet.work("start").len());
     fault(fleet);
@@ -116,7 +119,7 @@ fn failover(fleet: &mut Fleet, fault: impl FnOnce(&mut Fleet)) -> f64 {
     rounded((resumed[1].started - failed_at).as_secs_f64())
 }
 
-/// Until every node is with the active one, the other stands by, and the rollout moves again.
+/// Waits until every node has reported to the active coordinator, the other stands by, and the rollout moves again.
 fn settle(fleet: &Fleet, active: usize, nodes: usize) {
     fleet.nodes().control(|it| it.holds_steps = true);
     until("one stands by", || {

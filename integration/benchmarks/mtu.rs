@@ -1,4 +1,5 @@
-//! Loss, speed and idle cost of the MTU change, beside the naive node-by-node change. `docs/figures.md` has the method.
+//! This benchmark measures the packet loss, speed and idle cost of an MTU change, beside a naive node-by-node change.
+//! `docs/figures.md` has the method.
 
 use std::fs::File;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -10,10 +11,9 @@ use serde_json::{Value, json};
 use sluice_test_kit::lab::{self, Flow, LARGE, Lab, Mtus, SMALL, Traffic};
 use sluice_test_kit::measure;
 use sluice_test_kit::paths::tempdir_on_disk;
-use sluice_test_kit::prelude::*;
 
 const CHANGES: usize = 20;
-/// Between two changes, so that traffic also runs at the new size.
+/// The benchmark pauses this long between two changes, so that traffic also runs at the new size.
 const REST: Duration = Duration::from_millis(300);
 
 fn main() -> Result<()> {
@@ -29,8 +29,8 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// State goes on the disk that holds the build, so that every fsync is real.
-/// It starts large, since a TCP stream never exceeds the segment size that it began with.
+/// Runs one measurement on a new lab. The lab starts at the large MTU, since a TCP stream never exceeds the segment
+/// size that it began with.
 fn with_lab(nodes: u8, measure: fn(&mut Lab) -> Result<Value>) -> Result<Value> {
     let dir = tempdir_on_disk();
     let mut lab = lab::build(dir.path(), nodes, 2, LARGE);
@@ -78,7 +78,7 @@ fn with_sluice(lab: &Lab, to: Mtus) -> Result<()> {
     lab.run(&format!("{} --wait", to.command())).map(drop)
 }
 
-/// It gets round the cluster in about the time that Sluice takes.
+/// Measures the naive change, paced to get round the cluster in about the time that Sluice takes.
 fn naive(lab: &mut Lab) -> Result<Value> {
     alternate(lab, |to| lab.change_naively(to, Duration::from_millis(200)))
 }
@@ -88,7 +88,8 @@ fn loss(lab: &mut Lab) -> Result<Value> {
     alternate(lab, |to| with_sluice(lab, to))
 }
 
-/// Pods are born all through the changes with the MTU from before each, and send as soon as they can.
+/// Measures the loss of pods that are created during changes. Each pod starts with the MTU from before the change, and
+/// sends as soon as it can.
 fn new_pods(lab: &mut Lab) -> Result<Value> {
     lab.start()?;
     let (lab, new_pod_mtu, is_over) = (&*lab, AtomicU32::new(LARGE.overlay), AtomicBool::new(false));
@@ -116,7 +117,8 @@ fn new_pods(lab: &mut Lab) -> Result<Value> {
     })
 }
 
-/// With the pools' defaults, so nodes resize one at a time. The idle figures are those of the node with 250 pods.
+/// Times a large cluster with the default pool settings, under which nodes resize one at a time. The idle figures are
+/// those of the node with 250 pods.
 fn scale(lab: &mut Lab) -> Result<Value> {
     for pod in 2..250 {
         let pod = lab.new_pod(&lab.nodes[0], pod, LARGE.overlay)?;

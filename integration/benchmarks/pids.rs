@@ -1,4 +1,5 @@
-//! Speed of the pod PID limit, beside a loop of `systemctl set-property`. `docs/figures.md` has the method.
+//! This benchmark times a change of the pod PID limit, beside a loop of `systemctl set-property`. `docs/figures.md` has
+//! the method.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

@@ -1,4 +1,5 @@
-//! Time and memory of `sluice skew diff` on two real must-gathers, beside `diff -r`. `docs/figures.md` has the method.
+//! This benchmark measures the time and memory of `sluice skew diff` on two real must-gathers, beside `diff -r`.
+//! `docs/figures.md` has the method.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -36,13 +37,13 @@ fn main() -> Result<()> {
         Ok((objects, report["findings"].as_array().context("the report has no findings")?.len()))
     };
 
-    // The kernel keeps one peak for all children, so the smaller run must come first.
+    // The kernel keeps one memory peak for all child processes, so the smaller run must come first.
     sluice(&pair)?;
     let (rss, (objects, findings)) = (peak_mib()?, count()?);
     sluice(&large)?;
     let (large_rss, (large_objects, _)) = (peak_mib()?, count()?);
 
-    // In turns, so that a busy moment slows all three.
+    // The three commands take turns, so that a busy moment slows all of them.
     let mut runs: [Vec<Run>; 3] = Default::default();
     for _ in 0..ROUNDS {
         runs[0].push(run(Command::new("diff").arg("-r").args(&pair), &output)?);
@@ -71,7 +72,8 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Returns the archive's one folder. The folders below it have the same names in both, as `diff -r` needs.
+/// Unpacks a must-gather, and returns its top folder. The folders below that have the same names in both must-gathers,
+/// as `diff -r` needs.
 fn unpack(name: &str, scratch: &Path) -> Result<PathBuf> {
     let path = data(&format!("must-gather/{name}.tar.xz"));
     let archive = File::open(&path).with_context(|| {
@@ -81,7 +83,7 @@ fn unpack(name: &str, scratch: &Path) -> Result<PathBuf> {
     Ok(fs::read_dir(scratch.join(name))?.next().context("the archive is empty")??.path())
 }
 
-/// A must-gather with every file ten times. The objects of each copy have a prefix on their names.
+/// Makes a must-gather that has every file ten times. The objects of each copy have a prefix on their names.
 fn multiply(gather: &Path) -> Result<PathBuf> {
     // `oc` indents an object's own name by two spaces, or by four in a List.
     let name = Regex::new(r"(?m)^((?:  ){1,2}name: )([a-z0-9][a-z0-9.:-]*)$")?;
@@ -107,7 +109,7 @@ struct Run {
     cpu_seconds: f64,
 }
 
-/// Both programs exit 1 when they find differences.
+/// Times one command. Both `diff` and `sluice` exit 1 when they find differences.
 fn run(command: &mut Command, output: &Path) -> Result<Run> {
     let cpu = || -> Result<f64> {
         let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;

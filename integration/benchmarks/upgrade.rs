@@ -1,4 +1,5 @@
-//! Speed and memory of an upgrade, beside the lifecycle agent's steps. `docs/figures.md` has the method.
+//! This benchmark measures the speed and memory of an upgrade, beside the steps of OpenShift's lifecycle agent.
+//! `docs/figures.md` has the method.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
@@ -16,11 +17,12 @@ use sluice_test_kit::prelude::*;
 use sluice_test_kit::rootfs::{self, AGENT};
 
 const ROUNDS: usize = 3;
-/// Copies of the test system's /usr, which make the archives come to over 1 GB.
+/// The seed holds this many copies of the test system's /usr, so that its archives come to over 1 GB.
 const COPIES_IN_COMMIT: usize = 4;
 const COPIES_IN_VAR: usize = 2;
 
-/// Real programs and libraries, each with a different ending, so that none is an object that ostree already has.
+/// Copies real programs and libraries into the folder. Each file gets a different ending, so that ostree does not
+/// already have it as an object.
 fn add_copies(into: &Path, copies: std::ops::Range<usize>) {
     let usr = cache("ostree").join("root/usr");
     for copy in copies {
@@ -33,7 +35,7 @@ fn add_copies(into: &Path, copies: std::ops::Range<usize>) {
     }
 }
 
-/// Its commit is the node's own, with four times as much again that is new.
+/// Builds a seed whose commit holds the node's own files, and four times as much again that is new.
 fn large_seed(sno: &Sno, work: &Path) -> Seed {
     let mut seed = Seed::new(sno, "good");
     sh(work, "mkdir -p delta/usr/lib");
@@ -56,7 +58,8 @@ fn large_seed(sno: &Sno, work: &Path) -> Seed {
     seed
 }
 
-/// What the lifecycle agent runs, from the mounted image to the finished stateroot. Both end with all on disk.
+/// Times the commands that the lifecycle agent runs, from the mounted image to the finished stateroot. Like Sluice,
+/// they end with everything synced to disk.
 fn baseline(sno: &Sno, seed: &Seed) -> f64 {
     let (image, commit) = (seed.image.strip_prefix(sno.dir.join("sysroot")).unwrap().display(), &seed.commit);
     let writable = |script: &str| {
@@ -79,14 +82,15 @@ fn baseline(sno: &Sno, seed: &Seed) -> f64 {
     seconds
 }
 
-/// When the words were last logged, in seconds.
+/// Returns the time, in seconds, at which the words were last logged.
 fn logged_at(log: &str, words: &str) -> f64 {
     let line =
         log.lines().rfind(|line| line.contains(words)).unwrap_or_else(|| panic!("{words} was not logged"));
     line.split(' ').next().unwrap().parse().unwrap()
 }
 
-/// The highest sum of the peaks of Sluice's own processes in the agent's unit, while `work` runs.
+/// Returns the highest total, in MiB, of the memory peaks of Sluice's own processes in the agent's unit while `work`
+/// runs.
 fn peak_memory(sno: &mut Sno, work: impl FnOnce(&mut Sno)) -> f64 {
     let Machine::Container(container) = &sno.machine else { unreachable!() };
     let (members, (working, over)) = (container.members(AGENT), mpsc::channel::<()>());
@@ -96,7 +100,7 @@ fn peak_memory(sno: &mut Sno, work: impl FnOnce(&mut Sno)) -> f64 {
             let pids = fs::read_to_string(&members).unwrap_or_default();
             let is_sluice =
                 |pid: &&str| fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| it.ends_with("sluice"));
-            // A child that has yet to exec shows its parent's memory again, which only errs high.
+            // A child that has yet to exec counts its parent's memory again, which can only make the figure too high.
             peak = peak.max(
                 pids.lines().filter(is_sluice).filter_map(|pid| mib(pid.parse().ok()?, "VmHWM").ok()).sum(),
             );

@@ -1,4 +1,4 @@
-//! A lab whose nodes are also Nodes of an API server. Tests play the kubelets and the controllers.
+//! This rig is a lab whose nodes are also Nodes of an API server. Tests play the kubelets and the controllers.
 
 use serde_json::json;
 use sluice_test_kit::cluster::Cluster;
@@ -18,7 +18,7 @@ pub struct KubeCluster {
 sluice_test_kit::deref_to!(KubeCluster, cluster: Cluster);
 
 impl KubeCluster {
-    /// The coordinator runs, and no agent. The cluster has not been added.
+    /// Starts the coordinator and the API server, but no agent. The cluster is not yet added to the coordinator.
     pub fn build(nodes: u8, coordinator_config: &str) -> Self {
         let mut cluster = Cluster::build(nodes, SMALL, coordinator_config);
         cluster.start_coordinator().unwrap();
@@ -27,7 +27,7 @@ impl KubeCluster {
         cluster
     }
 
-    /// Every agent has enrolled through its Node, and the one pool is "all".
+    /// Starts a cluster in which every agent has enrolled through its Node, and the only pool is "all".
     pub fn start(nodes: u8, coordinator_config: &str) -> Self {
         let mut cluster = Self::build(nodes, coordinator_config);
         cluster.add();

@@ -1,4 +1,5 @@
-//! Disruptive steps in a cluster whose API is known: drains, Events, and an API that is away.
+//! These tests run disruptive steps in a cluster whose API the coordinator knows. They cover drains, Events and API
+//! outages.
 
 use serde_json::{Value, json};
 use sluice_test_kit::cluster::link_mtu;
@@ -15,7 +16,7 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-/// `owner` is the kind of its controller, if it has one.
+/// Creates a running pod on n1. `owner` is the kind of the pod's controller, if it has one.
 fn run_pod(cluster: &KubeCluster, name: &str, owner: Option<&str>, volumes: Value) {
     let owners = Vec::from_iter(owner.map(
         |kind| json!({"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": "1", "controller": true}),

@@ -1,4 +1,5 @@
-//! Enrolling on a Node's word, or from an inventory, and the credentials that it rests on.
+//! These tests enrol agents through their Nodes or from an inventory, and check the cluster credentials that enrolment
+//! needs.
 
 use std::fs;
 
@@ -25,7 +26,7 @@ fn only_the_key_that_a_nodes_own_kubelet_has_published_is_enrolled() {
     cluster.add();
     cluster.until_shown("node show lab/n1", "online");
 
-    // This machine calls itself n2, and has the kubelet of n3.
+    // The second machine calls itself n2, but has the kubelet credentials of n3.
     cluster.write_kubelet_credentials(1, "n3");
     cluster.start_agent(1).unwrap();
     cluster.until_connection_problem(1, "is not allowed to modify node \"n2\"");
@@ -41,7 +42,7 @@ fn only_the_key_that_a_nodes_own_kubelet_has_published_is_enrolled() {
     assert_eq!(cluster.json("node show n2")["fingerprint"], cluster.status(1)["fingerprint"]);
     assert_eq!(cluster.json("cluster list")[0]["without_agent"], json!(["n3"]));
 
-    // A name that is enrolled stays with its key, whatever its Node says later.
+    // An enrolled name stays bound to its key, whatever its Node says later.
     let key = cluster.json("node show n1")["fingerprint"].take();
     cluster.nodes[0].agent = None;
     fs::remove_file(cluster.dir.join("n1/state/identity.json")).unwrap();

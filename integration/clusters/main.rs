@@ -1,4 +1,4 @@
-//! The coordinator and agents beside a real etcd and kube-apiserver.
+//! This suite runs the coordinator and agents beside a real etcd and kube-apiserver.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

@@ -1,4 +1,4 @@
-//! Pools taken from MachineConfigPools and from Cluster API.
+//! These tests cover the pools that Sluice takes from MachineConfigPools and from Cluster API.
 
 use std::fs;
 
@@ -22,7 +22,7 @@ pub fn all() -> Vec<Test> {
     all
 }
 
-/// Such as "lab/worker 1/3 paused": one of three nodes is unavailable.
+/// Summarises the cluster's pools. "lab/worker 1/3 paused" means that one of three nodes is unavailable.
 fn pools(cluster: &KubeCluster) -> String {
     let pools = cluster.json("pool list");
     let own = pools.as_array().unwrap().iter().filter(|pool| pool["cluster"] == "lab").map(|pool| {
@@ -101,7 +101,7 @@ fn a_rollout_follows_its_machine_config_pool() {
     cluster.api.patch("machineconfigpool worker", json!({"spec": {"paused": false}}));
     cluster.until_shown("rollout show 1", "no free slot; busy or unavailable: lab/n2 (being updated");
 
-    // What the cluster said is kept over a restart.
+    // The coordinator remembers the cluster's pools over a restart.
     cluster.coordinator = None;
     cluster.start_coordinator().unwrap();
     assert_eq!(cluster.json("node show n3")["pool"], "lab/infra");
@@ -187,7 +187,7 @@ fn a_node_that_joins_a_new_node_pool_gets_the_clusters_mtu() {
     cluster.until_shown("node list --pool lab/md-0", "online");
     cluster.ok(&format!("{} --wait", LARGE.command()));
 
-    // New credentials keep the source of its pools, and a pool is known before it has a node.
+    // Adding the cluster again keeps Cluster API as the source of its pools. A pool is known before it has a node.
     cluster.add();
     let mut deployment = machine("shop", "md-1", "x7k2p");
     deployment["kind"] = json!("MachineDeployment");

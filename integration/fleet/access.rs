@@ -1,4 +1,4 @@
-//! Contexts, the audit trail, metrics and history.
+//! These tests cover contexts, the audit trail, metrics and rollout history.
 
 use std::collections::BTreeSet;
 use std::fs;

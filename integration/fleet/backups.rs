@@ -1,4 +1,4 @@
-//! Backup and restore.
+//! These tests cover backup and restore.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -67,7 +67,7 @@ fn after_an_old_backup_nodes_that_went_further_halt_the_rollout() {
     fleet.exits(1, "rollout watch 2", &["does not hold"]);
     assert_eq!(fleet.work("start").len(), begun);
 
-    // Those in a step that the store never knew still take their slots.
+    // Nodes that are in a step which the restored store never knew still take their slots.
     fleet.ok("pool resume snos");
     fleet.ok("rollout retry 2");
     fleet.until_shown("rollout show 2", "no free slot");

@@ -1,4 +1,4 @@
-//! The dashboard, in a real browser.
+//! These tests drive the dashboard in a real browser.
 
 use std::time::Duration;
 
@@ -45,7 +45,7 @@ fn a_rollout_is_followed_and_steered_by_keyboard_and_text_from_nodes_stays_text(
     page.until_shown("dialog", "Pause pool west");
     page.press(&format!("<b>CHG-7</b>{ENTER}"));
     page.until_shown("#rollout-2", "paused by admin: <b>CHG-7</b>");
-    // The focus has outlasted the dialog and the update.
+    // The keyboard focus stays on the pool's button after the dialog has closed and the page has updated.
     page.press(ENTER);
     page.until_shown("dialog", "Resume pool west");
     page.tab_to(".main");

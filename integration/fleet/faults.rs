@@ -1,4 +1,4 @@
-//! Faults in the middle of a rollout. What happened is read from the nodes' side.
+//! These tests inject faults in the middle of a rollout, and check the result by what the simulated nodes saw.
 
 use std::fs;
 use std::time::Duration;
@@ -59,7 +59,7 @@ pub fn finish(fleet: &Fleet, nodes: usize, limit: usize) {
     fleet.assert_each_ran_once("start", nodes, limit);
 }
 
-/// Every step in flight ends and is reported, and still no other begins.
+/// Lets every step in flight end, and asserts that no other step has begun by the time that `meanwhile` returns.
 fn assert_nothing_is_granted(fleet: &Fleet, meanwhile: impl FnOnce()) {
     let begun = fleet.work("start").len();
     fleet.nodes().control(|it| it.holds_steps = false);
@@ -87,7 +87,7 @@ fn a_full_disk_grants_nothing_until_there_is_room() {
     fleet.start_coordinator(0);
     fleet.until_active(0);
     begin(&mut fleet, NODES, LIMIT, 1);
-    // A clean stop leaves no write-ahead log, which would have room of its own.
+    // The write-ahead log is emptied, since SQLite could go on writing inside it on a full disk.
     fleet.coordinators[0] = None;
     let store = rusqlite::Connection::open(disk.join("sluice.db")).unwrap();
     store.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
@@ -111,7 +111,8 @@ fn every_agent_reconnecting_at_once_is_served() {
     begin(&mut fleet, 1000, 200, 1);
     fleet.coordinators[0] = None;
     fleet.until_connected(0);
-    // They all wait in the kernel's queue, and reach it in the same instant.
+    // While the coordinator is stopped, the agents queue in its listen backlog, so they all reach it in the same
+    // instant.
     fleet.start_coordinator(0);
     fleet.until_active(0);
     fleet.signal(0, Signal::SIGSTOP);
@@ -161,13 +162,13 @@ fn a_frozen_coordinator_grants_nothing_when_it_thaws() {
     let mut fleet = Fleet::on_etcd(64);
     begin(&mut fleet, NODES, LIMIT, 2);
     advance(&fleet, 15);
-    // So that no order is on its way out.
+    // Once every slot is held, no order can be on its way to a node.
     until("every slot is held", || {
         fleet.work("start").iter().filter(|it| it.ended.is_none()).count() == LIMIT
     });
     fleet.signal(0, Signal::SIGSTOP);
     fleet.until_active(1);
-    // The frozen one knows of no pause, still holds the idle nodes' polls, and is where the busy ones try first.
+    // The frozen coordinator knows of no pause. It still holds the idle nodes' polls, and the busy nodes try it first.
     fleet.ok("pool pause snos --context c1/admin.toml");
     assert_nothing_is_granted(&fleet, || {
         fleet.signal(0, Signal::SIGCONT);

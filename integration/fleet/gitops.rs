@@ -1,4 +1,4 @@
-//! `sluice apply`, with the shipped examples.
+//! These tests run `sluice apply` on the shipped examples and on files of their own.
 
 use std::fs;
 use std::process::Stdio;
@@ -32,7 +32,7 @@ fn effects(outcomes: &Value) -> Vec<&str> {
 
 fn a_fleet_of_3500_is_upgraded_through_failure_retry_and_finalize() {
     let mut fleet = with_examples("offline_after = '2m'");
-    // One in a hundred fails its first start, which is within the budget. In wave 3 five times as many do.
+    // One node in a hundred fails its first start, which is within the failure budget. In wave 3 five times as many do.
     let fails = |node: usize| node % 100 == 50 || (node / 500 == 2 && node % 20 == 10);
     let script = move |node: usize, step: &str, tries: usize| {
         let reason = match node % 200 {
@@ -47,7 +47,7 @@ fn a_fleet_of_3500_is_upgraded_through_failure_retry_and_finalize() {
     let halted = fleet.json("rollout show 2");
     assert_eq!(halted["pools"][1]["finished"], json!([495]));
     assert_eq!(halted["pools"][3]["finished"], json!([0]), "the halt keeps the later waves safe");
-    // Those of wave 3 that were still in flight may halt it once more.
+    // Nodes of wave 3 that were still in flight may halt the rollout once more.
     while fleet.json("rollout show 2")["state"] == "halted" {
         fleet.cli("rollout retry 2 --wait").output().unwrap();
     }

@@ -1,4 +1,4 @@
-//! Real coordinators on SQLite and on a real three-member etcd, with fleets of simulated nodes.
+//! This suite runs real coordinators, on SQLite and on a three-member etcd, with fleets of simulated nodes.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

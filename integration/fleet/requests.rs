@@ -1,4 +1,4 @@
-//! The HTTP API as a client other than the CLI meets it.
+//! These tests call the HTTP API with curl, as a client other than the CLI would.
 
 use std::fs;
 use std::io::Read;
@@ -17,7 +17,7 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-/// As the admin. Gives the status, the next page's cursor and the body.
+/// Sends a request as the admin. Returns the status, the next page's cursor and the body.
 fn curl(fleet: &Fleet, path: &str, arguments: &str) -> (u16, String, Value) {
     let context: toml::Table = fs::read_to_string(fleet.path("c0/admin.toml")).unwrap().parse().unwrap();
     let pem = ["certificate", "key"].map(|part| context[part].as_str().unwrap()).concat();

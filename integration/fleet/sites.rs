@@ -1,4 +1,4 @@
-//! One rollout over many single-node clusters, and the real agent beside the simulated ones.
+//! These tests run one rollout over many single-node clusters, and a real agent beside the simulated ones.
 
 use std::fs;
 use std::time::Duration;

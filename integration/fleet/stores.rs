@@ -1,4 +1,5 @@
-//! One suite on both stores, and stores that a coordinator must or must not open.
+//! These tests run one conformance suite on both stores, and check which stores a coordinator opens and which it
+//! refuses.
 
 use std::fs;
 
@@ -69,7 +70,7 @@ fn a_store_of_format_1_opens_whole() {
     assert_eq!(fleet.json("rollout abort 2")["state"], "undoing");
 }
 
-/// The lease is left alone, so only the fence can stop it.
+/// The coordinator keeps its etcd lease here, so only the fence on each write can stop it.
 fn a_write_from_a_coordinator_that_has_lost_its_place_is_refused() {
     let fleet = Fleet::on_etcd(64);
     let (etcd, key) = (fleet.etcd.as_ref().unwrap(), BASE64_STANDARD.encode("/sluice/active"));

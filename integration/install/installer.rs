@@ -1,5 +1,5 @@
-//! The MachineConfig on a node, with podman and a registry. As at a disconnected site, the image's own registry
-//! does not exist, and its mirror wants the pull secret.
+//! These tests install the MachineConfig on a node, with podman and a registry. As at a disconnected site, the image's
+//! own registry does not exist, and its mirror wants the pull secret.
 
 use std::fs;
 
@@ -15,7 +15,7 @@ use crate::machineconfig::files;
 const INSTALLER: &str = "sluice-install.service";
 const MIRROR: &str = "127.0.0.1:5000";
 const PULL_SECRET: &str = "/var/lib/kubelet/config.json";
-/// Passes every check but the trial.
+/// This stand-in for the binary passes the installer's checks, and then fails to start as the agent.
 const DOES_NOT_START: &str = "#!/bin/sh\n[ $1 = --version ]\n";
 
 pub fn all() -> Vec<Test> {
@@ -27,7 +27,7 @@ pub fn all() -> Vec<Test> {
 }
 
 fn start() -> SystemdCluster {
-    let mut cluster = SystemdCluster::new();
+    let mut cluster = SystemdCluster::without_agent();
     let node = &cluster.node;
     let mirror = format!(
         "[[registry]]\nlocation = \"registry.invalid/sluice\"\nmirror-by-digest-only = true\n\
@@ -77,7 +77,8 @@ fn units(machineconfig: &Value) -> impl Iterator<Item = (&str, &str)> {
     units.iter().map(|unit| (unit["name"].as_str().unwrap(), unit["contents"].as_str().unwrap()))
 }
 
-/// What the Machine Config Operator does: it writes and enables, then runs the policy of each thing that changed.
+/// Plays the Machine Config Operator: writes the files, enables the units, and runs the node disruption policy of each
+/// one that changed.
 fn apply(cluster: &SystemdCluster, image: &str, options: &str) {
     let machineconfig = cluster.json(&format!("{} {options}", cluster.machineconfig(image)));
     let policy = &cluster.json("machineconfig --node-disruption-policy")["spec"]["nodeDisruptionPolicy"];
@@ -139,7 +140,7 @@ fn a_new_digest_upgrades_the_agent_and_one_that_will_not_start_is_replaced() {
     until_installer(&cluster, "failed", "To try again, delete");
     assert_eq!(cluster.node.property(AGENT, "MainPID"), pid);
 
-    // The power goes in the middle of a trial, and the node comes back with no registry.
+    // The power is cut while the installer is trying a new binary, and the node comes back with no registry.
     let hangs = "#!/bin/sh\n[ $1 != agent ] || [ -e /var/lib/sluice/tried ] || { touch /var/lib/sluice/tried; sleep 600; }\n";
     apply(&cluster, &publish(&cluster, hangs, ""), "");
     until("the trial has begun", || cluster.node.path("/var/lib/sluice/tried").exists());

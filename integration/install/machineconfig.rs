@@ -1,4 +1,4 @@
-//! What `sluice machineconfig` prints, and what it refuses.
+//! These tests check what `sluice machineconfig` prints, and what it refuses.
 
 use std::fs;
 
@@ -15,7 +15,7 @@ pub fn image() -> String {
     format!("registry.example.com/sluice@sha256:{}", "ab".repeat(32))
 }
 
-/// The path, mode and text of each.
+/// Returns the path, mode and text of each file in the MachineConfig.
 pub fn files(machineconfig: &Value) -> impl Iterator<Item = (String, u32, String)> {
     machineconfig["spec"]["config"]["storage"]["files"].as_array().unwrap().iter().map(|file| {
         let (_, encoded) = file["contents"]["source"].as_str().unwrap().split_once(";base64,").unwrap();
@@ -25,7 +25,7 @@ pub fn files(machineconfig: &Value) -> impl Iterator<Item = (String, u32, String
 }
 
 fn ignition_accepts_it_and_it_names_no_node_and_no_secret() {
-    let mut cluster = SystemdCluster::new();
+    let mut cluster = SystemdCluster::without_agent();
     let ca_file = cluster.lab.dir.join("coordinator/ca.crt");
     let ca = fs::read_to_string(&ca_file).unwrap();
     fs::write(&ca_file, format!("password: hunter2\r\n{}", ca.replace('\n', "\r\n"))).unwrap();
@@ -35,7 +35,7 @@ fn ignition_accepts_it_and_it_names_no_node_and_no_secret() {
         cluster.machineconfig(&tagged)
     );
     let mut command = cluster.lab.sluice(&arguments).unwrap();
-    // It needs no coordinator.
+    // The command needs no coordinator, so a missing context does not matter.
     let output = command.env("SLUICE_CONTEXT", "/missing").output().unwrap();
     assert!(output.status.success() && output.stdout.len() < 32 * 1024);
     assert_says(&String::from_utf8(output.stderr).unwrap(), "Before OpenShift 4.17");
@@ -65,7 +65,7 @@ fn ignition_accepts_it_and_it_names_no_node_and_no_secret() {
 }
 
 fn bad_input_is_refused_with_a_way_out() {
-    let cluster = SystemdCluster::new();
+    let cluster = SystemdCluster::without_agent();
     let dir = cluster.lab.dir.join("coordinator");
     let ca = fs::read_to_string(dir.join("ca.crt")).unwrap();
     let key = rcgen::KeyPair::generate().unwrap();

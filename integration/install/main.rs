@@ -1,4 +1,5 @@
-//! Installing and removing Sluice: the shipped units under a real systemd, podman with a registry, and a real API server.
+//! This suite installs and removes Sluice. It uses the shipped units under a real systemd, podman with a registry, and
+//! a real API server.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

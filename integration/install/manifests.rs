@@ -1,4 +1,4 @@
-//! All that an administrator applies, on a real API server with OpenShift's own schemas.
+//! These tests apply the shipped manifests to a real API server that has OpenShift's own schemas.
 
 use serde_json::{Value, json};
 use sluice_test_kit::kube::ApiServer;
@@ -17,7 +17,7 @@ pub fn all() -> Vec<Test> {
 }
 
 fn the_machineconfig_and_its_policy_apply_and_spare_other_policies() {
-    let cluster = SystemdCluster::new();
+    let cluster = SystemdCluster::without_agent();
     let api = ApiServer::start(&cluster.lab);
     let crds = ["machineconfigs.machineconfiguration", "machineconfigurations.operator"];
     api.install_crds(crds.map(|name| data(&format!("crds/{name}.openshift.io.yaml"))));
@@ -43,7 +43,7 @@ fn the_machineconfig_and_its_policy_apply_and_spare_other_policies() {
 }
 
 fn the_coordinator_is_admitted_as_restricted_with_only_the_rights_it_needs() {
-    let cluster = SystemdCluster::new();
+    let cluster = SystemdCluster::without_agent();
     let api = ApiServer::start(&cluster.lab);
     for name in ["rbac", "coordinator"] {
         let manifest = String::from_utf8(source(&format!("packaging/kubernetes/{name}.yaml"))).unwrap();

@@ -1,4 +1,5 @@
-//! The RPM and the packaging scripts, on the debug binary. `packaging/release` checks the release binary.
+//! These tests run the RPM build and the packaging scripts on debug binaries. `packaging/release` checks the packaged
+//! ones.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -16,9 +17,9 @@ pub fn all() -> Vec<Test> {
         .collect()
 }
 
-/// Boots the node with what packaging needs of the checkout in /src.
+/// Boots a node whose /src holds the parts of the repository that packaging needs.
 fn builder() -> SystemdCluster {
-    let mut cluster = SystemdCluster::new();
+    let mut cluster = SystemdCluster::without_agent();
     for page in ["README.md", "CHANGELOG.md"] {
         cluster.node.write(&format!("/src/{page}"), source(page), 0o644);
     }
@@ -41,7 +42,7 @@ fn the_rpm_installs_a_working_agent_and_takes_it_away() {
     let cluster = builder();
     let node = &cluster.node;
     node.write("/src/sluice", fs::read(sluice()).unwrap(), 0o755);
-    // Debian's RPM database knows none of what is installed.
+    // Debian's RPM database is empty, so rpm must not check dependencies.
     node.run("/src/packaging/build-rpm /src/sluice /srv/dist; rpm --install --nodeps /srv/dist/sluice-*.rpm");
     node.run("cmp /src/sluice /usr/bin/sluice");
     assert_says(&node.run("zcat -f /usr/share/man/man1/sluice-mtu-set.1*"), r"\-\-overlay");

@@ -1,4 +1,4 @@
-//! `sluice uninstall`. Removing what a MachineConfig installed is in `installer`.
+//! These tests cover `sluice uninstall`. `installer.rs` covers removing what a MachineConfig installed.
 
 use sluice_test_kit::prelude::*;
 use sluice_test_kit::rootfs::AGENT;
@@ -28,7 +28,7 @@ fn in_a_rollout_it_refuses_until_forced_and_then_leaves_no_clamp() {
     assert_refused(&cluster, "--yes", "in the middle of a rollout");
 
     let routing = "for at in '' '-n pod'; do for v in -4 -6; do ip $at $v rule; ip $at $v route show table all; done; done";
-    // An address may hold the table's number by chance.
+    // An address may contain the routing table's number by chance, and must not be taken for a leftover.
     cluster.node.run("ip address add fe80::7443/64 dev eth0 nodad");
     let shown = || ["lookup 7443", "table 7443"].map(|mark| cluster.node.run(routing).contains(mark));
     assert_eq!(shown(), [true; 2]);
@@ -66,7 +66,7 @@ fn pods_return_to_the_platforms_pid_limit_unless_they_use_more() {
     assert_refused(&cluster, "--yes", "pods use more PIDs than the platform's limit");
     node.write(&format!("{POD}/pids.current"), "100", 0o644);
 
-    // An undo that fails keeps the journal, for the next try.
+    // An undo that fails keeps the journal, so that the next try can finish it.
     node.run(&format!("mount --bind {DROP_IN} {DROP_IN}"));
     let failure = node.try_run("sluice uninstall --yes").unwrap_err();
     ["cannot undo the pod PID limit", "exit status: 1"].iter().for_each(|words| assert_says(&failure, words));

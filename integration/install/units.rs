@@ -1,4 +1,4 @@
-//! The shipped units, sandboxes included.
+//! These tests run the shipped systemd units, with their sandboxing.
 
 use sluice_test_kit::lab::LARGE;
 use sluice_test_kit::prelude::*;
@@ -45,7 +45,7 @@ fn the_agent_reports_to_systemd_and_is_restarted_when_it_hangs() {
     cluster.until_status("lab/n1: connected");
 }
 
-/// Each probe runs as a further command of the unit, and so under all of its restrictions.
+/// Each check runs as an `ExecStartPre` command of its unit, and so under all of the unit's restrictions.
 fn the_agent_may_do_what_an_upgrade_needs_and_early_boot_may_not() {
     let mut cluster = SystemdCluster::with_agent();
     let upgrade = "#!/bin/bash -e
@@ -108,7 +108,7 @@ fn a_change_is_restored_before_the_kubelet_and_then_finishes() {
     assert_says(&cluster.node.run("ip -n pod link show eth0"), "mtu 8950");
     assert_says(&cluster.node.run("ip -n pod rule"), "lookup 7443");
 
-    // The namespace outlives the container, so what a reboot would lose is taken away here.
+    // The network namespace outlives the container, so the test removes what a real reboot would lose.
     cluster.node.run(
         "systemctl mask --runtime sluice-agent.service
          systemctl stop sluice-agent.socket sluice-agent.service

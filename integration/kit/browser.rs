@@ -1,4 +1,4 @@
-//! `sluice dashboard` in headless Chromium, driven through ChromeDriver. All three are in the lab's hub.
+//! This rig shows `sluice dashboard` in headless Chromium, driven through ChromeDriver. All three run in the lab's hub.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -15,13 +15,13 @@ use crate::paths::target_tmp;
 use crate::wait::until;
 
 pub const PROGRAMS: &[&str] = &["curl", "chromium", "chromedriver"];
-/// WebDriver's names for keys.
+/// WebDriver names special keys by these code points.
 pub const TAB: &str = "\u{e004}";
 pub const ENTER: &str = "\u{e007}";
 pub const ESCAPE: &str = "\u{e00c}";
 pub const RIGHT: &str = "\u{e014}";
 
-/// With its link.
+/// Starts `sluice dashboard`, and returns the process and the link that it prints.
 pub fn dashboard(fleet: &Fleet, arguments: &str) -> (Process, String) {
     let mut command = fleet.cli(&format!("dashboard {arguments}"));
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
@@ -76,7 +76,7 @@ impl<'a> Browser<'a> {
         self.call("/url", json!({"url": url}));
     }
 
-    /// The value of an expression, once any promise has settled.
+    /// Returns the value of a JavaScript expression, once any promise has settled.
     #[track_caller]
     pub fn eval(&self, expression: &str) -> Value {
         self.call("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))
@@ -96,7 +96,7 @@ impl<'a> Browser<'a> {
         until(&format!("{selector} shows {words:?}"), || self.eval(&shown).as_str().unwrap().contains(words));
     }
 
-    /// Waits until there is such an element, and it takes the command.
+    /// Waits until an element matches the selector and accepts the WebDriver command.
     #[track_caller]
     fn with(&self, selector: &str, command: &str, body: Value) {
         until(&format!("{selector} takes {command}"), || {
@@ -113,14 +113,14 @@ impl<'a> Browser<'a> {
         self.with(selector, "click", json!({}));
     }
 
-    /// Replaces what the field has.
+    /// Replaces the text in a form field.
     #[track_caller]
     pub fn fill(&self, selector: &str, text: &str) {
         self.with(selector, "clear", json!({}));
         self.with(selector, "value", json!({"text": text}));
     }
 
-    /// To whatever has the focus.
+    /// Sends the keys to the element that has the focus.
     pub fn press(&self, keys: &str) {
         let strokes =
             keys.chars().flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
@@ -130,7 +130,7 @@ impl<'a> Browser<'a> {
         );
     }
 
-    /// Presses Tab until the focus is on such an element.
+    /// Presses Tab until the focus is on an element that matches the selector.
     #[track_caller]
     pub fn tab_to(&self, selector: &str) {
         let is_there = |_| {
@@ -144,14 +144,14 @@ impl<'a> Browser<'a> {
         self.call("/goog/cdp/execute", json!({"cmd": command, "params": parameters}))
     }
 
-    /// Into `target/tmp`, for a person to look at.
+    /// Saves a screenshot in `target/tmp`, for a person to look at.
     pub fn screenshot(&self, name: &str) {
         let image = self.devtools("Page.captureScreenshot", json!({}));
         let path = target_tmp().join(format!("dashboard-{name}.png"));
         std::fs::write(path, BASE64_STANDARD.decode(image["data"].as_str().unwrap()).unwrap()).unwrap();
     }
 
-    /// Exceptions, and breaches of the page's policy. Refused requests are left out.
+    /// Returns the page's exceptions and content security policy violations. Refused requests are left out.
     pub fn errors(&self) -> Vec<Value> {
         let mut log: Vec<Value> =
             serde_json::from_value(self.call("/se/log", json!({"type": "browser"}))).unwrap();

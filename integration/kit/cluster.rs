@@ -1,4 +1,5 @@
-//! The lab with what tests need on top. The kernel's state is read with `ip`, not with Sluice's own code.
+//! This rig is a lab with real agents, and can step an MTU change through its phases. It reads the kernel's state with
+//! `ip`, not with Sluice's own code.
 
 use std::fs::File;
 
@@ -7,7 +8,6 @@ use serde_json::Value;
 
 use crate::cli::{Cli, NodeCli};
 use crate::lab::{self, Lab, Mtus, Traffic, exec, send_signal};
-use crate::paths::sluice_node;
 use crate::wait::until;
 
 pub const PHASES: [&str; 5] = ["check", "clamp", "resize", "probe", "release"];
@@ -35,7 +35,7 @@ pub fn link_mtu(namespace: &File, name: &str) -> u64 {
     links[0]["mtu"].as_u64().unwrap()
 }
 
-/// The MTU on the route that a local sender would use.
+/// Returns the MTU of the route that a local sender would use, if that route has one.
 pub fn route_mtu(namespace: &File, to: &str) -> Option<u64> {
     let route = exec(namespace, &format!("ip route get {to}"));
     route.split_whitespace().skip_while(|word| *word != "mtu").find_map(|word| word.parse().ok())
@@ -46,7 +46,7 @@ pub fn assert_unclamped(namespace: &File) {
     for family in ["-4", "-6"] {
         let state = exec(namespace, &format!("ip {family} rule"))
             + &exec(namespace, &format!("ip {family} route show table all"));
-        // Never the number alone, which a random link-local address may hold.
+        // The table's number alone proves nothing, since a random link-local address may contain it.
         assert!(
             !["lookup 7443", "table 7443", "proto 74"].iter().any(|mark| state.contains(mark)),
             "something is left over:\n{state}"
@@ -61,7 +61,7 @@ pub fn assert_no_loss(traffic: Traffic) {
 }
 
 impl Cluster {
-    /// Wired, with nothing running.
+    /// Builds the network, and starts no process.
     pub fn build(nodes: u8, mtus: Mtus, coordinator_config: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join("coordinator.toml"), coordinator_config).unwrap();
@@ -83,12 +83,8 @@ impl Cluster {
     }
 
     pub fn status(&self, node: usize) -> Value {
-        let mut command = Lab::command(self.host(node), sluice_node()).unwrap();
-        let output = command
-            .args(["status", "-o", "json", "--socket"])
-            .arg(self.socket(&self.nodes[node]))
-            .output()
-            .unwrap();
+        let mut command = self.on_node(node).cli("status -o json --socket");
+        let output = command.arg(self.socket(&self.nodes[node])).output().unwrap();
         if output.status.success() { serde_json::from_slice(&output.stdout).unwrap() } else { Value::Null }
     }
 
@@ -128,20 +124,20 @@ impl Cluster {
         ["a", "b", "c"].iter().for_each(|pool| drop(self.ok(&format!("pool resume {pool}"))));
     }
 
-    /// Starts a change that is held before its first phase.
+    /// Starts an MTU change, and holds it before its first phase by pausing pool a.
     pub fn begin(&self, to: Mtus) {
         self.ok("pool pause a");
         self.ok(&to.command());
     }
 
-    /// Lets pools a and b through a phase, and holds c.
+    /// Lets pools a and b finish the phase, and keeps pool c paused.
     pub fn enter(&self, phase: &str) {
         self.ok("pool pause c");
         self.ok("pool resume a");
         self.until_finished(1, phase);
     }
 
-    /// Lets pool c finish the phase, and holds a before the next.
+    /// Lets pool c finish the phase, and pauses pool a before the next phase.
     pub fn leave(&self, phase: &str) {
         self.ok("pool pause a");
         self.ok("pool resume c");
@@ -165,7 +161,7 @@ impl Cluster {
         }
     }
 
-    /// Waits for every rollout to end, and returns the last.
+    /// Waits for every rollout to end, checks the last one's state and every link's MTU, and returns that rollout.
     #[track_caller]
     pub fn ends(&self, state: &str, at: Mtus) -> Value {
         until("the rollouts have ended", || {
@@ -177,7 +173,7 @@ impl Cluster {
         rollout
     }
 
-    /// No rule, no table and no half-sized link.
+    /// Asserts that every link has its MTU, and that no routing rule or table of the clamp is left.
     #[track_caller]
     pub fn assert_clean(&self, at: Mtus) {
         for node in &self.nodes {

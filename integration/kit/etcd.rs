@@ -1,4 +1,4 @@
-//! Three real etcd members in a lab's hub namespace. They ask every client for a certificate.
+//! This rig runs three real etcd members in a lab's hub. They ask every client for a certificate.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -58,7 +58,7 @@ impl Etcd {
         self.members[member] = Some(spawn(&mut command, log));
     }
 
-    /// For a coordinator's configuration in the lab's folder.
+    /// Returns the `[etcd]` section for a coordinator whose configuration file is in the lab's folder.
     pub fn config() -> String {
         format!(
             "[etcd]\nendpoints = {}\nca_file = 'etcd/ca.crt'\ncertificate_file = 'etcd/client.crt'\nkey_file = 'etcd/client.key'\n",
@@ -66,7 +66,7 @@ impl Etcd {
         )
     }
 
-    /// Null if the member does not answer.
+    /// Calls a member's JSON gateway. The result is null if the member does not answer.
     pub fn call(&self, member: usize, path: &str, request: &Value) -> Value {
         fs::write(self.dir.join("request.json"), request.to_string()).unwrap();
         let arguments =

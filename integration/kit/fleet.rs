@@ -1,4 +1,4 @@
-//! Real coordinators, each on a host of its own, with simulated nodes in the hub.
+//! This rig runs real coordinators, each in a network namespace of its own, with simulated nodes in the lab's hub.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -33,7 +33,7 @@ pub struct Fleet {
     _dir: tempfile::TempDir,
 }
 
-/// Single-node clusters. `labels` gets the node's number.
+/// Describes single-node clusters for `enrol`. `labels` is called with each node's number.
 pub fn snos(count: usize, labels: impl Fn(usize) -> String) -> Vec<(String, String, u32)> {
     (0..count).map(|number| (format!("site-{number:05}/sno"), labels(number), 1500)).collect()
 }
@@ -42,7 +42,7 @@ pub fn instant_steps() -> Script {
     Box::new(|_, _, _| (Duration::ZERO, None))
 }
 
-/// The most that ran together, by the nodes' own clocks.
+/// Returns the largest number of these steps that ran at the same time, by the nodes' own clocks.
 pub fn most_at_once<'a>(work: impl IntoIterator<Item = &'a Work>) -> usize {
     let now = Instant::now();
     let mut edges: Vec<(Instant, isize)> =
@@ -72,7 +72,7 @@ impl Cli for Fleet {
 }
 
 impl Fleet {
-    /// Nothing runs yet.
+    /// Builds the network and writes the coordinators' configuration, and starts no process.
     pub fn build(config: &str) -> Self {
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
         setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
@@ -104,7 +104,7 @@ impl Fleet {
         .unwrap();
     }
 
-    /// Coordinator 0 is active, and 1 stands by.
+    /// Starts etcd and two coordinators. Coordinator 0 is active, and coordinator 1 stands by.
     pub fn on_etcd(quota_mib: usize) -> Self {
         let mut fleet = Self::build("");
         fleet.add_etcd(quota_mib);
@@ -132,7 +132,8 @@ impl Fleet {
         self.coordinators[at] = Some(spawn(&mut command, log));
     }
 
-    /// Puts a backup in the place of coordinator 0's state, which is kept as `lost`, and starts it on that.
+    /// Moves coordinator 0's state folder to `lost`, restores the backup in its place, and starts the coordinator
+    /// again.
     pub fn restore(&mut self, backup: &str) {
         self.coordinators[0] = None;
         fs::rename(self.path("c0"), self.path("lost")).unwrap();
@@ -155,7 +156,7 @@ impl Fleet {
         send_signal(self.pid(at), signal);
     }
 
-    /// As in a power cut, no connection is closed.
+    /// Takes a coordinator's link down. As in a power cut, none of its connections is closed.
     pub fn cut_off(&self, at: usize) {
         exec(&self.lab.nodes[at].host.namespace, "ip link set eth0 down");
     }
@@ -174,7 +175,8 @@ impl Fleet {
         self.until_logged(at, "listening on");
     }
 
-    /// In the hub and the lab's folder, with coordinator 0's admin.toml. Arguments are split at spaces, and `~` is one.
+    /// Builds a command that runs in the hub and the lab's folder, with coordinator 0's admin context. Arguments are
+    /// split at spaces, and `~` stands for a space within one.
     pub fn command(&self, program: impl AsRef<OsStr>, arguments: &str) -> Command {
         let mut command = Lab::command(&self.lab.hub, program).unwrap();
         command.current_dir(&self.lab.dir).env("SLUICE_CONTEXT", "c0/admin.toml").env("no_proxy", "*");
@@ -182,7 +184,7 @@ impl Fleet {
         command
     }
 
-    /// The nodes know both addresses if there is, or is to be, a second coordinator.
+    /// Starts and enrols simulated nodes that know the addresses of the first `coordinators` coordinators.
     pub fn enrol_with(&mut self, coordinators: usize, nodes: Vec<(String, String, u32)>, script: Script) {
         let count = nodes.len();
         let token =
@@ -229,7 +231,8 @@ impl Fleet {
         until_within(FLEET_TIMEOUT, &format!("{count} nodes have begun {step}"), || begun() >= count);
     }
 
-    /// From the nodes' side: each has run the step once, and never more than `limit` together.
+    /// Asserts, by the nodes' own records, that each node ran the step once, and that no more than `limit` ran it
+    /// together.
     #[track_caller]
     pub fn assert_each_ran_once(&self, step: &str, nodes: usize, limit: usize) {
         let (work, mut runs) = (self.work(step), BTreeMap::<usize, usize>::new());

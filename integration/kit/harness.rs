@@ -1,4 +1,4 @@
-//! Runs tests that need a rig. One whose rig is missing is listed as ignored, or fails when `CI=true`.
+//! The harness runs tests that need a rig. A test whose rig is missing is listed as ignored, or fails when `CI=true`.
 
 use std::process::ExitCode;
 
@@ -8,12 +8,12 @@ use crate::paths::data;
 
 pub struct Test {
     pub name: String,
-    /// Programs that must be on the PATH. A name that ends in `/` is a folder of the test data.
+    /// These programs must be on the PATH. A name that ends in `/` is instead a folder of the test data.
     pub needs: &'static [&'static str],
     pub run: Box<dyn FnOnce() + Send>,
 }
 
-/// A list of tests from the functions of the calling module.
+/// Makes a list of tests from functions of the calling module, all with the same `needs`.
 #[macro_export]
 macro_rules! tests {
     ($needs:expr; $($test:ident),* $(,)?) => {
@@ -25,12 +25,12 @@ macro_rules! tests {
     };
 }
 
-/// No script can install the data. But where some is offered, a part that is missing is a fault.
+/// No script can install the test data, so CI may lack it. Where some of it is present, a missing part fails its tests.
 fn is_data_offered() -> bool {
     std::env::var_os("SLUICE_TEST_DATA").is_some() || data("").parent().is_some_and(|shared| shared.is_dir())
 }
 
-/// `rig` says whether what all of the tests need is there.
+/// Runs the tests. `rig` is an error if something that all of them need is missing.
 pub fn run(tests: Vec<Test>, rig: Result<(), String>) -> ExitCode {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let is_installed = |program: &str| std::env::split_paths(&path).any(|dir| dir.join(program).is_file());

@@ -1,4 +1,5 @@
-//! A real etcd and kube-apiserver in a lab's hub namespace. No controller runs, so tests write status themselves.
+//! This rig runs a real etcd and kube-apiserver in a lab's hub. No controller runs, so tests write each status
+//! themselves.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -12,11 +13,11 @@ use crate::lab::{Lab, Process, append_to, spawn};
 use crate::pki::Authority;
 use crate::wait::{TIMEOUT, eventually};
 
-/// Nodes of the lab reach it here too.
+/// The API server has this address both in the hub and on the lab's nodes.
 pub const SERVER: &str = "https://192.0.2.254:6443";
 
 pub struct ApiServer {
-    /// The API server, which a test may drop and start again.
+    /// A test may drop this kube-apiserver process, and bring it back with `restart`.
     pub process: Option<Process>,
     _etcd: Process,
     hub: File,
@@ -118,7 +119,7 @@ impl ApiServer {
         self.kubeconfig(name)
     }
 
-    /// The kubeconfig and the certificate of the kubelet of `node`, where OpenShift keeps them under `root`.
+    /// Writes the kubeconfig and certificate of the kubelet of `node` under `root`, at the paths that OpenShift uses.
     pub fn write_kubelet(&self, node: &str, root: &Path) {
         let pem = root.join("var/lib/kubelet/pki/kubelet-client-current.pem");
         fs::create_dir_all(pem.parent().unwrap()).unwrap();
@@ -129,7 +130,7 @@ impl ApiServer {
         fs::write(root.join("var/lib/kubelet/kubeconfig"), config).unwrap();
     }
 
-    /// A worker that is Ready.
+    /// Creates a worker Node that is Ready.
     pub fn register_node(&self, name: &str) {
         let metadata = json!({"name": name, "labels": {"node-role.kubernetes.io/worker": ""}});
         self.create(json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}));
@@ -142,12 +143,12 @@ impl ApiServer {
         self.kubectl(&format!("patch node {node} --subresource status -p {}", json!({"status": status})), "");
     }
 
-    /// That of "admin" exists from the start.
+    /// Returns the path of a user's kubeconfig. The one for "admin" exists from the start.
     pub fn kubeconfig(&self, name: &str) -> PathBuf {
         self.dir.join(format!("{name}.kubeconfig"))
     }
 
-    /// As the admin. Arguments are split at spaces.
+    /// Runs kubectl as the admin. Arguments are split at spaces.
     pub fn try_kubectl(&self, arguments: &str, input: &str) -> Result<String, String> {
         let mut command = Lab::command(&self.hub, "kubectl").unwrap();
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", &self.dir);

@@ -1,4 +1,4 @@
-//! What the benchmarks measure in the same way.
+//! The benchmarks share these ways of measuring time and memory.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -6,9 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::cli::Cli;
-
-/// Long enough to take in the full survey that an agent makes every five minutes.
+/// The idle period is long enough to include the full survey that an agent makes every five minutes.
 const IDLE: Duration = Duration::from_secs(330);
 
 pub fn rounded(value: f64) -> f64 {
@@ -21,7 +19,7 @@ pub fn percentile(samples: impl Iterator<Item = f64>, rank: usize) -> f64 {
     rounded(samples[(samples.len() * rank).div_ceil(100) - 1])
 }
 
-/// `field` is one of /proc/PID/status.
+/// Reads a memory field of /proc/PID/status, such as `VmRSS`, in MiB.
 pub fn mib(pid: u32, field: &str) -> Result<f64> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
     let kib = status
@@ -34,7 +32,7 @@ pub fn cpu_time(pid: u32) -> Result<Duration> {
     Ok(nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid.cast_signed()))?.now()?.into())
 }
 
-/// Leaves the agent alone, and adds what that cost to the figures.
+/// Leaves the agent idle, and adds the CPU and memory that it used to the figures.
 pub fn add_idle_cost(figures: &mut Value, agent: u32) -> Result<()> {
     sleep(Duration::from_secs(2));
     let before = cpu_time(agent)?;

@@ -1,5 +1,5 @@
-//! A real systemd as PID 1, under systemd-nspawn, on a scratch overlay of the system that `need_nspawn` builds.
-//! The caller must be root, and in the lab's sandbox.
+//! This rig boots a real systemd as PID 1 under systemd-nspawn, on a scratch overlay of the system that `need_nspawn`
+//! builds. The caller must be root, and in the lab's sandbox.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -10,7 +10,6 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::cli::Cli;
 use crate::lab::{Lab, Process, append_to, spawn};
 use crate::rootfs::{self, RootFs};
 use crate::shell::Shell;
@@ -34,13 +33,14 @@ const BOOT: &str = r#"
 const MOUNT_V2: &str = "mount -t cgroup2 none /sys/fs/cgroup";
 const MOUNT_HYBRID: &str = "cd /sys/fs/cgroup; mkdir unified systemd pids; mount -t cgroup2 none unified
     mount -t cgroup -o none,name=systemd none systemd; mount -t cgroup -o pids none pids";
-/// nspawn mounts every v1 controller read-only. The others stay so, since those cgroups are this machine's.
+/// nspawn mounts every v1 controller read-only. Only pids is made writable, since the other controllers' cgroups are
+/// the host's.
 const PREPARE_HYBRID: &str = "mount -o remount,bind,rw /sys/fs/cgroup/pids";
 
 pub struct Container {
     process: Option<Process>,
     network: File,
-    /// The first is in the v2 tree.
+    /// The container has one cgroup in each hierarchy that it uses. The first is in the v2 hierarchy.
     cgroups: Vec<PathBuf>,
     pub rootfs: RootFs,
 }
@@ -53,7 +53,7 @@ fn remove_cgroup(dir: &Path) -> std::io::Result<()> {
 }
 
 impl Container {
-    /// Not yet booted, so that files can be put in first. It will live in the network namespace given.
+    /// Prepares a container in the network namespace without booting it, so that a test can add files first.
     pub fn new(network: &File) -> Self {
         Self::on(RootFs::over("nspawn"), network)
     }
@@ -65,7 +65,8 @@ impl Container {
         Self { process: None, network: network.try_clone().unwrap(), cgroups, rootfs }
     }
 
-    /// Gives it the pids controller, on cgroup v1 if that is where this machine has it. Returns where it is mounted.
+    /// Gives the container the pids controller, on cgroup v1 if that is where the host has it. Returns the controller's
+    /// mount point.
     pub fn enable_pids_controller(&mut self) -> &'static str {
         let top = Path::new("/sys/fs/cgroup");
         if top.join("cgroup.controllers").exists() {
@@ -76,7 +77,8 @@ impl Container {
         "/sys/fs/cgroup/pids"
     }
 
-    /// `options` are nspawn's, `script` runs inside before systemd, and `arguments` stand for the kernel's.
+    /// Begins a boot. `options` go to nspawn, `script` runs inside before systemd, and `arguments` stand for the
+    /// kernel's command line.
     pub fn start(&mut self, options: &str, script: &str, arguments: &str) {
         self.cgroups.iter().for_each(|cgroup| fs::create_dir(cgroup).unwrap());
         let log = append_to(&self.rootfs.dir.path().join("console"));
@@ -97,7 +99,7 @@ impl Container {
         self.process.as_mut().unwrap().0.try_wait().unwrap().is_some()
     }
 
-    /// Returns when the boot has finished, even if a unit has failed.
+    /// Boots the container, and returns when the boot has finished, even if a unit has failed.
     pub fn boot(&mut self) {
         self.start("", ":", "");
         let console = self.rootfs.dir.path().join("console");
@@ -133,12 +135,13 @@ impl Container {
         })
     }
 
-    /// The container's PID 1, as this process sees it.
+    /// Returns the host's process ID for the container's PID 1.
     pub fn pid(&self) -> u32 {
         self.find_init().expect("the container is not running")
     }
 
-    /// Where this process finds a file of the container. While it runs, that includes /run and /sys/fs/cgroup.
+    /// Returns the host's path to a file of the container. While the container runs, that includes /run and
+    /// /sys/fs/cgroup.
     pub fn path(&self, path: &str) -> PathBuf {
         let root = match self.find_init() {
             Some(pid) => format!("/proc/{pid}/root").into(),
@@ -147,12 +150,12 @@ impl Container {
         root.join(path.trim_start_matches('/'))
     }
 
-    /// The file that lists a service's processes, as this process sees them.
+    /// Returns the host's path to the file that lists a service's processes.
     pub fn members(&self, unit: &str) -> PathBuf {
         self.cgroups[0].join("payload/system.slice").join(unit).join("cgroup.procs")
     }
 
-    /// Of a service that has one process, as this process sees it.
+    /// Returns the host's process ID for a service that has exactly one process.
     pub fn main_process(&self, unit: &str) -> u32 {
         fs::read_to_string(self.members(unit)).unwrap().trim().parse().unwrap()
     }
@@ -161,7 +164,7 @@ impl Container {
         rootfs::put(&self.path(path), contents, mode);
     }
 
-    /// A program in all of the container's namespaces, with a clean environment.
+    /// Builds a command that runs in all of the container's namespaces, with a clean environment.
     pub fn command(&self, program: &str) -> Command {
         self.command_in(self.pid(), program)
     }
@@ -173,7 +176,7 @@ impl Container {
         command
     }
 
-    /// Such as `ActiveState` or `MainPID`.
+    /// Returns a systemd property of the unit, such as `ActiveState` or `MainPID`.
     #[track_caller]
     pub fn property(&self, unit: &str, name: &str) -> String {
         self.run(&format!("systemctl show --value --property {name} {unit}"))

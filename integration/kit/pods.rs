@@ -1,4 +1,4 @@
-//! Pods as the kubelet's systemd driver makes them, on a site whose container has the pids controller.
+//! This rig makes pod cgroups as the kubelet's systemd driver does, in a container that has the pids controller.
 
 use std::fs;
 use std::path::PathBuf;
@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use tokio::runtime::Runtime;
 use zbus::{Connection, Variant};
 
-use crate::cli::Cli;
 use crate::shell::Shell;
 use crate::systemd::SystemdCluster;
 use crate::wait::until;
@@ -21,7 +20,7 @@ pub struct Pod {
     cgroup: PathBuf,
 }
 
-/// The kubelet's connection to systemd. It lasts for one boot.
+/// This stand-in for the kubelet holds a connection to systemd, which lasts for one boot.
 pub struct Kubelet {
     bus: Connection,
     runtime: Runtime,
@@ -32,15 +31,15 @@ pub struct Kubelet {
 crate::deref_to!(PodCluster, cluster: SystemdCluster);
 
 impl PodCluster {
-    /// Not yet booted.
-    pub fn new() -> Self {
+    /// Prepares the node without booting it.
+    pub fn prepare() -> Self {
         let mut cluster = SystemdCluster::with_agent();
         cluster.node.write("/usr/bin/greedy.pl", include_str!("greedy.pl"), 0o644);
         Self { hierarchy: cluster.node.enable_pids_controller(), cluster }
     }
 
     pub fn start() -> Self {
-        let mut cluster = Self::new();
+        let mut cluster = Self::prepare();
         cluster.node.boot();
         cluster.approve();
         cluster
@@ -55,7 +54,7 @@ impl PodCluster {
         Kubelet { bus: bus.unwrap(), runtime, all_pods, logs: self.node.path("/var/log/pods") }
     }
 
-    /// Starts a container in the pod that tries to use this many PIDs.
+    /// Starts a container in the pod. The container keeps trying to use `pids` PIDs.
     pub fn run_in(&self, pod: &Pod, pids: u32, tasks_max: &str) {
         let (slice, children) = (&pod.slice, pids - 1);
         self.node.run(&format!(
@@ -65,7 +64,8 @@ impl PodCluster {
 }
 
 impl Kubelet {
-    /// `qos` is "burstable", "besteffort" or empty. The limit is set in a second step, as the kubelet does it.
+    /// Creates a pod's slice, and then sets its limit in a second call as the kubelet does. `qos` is "burstable",
+    /// "besteffort" or empty.
     pub fn add_pod(&self, name: &str, qos: &str, limit: u64) -> Pod {
         let uid = format!("{}-0", hex::encode(name));
         let parent = if qos.is_empty() { "kubepods".into() } else { format!("kubepods-{qos}") };

@@ -1,5 +1,5 @@
-//! A node's root file system: a scratch overlay on a system that `packages.sh` has built.
-//! The caller must be root, and in the lab's sandbox.
+//! A node's root file system is a scratch overlay on a system that `packages.sh` has built. The caller must be root,
+//! and in the lab's sandbox.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -15,11 +15,11 @@ pub const AGENT: &str = "sluice-agent.service";
 
 pub struct RootFs {
     pub root: PathBuf,
-    /// For the rig's own files too.
+    /// This folder holds the overlay's layers, and the rig's own files such as the console log.
     pub dir: TempDir,
 }
 
-/// For `harness::run`. Ask before entering the sandbox, where anyone is root.
+/// Checks that the named system can be used. Call it before entering the sandbox, inside which every user is root.
 pub fn available(system: &str) -> Result<(), String> {
     if !nix::unistd::geteuid().is_root() {
         return Err(format!("the {system} rig needs root"));
@@ -65,7 +65,7 @@ impl RootFs {
             format!("lowerdir={},upperdir={},workdir={}", lower.display(), upper.display(), work.display());
         mount(Some("overlay"), &root, Some("overlay"), MsFlags::empty(), Some(layers.as_str())).unwrap();
         let rootfs = Self { root, dir };
-        // The lab has no name server, and with this machine's every look-up would wait to time out.
+        // The lab has no name server, and with the host's resolv.conf every look-up would wait to time out.
         rootfs.write("/etc/resolv.conf", "", 0o644);
         rootfs.write("/etc/hostname", "n1\n", 0o644);
         rootfs
@@ -79,7 +79,7 @@ impl RootFs {
         add_unit(&self.root, name, text, wanted_by);
     }
 
-    /// As after installing the RPM and enabling the agent.
+    /// Leaves the node as it would be after installing the RPM and enabling the agent.
     pub fn install_agent(&self, lab: &Lab) {
         self.write("/usr/bin/sluice", fs::read(sluice_node()).unwrap(), 0o755);
         self.write("/etc/sluice/ca.crt", fs::read(lab.dir.join("coordinator/ca.crt")).unwrap(), 0o644);
@@ -98,7 +98,8 @@ impl RootFs {
 
 impl Drop for RootFs {
     fn drop(&mut self) {
-        // If this fails, removing the folder only hides files in the scratch layer.
+        // If the unmount fails, removing the folder only hides files in the scratch layer, and the cached system is
+        // safe.
         umount2(&self.root, MntFlags::MNT_DETACH).ok();
     }
 }

@@ -1,4 +1,4 @@
-//! Running scripts in a QEMU guest, through a port that only the lab's hub can reach.
+//! Tests run shell scripts on their nodes. A QEMU guest takes them on a port that only the lab's hub can reach.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -10,7 +10,7 @@ use crate::lab::within;
 use crate::rootfs::{add_unit, put};
 
 pub const NIC: [&str; 2] = ["-nic", "user,model=virtio-net-pci,hostfwd=tcp:127.0.0.1:2323-:2323"];
-/// Runs the script that a connection sends, and ends with its exit status.
+/// The guest's side runs the script that a connection sends, and ends its answer with the exit status.
 const SERVER: &str = "script=$(cat)\nbash -ec \"$script\" 2>&1 </dev/null\necho \"[$?]\"\n";
 
 /// A node that tests can run scripts on, such as a container or a guest, implements this trait.
@@ -45,7 +45,7 @@ fn ask(hub: &File, script: &str) -> io::Result<String> {
     stream.read_to_string(&mut output).map(|_| output)
 }
 
-/// Runs a bash script that stops at its first error. Gives all that it printed.
+/// Implements [`Shell::try_run`] for the guest whose QEMU runs in `hub`.
 pub fn run(hub: &File, script: &str) -> Result<String, String> {
     let output = ask(hub, script).map_err(|error| error.to_string())?;
     output.strip_suffix("[0]\n").map(|printed| printed.trim().into()).ok_or(output)

@@ -1,4 +1,4 @@
-//! A coordinator and two nodes. n1 is a container with systemd, and n2 is a plain agent for it to probe.
+//! This rig has a coordinator and two nodes. n1 is a container with systemd, and n2 is a plain agent for n1 to probe.
 
 use std::process::Command;
 
@@ -12,7 +12,7 @@ use crate::wait::until;
 pub const NSPAWN: &[&str] = &["systemd-nspawn", "nsenter"];
 
 const KUBECONFIG: &str = "clusters:\n- name: default\n  cluster:\n    server: https://api-int.lab:6443\n";
-/// Stands in for the kubelet, and notes the network that it started on.
+/// This unit stands in for the kubelet, and records the state of the network when it starts.
 const KUBELET: &str = "[Service]\nExecStartPre=sh -c '(ip rule; ip link show eth0) >/run/kubelet-saw'\n\
     ExecStart=/usr/bin/kubelet --config=/etc/kubernetes/kubelet.conf\n";
 
@@ -29,8 +29,8 @@ impl Cli for SystemdCluster {
 }
 
 impl SystemdCluster {
-    /// The coordinator runs. n1 has the kubelet's files, no Sluice, and has not booted.
-    pub fn new() -> Self {
+    /// Starts the coordinator, and prepares n1 with the kubelet's files and no Sluice, without booting it.
+    pub fn without_agent() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let mut lab = lab::build(dir.path(), 2, 0, SMALL);
         lab.start_coordinator().unwrap();
@@ -43,7 +43,7 @@ impl SystemdCluster {
     }
 
     pub fn with_agent() -> Self {
-        let cluster = Self::new();
+        let cluster = Self::without_agent();
         cluster.node.rootfs.install_agent(&cluster.lab);
         cluster
     }
@@ -57,7 +57,7 @@ impl SystemdCluster {
         );
     }
 
-    /// The arguments that print this site's MachineConfig.
+    /// Returns the arguments that make `sluice` print this cluster's MachineConfig.
     pub fn machineconfig(&self, image: &str) -> String {
         let ca = self.lab.dir.join("coordinator/ca.crt");
         let rest = format!("--coordinator https://{COORDINATOR} --ca-file {}", ca.display());
@@ -89,7 +89,7 @@ impl SystemdCluster {
         self.ok("kubeletconfig create --cluster lab --pod-pids-limit 8192 --yes --wait");
     }
 
-    /// Gives n1 a pod, born after its agent, and takes an MTU change up to where n1 has resized and n2 has not.
+    /// Creates a pod on n1 after its agent has started, and runs an MTU change until n1 has resized and n2 has not.
     pub fn begin_mtu_change(&mut self) {
         self.approve();
         self.node.run(

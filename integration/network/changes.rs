@@ -1,4 +1,4 @@
-//! MTU changes on a healthy cluster, and on one with a bad switch port.
+//! These tests change the MTU of a healthy cluster, and of one with a bad switch port.
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -159,7 +159,7 @@ fn pods_born_and_deleted_mid_change_are_followed() {
         }
         cluster.nodes[0].pods.push(pod);
 
-        // A runtime may just drop the namespace. The agent must not be what keeps it alive.
+        // A container runtime may just drop a pod's namespace, and the agent must not keep it alive.
         let deleted = cluster.nodes[0].pods.remove(0);
         let port = deleted.port.clone();
         let pin = cluster.dir.join("netns").join(format!("n1-{}", port.replace("veth", "pod")));
@@ -209,7 +209,7 @@ fn a_node_that_joins_later_is_brought_to_the_setting() {
     until("a second rollout starts", || cluster.latest()["id"] == 2);
     assert_eq!(cluster.ends("succeeded", LARGE)["pools"][0]["nodes"], 1);
 
-    // One that cannot take it gets one try, and is then reported.
+    // A late node that cannot take the MTU gets one try, and is then reported.
     cluster.add_node("b", 0, SMALL).unwrap();
     cluster.set_switch_port(&cluster.nodes[4], 1500).unwrap();
     cluster.start_agent(4).unwrap();

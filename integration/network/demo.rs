@@ -1,4 +1,4 @@
-//! `sluice demo`, run as a new user would run it.
+//! These tests run `sluice demo` as a new user would.
 
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
@@ -22,11 +22,12 @@ fn the_demo_needs_no_root_and_no_other_program_and_leaves_nothing() {
     let home = tempfile::tempdir().unwrap();
     std::fs::set_permissions(home.path(), PermissionsExt::from_mode(0o777)).unwrap();
     let program = home.path().join("sluice");
-    // Copied by another process, since a child of this one could inherit the file while it is open for writing.
+    // Another process copies the program, since a child of this one could inherit the file while it is open for
+    // writing.
     assert!(Command::new("cp").arg(sluice()).arg(&program).status().unwrap().success());
     let mut demo = Command::new(program);
     demo.args(["demo", "--nodes", "3", "-o", "json"]).env_clear().env("TMPDIR", home.path()).current_dir("/");
-    // Tests that were started without root have one user id, and the demo starts from that.
+    // A suite that was started without root has only one user ID, so it cannot switch to an unprivileged one.
     if std::fs::read_to_string("/proc/self/uid_map").unwrap().split_whitespace().nth(2) != Some("1") {
         demo.uid(65534).gid(65534);
     }

@@ -1,4 +1,5 @@
-//! Crashes, partitions and dead nodes. Each rollout must finish or undo, and leave nothing.
+//! These tests inject crashes, partitions and dead nodes. Each rollout must finish or be undone, and leave nothing
+//! behind.
 
 use std::time::{Duration, Instant};
 
@@ -27,7 +28,7 @@ pub fn all() -> Vec<Test> {
     tests
 }
 
-/// Spins, since a step takes only milliseconds.
+/// Waits until the node's journal holds the step. It never sleeps, since a step takes only milliseconds.
 fn until_journalled(cluster: &Cluster, node: &str, step: &str) {
     let (path, started) = (cluster.dir.join(node).join("state/journal.json"), Instant::now());
     let is_taken = |text: String| {
@@ -40,7 +41,7 @@ fn until_journalled(cluster: &Cluster, node: &str, step: &str) {
     }
 }
 
-/// Runs a change, with `fault` striking as n1 takes its order in each phase.
+/// Runs an MTU change, and calls `fault` as n1 takes its order in each phase.
 fn inject_in_every_phase(mut fault: impl FnMut(&mut Cluster)) {
     let mut cluster = Cluster::start(3, SMALL);
     let traffic = cluster.traffic();
@@ -71,12 +72,12 @@ fn restart_coordinator(cluster: &mut Cluster) {
     cluster.start_coordinator().unwrap();
 }
 
-/// Only the way to the coordinator is cut. Nodes still reach each other.
+/// Cuts (`add`) or mends (`del`) the path between n1 and the coordinator. Nodes still reach each other.
 fn partition(cluster: &Cluster, verb: &str) {
     exec(&cluster.hub, &format!("ip route {verb} blackhole 192.0.2.1"));
 }
 
-/// The packets that the coordinator's host has found no route for.
+/// Counts the packets for which the coordinator's host has found no route.
 fn dropped(cluster: &Cluster) -> u64 {
     let counters = exec(&cluster.hub, "nstat -asz IpOutNoRoutes");
     counters.split_whitespace().find_map(|word| word.parse().ok()).unwrap()
@@ -94,7 +95,7 @@ fn a_partition_in_every_phase_only_delays() {
     inject_in_every_phase(|cluster| {
         let before = dropped(cluster);
         partition(cluster, "add");
-        // The step may be over already. This has the coordinator call on n1 in any case.
+        // The step may be over already, so a new label makes sure that the coordinator sends something to n1.
         cluster.ok("node label n1 cut=off");
         until("a packet and its retransmissions are lost", || dropped(cluster) >= before + 3);
         partition(cluster, "del");
@@ -124,7 +125,8 @@ fn both_killed_in_every_phase_of_an_undo_resume() {
     assert_no_loss(traffic);
 }
 
-/// n1 is frozen, with its order to resize unread in its socket. None if its poll happened to end first.
+/// Returns a cluster whose n1 is stopped with its order to resize unread in its socket, or `None` if its poll ended
+/// first.
 fn frozen_with_an_order() -> Option<(Cluster, Traffic)> {
     const MORE_THAN_AN_EMPTY_REPLY: u32 = 350;
     let cluster = Cluster::start_with(3, SMALL, "revert_after = \"3s\"");
@@ -233,7 +235,7 @@ fn a_node_skipped_while_clamped_is_released_when_it_returns() {
 
 fn control_traffic_survives_an_mtu_black_hole() {
     let mut cluster = Cluster::build(3, LARGE, "");
-    // Every node believes in 9000, and the switch silently drops more than 600.
+    // Every node has MTU 9000, and the switch silently drops any packet above 600 bytes.
     cluster.nodes.iter().for_each(|node| cluster.set_switch_port(node, 600).unwrap());
     Lab::start(&mut cluster).unwrap();
     cluster.exits(1, &format!("{} --wait", SMALL.command()), &["largest size that passed is 60"]);

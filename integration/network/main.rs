@@ -1,4 +1,4 @@
-//! The coordinator, agents and CLI as real processes, on a cluster of network namespaces.
+//! This suite runs the coordinator, agents and CLI as real processes, on a cluster of network namespaces.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

@@ -1,4 +1,4 @@
-//! Hosts and links that are no part of the change.
+//! These tests cover hosts and links that are no part of the change.
 
 use std::net::{TcpListener, TcpStream};
 

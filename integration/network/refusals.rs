@@ -1,4 +1,4 @@
-//! Bad requests are exit status 2, name their cause, and change nothing.
+//! A bad request exits with status 2, names its cause, and changes nothing.
 
 use serde_json::json;
 use sluice_test_kit::cluster::Cluster;
@@ -40,7 +40,7 @@ fn impossible_changes_are_refused() {
     cluster.exits(2, "mtu set --cluster lab --machine 9000", &["--yes"]);
     cluster.exits(2, "rollout abort 1", &["no rollout \"1\""]);
 
-    // A tap device stops at 65521, where a veth goes to 65535.
+    // The largest MTU of a tap device is 65521, where that of a veth is 65535.
     let mut cluster = cluster;
     exec(cluster.host(0), "ip tuntap add tap0 mode tap");
     std::fs::create_dir(cluster.dir.join("n1/agent.toml.d")).unwrap();

@@ -1,4 +1,4 @@
-//! The clamp against routing tables of every shape.
+//! These tests run the MTU clamp against routing tables of every shape.
 
 use sluice_test_kit::cluster::{Cluster, route_mtu};
 use sluice_test_kit::lab::{LARGE, SMALL, exec, within};
@@ -115,7 +115,7 @@ fn a_route_with_a_larger_mtu_of_its_own_stops_a_decrease() {
     cluster.ends("rolled_back", LARGE);
 }
 
-/// What a router would send if a packet from `victim` to `towards` had been too large for `mtu`.
+/// Sends the ICMP error that a router would if a packet from `victim` to `towards` had been too large for `mtu`.
 fn send_too_big(from: &std::fs::File, victim: [u8; 4], towards: [u8; 4], mtu: u16) {
     let quoted =
         [&[0x45, 0, 0x23, 0x28, 0, 0, 0x40, 0, 64, 1, 0, 0][..], &victim, &towards, &[0; 8]].concat();

@@ -1,4 +1,4 @@
-//! Real agents against a store that is behind them, or that another release wrote.
+//! These tests run real agents against a store that is older than their state, or that another release wrote.
 
 use std::fs;
 
@@ -105,7 +105,8 @@ fn after_a_restore_the_nodes_mtu_wins_and_a_removed_node_stays_out() {
     assert_eq!(cluster.status(0)["network"]["left_at"]["machine"], 9000);
 }
 
-/// The released nodes: n1 and n2 have gone from 1600 to 9000, and n3 waits in a paused pool.
+/// Builds a cluster from the state that a release wrote. n1 and n2 have gone from 1600 to 9000, and n3 waits in a
+/// paused pool.
 fn released_nodes() -> Cluster {
     let cluster = Cluster::build(3, Mtus { machine: 1600, ..SMALL }, "");
     let released = checkout("integration/formats/fleet-2");

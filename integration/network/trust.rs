@@ -1,4 +1,4 @@
-//! Enrolment, roles, renewal and revocation.
+//! These tests cover enrolment, roles, and the renewal and revocation of certificates.
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -35,7 +35,7 @@ fn until_connected(cluster: &Cluster, node: usize) {
     until("the agent is connected", || cluster.status(node)["connected"] == true);
 }
 
-/// The admin's context with another certificate and key in it.
+/// Writes a copy of the admin's context with another certificate and key, and returns the flag that selects it.
 fn context_with(cluster: &Cluster, certificate: &str, key: &str) -> String {
     let mut context: toml::Table = std::fs::read_to_string(cluster.context()).unwrap().parse().unwrap();
     context.extend([("certificate".into(), certificate.into()), ("key".into(), key.into())]);
@@ -54,7 +54,7 @@ fn context_of(cluster: &Cluster, identity: &Value) -> String {
 
 fn a_token_gives_only_the_cluster_and_the_labels_that_it_was_made_for() {
     let mut cluster = with_no_agents(2);
-    // A new agent asks at once, where a running one would be waiting out its refusal.
+    // The agent is restarted for each token, since a running one would wait before it asks again.
     let offer = |cluster: &mut Cluster, node: usize, options: &str| {
         let token = cluster.ok(&format!("token create {options}"));
         std::fs::write(cluster.token_file(cluster.nodes[node].pool), token).unwrap();
@@ -183,7 +183,7 @@ fn a_removed_node_stays_out_even_with_a_valid_token() {
     cluster.coordinator = None;
     cluster.start_coordinator().unwrap();
     cluster.nodes[0].agent = None;
-    // A copy of the key does not know that it is revoked.
+    // An agent that starts from an earlier copy of the identity does not know that its key is revoked.
     std::fs::write(cluster.dir.join("n1/state/identity.json"), before.to_string()).unwrap();
     cluster.start_agent(0).unwrap();
     cluster.until_connection_problem(0, "revoked");

@@ -76,7 +76,7 @@ fn a_pool_is_created_updated_and_deleted_and_nothing_else_changes(it: &Managemen
     pool["variables"]["overrides"].as_array_mut().unwrap().remove(0);
     assert_eq!(it.pools()[1], pool);
 
-    // The last override goes with the last label, and v1beta2 refuses an empty list of them.
+    // Removing the last label removes the last override, and v1beta2 refuses an empty list of overrides.
     it.write("pool.yml", "name: md-0\nlabels: {a: b}");
     it.exits(0, "set shop -f pool.yml", &[]);
     it.write("pool.yml", "name: md-0");

@@ -1,4 +1,5 @@
-//! `sluice cluster node-pool` on a real etcd and kube-apiserver, with Cluster API's CRDs in both versions.
+//! This suite runs `sluice cluster node-pool` on a real etcd and kube-apiserver, with both versions of Cluster API's
+//! CRDs.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

@@ -1,4 +1,4 @@
-//! A namespace of a management cluster, holding the Cluster "shop". Tests play the controllers.
+//! Each test gets a namespace of a management cluster, which holds the Cluster "shop". Tests play the controllers.
 
 use std::fs;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use sluice_test_kit::lab::{self, Lab, SMALL};
 use sluice_test_kit::paths::{data, sluice};
 use sluice_test_kit::prelude::*;
 
-/// One for each version, since a start costs more than all of the tests.
+/// Tests share one API server for each version of Cluster API, since starting one takes longer than all of the tests.
 static SERVERS: [Mutex<Option<Arc<Server>>>; 2] = [const { Mutex::new(None) }; 2];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,7 +41,7 @@ struct Server {
 impl Server {
     fn start(version: Version) -> Arc<Self> {
         let (sender, started) = mpsc::channel();
-        // The processes die with the thread that starts them, so it must outlive every test's.
+        // The server's processes die with the thread that starts them, so that thread must outlive every test.
         std::thread::spawn(move || {
             let dir = tempfile::tempdir().unwrap();
             let lab = lab::build(dir.path(), 0, 0, SMALL);
@@ -72,7 +72,7 @@ pub struct Management {
     server: Arc<Server>,
     pub version: Version,
     pub namespace: String,
-    /// The commands' home and working folder.
+    /// Commands use this as both their home and their working folder.
     pub home: PathBuf,
 }
 
@@ -120,7 +120,7 @@ impl Management {
         json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, "spec": spec})
     }
 
-    /// Named and labelled as the topology controller does it.
+    /// Builds a MachineDeployment that is named and labelled as the topology controller would do it.
     pub fn deployment(&self, cluster: &str, pool: &str, replicas: u32) -> Value {
         let labels = labels(cluster, pool);
         let group = self.version.pick("apiVersion", "apiGroup");
@@ -160,7 +160,8 @@ impl Management {
         fs::write(self.home.join(name), text).unwrap();
     }
 
-    /// Moves the calling thread to where the server can be reached.
+    /// Does the work with a Kubernetes client. The calling thread moves into the API server's network namespace for
+    /// good.
     pub fn with_client<T>(&self, work: impl AsyncFnOnce(kube::Client) -> T) -> T {
         setns(&self.server.lab.hub, CloneFlags::CLONE_NEWNET).unwrap();
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {

@@ -1,15 +1,15 @@
-//! Stands between the command and the real API server, so that a test can count requests or act between two.
+//! The proxy stands between the command and the real API server, so that a test can count requests or act between two.
 
 use std::sync::{Arc, mpsc};
 
 use axum::body::Bytes;
 use axum::http::{Method, Request, StatusCode, request::Parts};
 use serde_json::json;
-use sluice_test_kit::prelude::*;
 
 use crate::management::Management;
 
-/// Writes `proxy.kubeconfig`. `before` sees each request first, and returns false to have its answer lost.
+/// Starts a proxy and writes `proxy.kubeconfig` for it. `before` sees each request first, and returns false to have its
+/// answer lost.
 pub fn start(management: &Management, before: impl Fn(&Method) -> bool + Send + Sync + 'static) -> Proxy {
     let (this, before) = (management.clone(), Arc::new(before));
     let (sender, address) = mpsc::channel();
@@ -37,7 +37,7 @@ pub fn start(management: &Management, before: impl Fn(&Method) -> bool + Send + 
     Proxy { _stop: stop }
 }
 
-/// Stops when dropped.
+/// The proxy stops when this is dropped.
 pub struct Proxy {
     _stop: tokio::sync::oneshot::Sender<()>,
 }

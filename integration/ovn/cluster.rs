@@ -1,4 +1,4 @@
-//! The lab with its nodes rewired as OpenShift's are: eth0 under br-ex, and pods on br-int.
+//! This rig is a lab whose nodes are wired as OpenShift's are, with eth0 under br-ex and pods on br-int.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -26,7 +26,7 @@ pub struct OvnCluster {
 sluice_test_kit::deref_to!(OvnCluster, cluster: Cluster);
 
 impl OvnCluster {
-    /// With neither a coordinator nor agents.
+    /// Builds the network and starts Open vSwitch, but neither a coordinator nor agents.
     pub fn build(nodes: u8, mtus: Mtus) -> Self {
         let mut cluster = Self { _switches: Vec::new(), cluster: Cluster::build(nodes, mtus, "") };
         for (at, number) in (1..=nodes).enumerate() {
@@ -59,7 +59,7 @@ impl OvnCluster {
         cluster
     }
 
-    /// Three nodes, each in a pool and a MachineConfigPool of its own.
+    /// Starts three nodes, each in a pool and a MachineConfigPool of its own, and the stand-ins for the operators.
     pub fn with_operators(mtus: Mtus) -> (Self, Operators) {
         let cluster = Self::start(3, mtus);
         let operators = Operators::start(&cluster, &["worker", "infra", "master"], mtus.overlay);
@@ -81,7 +81,7 @@ impl OvnCluster {
             .into()
     }
 
-    /// Has ovnkube put the pod on br-int, with the MTUs that it started with.
+    /// Has ovnkube attach the pod to br-int, with the MTUs that ovnkube read when it started.
     fn plug(&self, node: usize, pod: usize) {
         let socket = self.root(node).join("run/ovn-kubernetes/cni/ovn-cni-server.sock");
         let pin = self.dir.join(format!("netns/{}-pod{pod}", self.nodes[node].name));
@@ -104,7 +104,7 @@ impl OvnCluster {
         Traffic::start_with(&self.flows(), Duration::from_secs(3)).unwrap()
     }
 
-    /// One line for each time that the node's ovnkube has started or failed to.
+    /// Returns one line for each time that the node's ovnkube has started or failed to start.
     pub fn ovnkube_log(&self, node: usize) -> Vec<String> {
         fs::read_to_string(self.root(node).join("ovnkube.log")).unwrap().lines().map(String::from).collect()
     }
@@ -132,7 +132,7 @@ impl OvnCluster {
         }
     }
 
-    /// Every link has its size, no clamp or routable MTU is left, and ovnkube has never failed to start.
+    /// Asserts that every link has its MTU, no clamp or routable MTU is left, and ovnkube has never failed to start.
     #[track_caller]
     pub fn assert_at(&self, mtus: Mtus) {
         self.assert_machine_at(mtus.machine);

@@ -1,4 +1,4 @@
-//! Changes of the machine MTU alone, which need no operator.
+//! These tests change only the machine MTU, which needs no operator.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -57,7 +57,7 @@ fn a_daemon_that_is_down_or_a_stack_that_is_not_supported_is_refused_by_name() {
     cluster.exits(2, TO_9100, &["n2", "cannot reach NetworkManager"]);
     fs::remove_dir_all(cluster.root(1).join("etc")).unwrap();
 
-    // The switch is on the node's only way out, so it is hidden and not stopped.
+    // Open vSwitch carries all of the node's traffic, so the test hides its files instead of stopping it.
     let run = cluster.root(1).join("run/openvswitch");
     fs::rename(run.join("ovs-vswitchd.pid"), run.join("hidden")).unwrap();
     cluster.exits(2, TO_9100, &["n2", "ovs-vswitchd is not running"]);
@@ -119,7 +119,7 @@ fn another_owner_is_refused_until_it_agrees_or_is_overridden() {
     cluster.exits(0, &format!("{TO_9100} --force"), &["warning: on node lab/n2"]);
     cluster.ok("mtu set --cluster lab --machine 9200 --yes --wait --force");
 
-    // The owner has its way at the next boot, and the early step then puts the size back.
+    // The kernel argument sets the old MTU at the next boot, and `early-boot` then puts the new one back.
     cluster.nodes[1].agent = None;
     cluster.vsctl(1, "set interface br-ex mtu_request=9000 -- set interface eth0 mtu_request=9000");
     cluster.on_node(1).ok(&format!("early-boot --config {}/n2/agent.toml", cluster.dir.display()));

@@ -1,4 +1,5 @@
-//! MTU changes on real Open vSwitch, in user space, with a Geneve overlay. Stand-ins play ovnkube and the operators.
+//! This suite changes the MTU on real Open vSwitch, in user space, with a Geneve overlay. Stand-ins play ovnkube and
+//! the operators.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

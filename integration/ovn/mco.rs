@@ -1,4 +1,4 @@
-//! `--strategy mco`, on a cluster with no agents.
+//! This test changes the MTU through the Machine Config Operator (`--strategy mco`), on a cluster with no agents.
 
 use serde_json::json;
 use sluice_test_kit::ovn::{Operators, SMALL};
@@ -39,7 +39,7 @@ fn five_pools_update_one_at_a_time_through_pauses_a_restart_a_bad_port_and_an_ab
     std::fs::remove_dir_all(cluster.root(3).join("etc")).unwrap();
     assert_eq!(operators.logged("applied"), [""; 0]);
 
-    // One that is aborted takes back only the pools that it has reached.
+    // An aborted rollout reverts only the pools that it has reached.
     cluster.ok(&format!("{CHANGE} --yes {ORDER} --pause-before apps"));
     cluster.until_it_waits_for("sluice pool resume lab/apps");
     cluster.exits(2, &format!("{CHANGE} --yes"), &["rollout 2", "still at work"]);

@@ -1,4 +1,4 @@
-//! Live overlay changes, through the network operator.
+//! These tests change the overlay MTU with no reboot, through the network operator.
 
 use serde_json::json;
 use sluice_test_kit::cluster::{assert_no_loss, route_mtu};
@@ -38,7 +38,7 @@ fn changes_lose_nothing_and_reboot_nothing_with_a_policy_or_paused_pools() {
     cluster.ok(&format!("{} --wait", SMALL.command()));
     cluster.assert_at(SMALL);
 
-    // A pod is born in the migration, and the coordinator dies in it.
+    // A pod is created during the migration, while the coordinator is down.
     cluster.ok(&LARGE.command());
     until("the first node has restarted ovnkube", || cluster.ovnkube_log(0).len() == 6);
     cluster.coordinator = None;

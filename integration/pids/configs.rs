@@ -1,4 +1,4 @@
-//! Which config covers a node, and which configs are refused.
+//! These tests check which kubelet config covers a node, and which configs are refused.
 
 use serde_json::json;
 use sluice_test_kit::pods::PodCluster;
@@ -16,7 +16,7 @@ pub fn all() -> Vec<Test> {
 }
 
 fn a_node_gets_its_pools_config_or_else_its_clusters() {
-    let mut cluster = PodCluster::new();
+    let mut cluster = PodCluster::prepare();
     cluster.ok(&change("create", "--name all --pod-pids-limit 5000"));
     cluster.node.boot();
     let pod = cluster.kubelet().add_pod("db", "burstable", 4096);

@@ -1,4 +1,5 @@
-//! The kubelet's configuration: where it is written, a reboot, and a kubelet that will not start with it.
+//! These tests cover the kubelet's configuration: where it is written, how it survives a reboot, and a kubelet that
+//! will not start with it.
 
 use serde_json::Value;
 use sluice_test_kit::pods::PodCluster;
@@ -29,7 +30,7 @@ fn command_line(cluster: &PodCluster) -> String {
 }
 
 fn a_config_directory_gets_a_drop_in_and_a_delete_finds_the_nodes_own_value() {
-    let mut cluster = PodCluster::new();
+    let mut cluster = PodCluster::prepare();
     let directory = "--config-dir /etc/openshift/kubelet.conf.d";
     cluster.add_drop_in(
         "kubelet.service",
@@ -70,7 +71,7 @@ fn the_override_is_rebuilt_from_the_unit_that_a_reboot_brings() {
 }
 
 fn a_kubelet_that_will_not_start_gets_its_old_configuration_back() {
-    let mut cluster = PodCluster::new();
+    let mut cluster = PodCluster::prepare();
     let picky = "#!/bin/sh\ncase $* in *--pod-max-pids*) exit 1; esac\nwhile sleep 600; do :; done\n";
     cluster.node.write("/usr/bin/kubelet", picky, 0o755);
     cluster.add_drop_in("kubelet.service", "Restart=always\nRestartSec=3");
@@ -102,7 +103,7 @@ fn a_kubelet_that_is_still_starting_is_not_taken_to_have_the_new_limit() {
 }
 
 fn an_override_that_is_outranked_is_shown_as_failed_and_tried_again() {
-    let mut cluster = PodCluster::new();
+    let mut cluster = PodCluster::prepare();
     let start = format!("[Service]\nExecStart=\nExecStart=/usr/bin/kubelet {CONFIG}\n");
     cluster.node.rootfs.add_unit("kubelet.service.d/zzz.conf", start, None);
     cluster.node.boot();
@@ -142,7 +143,7 @@ fn a_step_that_the_node_cannot_undo_is_not_reported_as_undone() {
     cluster.ok(&change("create", "--pod-pids-limit 8192"));
     cluster.lab.coordinator = None;
     cluster.node.run("systemctl stop sluice-agent.socket sluice-agent.service");
-    // As if the order had come with an undo timer, which has run out.
+    // The journal is edited to look as if the order had come with an undo timer, which has run out.
     let path = "/var/lib/sluice/journal.json";
     let mut journal: Value = serde_json::from_str(&cluster.node.run(&format!("cat {path}"))).unwrap();
     journal["step"]["state"]["state"] = "armed".into();

@@ -1,4 +1,5 @@
-//! The pod PID limit, on real cgroups and systemd's real bus. A script stands in for the kubelet.
+//! This suite changes the pod PID limit on real cgroups, through systemd's real bus. A script stands in for the
+//! kubelet.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
@@ -14,7 +15,7 @@ fn main() -> std::process::ExitCode {
     harness::run([running::all(), configs::all(), kubelet::all()].into_iter().flatten().collect(), rig)
 }
 
-/// The arguments that change the site's one config, and wait for it.
+/// Returns the arguments that change the cluster's only kubelet config, and wait for the rollout.
 fn change(verb: &str, flags: &str) -> String {
     format!("kubeletconfig {verb} --cluster lab --yes --wait {flags}")
 }

@@ -1,6 +1,4 @@
-//! What running pods get, and what is reported of them.
-
-use std::io::Write;
+//! These tests check which limit running pods get, and what Sluice reports about them.
 
 use serde_json::json;
 use sluice_test_kit::lab::ask_agent;
@@ -79,7 +77,7 @@ fn new_pods_are_corrected_until_the_kubelet_has_the_limit() {
     cluster.node.run("systemctl restart kubelet");
     until("the kubelet has the limit", || metrics(&cluster).contains("limit_loaded 8192"));
 
-    // After a delete it is the kubelet that has the wrong value.
+    // After the config is deleted, the running kubelet still gives new pods the deleted limit.
     cluster.until_status("connected");
     cluster.ok(&change("delete", ""));
     kubelet.add_pod("late", "besteffort", 8192).until_limit(4096);

@@ -1,4 +1,4 @@
-//! What `skew diff` takes for skew, and what for noise.
+//! These tests check what `skew diff` takes for skew, and what for noise.
 
 use serde_json::{Value, json};
 use sluice_test_kit::kube::object;
@@ -30,7 +30,7 @@ fn pair() -> (MustGather, MustGather) {
     (MustGather::fresh(), MustGather::updated())
 }
 
-/// The findings between two versions of one ConfigMap's data.
+/// Returns the findings between two versions of one ConfigMap's data.
 fn data_diff(fresh_data: Value, updated_data: Value) -> Value {
     let (mut fresh, mut updated) = pair();
     fresh.put(config_map("app/c", fresh_data));

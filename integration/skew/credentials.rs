@@ -13,11 +13,11 @@ pub fn all() -> Vec<Test> {
     tests![&[]; no_format_prints_a_credential, a_risks_evidence_is_masked]
 }
 
-/// A plain word, so that only its place gives it away.
+/// The credential is a plain word, so that only its place in an object can give it away.
 const WORD: &str = "swordfish";
 const RANDOM: &str = "Zk3vQ9pLx7Rt2WbN8cYh5JmA";
 
-/// Fields of objects, with `word` in each place where a credential is kept.
+/// Returns the fields of objects that have `word` in each place where a credential can be kept.
 fn objects_with_credentials(word: &str) -> Vec<Value> {
     let pull = json!({"auths": {"registry.example.com": {"auth": word, "email": word}}}).to_string();
     let key = format!("-----BEGIN RSA PRIVATE KEY-----\n{word}\n-----END RSA PRIVATE KEY-----\n");
@@ -94,7 +94,7 @@ fn no_format_prints_a_credential() {
     });
     let mut updated = MustGather::updated();
     objects_with_credentials(WORD).into_iter().for_each(|it| updated.put(it));
-    // Against other credentials, and against none.
+    // The credentials are compared first with other credentials, and then with objects that have none.
     for objects in [objects_with_credentials("marlin"), bare.collect()] {
         let mut fresh = MustGather::fresh();
         objects.into_iter().for_each(|it| fresh.put(it));
@@ -106,7 +106,7 @@ fn no_format_prints_a_credential() {
             printed.extend([run.stdout, run.stderr]);
         }
         printed.extend([dir.read("j"), dir.read("h")]);
-        // Base64 has three spellings of a word, by where it starts.
+        // Base64 encodes a word in one of three ways, depending on the offset at which it starts.
         let encoded = (0..3).map(|skip| BASE64_STANDARD.encode(&WORD[skip..skip + 6]));
         for secret in encoded.chain([WORD, "marlin", RANDOM].map(String::from)) {
             let leaks: Vec<_> = printed.lines().filter(|line| line.contains(&secret)).collect();

@@ -1,4 +1,4 @@
-//! Archives, foreign and damaged files, and limits.
+//! These tests cover archives, foreign and damaged files, and the limits on input.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -61,7 +61,7 @@ fn every_kind_of_archive_reads_like_its_folder() {
     let expected = dir.report("diff fresh updated");
     assert_finds(&expected, SKEW);
     for archive in archives(&dir) {
-        // CI systems call a gzipped one must-gather.tar, so the name says nothing.
+        // CI systems call a gzipped archive must-gather.tar, so the name says nothing about the format.
         dir.write("must-gather.tar", archive);
         assert_eq!(dir.report("diff fresh must-gather.tar")["findings"], expected["findings"]);
     }
@@ -174,7 +174,7 @@ fn input_past_a_limit_is_refused() {
     dir.write("long.tar", tar.into_inner().unwrap());
     dir.refuses("check long.tar", "limit of 1 MiB");
 
-    // A document in a string is compared as text instead.
+    // A document that is nested too deeply inside a string is compared as text.
     let (mut fresh, mut updated) = (MustGather::fresh(), MustGather::updated());
     fresh.put(config_map("app/deep", json!({"d": "{}"})));
     updated.put(config_map("app/deep", json!({"d": "{\"a\":".repeat(10_000)})));

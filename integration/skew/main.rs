@@ -1,4 +1,4 @@
-//! `sluice skew` on small must-gathers that the tests make, and on real ones.
+//! This suite runs `sluice skew` on small must-gathers that the tests make, and on real ones.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

@@ -1,4 +1,4 @@
-//! A must-gather that a test can edit and save: a small made-up one, or a real one.
+//! Tests edit and save must-gathers through this module. Each is either a small made-up one or a real one.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -21,7 +21,7 @@ pub const GCP: &str = "gcp-4.18-ci";
 
 #[derive(Clone, Default)]
 pub struct MustGather {
-    /// An object or a List, by path.
+    /// Each path in the must-gather holds one object or a List.
     pub files: BTreeMap<String, Value>,
     pub logs: BTreeMap<String, String>,
 }
@@ -35,7 +35,7 @@ pub fn archive(name: &str) -> PathBuf {
 }
 
 impl MustGather {
-    /// A fresh 4.18 cluster on AWS. Its name and its number make all its identities.
+    /// Makes up a fresh 4.18 cluster on AWS. All of its identifiers are derived from its name and number.
     pub fn cluster(name: &str, number: u8) -> Self {
         let config = |kind, name, fields| object("config.openshift.io/v1", kind, name, fields);
         let (infra, domain) = (format!("{name}-x{number}k9q"), format!("{name}.example.com"));
@@ -97,14 +97,14 @@ impl MustGather {
         Self::cluster("north", 1)
     }
 
-    /// It has other identities and more nodes than the fresh one, and no skew.
+    /// Makes up a cluster that has other identifiers and more nodes than the fresh one, but no skew.
     pub fn updated() -> Self {
         let mut gather = Self::cluster("south", 2);
         gather.set_history(&["4.6.1", "4.18.3"]);
         gather
     }
 
-    /// Oldest first.
+    /// Sets the cluster's update history. `versions` has the oldest first.
     pub fn set_history(&mut self, versions: &[&str]) {
         let entry = |version| {
             let image = format!("registry.example.com/release:{version}");
@@ -118,7 +118,7 @@ impl MustGather {
         self.get("Infrastructure", "cluster")["status"]["platformStatus"]["type"] = platform.into();
     }
 
-    /// Without events, pods and the like, which are most of it.
+    /// Loads a real must-gather, without the events, pods and similar objects that make up most of it.
     pub fn real(name: &str) -> Self {
         let passing = Regex::new(
             r"/(events|pods|replicasets|jobs|endpoints|endpointslices|apirequestcounts|installplans|certificatesigningrequests|volumeattachments)(/|\.yaml)",
@@ -142,7 +142,7 @@ impl MustGather {
         gather
     }
 
-    /// Adds it to its List.
+    /// Adds the object to the List that holds its kind.
     pub fn put(&mut self, object: Value) {
         let path = format!("{}.yaml", collection(&object));
         let list = self.files.entry(path).or_insert(json!({"apiVersion": "v1", "items": [], "kind": "List"}));
@@ -154,7 +154,7 @@ impl MustGather {
             .insert(format!("{}/{}.yaml", collection(&object), text(&object["metadata"]["name"])), object);
     }
 
-    /// An object comes up once for each file that holds it.
+    /// Iterates over the objects. An object comes up once for each file that holds it.
     pub fn objects(&mut self) -> impl Iterator<Item = &mut Value> {
         self.files.values_mut().flat_map(|file| match text(&file["kind"]).ends_with("List") {
             true => file["items"].as_array_mut().map_or(&mut [][..], Vec::as_mut_slice),
@@ -167,7 +167,7 @@ impl MustGather {
         self.objects().find(|it| is(it, kind, place)).expect(place)
     }
 
-    /// Changes every copy.
+    /// Changes the object in every file that holds it.
     #[track_caller]
     pub fn edit(&mut self, kind: &str, place: &str, change: impl FnMut(&mut Value)) {
         self.get(kind, place);
@@ -188,7 +188,7 @@ impl MustGather {
     }
 
     pub fn save(&self, root: &Path) {
-        // JSON is YAML too, and much quicker to write for a real one.
+        // A real must-gather is saved as JSON, which is valid YAML and much quicker to write.
         let is_large = self.files.len() > 100;
         let files = self.files.iter().map(|(path, file)| match is_large {
             true => (path, file.to_string()),
@@ -220,7 +220,7 @@ fn collection(object: &Value) -> String {
     }
 }
 
-/// Every scalar but null becomes a string. serde-saphyr would take minutes in a debug build.
+/// Parses YAML, with every scalar but null as a string. serde-saphyr would take minutes in a debug build.
 pub fn parse(yaml: &str) -> Value {
     fn next<'a>(events: &mut impl Iterator<Item = Event<'a>>) -> Option<Value> {
         Some(match events.next()? {
@@ -237,7 +237,7 @@ pub fn parse(yaml: &str) -> Value {
     next(&mut Parser::new_from_str(yaml).map(|event| event.unwrap().0)).unwrap()
 }
 
-/// A self-signed authority, in PEM.
+/// Returns a self-signed CA certificate in PEM.
 pub fn authority(name: &str) -> String {
     let mut params = rcgen::CertificateParams::default();
     params.distinguished_name.push(rcgen::DnType::CommonName, name);

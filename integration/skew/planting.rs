@@ -72,7 +72,7 @@ fn each_kind_of_skew_is_found_at_its_path() {
     );
 }
 
-/// The JSON pointers of all fields that hold a scalar.
+/// Collects the JSON pointers of all fields that hold a scalar.
 fn fields(value: &Value, pointer: &str, found: &mut Vec<String>) {
     for (at, item) in value.as_array().into_iter().flatten().enumerate() {
         fields(item, &format!("{pointer}/{at}"), found);
@@ -103,7 +103,7 @@ fn plant(object: &mut Value, choice: usize, is_noise: &Regex) -> String {
     pointer.split('/').nth(1).unwrap().into()
 }
 
-/// The objects that no update has replaced.
+/// Returns the objects that no update has replaced.
 fn in_use(gather: &mut MustGather) -> BTreeSet<(String, String)> {
     let revision = Regex::new(r"^(openshift-(?:etcd|kube-[a-z-]+|[a-z-]*apiserver)/.+)-([0-9]+)$").unwrap();
     let passing = Regex::new("must-gather|/signatures-managed$").unwrap();
@@ -126,9 +126,9 @@ fn in_use(gather: &mut MustGather) -> BTreeSet<(String, String)> {
     newest.into_iter().map(|((kind, ..), (_, place))| (kind, place)).collect()
 }
 
-/// The other half is left alone, and must have no findings.
+/// Plants skew in one half of the objects. The other half is left alone, and must have no findings.
 fn shows_skew_in_each_object(name: &str, half: usize) {
-    // What differs between any two clusters: counters, hashes, ids, credentials, and numbered keys and members.
+    // These fields differ between any two clusters: counters, hashes, IDs, credentials, and numbered keys and members.
     let is_noise = Regex::new(
         r"(?x) ^\w+/(apiVersion|kind|metadata|status)\b | ^Secret/data/ | /generation$ | /clusterID$ | /baseDomain$
         | /annotations/ | /labels/revision$ | hash$ | /spec/configuration/name$ | /providerID$ | /podCIDR$ | /secret$
@@ -168,7 +168,7 @@ fn shows_skew_in_each_object(name: &str, half: usize) {
     assert!(unfound.is_empty() && unplanted.is_empty(), "not found: {unfound:?}\nnot planted: {unplanted:?}");
 }
 
-/// Whether the name has these parts, with anything between them.
+/// Returns whether the name has these parts, with anything between them.
 fn fits(name: &str, parts: &[&str]) -> bool {
     let [first, .., last] = parts else { return parts == [name] };
     name.starts_with(first) && name.ends_with(last) && parts.iter().all(|part| name.contains(part))

@@ -1,4 +1,4 @@
-//! Noise in real must-gathers: none of it may be a finding.
+//! Real must-gathers are full of noise, and these tests check that none of it becomes a finding.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -66,7 +66,8 @@ fn equals_a_renamed_and_aged_copy(name: &str) {
     assert_eq!(report["updated"]["born_in"], "4.6.1");
 }
 
-/// Moves each letter and digit on by one, within the hexadecimal ones or the rest.
+/// Replaces each letter and digit with the next one. Hexadecimal digits stay hexadecimal, and other letters stay
+/// outside that range.
 fn scramble(text: &str) -> String {
     let next = |c: char| match c {
         '9' => '0',
@@ -90,7 +91,7 @@ fn rewrite(value: &mut Value, change: &impl Fn(&str) -> String) {
     }
 }
 
-/// Gives it another infrastructure id, domain, nodes, addresses, uids, times and generated names.
+/// Gives the cluster another infrastructure ID and domain, and other nodes, addresses, UIDs, times and generated names.
 fn rename(gather: &mut MustGather) {
     let infra = text(&gather.get("Infrastructure", "cluster")["status"]["infrastructureName"]).to_owned();
     let domain = gather.objects().find_map(|it| it["spec"]["baseDomain"].as_str()).unwrap().to_owned();
@@ -121,7 +122,7 @@ fn rename(gather: &mut MustGather) {
             names.insert(old.into(), format!("172.30.200.{at}"));
         }
     }
-    // In reverse order a name comes before those that it starts with.
+    // In reverse order a name comes before its own prefixes, so the regular expression prefers the longest match.
     let own: Vec<_> = names.keys().rev().map(|it| regex::escape(it)).collect();
     let pattern = Regex::new(&format!(
         r"(?-u)(?<own>{})(?<end>[[:ascii:]--0-9]|$)|(?<time>\b202\d-\d\d-\d\dT\d\d)|(?<stem>-token-|-dockercfg-|rendered-[a-z]+-|-grpc-tls-)(?<random>[a-z0-9]{{5}}|[a-z0-9]{{13}}|[a-f0-9]{{32}})\b|[0-9a-f]{{8}}(-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}",
@@ -143,7 +144,7 @@ fn rename(gather: &mut MustGather) {
     assert!(gather.objects().all(|it| !place(it).contains(&infra)));
 }
 
-/// Adds what updates leave: history, revisions, rendered configs and signers.
+/// Adds what updates leave in a cluster: history, revisions, rendered configs and signers.
 fn age(gather: &mut MustGather) {
     gather.edit("ClusterVersion", "version", |it| {
         let mut first = it["status"]["history"][0].clone();

@@ -1,4 +1,4 @@
-//! Ids, exceptions, the report's formats, and the example job.
+//! These tests cover the IDs of findings, exceptions, the report's formats, and the example job.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -26,7 +26,7 @@ pub fn all() -> Vec<Test> {
 
 const TRIAL_FLAGS: &str = "--owner storage --reason harmless --link https://example.com/1";
 const EXCEPTED: &str = "diff fresh updated --exceptions skew.toml";
-/// Exceptions files hold ids, so these must never change.
+/// Users' exceptions files hold the IDs of findings, so an ID must never change.
 const MODE_ID: &str = "7e7befb17885";
 const GROUP_ID: &str = "8a51570c5c0c";
 

@@ -1,4 +1,4 @@
-//! `skew check`: each known risk fires on its evidence, and not without it.
+//! These tests show that `skew check` reports each known risk when its evidence is present, and only then.
 
 use std::fs;
 
@@ -10,7 +10,7 @@ use sluice_test_kit::prelude::*;
 use crate::must_gather::{AZURE, GCP, MustGather, REAL, archive, config_map, parse};
 use crate::run::{WorkDir, assert_finds, items, text};
 
-/// Makes a cluster that is exposed, or else the nearest one that is not.
+/// A case names a risk, and has a function that makes a cluster either exposed to it or only just clear of it.
 type Case = (&'static str, fn(&mut MustGather, bool));
 
 const CASES: [Case; 17] = [

@@ -1,4 +1,4 @@
-//! Rule files that users write.
+//! These tests cover the rule files that users write.
 
 use serde_json::json;
 use sluice_test_kit::prelude::*;

@@ -1,4 +1,4 @@
-//! Runs `sluice skew` in a scratch folder.
+//! This module runs `sluice skew` in a scratch folder, and reads its reports.
 
 use std::fs;
 use std::path::PathBuf;
@@ -22,7 +22,7 @@ impl WorkDir {
         Self(tempfile::tempdir().unwrap())
     }
 
-    /// With the folders `fresh` and `updated`.
+    /// Makes a folder that holds the two must-gathers as `fresh` and `updated`.
     pub fn with(fresh: &MustGather, updated: &MustGather) -> Self {
         let dir = Self::new();
         fresh.save(&dir.path("fresh"));
@@ -63,7 +63,7 @@ impl WorkDir {
         assert_says(&self.exits(2, arguments).stderr, says);
     }
 
-    /// The JSON report of a run that must exit 1 if it has findings, and else 0.
+    /// Returns the JSON report of a run, which must exit 1 if it has findings and 0 if it has none.
     #[track_caller]
     pub fn report(&self, arguments: &str) -> Value {
         let (code, run) = self.run(&format!("{arguments} -o json"));
@@ -87,7 +87,7 @@ pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-/// One sorted line for each finding: its change, kind, name and path.
+/// Returns one line for each finding, in sorted order, with its change, kind, name and path.
 pub fn lines(findings: &Value) -> Vec<String> {
     let line = |it: &Value| ["change", "kind", "name", "path"].map(|key| text(&it[key])).join(" ");
     let mut lines: Vec<_> = items(findings).iter().map(|it| line(it).trim_end().to_owned()).collect();

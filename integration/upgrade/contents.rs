@@ -1,4 +1,4 @@
-//! What the new stateroot holds, and what reaches it from the old.
+//! These tests check what the new stateroot holds, and what reaches it from the old one.
 
 use serde_json::{Value, json};
 use sluice_test_kit::ostree::openshift::{self, CLUSTER_ID, SECRET, object};
@@ -127,7 +127,7 @@ fn the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent() {
     ];
     assert_eq!(files, expected.map(|name| format!("{name} 600")).join("\n"));
     assert_says(&sno.run("cat /var/handed-over/extra-manifests/00000.json"), "early");
-    // As the first boot would, on a cluster that has none of them.
+    // The manifests are applied as the first boot would apply them, to a cluster that has none of their objects.
     let manifests = sno.run("cat /var/handed-over/cluster-configuration/manifests/[A-Z]*");
     sno.api.kubectl("delete -f -", &manifests);
     sno.api.kubectl("create -f -", &manifests);
@@ -193,7 +193,7 @@ fn check_reconfiguration(file: &Value) {
     }
 }
 
-/// Plays Velero for the one object of the kind that has no phase yet, which has to be `name`'s.
+/// Plays Velero by giving a phase to the only Backup or Restore that has none yet, which must be the one for `name`.
 fn end_next(sno: &mut Sno, kind: &str, name: &str, phase: &str) -> Value {
     let open = |sno: &Sno| {
         let mut all =

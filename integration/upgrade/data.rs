@@ -1,4 +1,4 @@
-//! Users' data in a stateroot: home folders and local volumes.
+//! These tests follow users' data, in home folders and local volumes, through an upgrade.
 
 use serde_json::json;
 use sluice_test_kit::ostree::openshift::{self, volume};
@@ -14,7 +14,7 @@ pub fn all() -> Vec<Test> {
     tests![PROGRAMS; home_folders_follow_the_node_and_no_volume_is_left_behind]
 }
 
-/// As someone would who had booted that stateroot by hand.
+/// Writes a file in a home folder of another stateroot, as someone would who had booted that stateroot by hand.
 fn write_in(sno: &Sno, stateroot: &str, name: &str, text: &str) {
     sh(&sno.dir, &format!("echo {text} >sysroot/ostree/deploy/{stateroot}/var/home/ann/{name}"));
 }
@@ -62,7 +62,7 @@ fn home_folders_follow_the_node_and_no_volume_is_left_behind() {
     assert_says(&sno.try_run("sluice upgrade start --local --yes --force").unwrap_err(), "late (/opt/late)");
     sno.run("mkdir /opt/late; mount -t tmpfs none /opt/late");
 
-    // What is written after the copy arrives too.
+    // A file that is written after the home folders were copied still reaches the new stateroot.
     sno.arm("rebooting");
     let start = sno.start_upgrade(&format!("start --failed {SHORT_TRIAL}"));
     sno.until_stopped();

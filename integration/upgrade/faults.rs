@@ -1,4 +1,4 @@
-//! Bad seeds, a registry that fails, a full disk, an agent that is killed, and a reply that is lost.
+//! These tests inject bad seeds, a failing registry, a full disk, a killed agent and a lost reply.
 
 use std::fs;
 
@@ -134,7 +134,7 @@ fn a_registry_that_fails_or_a_full_disk_fails_prep_and_leaves_nothing() {
         &sno.api,
         [object("Secret", "default/seeds", json!({"stringData": {".dockerconfigjson": auth.to_string()}}))],
     );
-    // The seed's own secret is not for the other images.
+    // The seed's pull secret is not used for the images that are precached.
     fails(&mut sno, &format!("{prep} --pull-secret default/seeds"), "1 of 1 images could not be precached");
     sno.registry.start(false);
     fails(&mut sno, &prep, "cannot pull 192.0.2.254:5000/tool:latest");
@@ -144,7 +144,7 @@ fn a_registry_that_fails_or_a_full_disk_fails_prep_and_leaves_nothing() {
     };
     leave(&sno, 5);
     fails(&mut sno, &prep, "/sysroot has");
-    // It seems to fit, and does not.
+    // The compressed seed seems to fit in this much space, but its unpacked files do not.
     leave(&sno, 120);
     fails(&mut sno, &prep, "var.tgz: tar: var/large");
     leave(&sno, 2000);
@@ -159,14 +159,15 @@ fn a_registry_that_fails_or_a_full_disk_fails_prep_and_leaves_nothing() {
     sno.assert_at("prepared", "rhcos");
 }
 
-/// Kills the agent wherever it stops, until the rollout ends. Returns those steps.
+/// Kills the agent at every fail point until the rollout ends, and returns the names of those fail points.
 fn kill_throughout(sno: &mut Sno, arguments: &str) -> Vec<String> {
     let (points, mut steps) = (sno.dir.join("sysroot/containers/fail-points"), Vec::new());
     sh(&points, "rm -f *; touch all");
     let id = sno.start_upgrade(arguments);
     sno.until("the rollout ends", |sno| {
         if let Some(step) = fs::read_to_string(points.join("stopped")).ok().filter(|step| !step.is_empty()) {
-            // In the new stateroot it may be the supervisor that has stopped, and that then goes on.
+            // In the new stateroot the process at the fail point may be the trial's supervisor, which then simply
+            // continues.
             sno.run(&format!("systemctl kill --signal KILL {AGENT} || true; rm {FAIL_POINTS}/stopped; systemctl --no-block restart {AGENT}"));
             steps.push(step);
         }

@@ -1,4 +1,5 @@
-//! Upgrades of a real ostree sysroot, booted as a container with systemd. `vm/upgrade.rs` has those that need GRUB.
+//! This suite upgrades a real ostree sysroot, booted as a container with systemd. `vm/upgrade.rs` has the tests that
+//! need GRUB.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
@@ -11,7 +12,7 @@ mod trials;
 use sluice_test_kit::harness;
 use sluice_test_kit::rootfs;
 
-/// A trial that passes at once.
+/// These flags make a healthy trial boot pass at once.
 const SHORT_TRIAL: &str = "--healthy-for 1s --timeout 2m";
 
 fn main() -> std::process::ExitCode {

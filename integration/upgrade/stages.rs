@@ -1,4 +1,4 @@
-//! Which stage may follow which, with a coordinator and without.
+//! These tests check which upgrade stage may follow which, with a coordinator and without.
 
 use serde_json::json;
 use sluice_test_kit::ostree::openshift;
@@ -22,7 +22,8 @@ fn refuses(sno: &Sno, arguments: &str, words: &str) {
     sno.refuses(&format!("upgrade {arguments} --yes"), words);
 }
 
-/// On the node itself, since a coordinator's retry would build the stateroot again.
+/// Asserts that `upgrade start` is refused. It runs on the node itself, since a coordinator's retry would build the
+/// stateroot again.
 #[track_caller]
 fn refuses_to_start(sno: &Sno, words: &str) {
     assert_says(&sno.try_run("sluice upgrade start --local --yes").unwrap_err(), words);
@@ -43,7 +44,7 @@ fn a_rollback_takes_later_settings_back_and_expires() {
 
     openshift::set_degraded(&sno.api, true);
     sno.fails(&format!("start --pools a {SHORT_TRIAL}"), "cluster operators are not settled: dns");
-    // What says nothing of its health is not healthy either.
+    // An operator that leaves out some of its conditions does not count as healthy.
     let available = json!({"status": {"conditions": [{"type": "Available", "status": "True"}]}});
     sno.api.patch("clusteroperator dns", available);
     refuses_to_start(&sno, "cluster operators are not settled: dns");
@@ -87,7 +88,7 @@ fn an_abort_and_a_rollback_take_over_a_stage_at_work() {
     sno.succeeds("abort --pools a");
     assert_eq!((sno.disk_state(), &sno.outcome(run)["skipped"][0]), (before.clone(), &"lab/n1".into()));
 
-    // Aborting the rollout lets its prep end, and then takes it back.
+    // Aborting the rollout lets the prep stage end, and then undoes it.
     sno.resume();
     sno.arm("precaching-images");
     let run = sno.start_upgrade(&format!("run --pools a {image}"));
@@ -121,7 +122,7 @@ fn root_upgrades_a_node_with_no_coordinator_and_no_agent() {
     sno.run(&local(&format!("prep {image} --dry-run")));
     sno.run("test ! -e /ostree/sluice");
 
-    // A check of the user's fails the first trial.
+    // A user's own health check fails the first trial.
     sno.run("mkdir -p /etc/sluice/upgrade-checks.d; cd /etc/sluice/upgrade-checks.d; printf '#!/bin/sh\\r\\necho no lock; exit 1' >ptp; chmod +x ptp");
     assert_says(&sno.run(&local(&format!("prep {image} --yes"))), "prepared");
     let error = sno.try_run(&local("start --yes")).unwrap_err();

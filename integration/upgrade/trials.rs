@@ -1,4 +1,4 @@
-//! The ways in which a trial ends.
+//! These tests cover the ways in which a trial boot ends.
 
 use sluice_test_kit::ostree::openshift::{self, SECRET};
 use sluice_test_kit::ostree::seed::{STATEROOT, Seed};
@@ -7,7 +7,7 @@ use sluice_test_kit::prelude::*;
 
 use crate::SHORT_TRIAL;
 
-/// For a first boot whose fault is to come when the trial's units are at work.
+/// A first-boot hook runs this script to hold its fault back until the trial's units are running.
 const AWAIT_SUPERVISOR: &str = "until grep -qf /proc/sys/kernel/random/boot_id /ostree/sluice/upgrade.json &&
     systemctl is-active sluice-trial-again; do sleep 0.1; done";
 
@@ -41,7 +41,7 @@ fn a_failed_trial_rolls_back_once_and_is_kept_until_it_is_retried() {
     assert_says(&sno.run("cat /ostree/sluice/failed-boot.log"), "upgrade: supervising the trial");
     assert_eq!(sno.run("cat /boot/grub2/user.cfg"), USER_CFG);
 
-    // Neither a reboot nor a stage for the whole pool touches it.
+    // Neither a reboot nor a stage for the whole pool touches the failed stateroot.
     sno.reboot_after("true");
     sno.until_node("sluice status | grep -q 'Coordinator: connected'");
     for stage in ["finalize", "start", "prep"] {
@@ -50,7 +50,7 @@ fn a_failed_trial_rolls_back_once_and_is_kept_until_it_is_retried() {
     }
     sno.run(&format!("test -e /ostree/deploy/{STATEROOT}/var/dirty; touch /var/lib/containers/mended"));
 
-    // Nor is it deleted under someone who has booted it to have a look.
+    // The failed stateroot is not deleted while someone has booted it to have a look.
     sno.reboot_after("ostree admin set-default 1");
     sno.until_node("test -e /var/dirty; systemctl is-active systemd-logind");
     assert_says(&sno.try_run("sluice upgrade abort --local --yes").unwrap_err(), "booted by hand");
@@ -87,7 +87,7 @@ fn every_kind_of_failure_ends_in_the_old_stateroot() {
             "more often than the 1 times",
             2,
         ),
-        // Even if it had been waiting for a coordinator.
+        // A supervisor that is killed ends the trial, even if it had been waiting for a coordinator.
         (
             &hook,
             &format!(
@@ -117,7 +117,7 @@ fn every_kind_of_failure_ends_in_the_old_stateroot() {
 fn a_trial_may_reboot_and_if_allowed_pass_offline() {
     let mut sno = Sno::start(Kind::Container);
     let seed = Seed::new(&sno, "good");
-    // It also fails many times after recert, as it does while webhooks are down.
+    // The first boot reboots once, and then fails many times after recert, as it does while webhooks are down.
     let hook = "[ -e /var/rebooted ] || { touch /var/rebooted; systemctl reboot; sleep infinity; }
         touch /opt/openshift/recert.done; echo >>/var/tries; [ $(wc -l </var/tries) -gt 5 ]";
     sno.succeeds(&format!(
@@ -130,7 +130,7 @@ fn a_trial_may_reboot_and_if_allowed_pass_offline() {
     sno.lab.coordinator = None;
     sno.resume();
 
-    // Health has to last: a lapse starts the time again.
+    // The cluster must stay healthy for the whole period, so a lapse starts the period again.
     sno.until_node(&shows("healthy, but not yet for 8s"));
     openshift::set_degraded(&sno.api, true);
     sno.until_node(&shows("not settled: dns"));
@@ -161,17 +161,17 @@ fn a_healthy_trial_outlasts_an_outage_of_the_coordinator() {
 
     let waits = shows("waiting for the coordinator");
     sno.until_node(&format!("{waits} || {}", shows("fell back")));
-    // The timer comes after the supervisor's own deadline, so both have passed by then.
+    // The deadline timer fires after the supervisor's own deadline, so both have passed once it has elapsed.
     sno.until_node("systemctl show -P SubState 'sluice-trial-deadline@*.timer' | grep -q elapsed || test ! -e /usr/share/new-release");
     assert_says(&sno.run("sluice status"), "waiting for the coordinator");
     assert_says(&sno.run("ostree admin status | head -1"), "rhcos ");
 
-    // A route that only the new system lacks is its own fault.
+    // A missing route to the coordinator counts as a fault of the new system, not as an outage.
     sno.run("ip rule add dport 7443 unreachable");
     sno.until_node(&shows("has no route to the coordinator"));
     sno.run("ip rule del dport 7443 unreachable");
 
-    // A reboot meanwhile is not one that the new system has asked for.
+    // A reboot during the outage does not count against the trial's limit on reboots.
     sno.reboot_after("true");
     sno.until_node(&format!("{waits}; test -e /run/sluice-trial/waiting"));
     sno.lab.start_coordinator().unwrap();

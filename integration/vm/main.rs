@@ -1,4 +1,4 @@
-//! Scenarios that need a kernel of their own. `integration/run --vm` runs them.
+//! These scenarios need a kernel of their own. `integration/run --vm` runs them.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

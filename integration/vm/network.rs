@@ -1,4 +1,4 @@
-//! MTU changes on NetworkManager, a bond, VLANs and the kernel's Open vSwitch with Geneve.
+//! These scenarios change the MTU on NetworkManager, a bond, VLANs and the kernel's Open vSwitch with Geneve.
 
 use std::fs;
 use std::time::Duration;
@@ -72,15 +72,15 @@ fn outlasts(mut cluster: NetworkManagerCluster) {
     cluster.until_ready();
     let guest = &cluster.guest;
     cluster.under_traffic(9100, || drop(cluster.ok("mtu set --cluster lab --machine 9100 --yes --wait")));
-    // NetworkManager may refuse one, and that must change nothing either.
+    // NetworkManager may refuse to reapply a profile, and a refusal must not change an MTU either.
     guest
         .run("for link in eth1 eth2 bond0 bond0.10 bond0.20 br-ex; do nmcli device reapply $link || :; done");
     guest.until("! nmcli -g device,state device | grep -E '^(eth[12]|bond0|br-ex).*:connecting'");
-    // This returns when the switch has acted on all that came before.
+    // This command returns only when Open vSwitch has acted on all earlier changes.
     guest.run("ovs-vsctl set Open_vSwitch . external_ids:reapplied=true");
     assert_at(&cluster, LARGER, 9000);
 
-    // With no Sluice at work, only the profiles can bring it back.
+    // With Sluice hidden, only NetworkManager's profiles can bring the MTU back after the reboot.
     guest.run("mv /usr/bin/sluice /usr/bin/hidden");
     guest.reboot();
     cluster.until_pods_run();

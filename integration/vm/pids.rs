@@ -1,4 +1,4 @@
-//! The pod PID limit under a real kubelet.
+//! These scenarios change the pod PID limit under a real kubelet.
 
 use std::path::Path;
 
@@ -35,7 +35,7 @@ impl Node {
         self.until(name, "[ $(ls -d *.scope | wc -l) = 2 ]");
     }
 
-    /// The script runs in the pod's cgroup.
+    /// Repeats the script in the pod's cgroup folder until it succeeds.
     #[track_caller]
     fn until(&self, pod: &str, script: &str) -> String {
         let hierarchy = self.hierarchy;
@@ -51,7 +51,7 @@ impl Node {
         self.until(pod, "cat pids.max")
     }
 
-    /// With no agent to correct it, a new pod shows what the kubelet itself has loaded.
+    /// Returns the limit that the kubelet itself has loaded, by creating a pod while no agent runs to correct it.
     fn kubelets_limit(&self, new_pod: &str) -> String {
         self.guest.run("systemctl stop sluice-agent.socket sluice-agent.service");
         self.add_pod(new_pod, 0);

@@ -1,4 +1,5 @@
-//! Upgrades under real GRUB, with real kernels and real power cuts. The coordinator is outside the guest.
+//! These scenarios upgrade under real GRUB, with real kernels and real power cuts. The coordinator is outside the
+//! guest.
 
 use sluice_test_kit::ostree::openshift;
 use sluice_test_kit::ostree::seed::{STATEROOT, Seed};
@@ -20,7 +21,7 @@ pub fn all() -> Vec<Test> {
     ]
 }
 
-/// The stateroot of each entry that GRUB has booted.
+/// Returns the stateroot, "old" or "new", of each entry that GRUB has booted.
 fn boots(sno: &Sno) -> Vec<&'static str> {
     let console = sno.console();
     let lines = console.lines().filter(|line| line.contains("GRUB boots Debian"));
@@ -43,7 +44,7 @@ fn a_panicking_image_falls_back_and_a_good_one_commits() {
 fn a_staged_reboot_is_a_further_trial_and_rollback_works_until_finalize() {
     let mut sno = Sno::start(Kind::Guest);
     let (before, seed) = (sno.disk_state(), Seed::new(&sno, "good"));
-    // As the Machine Config Operator does. At shutdown, ostree makes what is staged the default.
+    // The hook stages a deployment as the Machine Config Operator does. At shutdown, ostree makes it the default.
     let hook = format!(
         "grep -q staged=1 /proc/cmdline || {{ ostree admin deploy --stage --karg-append=staged=1 {}; systemctl reboot; sleep infinity; }}",
         seed.commit
@@ -56,7 +57,7 @@ fn a_staged_reboot_is_a_further_trial_and_rollback_works_until_finalize() {
     assert_says(&sno.run("cat /proc/cmdline"), "sluice.trial");
     assert_says(&sno.run("cat /proc/cmdline"), "dyndbg=");
 
-    // It is the default now, and no longer on trial.
+    // The new stateroot is now the default, and is no longer on trial.
     sno.try_run("systemctl --no-block reboot").ok();
     sno.until_node("grep -q staged=1 /proc/cmdline; if grep -q sluice /proc/cmdline; then false; fi; sluice status | grep -q ': connected'");
     sno.succeeds("rollback --pools a");
@@ -96,7 +97,7 @@ fn a_power_cut_in_prep_resumes_and_one_after_the_switch_falls_back() {
     let cut_at = |sno: &mut Sno, step: &str, arguments: &str| {
         sno.arm(step);
         let id = sno.start_upgrade(arguments);
-        // Only the rig's own marks are made durable, on a file system apart from the stateroots.
+        // Only the fail points' own files are synced, and they are on a different file system from the stateroots.
         sno.until_node(&format!("cd {FAIL_POINTS}; test -e stopped; sync --file-system ."));
         sno.machine.cut_power();
         sno.machine.power_on(&sno.dir);
@@ -106,7 +107,8 @@ fn a_power_cut_in_prep_resumes_and_one_after_the_switch_falls_back() {
     let prep = cut_at(&mut sno, "filling-the-stateroot", &format!("prep --pools a {image}"));
     assert_eq!(sno.outcome(prep)["state"], "succeeded");
 
-    // Armed, and not yet rebooted: the cut itself begins the trial, and a second one ends it.
+    // The trial is armed but the node has not rebooted, so the first power cut begins the trial and a second one ends
+    // it.
     sno.resume();
     sno.arm("supervising-the-trial");
     let start = cut_at(&mut sno, "rebooting", &format!("start --pools a {TRIAL_FLAGS}"));

@@ -1,4 +1,4 @@
-//! A node with its own kernel. QEMU emulates it in software, in the lab's hub.
+//! A guest is a node with its own kernel. QEMU emulates it in software, in the lab's hub.
 
 use std::fs::{self, File};
 use std::process::Command;
@@ -17,16 +17,17 @@ pub struct Guest {
     qemu: Option<Process>,
     hub: File,
     system: &'static str,
-    /// More arguments for QEMU.
+    /// These arguments are added to QEMU's command line.
     pub devices: Vec<String>,
     pub rootfs: RootFs,
 }
 
 impl Guest {
-    /// Not yet booted, so that files can be put in first.
+    /// Prepares a guest from the named system without booting it, so that a test can add files first.
     pub fn over(system: &'static str, lab: &Lab) -> Self {
         let rootfs = RootFs::over(system);
-        // Emulation is slow, and a container's own ceiling would hide the pod's.
+        // Timeouts are long because emulation is slow. `TasksMax` is off because a container's own limit would hide its
+        // pod's.
         let manager =
             "[Manager]\nDefaultTasksMax=infinity\nDefaultTimeoutStartSec=300\nDefaultTimeoutStopSec=15\n";
         rootfs.write("/etc/systemd/system.conf.d/guest.conf", manager, 0o644);
@@ -35,7 +36,7 @@ impl Guest {
         Self { qemu: None, hub: lab.hub.try_clone().unwrap(), system, devices: Vec::new(), rootfs }
     }
 
-    /// With a real kubelet and containerd.
+    /// Prepares a guest that has a real kubelet and containerd.
     pub fn new(lab: &Lab) -> Self {
         let guest = Self::over("guest", lab);
         let rootfs = &guest.rootfs;
@@ -55,7 +56,8 @@ impl Guest {
         guest
     }
 
-    /// Returns when the kubelet runs. KVM is never tried, since nested hosts offer it and then hang.
+    /// Boots the guest, and returns when its kubelet runs. KVM is never tried, since nested hosts offer it and then
+    /// hang.
     pub fn boot(&mut self, kernel_arguments: &str) {
         let dir = self.rootfs.dir.path();
         let mut mkfs = Command::new("mkfs.ext4");

@@ -1,5 +1,6 @@
-//! Two nodes in one guest. n1 is the guest itself: NetworkManager owns two NICs, their bond, two VLANs and br-ex,
-//! on the kernel's Open vSwitch. n2 is a namespace on the same wire. Both reach the coordinator by other NICs.
+//! This rig puts two nodes in one guest. n1 is the guest itself: NetworkManager owns two NICs, their bond, two VLANs
+//! and br-ex, on the kernel's Open vSwitch. n2 is a namespace on the same wire. Both reach the coordinator by other
+//! NICs.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -18,7 +19,7 @@ const NO_ADDRESS: &str = "[ipv4]\nmethod=disabled\n[ipv6]\nmethod=disabled";
 const CONFIGURE: &str = "[Unit]\nWants=openvswitch-switch.service\n\
     After=NetworkManager.service openvswitch-switch.service\n\
     [Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=configure-ovs";
-/// Notes the network that it started on.
+/// This unit stands in for the kubelet, and records the state of the network when it starts.
 const KUBELET: &str = "[Unit]\nAfter=ovs-configuration.service\nStartLimitIntervalSec=0\n[Service]\nRestart=always\n\
     ExecStartPre=sh -c '(ip rule; ip route show table 7443; ip link show br-ex; :) >>/run/kubelet-saw 2>&1'\n\
     ExecStart=ovnkube --init-node 1 --config-file=/ovnkube.conf / 203.0.113.2";
@@ -43,7 +44,7 @@ impl Cli for NetworkManagerCluster {
 }
 
 impl NetworkManagerCluster {
-    /// Not yet booted. The bond's members and the storage VLAN state no MTU of their own.
+    /// Prepares the guest without booting it. The bond's members and the storage VLAN state no MTU of their own.
     pub fn new(mtus: Mtus) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let mut lab = lab::build(dir.path(), 0, 0, mtus);
@@ -94,7 +95,7 @@ impl NetworkManagerCluster {
         ] {
             rootfs.add_unit(&format!("{name}.service"), text, Some("multi-user.target"));
         }
-        // They only cost time.
+        // These units are masked because they only slow the boot.
         for unit in ["ldconfig", "systemd-hwdb-update", "systemd-journal-catalog-update", "systemd-binfmt"] {
             symlink("/dev/null", rootfs.root.join(format!("etc/systemd/system/{unit}.service"))).unwrap();
         }
@@ -134,7 +135,7 @@ impl NetworkManagerCluster {
         }
     }
 
-    /// Brings the network operator's file to both nodes, as their kubelets would.
+    /// Copies the network operator's `ovnkube.conf` to both nodes, as their kubelets would.
     pub fn deliver_config(&self, delivered: &mut String) {
         let text = fs::read_to_string(self.lab.dir.join("n2/root/ovnkube.conf")).unwrap_or_default();
         if text != *delivered {
@@ -145,7 +146,7 @@ impl NetworkManagerCluster {
         }
     }
 
-    /// Nothing may be lost meanwhile, and no connection activated or link made again.
+    /// Runs the change under traffic. No packet may be lost, no connection reactivated and no link recreated.
     #[track_caller]
     pub fn under_traffic(&self, largest: u32, change: impl FnOnce()) {
         let connections = || {
@@ -163,7 +164,7 @@ impl NetworkManagerCluster {
         assert_eq!(connections(), before);
     }
 
-    /// Of n1's links, by the kernel's word.
+    /// Returns the MTUs that the kernel reports for these links of n1.
     pub fn mtus(&self, links: &str) -> Vec<u32> {
         let sizes = self.guest.run(&format!("for link in {links}; do cat /sys/class/net/$link/mtu; done"));
         sizes.lines().map(|line| line.parse().unwrap()).collect()

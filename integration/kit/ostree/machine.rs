@@ -1,5 +1,5 @@
-//! The two ways to boot a sysroot. A container boots in a second, with this file playing GRUB. A guest has the real
-//! GRUB, a kernel and an initramfs, under QEMU's software emulation.
+//! A sysroot can be booted in two ways. A container boots in a second, with this file playing GRUB. A guest has the
+//! real GRUB, a kernel and an initramfs, under QEMU's software emulation.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -17,11 +17,11 @@ pub enum Machine {
     Guest { qemu: Option<Process>, hub: File },
 }
 
-/// As on RHCOS.
+/// This script marks the system as booted by ostree, and makes /sysroot and /boot read-only as they are on RHCOS.
 const READ_ONLY: &str =
     "touch /run/ostree-booted; for dir in /sysroot /boot; do mount -o remount,bind,ro $dir $dir; done";
 
-/// The deployment and the arguments that GRUB would take, with the trial used up.
+/// Returns the deployment and kernel arguments that GRUB would boot. Like GRUB, it clears the one-time trial entry.
 fn choose_entry(sysroot: &Path) -> (PathBuf, String) {
     let field = |text: &str, key: &str| {
         text.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default().to_owned()
@@ -52,7 +52,8 @@ impl Machine {
         )
     }
 
-    /// `dir` holds `sysroot`. A guest's disk is made from that at its first start.
+    /// Starts the machine from the `sysroot` folder in `dir`. A guest's disk is made from that folder at its first
+    /// start.
     pub fn power_on(&mut self, dir: &Path) {
         match self {
             Self::Container(container) => {
@@ -106,7 +107,7 @@ impl Machine {
         }
     }
 
-    /// A container that reboots only exits. Says whether it had.
+    /// Boots a container again if it has exited, which is all that a reboot does to it. Returns whether it had exited.
     pub fn restart_if_exited(&mut self, dir: &Path) -> bool {
         let has_exited = self.has_exited();
         if has_exited {

@@ -1,5 +1,5 @@
-//! A single-node cluster that can be upgraded: an ostree sysroot with the shipped units, a coordinator, a registry and
-//! a kube-apiserver. The last three are outside the node, and outlive its reboots.
+//! This rig is a single-node OpenShift (SNO) that can be upgraded: an ostree sysroot with the shipped units, a
+//! coordinator, a registry and a kube-apiserver. The last three are outside the node, and outlive its reboots.
 
 mod machine;
 pub mod openshift;
@@ -38,7 +38,7 @@ const KUBELET: &str = "[Service]\nExecStart=/usr/local/bin/kubelet --config=/etc
     [Install]\nWantedBy=multi-user.target\n";
 const FSTAB: &str =
     "LABEL=boot /boot ext4 ro,nosuid 0 0\nLABEL=containers /var/lib/containers ext4 defaults 0 0\n";
-/// The last three only make emulation faster.
+/// The node boots with these kernel arguments. The last three only make emulation faster.
 const ARGUMENTS: &str =
     "root=LABEL=root rw console=ttyS0 loglevel=4 isolcpus=7 net.ifnames=0 mitigations=off norandmaps";
 
@@ -50,28 +50,29 @@ pub fn sh(dir: &Path, script: &str) -> String {
     String::from_utf8(stdout).unwrap().trim().into()
 }
 
-/// What holds the node's disk.
+/// The kind says how the node is booted, and what holds its disk.
 #[derive(PartialEq)]
 pub enum Kind {
     Container,
-    /// On a real file system, for the benchmark.
+    /// The sysroot is on a real file system instead of tmpfs, as the benchmark needs.
     ContainerOnDisk,
     Guest,
 }
 
 pub struct Sno {
     pub machine: Machine,
-    /// Of a container, since it was first started.
+    /// This counts a container's reboots since it was first started. A guest's are not counted.
     pub reboots: usize,
     pub api: ApiServer,
     pub registry: Registry,
     pub lab: Lab,
-    /// It holds `sysroot`.
+    /// This folder holds the node's `sysroot`.
     pub dir: PathBuf,
     _scratch: Scratch,
 }
 
-/// Unmounted whole, since ostree makes deployments immutable.
+/// The node's folder is a mount that is dropped whole, since ostree makes deployments immutable and they cannot be
+/// deleted.
 struct Scratch(TempDir);
 
 impl Drop for Scratch {
@@ -93,7 +94,7 @@ impl Shell for Sno {
 }
 
 impl Sno {
-    /// The node has an agent, and has not booted.
+    /// Prepares a node that has an agent installed, without booting it.
     pub fn new(kind: Kind) -> Self {
         let scratch = Scratch(tempfile::tempdir().unwrap());
         let (top, dir) = (scratch.0.path(), scratch.0.path().join("node"));
@@ -125,7 +126,7 @@ impl Sno {
         sno
     }
 
-    /// Booted and enrolled, in the pool `a`.
+    /// Boots a node, and returns when it has enrolled in the pool `a`.
     pub fn start(kind: Kind) -> Self {
         let mut sno = Self::new(kind);
         sno.boot();
@@ -141,7 +142,7 @@ impl Sno {
         matches!(self.machine, Machine::Guest { .. })
     }
 
-    /// What the node and the seeds have alike, into the `etc` and `var` of `root`.
+    /// Writes the files that both the node and the seeds have into the `etc` and `var` of `root`.
     pub fn write_common_files(&self, root: &Path, config_arguments: &[&str]) {
         let start_timeout = if self.is_guest() { 300 } else { 90 };
         let manager = format!(
@@ -172,7 +173,8 @@ impl Sno {
         shell::install(root);
     }
 
-    /// The guest's ostree runs here, since this machine's names boot entries differently.
+    /// Deploys the base commit and installs the agent. It uses the node's own ostree, since the host's older one names
+    /// boot entries differently.
     fn install(&self) {
         let cache = cache("ostree");
         let script = format!(
@@ -252,7 +254,7 @@ impl Sno {
         self.until(script, |sno| sno.try_run(script).is_ok());
     }
 
-    /// Of a container. Returns when its next boot has begun.
+    /// Runs the script, reboots the container, and returns when its next boot has begun.
     pub fn reboot_after(&mut self, script: &str) {
         let before = self.reboots;
         self.run(script);
@@ -267,7 +269,7 @@ impl Sno {
         self.json(&format!("upgrade {arguments} --yes"))["id"].as_u64().expect("no rollout was started")
     }
 
-    /// The rollout, once it has ended or halted.
+    /// Waits until the rollout has ended or halted, and returns it.
     #[track_caller]
     pub fn outcome(&mut self, id: u64) -> Value {
         let show = format!("rollout show {id}");
@@ -289,7 +291,7 @@ impl Sno {
         assert_says(rollout["failures"][0]["reason"].as_str().unwrap_or("no failure"), words);
     }
 
-    /// As the coordinator has it.
+    /// Returns the node's upgrade status as the coordinator knows it.
     pub fn status(&self) -> Value {
         self.json("upgrade status")[0].take()
     }
@@ -300,7 +302,7 @@ impl Sno {
         assert_eq!([&status["state"], &status["booted"]], [state, booted], "{status:#}");
     }
 
-    /// All that an upgrade could leave behind.
+    /// Lists everything that an upgrade could leave on the node's disk, so that a test can compare before and after.
     pub fn disk_state(&self) -> String {
         self.run(
             "ostree admin status; ostree refs | sed 's|^ostree/[01]/[01]/||' | sort; ls /ostree/deploy; podman images --quiet
@@ -309,7 +311,8 @@ impl Sno {
         )
     }
 
-    /// Has the next stage stop at `step`, or with `all` at each step, until `stopped` is deleted.
+    /// Sets a fail point, so that the next upgrade stage stops at `step` until `resume` is called. `all` stops it at
+    /// every step.
     pub fn arm(&self, step: &str) {
         self.run(&format!("touch {FAIL_POINTS}/{step}"));
     }

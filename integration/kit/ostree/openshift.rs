@@ -1,4 +1,5 @@
-//! The objects of a healthy single-node cluster that an upgrade reads. Every secret value holds `SECRET`.
+//! This module creates the objects of a healthy single-node cluster that an upgrade reads. Every secret value contains
+//! `SECRET`.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{CertificateParams, DnType, KeyPair};
@@ -9,7 +10,7 @@ use crate::kube::{self, ApiServer, list, schemaless_crd};
 pub const SECRET: &str = "hunter2";
 pub const CLUSTER_ID: &str = "5f0e6a52-1111-4222-8333-444455556666";
 
-/// Group, version, kind, plural, and whether it is in a namespace. Any fields are allowed, status too.
+/// Each entry gives a custom resource's group, version, kind and plural, and whether it is namespaced.
 const KINDS: [(&str, &str, &str, &str, bool); 16] = [
     ("config.openshift.io", "v1", "ClusterVersion", "clusterversions", false),
     ("config.openshift.io", "v1", "ClusterOperator", "clusteroperators", false),
@@ -29,7 +30,7 @@ const KINDS: [(&str, &str, &str, &str, bool); 16] = [
     ("velero.io", "v1", "DeleteBackupRequest", "deletebackuprequests", true),
 ];
 
-/// `name` may be `NAMESPACE/NAME`.
+/// Builds an object, with the API version that its kind has in this rig. `name` may be `NAMESPACE/NAME`.
 pub fn object(kind: &str, name: &str, fields: Value) -> Value {
     let custom = KINDS.iter().find(|it| it.2 == kind).map(|it| format!("{}/{}", it.0, it.1));
     let api_version = fields["apiVersion"].as_str().map(String::from).or(custom).unwrap_or("v1".into());
@@ -74,7 +75,7 @@ pub fn ready_pool() -> Value {
     object("MachineConfigPool", "master", json!({"status": status}))
 }
 
-/// `source` says where its data is.
+/// Builds a PersistentVolume. `source` is the part of its spec that says where the data is.
 pub fn volume(name: &str, mut source: Value) -> Value {
     let any_node = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]});
     source["nodeAffinity"] = json!({"required": {"nodeSelectorTerms": [any_node]}});

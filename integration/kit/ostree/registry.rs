@@ -1,4 +1,4 @@
-//! A real registry in the lab's hub. Images are laid straight into its storage.
+//! This rig runs a real image registry in the lab's hub. Images are written straight into its storage.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -12,11 +12,11 @@ use crate::paths::cache;
 use crate::rootfs::put;
 
 pub const HOST: &str = "192.0.2.254:5000";
-/// For the user `lab`, whose password is the word `hunter2`.
+/// This htpasswd entry gives the user `lab` the password `hunter2`.
 const PASSWORDS: &str = "lab:$2b$04$abcdefghijklmnopqrstuuV3duMsC0HpUex6N9qapiuOHHWkwRXVm";
 
 pub struct Registry {
-    /// A test may drop it, and start it again.
+    /// A test may drop the registry's process, and bring it back with `start`.
     pub process: Option<Process>,
     hub: File,
     dir: PathBuf,
@@ -44,7 +44,7 @@ impl Registry {
         self.process = Some(spawn(&mut command, log));
     }
 
-    /// Of the requests since it was last started.
+    /// Returns the log of the requests since the registry was last started.
     pub fn log(&self) -> String {
         fs::read_to_string(self.dir.join("log")).unwrap()
     }
@@ -53,7 +53,7 @@ impl Registry {
         put(&self.dir.join(format!("docker/registry/v2/repositories/{name}/{place}/link")), digest, 0o644);
     }
 
-    /// Moves the file in, and returns its descriptor.
+    /// Moves the file into the registry's storage, and returns its OCI descriptor.
     fn add_blob(&self, name: &str, file: &Path, kind: &str) -> Value {
         let (mut source, mut hash, mut buffer) =
             (File::open(file).unwrap(), Context::new(&SHA256), vec![0; 1 << 20]);
@@ -78,7 +78,7 @@ impl Registry {
         self.add_blob(name, &self.dir.join("staged"), kind)
     }
 
-    /// An image of one folder, as `NAME:latest`. Returns its digest.
+    /// Stores an image of one folder as `NAME:latest`, and returns its digest.
     pub fn push(&self, name: &str, contents: &Path, architecture: &str, labels: &Value) -> String {
         super::sh(contents, &format!("tar -cf {} .", self.dir.join("layer").display()));
         let layer = self.add_blob(name, &self.dir.join("layer"), "layer.v1.tar");

@@ -1,4 +1,4 @@
-//! Seed images in the lifecycle agent's format 4.
+//! This module builds seed images in the lifecycle agent's format 4.
 
 use std::fs;
 use std::path::PathBuf;
@@ -17,15 +17,17 @@ pub const TAR: &str = "tar --selinux --xattrs --xattrs-include=* --acls";
 const FIRST_BOOT: &str = "[Unit]\nStartLimitIntervalSec=0\n[Service]\nType=oneshot\nExecStart=/usr/local/bin/lca-cli post-pivot\n\
     Restart=on-failure\nRestartSec=1\n[Install]\nWantedBy=multi-user.target\n";
 
-/// Change its fields and its `system`, then `pack` it, change its `image`, and `push` it.
+/// A test changes a seed's fields and the files in `system`, calls `pack`, may damage the files in `image`, and calls
+/// `push`.
 pub struct Seed {
-    /// The seed's /etc and /var.
+    /// This folder holds the seed's /etc and /var.
     pub system: PathBuf,
-    /// The image's root.
+    /// This folder becomes the root of the image.
     pub image: PathBuf,
     pub repo: PathBuf,
     pub commit: String,
-    /// Otherwise the archive leaves out the files that the node has, which saves each test many seconds.
+    /// Unless this is set, the ostree archive leaves out the files that the node already has, which saves each test
+    /// many seconds.
     pub is_whole: bool,
     pub info: Value,
     pub format: Option<&'static str>,
@@ -34,7 +36,7 @@ pub struct Seed {
 }
 
 impl Seed {
-    /// `kind` is one of the commits that the `commit` script makes.
+    /// Prepares a seed. `kind` names one of the ostree commits that the `commit` script makes.
     pub fn new(sno: &Sno, kind: &str) -> Self {
         let dir = tempfile::tempdir_in(&sno.dir).unwrap();
         let (system, image, made) =
@@ -98,7 +100,7 @@ impl Seed {
         self
     }
 
-    /// Returns the flags that name it.
+    /// Pushes the seed to the registry, and returns the `--image` and `--version` flags that name it.
     pub fn push(&self, sno: &Sno, name: &str) -> String {
         let mut labels = json!({"com.openshift.lifecycle-agent.seed_cluster_info": self.info.to_string()});
         if let Some(format) = self.format {

@@ -1,5 +1,5 @@
-//! An API server with OpenShift's CRDs and the objects of an OVN-Kubernetes cluster. `operators` plays the
-//! controllers, and the coordinator has only the rights of the shipped manifests.
+//! This rig is an API server with OpenShift's CRDs and the objects of an OVN-Kubernetes cluster. The `operators` script
+//! plays the controllers, and the coordinator has only the rights of the shipped manifests.
 
 use std::fs;
 use std::path::PathBuf;
@@ -26,7 +26,8 @@ pub struct Operators {
 }
 
 impl Operators {
-    /// `pools` has the MachineConfigPool of each node, from n1 on. The cluster is then added as "lab".
+    /// Starts the API server and the operators, and adds the cluster as "lab". `pools` has the MachineConfigPool of
+    /// each node, from n1 on.
     pub fn start(lab: &Lab, pools: &[&str], overlay: u32) -> Self {
         let api = ApiServer::start(lab);
         let crds = [
@@ -61,7 +62,7 @@ impl Operators {
         });
     }
 
-    /// The network operator applies nothing meanwhile. The others work on.
+    /// Keeps the network operator from applying anything while `meanwhile` runs. The other controllers keep working.
     pub fn with_network_operator_stalled(&self, meanwhile: impl FnOnce()) {
         let flag = self.log.with_file_name("network-operator.stalled");
         fs::write(&flag, "").unwrap();
@@ -69,26 +70,26 @@ impl Operators {
         fs::remove_file(flag).unwrap();
     }
 
-    /// The status of its Degraded condition, if it is to have one.
+    /// Sets the status of the network operator's Degraded condition, or with `None` removes the condition.
     pub fn set_network_health(&self, degraded: Option<&str>) {
         let condition = |status| json!([{"type": "Degraded", "status": status, "lastTransitionTime": "2025-01-01T00:00:00Z"}]);
         let status = json!({"status": {"conditions": degraded.map(condition)}});
         self.api.patch("network.operator cluster --subresource status", status);
     }
 
-    /// As on 4.17 and later.
+    /// Makes the cluster support node disruption policies, as OpenShift 4.17 and later do.
     pub fn enable_node_disruption_policies(&self) {
         let status = json!({"status": {"nodeDisruptionPolicyStatus": {"clusterPolicies": {}}}});
         self.api.patch("machineconfiguration cluster --subresource status", status);
     }
 
-    /// The lines of the stand-in's log that begin with the word.
+    /// Returns the rest of each line in the operators' log that begins with `what`.
     pub fn logged(&self, what: &str) -> Vec<String> {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
         log.lines().filter_map(|line| Some(line.strip_prefix(what)?.trim().into())).collect()
     }
 
-    /// Nothing of a change is left in the cluster but its MTU, and only these pools are paused.
+    /// Asserts that a change has left nothing in the cluster but its MTU, and that only the given pools are paused.
     #[track_caller]
     pub fn assert_settled(&self, overlay: u32, paused: &[&str]) {
         let all = self.api.get("network.operator,machineconfiguration,mcp");
