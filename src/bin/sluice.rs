@@ -1,4 +1,4 @@
-//! The program with every command.
+//! This program has every command.
 
 fn main() -> std::process::ExitCode {
     sluice_cli::main()

@@ -9,11 +9,11 @@ use serde_json::Value;
 use sluice_api::admin::RolloutState;
 use sluice_api::apply::{ApplyRequest, Effect, ItemOutcome, Kind, Manifest, VERSION};
 use sluice_client::Client;
+use sluice_node::output::{confirm, note, table};
+use sluice_node::{Exit, Global, StartFlags};
 use sluice_os::{document, file};
 
-use crate::output::{confirm, note, table};
-use crate::rollout::StartFlags;
-use crate::{Global, Outcome, progress};
+use crate::progress;
 
 const MAX_MIB: u64 = 4;
 
@@ -78,13 +78,13 @@ fn read(paths: &[PathBuf]) -> Result<Manifest> {
 }
 
 impl Apply {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let (manifest, client, start) = (read(&self.file)?, global.client()?, self.start);
         let mut request = ApplyRequest { manifest, dry_run: start.dry_run || !start.yes };
         let mut outcomes = client.apply(&request).await?;
         warn(&outcomes);
         if start.dry_run {
-            return global.output.print(&outcomes, |all| diff(all)).map(|()| Outcome::Done);
+            return global.output.print(&outcomes, |all| diff(all)).map(|()| Exit::Done);
         }
         if !start.yes {
             if outcomes.iter().any(|it| it.starts_a_rollout() || (start.wait && it.effect == Effect::Waiting))
@@ -103,9 +103,9 @@ impl Apply {
         Ok(ended.map_or_else(
             |error| {
                 note(format_args!("error: {error:#}"));
-                Outcome::Failed
+                Exit::Failed
             },
-            |()| Outcome::Done,
+            |()| Exit::Done,
         ))
     }
 }

@@ -8,9 +8,8 @@ use jiff::Timestamp;
 use sluice_api::audit::AuditEntry;
 use sluice_api::sheet::csv;
 use sluice_gate::after;
-
-use crate::output::{Format, table};
-use crate::{Global, Outcome};
+use sluice_node::output::{Format, table};
+use sluice_node::{Exit, Global};
 
 const COLUMNS: [&str; 8] = ["id", "at", "by", "action", "target", "rollout", "detail", "refused"];
 
@@ -45,7 +44,7 @@ fn row(entry: &AuditEntry) -> [String; 8] {
 }
 
 impl Audit {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let (mut entries, now) = (global.client()?.audit().await?, Timestamp::now());
         entries.retain(|entry| {
             self.by.iter().all(|by| *by == entry.by)
@@ -55,6 +54,6 @@ impl Audit {
             Format::Csv => Format::Table.print(&csv(COLUMNS, entries.iter().map(row))?, Clone::clone),
             format => format.print(&entries, |all| table(COLUMNS, all.iter().map(|entry| row(entry).into()))),
         }
-        .map(|()| Outcome::Done)
+        .map(|()| Exit::Done)
     }
 }

@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use sluice_coordinator::backup::{self, Contents};
-
-use crate::output::note;
-use crate::{Global, Outcome};
+use sluice_node::output::note;
+use sluice_node::{Exit, Global};
 
 #[derive(Args)]
 pub struct Place {
@@ -36,19 +35,19 @@ pub struct Restore {
 }
 
 impl Place {
-    pub fn back_up(self, global: &Global) -> Result<Outcome> {
+    pub fn back_up(self, global: &Global) -> Result<Exit> {
         let contents = backup::back_up(&self.state_dir, self.config.as_deref(), &self.file)?;
         global.output.print(&contents, |it| format!("{} holds {}", self.file.display(), counts(it)))?;
         note(format!(
             "Keep a copy of {} too, in another place. The backup cannot be restored without that key.",
             contents.secrets_key.display()
         ));
-        Ok(Outcome::Done)
+        Ok(Exit::Done)
     }
 }
 
 impl Restore {
-    pub fn run(self, global: &Global) -> Result<Outcome> {
+    pub fn run(self, global: &Global) -> Result<Exit> {
         let Place { file, state_dir, config } = &self.place;
         let contents = backup::restore(state_dir, config.as_deref(), file, self.up_to_date)?;
         global.output.print(&contents, |it| format!("restored {}, as of {:.0}", counts(it), it.made_at))?;
@@ -63,6 +62,6 @@ impl Restore {
                  `sluice pool resume --after-restore`.",
             );
         }
-        Ok(Outcome::Done)
+        Ok(Exit::Done)
     }
 }

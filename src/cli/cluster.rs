@@ -7,10 +7,11 @@ use clap::{Args, Subcommand};
 use sluice_api::admin::{ClusterRequest, ClusterView};
 use sluice_api::cluster::{Access, NodePoolSource};
 use sluice_api::name::ClusterName;
+use sluice_node::output::{joined, table, warn_of};
+use sluice_node::{Exit, Global};
 use sluice_openshift::access;
 
-use crate::output::{joined, table, warn_of};
-use crate::{Global, Outcome, node_pool};
+use crate::node_pool;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -66,7 +67,7 @@ impl Add {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let output = global.output;
         match self {
             Self::Add(add) => {
@@ -82,7 +83,7 @@ impl Command {
                 })?;
             }
         }
-        Ok(Outcome::Done)
+        Ok(Exit::Done)
     }
 }
 

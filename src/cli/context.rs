@@ -12,10 +12,9 @@ use sluice_api::name::ContextName;
 use sluice_api::trust::Role;
 use sluice_client::context::Context;
 use sluice_client::new_key;
+use sluice_node::output::{or_dash, table};
+use sluice_node::{Exit, Global};
 use tempfile::NamedTempFile;
-
-use crate::output::{or_dash, table};
-use crate::{Global, Outcome};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -55,7 +54,7 @@ pub enum Grant {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let output = global.output;
         match self {
             Self::List => output.print(&global.client()?.contexts().await?, |all| list(all)),
@@ -70,7 +69,7 @@ impl Command {
                 output.print(&view, |view| format!("context {} is in {}", view.name, path.display()))
             }
         }
-        .map(|()| Outcome::Done)
+        .map(|()| Exit::Done)
     }
 }
 

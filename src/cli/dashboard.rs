@@ -3,10 +3,9 @@
 use anyhow::Result;
 use clap::Args;
 use serde_json::json;
+use sluice_node::output::note;
+use sluice_node::{Exit, Global};
 use sluice_os::signal;
-
-use crate::output::note;
-use crate::{Global, Outcome};
 
 #[derive(Args)]
 pub struct Dashboard {
@@ -16,14 +15,14 @@ pub struct Dashboard {
 }
 
 impl Dashboard {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let dashboard = sluice_dashboard::Dashboard::open(global.client()?, self.port.unwrap_or(0)).await?;
         let stop = signal::stop_requested()?;
         note("Open this link. It works in one tab, until Ctrl-C.");
         global.output.print(&json!({"url": dashboard.url}), |_| dashboard.url.clone())?;
         tokio::select! {
-            served = dashboard.serve() => served.map(|()| Outcome::Done),
-            () = stop => Ok(Outcome::Done),
+            served = dashboard.serve() => served.map(|()| Exit::Done),
+            () = stop => Ok(Exit::Done),
         }
     }
 }

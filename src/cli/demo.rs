@@ -3,9 +3,8 @@
 use anyhow::Result;
 use clap::Args;
 use sluice_demo::{Figures, Results};
-
-use crate::output::{note, table};
-use crate::{Global, Outcome};
+use sluice_node::output::{note, table};
+use sluice_node::{Exit, Global};
 
 #[derive(Args)]
 pub struct Demo {
@@ -18,11 +17,11 @@ pub struct Demo {
 }
 
 impl Demo {
-    pub fn run(self, global: &Global) -> Result<Outcome> {
+    pub fn run(self, global: &Global) -> Result<Exit> {
         let format = global.output;
         let show = move |results: &Results| format.print(results, summary);
         let as_promised = sluice_demo::run(self.nodes, self.keep, |line| note(line), show)?;
-        Ok(if as_promised { Outcome::Done } else { Outcome::Failed })
+        Ok(Exit::done_if(as_promised))
     }
 }
 

@@ -6,13 +6,15 @@ use sluice_api::kinds::pids::request::{
     ConfigVerb, CoveredNode, KubeletConfigPlan, KubeletConfigRequest, KubeletConfigView, LimitChange,
     RolloutOptions,
 };
-use sluice_api::kinds::pids::{KubeletConfig, PidLimit, PidsFacts};
+use sluice_api::kinds::pids::{KubeletConfig, PidLimit};
 use sluice_api::name::{ClusterName, ConfigName, PoolName};
 use sluice_api::pacing::Pacing;
 use sluice_client::Client;
+use sluice_node::facts::{ceilings, pods_have};
+use sluice_node::output::{ask, fields, is_yes, joined, node_in, note, or_dash, table, warn_of};
+use sluice_node::{Exit, Global, StartFlags};
 
-use crate::output::{ask, fields, is_yes, joined, node_in, note, or_dash, table, warn_of};
-use crate::{Global, Outcome, rollout};
+use crate::rollout;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -92,11 +94,11 @@ pub struct How {
     #[command(flatten)]
     pacing: Pacing,
     #[command(flatten)]
-    start: rollout::StartFlags,
+    start: StartFlags,
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let (client, output) = (global.client()?, global.output);
         match self {
             Self::Create(set) => return set.run(ConfigVerb::Create, &client, global).await,
@@ -118,7 +120,7 @@ impl Command {
                 output.print(&configs, |configs| list(configs))?;
             }
         }
-        Ok(Outcome::Done)
+        Ok(Exit::Done)
     }
 }
 
@@ -137,7 +139,7 @@ impl Which {
 }
 
 impl Set {
-    async fn run(self, verb: ConfigVerb, client: &Client, global: &Global) -> Result<Outcome> {
+    async fn run(self, verb: ConfigVerb, client: &Client, global: &Global) -> Result<Exit> {
         let Self { which, mut pod_pids_limit, allow_high_limit, pools, all_workers, interactive, how } = self;
         let pools = if all_workers { Some(Vec::new()) } else { pools };
         let has_other_work = verb == ConfigVerb::Edit && (pools.is_some() || how.reboot);
@@ -155,12 +157,7 @@ impl Set {
 }
 
 impl How {
-    async fn run(
-        self,
-        mut request: KubeletConfigRequest,
-        client: &Client,
-        global: &Global,
-    ) -> Result<Outcome> {
+    async fn run(self, mut request: KubeletConfigRequest, client: &Client, global: &Global) -> Result<Exit> {
         let Self { reboot, force, pacing, start } = self;
         let asks = (reboot || request.verb == ConfigVerb::Delete) && !start.yes && !start.dry_run;
         request.options = RolloutOptions { reboot, force, pacing, dry_run: start.dry_run || asks };
@@ -171,15 +168,12 @@ impl How {
             // As with rosa, declining is no error.
             if !is_yes("Go on?")? {
                 note("Nothing was changed.");
-                return Ok(Outcome::Done);
+                return Ok(Exit::Done);
             }
             request.options.dry_run = false;
             reply = client.change(&request).await?;
         }
-        match reply.rollout {
-            Some(started) => rollout::report(client, global, started, start.wait).await,
-            None => global.output.print(&reply.plan, describe_plan).map(|()| Outcome::Done),
-        }
+        rollout::report_change(client, global, reply, start.wait, describe_plan).await
     }
 }
 
@@ -208,19 +202,6 @@ fn list(configs: &[KubeletConfig]) -> String {
         vec![or_dash(it.cluster.as_ref()), it.name.to_string(), it.pod_pids_limit.to_string(), it.scope()]
     };
     table(["cluster", "name", "pod pids limit", "pools"], configs.iter().map(row))
-}
-
-fn ceilings(facts: &PidsFacts) -> String {
-    let lower = facts.effective().into_iter().flat_map(|limit| facts.ceilings_below(limit));
-    joined(lower.map(|(source, ceiling)| format!("{source} {ceiling}")))
-}
-
-/// As read from their cgroups. With no pods, it is what the next one would get.
-fn pods_have(facts: &PidsFacts) -> String {
-    match facts.usage.pod_limits.is_empty() {
-        true => or_dash(facts.wanted.filter(|_| facts.failure.is_none())),
-        false => joined(facts.usage.pod_limits.iter().map(ToString::to_string)),
-    }
 }
 
 fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) -> String {
@@ -252,24 +233,4 @@ fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) 
         fields(head.into_iter().chain(conflicts).chain(failures)),
         table(header, nodes.iter().map(row))
     )
-}
-
-/// Lines for `node show` and `status`. Empty on a node with no kubelet.
-pub fn describe_facts(facts: &PidsFacts) -> String {
-    let limit = match (&facts.failure, facts.effective()) {
-        (Some(failure), _) => format!("not applied ({failure}); pods have {}", pods_have(facts)),
-        (None, Some(limit)) => format!("{limit} ({})", facts.source()),
-        (None, None) => return String::new(),
-    };
-    let near = facts.usage.busiest.iter().filter(|pod| pod.is_near_limit() || pod.refused_forks > 0);
-    fields([
-        ("PID limit", format!("{limit}; the kubelet has {}", or_dash(facts.loaded))),
-        ("Lower caps", ceilings(facts)),
-        (
-            "Near limit",
-            joined(near.map(|pod| {
-                format!("{} ({} PIDs, {} forks refused)", pod.pod, pod.current, pod.refused_forks)
-            })),
-        ),
-    ])
 }

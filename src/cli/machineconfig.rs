@@ -12,8 +12,8 @@ use sluice_os::document;
 use crate::install::input::{self, Checksum, Image, Role};
 use crate::install::machineconfig::{self, Spec};
 use crate::install::policy;
-use crate::output::{Format, note};
-use crate::{Global, Outcome};
+use sluice_node::output::{Format, note};
+use sluice_node::{Exit, Global};
 
 pub const EXAMPLES: &str = "Examples:
   sluice machineconfig --node-disruption-policy
@@ -56,7 +56,7 @@ enum Purpose {
 }
 
 impl MachineConfig {
-    pub fn run(self, global: &Global) -> Result<Outcome> {
+    pub fn run(self, global: &Global) -> Result<Exit> {
         let format = if global.output == Format::Json { Format::Json } else { Format::Yaml };
         let apply = "oc apply --server-side --field-manager sluice -f -";
         let (object, advice) = match self.node_disruption_policy {
@@ -77,7 +77,7 @@ impl MachineConfig {
         };
         format.print(&object, |_| String::new())?;
         note(advice);
-        Ok(Outcome::Done)
+        Ok(Exit::Done)
     }
 
     fn render(self) -> Result<Value> {

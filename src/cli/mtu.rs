@@ -6,9 +6,10 @@ use sluice_api::kinds::mtu::request::{InterfaceChange, MtuPlanView, MtuRequest, 
 use sluice_api::kinds::mtu::{MtuSetting, Network};
 use sluice_api::name::ClusterName;
 use sluice_client::Client;
+use sluice_node::output::{confirm, joined, node_in, note, or_dash, table, warn_of};
+use sluice_node::{Exit, Global, StartFlags};
 
-use crate::output::{confirm, joined, node_in, note, or_dash, table, warn_of};
-use crate::{Global, Outcome, rollout};
+use crate::rollout;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -37,11 +38,11 @@ pub struct Set {
     #[command(flatten)]
     request: MtuRequest,
     #[command(flatten)]
-    start: rollout::StartFlags,
+    start: StartFlags,
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let (client, output) = (global.client()?, global.output);
         match self {
             Self::Set(set) => return set.run(&client, global).await,
@@ -50,12 +51,12 @@ impl Command {
                 format!("nodes of {} now keep whatever MTU they come with", setting.cluster)
             })?,
         }
-        Ok(Outcome::Done)
+        Ok(Exit::Done)
     }
 }
 
 impl Set {
-    async fn run(self, client: &Client, global: &Global) -> Result<Outcome> {
+    async fn run(self, client: &Client, global: &Global) -> Result<Exit> {
         let Self { request, start } = self;
         let request = MtuRequest { dry_run: start.dry_run || !start.yes, ..request };
         let mut reply = client.change(&request).await?;
@@ -67,15 +68,10 @@ impl Set {
             }
             reply = client.change(&MtuRequest { dry_run: false, ..request }).await?;
         }
-        match reply.rollout {
-            Some(started) => {
-                if start.yes {
-                    reply.plan.outages.iter().for_each(|outage| note(format_args!("note: {outage}")));
-                }
-                rollout::report(client, global, started, start.wait).await
-            }
-            None => global.output.print(&reply.plan, describe).map(|()| Outcome::Done),
+        if start.yes && reply.rollout.is_some() {
+            reply.plan.outages.iter().for_each(|outage| note(format_args!("note: {outage}")));
         }
+        rollout::report_change(client, global, reply, start.wait, describe).await
     }
 }
 

@@ -5,15 +5,16 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Subcommand};
 use sluice_api::admin::{ApproveRequest, InventoryReply, LabelRequest, NodeFilter, NodeState, NodeView};
-use sluice_api::kinds::Facts;
-use sluice_api::kinds::mtu::{Layer, Network, describe};
+use sluice_api::kinds::mtu::Network;
 use sluice_api::name::{ClusterName, Labels, NodeRef, PoolName};
 use sluice_api::node::PastRun;
 use sluice_api::refusal::some_of;
 use sluice_api::trust::Fingerprint;
+use sluice_node::facts;
+use sluice_node::output::{fields, joined, note, or_dash, table};
+use sluice_node::{Exit, Global};
 
-use crate::output::{fields, joined, note, or_dash, table};
-use crate::{Global, Outcome, inventory};
+use crate::inventory;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -94,7 +95,7 @@ impl Target {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let (client, output) = (global.client()?, global.output);
         match self {
             Self::List { cluster, pool } => {
@@ -149,7 +150,7 @@ impl Command {
                 })?;
             }
         }
-        Ok(Outcome::Done)
+        Ok(Exit::Done)
     }
 }
 
@@ -195,28 +196,5 @@ fn show(node: &NodeView) -> String {
         ("History", format!("{ended_at:.0} rollout {rollout} ({change}) {outcome}{failure}"))
     });
     fields(head.into_iter().chain(problems).chain(history))
-        + &node.facts.as_deref().map(describe_facts).unwrap_or_default()
-}
-
-pub fn describe_facts(facts: &Facts) -> String {
-    let network = &facts.network;
-    let head = fields([
-        ("Agent", facts.agent_version.clone()),
-        ("Clamped to", describe(&network.clamp)),
-        ("MTU drift", network.drift().join("; ")),
-    ]);
-    let links = network.interfaces.iter().map(|link| (link.name.clone(), link.layer, link.mtu));
-    let pods = network.pods.iter().map(|pods| (pods.to_string(), Layer::Pod, pods.mtu));
-    let rows = links.chain(pods).map(|(name, layer, mtu)| vec![name, layer.to_string(), mtu.to_string()]);
-    format!(
-        "{head}{}{}\n{}",
-        facts
-            .upgrade
-            .booted
-            .as_ref()
-            .map(|_| crate::upgrade_status::describe(&facts.upgrade))
-            .unwrap_or_default(),
-        crate::kubeletconfig::describe_facts(&facts.pids),
-        table(["interface", "layer", "mtu"], rows)
-    )
+        + &node.facts.as_deref().map(facts::describe).unwrap_or_default()
 }

@@ -5,14 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
+use sluice_node::output::{note, table, warn_of};
+use sluice_node::{Exit, Global};
 use sluice_node_pool::change::{Action, Change, Report, Wanted};
 use sluice_node_pool::file::PoolFile;
 use sluice_node_pool::management;
 use sluice_node_pool::status::{PoolStatus, Progress, Snapshot};
 use sluice_openshift::capi::{ClusterApi, Unconfirmed};
-
-use crate::output::{note, table, warn_of};
-use crate::{Global, Outcome};
 
 const POLL: Duration = Duration::from_secs(2);
 
@@ -88,12 +87,12 @@ pub struct WriteFlags {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let (change, place, flags) = match self {
             Self::List { place } => {
                 let api = place.open(global).await?;
                 let pools = Snapshot::read(&api).await?.pools(&api.namespace);
-                return global.output.print(&pools, |pools| list(pools)).map(|()| Outcome::Done);
+                return global.output.print(&pools, |pools| list(pools)).map(|()| Exit::Done);
             }
             Self::Set { file, base_machine_deployment: base, remove_label: remove_labels, place, flags } => {
                 (Change::Set(Wanted { file: PoolFile::read(&file)?, base, remove_labels }), place, flags)
@@ -106,13 +105,13 @@ impl Command {
                 note(format_args!(
                     "error: {error:#}\n  It may have been stored. It is safe to run this again."
                 ));
-                return Ok(Outcome::Failed);
+                return Ok(Exit::Failed);
             }
             result => result?,
         };
         warn_of(&report.warnings);
         global.output.print(&report, describe)?;
-        Ok(if flags.wait { follow(&api, &report, flags.timeout).await } else { Outcome::Done })
+        Ok(if flags.wait { follow(&api, &report, flags.timeout).await } else { Exit::Done })
     }
 }
 
@@ -140,7 +139,7 @@ async fn follow(
     api: &ClusterApi,
     Report { pool, action, .. }: &Report,
     timeout: humantime::Duration,
-) -> Outcome {
+) -> Exit {
     let poll = async {
         let mut last = String::new();
         loop {
@@ -165,7 +164,7 @@ async fn follow(
     {
         Ok(()) => {
             note(format_args!("node pool {pool}: done"));
-            Outcome::Done
+            Exit::Done
         }
         Err(why) => {
             note(format_args!(
@@ -173,7 +172,7 @@ async fn follow(
                  Nothing was undone. `kubectl describe cluster {} -n {}` may say more.",
                 api.name, api.namespace
             ));
-            Outcome::Failed
+            Exit::Failed
         }
     }
 }

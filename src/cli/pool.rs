@@ -9,9 +9,8 @@ use sluice_api::limit::Limit;
 use sluice_api::name::{Labels, PoolName};
 use sluice_api::pool::{Pause, Pool};
 use sluice_api::window::Window;
-
-use crate::output::{joined, or_dash, table};
-use crate::{Global, Outcome};
+use sluice_node::output::{joined, or_dash, table};
+use sluice_node::{Exit, Global};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -82,7 +81,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let (client, output) = (global.client()?, global.output);
         let say =
             |view: PoolView, what| output.print(&view, |view| format!("pool {} is {what}", view.pool.name));
@@ -139,7 +138,7 @@ impl Command {
                 say(view, what)
             }
         }
-        .map(|()| Outcome::Done)
+        .map(|()| Exit::Done)
     }
 }
 

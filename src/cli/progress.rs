@@ -10,8 +10,7 @@ use sluice_api::admin::{RolloutState, RolloutView, Wait};
 use sluice_api::name::PoolName;
 use sluice_api::rollout::PoolProgress;
 use sluice_client::Client;
-
-use crate::output::{note, printable};
+use sluice_node::output::{note, printable};
 
 const BRISK: Duration = Duration::from_millis(100);
 /// A rollout may be paused for days.

@@ -4,8 +4,7 @@ use anyhow::Result;
 use sluice_api::admin::RolloutReport;
 use sluice_api::sheet::{cells, examples};
 use sluice_api::summary::{Cause, brief};
-
-use crate::output::{Format, fields, table};
+use sluice_node::output::{Format, fields, table};
 
 pub fn print(report: &RolloutReport, format: Format) -> Result<()> {
     if format != Format::Csv {

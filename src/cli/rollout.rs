@@ -1,29 +1,18 @@
-//! `sluice rollout`, and the flags of every command that starts one.
+//! `sluice rollout` follows and steers rollouts.
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use sluice_api::admin::{RolloutState, RolloutView};
+use sluice_api::admin::{ChangeReply, RolloutState, RolloutView};
 use sluice_api::name::{NodeRef, PoolName, RolloutId};
+use sluice_api::request::ChangeRequest;
 use sluice_api::rollout::PoolProgress;
 use sluice_client::Client;
+use sluice_node::output::{fields, joined, note, or_dash, table};
+use sluice_node::{Exit, Global};
 
-use crate::output::{fields, joined, note, or_dash, table};
-use crate::{Global, Outcome, progress, report};
+use crate::{progress, report};
 
 const SHOWN_FAILURES: usize = 10;
-
-#[derive(Args)]
-pub struct StartFlags {
-    /// Show the plan, and change nothing
-    #[arg(long)]
-    pub dry_run: bool,
-    /// Do not ask first
-    #[arg(long, short)]
-    pub yes: bool,
-    /// Show progress until the rollout ends or halts
-    #[arg(long)]
-    pub wait: bool,
-}
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -81,21 +70,17 @@ pub struct Steer {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let client = global.client()?;
         let (view, wait) = match self {
             Self::List => {
-                return global
-                    .output
-                    .print(&client.rollouts().await?, |all| list(all))
-                    .map(|()| Outcome::Done);
+                return global.output.print(&client.rollouts().await?, |all| list(all)).map(|()| Exit::Done);
             }
             Self::Show { id } => {
-                return global.output.print(&client.rollout(id).await?, show).map(|()| Outcome::Done);
+                return global.output.print(&client.rollout(id).await?, show).map(|()| Exit::Done);
             }
             Self::Report { id } => {
-                return report::print(&client.rollout_report(id).await?, global.output)
-                    .map(|()| Outcome::Done);
+                return report::print(&client.rollout_report(id).await?, global.output).map(|()| Exit::Done);
             }
             Self::Approve { steer: Steer { id, wait, .. }, pools } => {
                 (client.approve_pools(id, pools).await?, wait)
@@ -121,25 +106,35 @@ impl Command {
                 .await;
             }
         };
-        report(&client, global, view, wait).await
+        conclude(&client, global, view, wait, &[RolloutState::Succeeded]).await
     }
 }
 
-/// Prints a rollout that is meant to succeed, at once or when it has ended.
-pub async fn report(client: &Client, global: &Global, view: RolloutView, wait: bool) -> Result<Outcome> {
-    conclude(client, global, view, wait, &[RolloutState::Succeeded]).await
+/// Prints the rollout that a change has started, or its plan if it has started none.
+pub async fn report_change<R: ChangeRequest>(
+    client: &Client,
+    global: &Global,
+    reply: ChangeReply<R>,
+    wait: bool,
+    describe: fn(&R::Plan) -> String,
+) -> Result<Exit> {
+    match reply.rollout {
+        Some(started) => conclude(client, global, started, wait, &[RolloutState::Succeeded]).await,
+        None => global.output.print(&reply.plan, describe).map(|()| Exit::Done),
+    }
 }
 
+/// Prints a rollout at once, or when it has ended. An end in any state but an `expected` one is a failure.
 async fn conclude(
     client: &Client,
     global: &Global,
     view: RolloutView,
     wait: bool,
-    hoped: &[RolloutState],
-) -> Result<Outcome> {
+    expected: &[RolloutState],
+) -> Result<Exit> {
     let view = if wait { progress::follow(client, view).await? } else { view };
     global.output.print(&view, show)?;
-    match (wait, hoped.contains(&view.state)) {
+    match (wait, expected.contains(&view.state)) {
         (_, true) => (),
         (false, false) => note(format_args!("Follow it with: sluice rollout watch {}", view.id)),
         (true, false) => {
@@ -152,10 +147,10 @@ async fn conclude(
                 .map(|it| format!(": {it}"))
                 .unwrap_or_default();
             note(format_args!("error: rollout {} {}{cause}", view.id, view.state.in_words()));
-            return Ok(Outcome::Failed);
+            return Ok(Exit::Failed);
         }
     }
-    Ok(Outcome::Done)
+    Ok(Exit::Done)
 }
 
 fn list(rollouts: &[RolloutView]) -> String {

@@ -10,14 +10,13 @@ use jiff::civil::Date;
 use jiff::tz::Offset;
 use sluice_api::name::{ClusterName, PoolName};
 use sluice_api::refusal::some_of;
+use sluice_node::output::{Format, joined, note};
+use sluice_node::{Exit, Global, block_on};
 use sluice_rules::Rules;
 use sluice_rules::fleet::{Fleet, Group};
 use sluice_skew::Difference;
 use sluice_skew::exceptions::{self, Exception};
 use sluice_skew::report::{Report, html, junit, text};
-
-use crate::output::{Format, joined, note};
-use crate::{Global, Outcome, block_on};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -110,7 +109,7 @@ pub struct Outputs {
 }
 
 impl Command {
-    pub fn run(self, global: &Global) -> Result<Outcome> {
+    pub fn run(self, global: &Global) -> Result<Exit> {
         match self {
             Self::Diff { fresh, updated, inputs, outputs } => {
                 let report =
@@ -134,7 +133,7 @@ impl Command {
                     Exception { id: String::new(), finding: String::new(), owner, reason, link, expires };
                 let draft = exceptions::draft(&report.findings, &template, inputs.exceptions.is_none())?;
                 Format::Table.print(&draft, String::clone)?;
-                Ok(Outcome::Done)
+                Ok(Exit::Done)
             }
             Self::Fleet { cluster, pool, rules } => block_on(async {
                 let rules = Rules::load(&rules)?;
@@ -148,7 +147,7 @@ impl Command {
                     "no enrolled node matches\n  `sluice node list` shows the nodes, their clusters and their pools."
                 );
                 global.output.print(&fleet, describe_fleet)?;
-                Ok(if fleet.has_skew() { Outcome::Failed } else { Outcome::Done })
+                Ok(Exit::done_if(!fleet.has_skew()))
             }),
         }
     }
@@ -193,7 +192,7 @@ impl Inputs {
 }
 
 impl Outputs {
-    fn write(&self, report: &Report, inputs: &Inputs, format: Format) -> Result<Outcome> {
+    fn write(&self, report: &Report, inputs: &Inputs, format: Format) -> Result<Exit> {
         let save = |path: &Path, text| {
             fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
         };
@@ -205,6 +204,6 @@ impl Outputs {
             save(path, html::render(report))?;
         }
         inputs.require_complete(report)?;
-        Ok(if report.fails() { Outcome::Failed } else { Outcome::Done })
+        Ok(Exit::done_if(!report.fails()))
     }
 }

@@ -6,8 +6,7 @@ use anyhow::{Result, anyhow};
 use clap::Subcommand;
 use sluice_api::admin::TokenRequest;
 use sluice_api::name::ClusterPattern;
-
-use crate::{Global, Outcome};
+use sluice_node::{Exit, Global};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -33,10 +32,10 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let Self::Create { ttl, uses, cluster, label } = self;
         let labels = label.join(",").parse().map_err(|error| anyhow!("--label: {error}"))?;
         let token = global.client()?.create_token(&TokenRequest { ttl, uses, cluster, labels }).await?;
-        global.output.print(&token, |token| token.token.clone()).map(|()| Outcome::Done)
+        global.output.print(&token, |token| token.token.clone()).map(|()| Exit::Done)
     }
 }

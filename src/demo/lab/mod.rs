@@ -50,6 +50,8 @@ pub struct Lab {
     pub nodes: Vec<Node>,
     pub dir: PathBuf,
     pub coordinator: Option<Process>,
+    /// Agents are started from this file. It is the full program unless the caller replaces it.
+    pub agent_program: PathBuf,
     program: PathBuf,
     pins: Scratch,
     runtime: tokio::runtime::Runtime,
@@ -95,6 +97,7 @@ impl Lab {
             nodes: Vec::new(),
             dir: dir.into(),
             coordinator: None,
+            agent_program: program.into(),
             program: program.into(),
             pins: Scratch::mount(dir.join("netns"))?,
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,

@@ -120,7 +120,7 @@ impl Lab {
         });
         fs::create_dir_all(&dir)?;
         fs::write(dir.join("agent.toml"), toml::to_string(&config)?)?;
-        let mut command = Self::command(&node.host.namespace, &self.program)?;
+        let mut command = Self::command(&node.host.namespace, &self.agent_program)?;
         command.args(["agent", "--config"]).arg(dir.join("agent.toml"));
         self.nodes[at].agent = Some(self.spawn(command, &node.name)?);
         Ok(())

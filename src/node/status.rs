@@ -1,4 +1,4 @@
-//! `sluice status`.
+//! `sluice status` shows this node, as its agent's socket describes it.
 
 use std::path::PathBuf;
 
@@ -7,8 +7,10 @@ use clap::Args;
 use sluice_api::protocol::StepState;
 use sluice_api::status::{AgentStatus, StepView};
 
+use crate::exit::Exit;
+use crate::facts;
+use crate::flags::Global;
 use crate::output::fields;
-use crate::{Global, Outcome, node};
 
 #[derive(Args)]
 pub struct Status {
@@ -18,11 +20,11 @@ pub struct Status {
 }
 
 impl Status {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let hint = "Start the agent, run this as root, or name its socket with --socket.";
         let status =
             sluice_client::agent_status(&self.socket).await.map_err(|error| anyhow!("{error}\n  {hint}"))?;
-        global.output.print(&status, describe).map(|()| Outcome::Done)
+        global.output.print(&status, describe).map(|()| Exit::Done)
     }
 }
 
@@ -38,7 +40,7 @@ fn describe(status: &AgentStatus) -> String {
         ("Coordinator", connection.into()),
         ("Last step", status.last_step.as_ref().map(describe_step).unwrap_or_default()),
         ("Problem", status.facts.network.problem.clone().unwrap_or_default()),
-    ]) + &node::describe_facts(&status.facts)
+    ]) + &facts::describe(&status.facts)
 }
 
 fn describe_step(step: &StepView) -> String {

@@ -1,4 +1,4 @@
-//! `sluice uninstall`.
+//! `sluice uninstall` removes what the agent created on this node.
 
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -7,8 +7,9 @@ use anyhow::Result;
 use clap::Args;
 use sluice_agent::uninstall;
 
+use crate::exit::Exit;
+use crate::flags::Global;
 use crate::output::{confirm, note};
-use crate::{Global, Outcome};
 
 #[derive(Args)]
 pub struct Uninstall {
@@ -27,13 +28,13 @@ pub struct Uninstall {
 }
 
 impl Uninstall {
-    pub async fn run(self, global: &Global) -> Result<Outcome> {
+    pub async fn run(self, global: &Global) -> Result<Exit> {
         let uninstall = uninstall::Uninstall::prepare(&self.config, self.force).await?;
         if self.dry_run {
             global.output.print(&uninstall.plan(), |plan| {
                 describe(plan, ["Would undo", "Would remove", "Would leave"])
             })?;
-            return Ok(Outcome::Done);
+            return Ok(Exit::Done);
         }
         if !self.yes {
             note(describe(&uninstall.plan(), ["Will undo", "Will remove", "Will leave"]));
@@ -41,7 +42,7 @@ impl Uninstall {
         }
         let summary = uninstall.run().await?;
         global.output.print(&summary, |summary| describe(summary, ["Undone", "Removed", "Left"]))?;
-        Ok(if summary.failures.is_empty() { Outcome::Done } else { Outcome::Failed })
+        Ok(Exit::done_if(summary.failures.is_empty()))
     }
 }
 
