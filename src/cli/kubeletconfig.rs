@@ -11,7 +11,7 @@ use sluice_api::name::{ClusterName, ConfigName, PoolName};
 use sluice_api::pacing::Pacing;
 use sluice_client::Client;
 use sluice_node::facts::{ceilings, pods_have};
-use sluice_node::output::{ask, fields, is_yes, joined, node_in, note, or_dash, table, warn_of};
+use sluice_node::output::{ask, fields, is_yes, node_in, note, or_dash, table, warn_of};
 use sluice_node::{Exit, Global, StartFlags};
 
 use crate::rollout;
