@@ -88,7 +88,7 @@ impl Uninstall {
         );
         let upgrade = sluice_executors::upgrade::facts(&self.config.root).state;
         ensure!(
-            upgrade == sluice_api::kinds::upgrade::State::Idle,
+            upgrade == sluice_api::kinds::upgrade::UpgradeState::Idle,
             "this node's upgrade is {}\n  End it with `sluice upgrade finalize` or `abort`, or add --force.",
             upgrade.in_words()
         );

@@ -71,7 +71,7 @@ pub(super) async fn run(config_path: &Path, action: &UpgradeAction, order: Optio
 /// A fallback has to be made final and reported even if no order is open.
 pub(super) async fn settle(config_path: &Path, root: &Path) {
     if upgrade::is_unsettled(&upgrade::facts(root))
-        && let Err(error) = run(config_path, &UpgradeAction::bare(Verb::Settle), None).await
+        && let Err(error) = run(config_path, &UpgradeAction::new(Verb::Settle), None).await
     {
         tracing::error!("cannot bring the upgrade's journal up to date: {error:#}");
     }

@@ -10,7 +10,7 @@ use sluice_api::kinds::mtu::{NetworkFacts, PerNetwork};
 use sluice_api::protocol::{EnrolReply, EnrolRequest, LONGEST_REST, Order, Report, StepState, SyncRequest};
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_client::Client;
-use sluice_client::outage::{Outage, QUICK_STEP};
+use sluice_client::backoff::{Backoff, QUICK_STEP};
 use sluice_executors::journal::{Entry, StepRecord};
 use sluice_host::{kubelet, memory};
 use sluice_openshift::{access, node};
@@ -82,7 +82,7 @@ impl<'a> Uplink<'a> {
 
     pub async fn run(mut self) -> Result<()> {
         let mut journal = self.agent.journal.watch();
-        let mut outage = Outage::default();
+        let mut outage = Backoff::default();
         loop {
             let entry = journal.borrow_and_update().clone();
             let is_stale = |now: &Entry| now.step != entry.step;
@@ -150,7 +150,7 @@ impl<'a> Uplink<'a> {
         let sent_at = uptime()?;
         let reply = self.client.sync(&request).await.inspect_err(|error| self.note_revocation(error))?;
 
-        if reply.roll_call {
+        if reply.report_now {
             self.survey = None;
             self.agent.pids.forget_usage().await;
         }

@@ -18,7 +18,7 @@ use crate::node::PastRun;
 use crate::pool::Pool;
 use crate::request::ChangeRequest;
 use crate::rollout::{Progress, Undo};
-use crate::schema::{Moment, Span};
+use crate::schema::{DurationSchema, TimestampSchema};
 use crate::summary::Summary;
 use crate::trust::{Fingerprint, Role};
 use crate::window::Window;
@@ -30,7 +30,7 @@ pub const NEXT_PAGE: &str = "sluice-next";
 #[serde(deny_unknown_fields)]
 pub struct TokenRequest {
     #[serde(with = "humantime_serde")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationSchema")]
     pub ttl: Duration,
     pub uses: Option<u32>,
     /// With none, the token enrols only the first node of a cluster that is not known.
@@ -44,7 +44,7 @@ pub struct TokenRequest {
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct NewToken {
     pub token: String,
-    #[schemars(with = "Moment")]
+    #[schemars(with = "TimestampSchema")]
     pub expires_at: Timestamp,
 }
 
@@ -87,7 +87,7 @@ pub struct ClusterView {
     pub nodes: usize,
     pub without_agent: Vec<NodeName>,
     pub pools: Vec<PoolName>,
-    #[schemars(with = "Moment")]
+    #[schemars(with = "TimestampSchema")]
     pub added_at: Timestamp,
     pub warnings: Vec<String>,
 }
@@ -109,7 +109,7 @@ pub struct PoolRequest {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub windows: Option<Vec<Window>>,
     #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationSchema>")]
     pub soak: Option<Duration>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub require_approval: Option<bool>,
@@ -121,7 +121,7 @@ pub struct ContextRequest {
     pub name: ContextName,
     pub role: Role,
     #[serde(with = "humantime_serde")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationSchema")]
     pub ttl: Duration,
     /// Proves that the caller holds the key. Nothing else in it is used.
     pub csr: String,
@@ -150,7 +150,7 @@ pub struct ContextView {
     pub fingerprint: Fingerprint,
     /// Both are absent for a coordinator's own admin.toml.
     pub issued_by: Option<String>,
-    #[schemars(with = "Option<Moment>")]
+    #[schemars(with = "Option<TimestampSchema>")]
     pub expires_at: Option<Timestamp>,
 }
 
@@ -190,9 +190,9 @@ pub struct RolloutReport {
     pub id: RolloutId,
     pub change: String,
     pub state: RolloutState,
-    #[schemars(with = "Moment")]
+    #[schemars(with = "TimestampSchema")]
     pub started_at: Timestamp,
-    #[schemars(with = "Option<Moment>")]
+    #[schemars(with = "Option<TimestampSchema>")]
     pub ended_at: Option<Timestamp>,
     #[serde(flatten)]
     pub summary: Summary,
@@ -282,9 +282,9 @@ pub struct RolloutView {
     pub waiting_for: Vec<Wait>,
     pub undo: Option<Undo>,
     pub started_by: String,
-    #[schemars(with = "Moment")]
+    #[schemars(with = "TimestampSchema")]
     pub started_at: Timestamp,
-    #[schemars(with = "Option<Moment>")]
+    #[schemars(with = "Option<TimestampSchema>")]
     pub ended_at: Option<Timestamp>,
 }
 

@@ -13,7 +13,7 @@ use crate::kinds::pids::{KubeletConfig, PidLimit};
 use crate::limit::Limit;
 use crate::name::{ClusterName, ConfigName, Labels, PoolName, RolloutId};
 use crate::number;
-use crate::schema::Span;
+use crate::schema::DurationSchema;
 use crate::window::Window;
 use crate::wire::is_default;
 
@@ -48,7 +48,7 @@ pub struct PoolSpec {
     #[serde(default)]
     pub windows: Vec<Window>,
     #[serde(default, with = "humantime_serde")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationSchema")]
     pub soak: Duration,
     #[serde(default)]
     pub require_approval: bool,
@@ -135,12 +135,12 @@ pub struct RolloutBrief {
 }
 
 impl ItemOutcome {
-    pub fn rests_on_reports(&self) -> bool {
+    pub fn depends_on_reports(&self) -> bool {
         matches!(self.effect, Effect::Created | Effect::Changed) && self.kind != Kind::Pool
     }
 
     pub fn starts_a_rollout(&self) -> bool {
-        self.rests_on_reports() && self.rollout.is_some()
+        self.depends_on_reports() && self.rollout.is_some()
     }
 }
 

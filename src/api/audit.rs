@@ -5,13 +5,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::name::RolloutId;
-use crate::schema::Moment;
+use crate::schema::TimestampSchema;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AuditEntry {
     /// Counts up, so a gap shows that entries are missing.
     pub id: u64,
-    #[schemars(with = "Moment")]
+    #[schemars(with = "TimestampSchema")]
     pub at: Timestamp,
     /// The name of a context or a node. A caller with no known key is its address, in brackets.
     pub by: String,

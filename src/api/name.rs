@@ -199,13 +199,13 @@ impl Labels {
         self.0.is_empty()
     }
 
-    pub fn mark_control_plane(&self) -> bool {
+    pub fn has_control_plane_role(&self) -> bool {
         ["node-role.kubernetes.io/master", "node-role.kubernetes.io/control-plane"]
             .iter()
             .any(|role| self.0.contains_key(*role))
     }
 
-    pub fn mark_worker(&self) -> bool {
+    pub fn has_worker_role(&self) -> bool {
         self.0.contains_key("node-role.kubernetes.io/worker")
     }
 

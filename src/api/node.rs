@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::kinds::{Change, Facts};
 use crate::name::{Labels, NodeId, PoolName, RolloutId};
 use crate::protocol::Order;
-use crate::schema::Moment;
+use crate::schema::TimestampSchema;
 use crate::summary::Attempt;
 use crate::trust::Fingerprint;
 
@@ -33,7 +33,8 @@ pub struct NodeRecord {
     /// Absent until the first report.
     pub facts: Option<Arc<Facts>>,
     /// Skipped by name and not heard from since, so its absence takes no slot.
-    pub excused: bool,
+    #[serde(rename = "excused")]
+    pub skipped_by_name: bool,
     /// It has had a change that the store does not hold.
     pub diverged: bool,
     /// The claimed resources in which the store has agreed with the node again since then.
@@ -46,7 +47,8 @@ pub struct NodeRecord {
     #[serde(default)]
     pub unconfirmed: bool,
     /// By claimed resource, the last rollout that had its turn here. It keeps catch-ups from looping.
-    pub served: BTreeMap<String, Served>,
+    #[serde(rename = "served")]
+    pub last_rollouts: BTreeMap<String, LastRollout>,
     /// Oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<PastRun>,
@@ -66,18 +68,18 @@ impl NodeRecord {
             order: None,
             runs: BTreeMap::new(),
             facts: None,
-            excused: false,
+            skipped_by_name: false,
             diverged: false,
             reconciled: BTreeSet::new(),
             in_unknown_step: false,
             unconfirmed: false,
-            served: BTreeMap::new(),
+            last_rollouts: BTreeMap::new(),
             history: Vec::new(),
         }
     }
 
     pub fn is_control_plane(&self) -> bool {
-        self.control_plane || self.labels.mark_control_plane()
+        self.control_plane || self.labels.has_control_plane_role()
     }
 
     /// Whether the node may have finished a change to the resource that the store knows nothing of.
@@ -96,7 +98,7 @@ impl NodeRecord {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Served {
+pub struct LastRollout {
     pub rollout: RolloutId,
     pub boot_id: String,
     /// What a catch-up was for. The rollout itself may have left the history.
@@ -112,7 +114,7 @@ pub struct PastRun {
     pub outcome: RunOutcome,
     /// The last one, even if a retry then worked.
     pub failure: Option<String>,
-    #[schemars(with = "Moment")]
+    #[schemars(with = "TimestampSchema")]
     pub ended_at: Timestamp,
 }
 
@@ -156,7 +158,8 @@ pub struct Run {
     pub attempts: Vec<Attempt>,
     /// The change will take it off the network for a while.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_fragile: bool,
+    #[serde(rename = "is_fragile")]
+    pub loses_network: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
     /// The boot in which it last finished a step.
@@ -178,7 +181,7 @@ impl Run {
             is_canary: false,
             was_canary: false,
             attempts: Vec::new(),
-            is_fragile: false,
+            loses_network: false,
             notes: Vec::new(),
             boot_id: String::new(),
             state,

@@ -6,7 +6,7 @@ use clap::Args;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::schema::Span;
+use crate::schema::DurationSchema;
 
 /// How a rollout is to move, whatever it changes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema, Args)]
@@ -15,12 +15,12 @@ pub struct Pacing {
     /// Let each pool begin this long after the one before it began, even if that one has not finished
     #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
     #[serde(with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationSchema>")]
     pub stagger: Option<Duration>,
     /// A step with no result after this long has failed [default: each step's own]
     #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
     #[serde(with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationSchema>")]
     pub step_deadline: Option<Duration>,
     /// Maintenance windows are ignored.
     #[arg(skip)]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::limit::Limit;
 use crate::name::{ClusterName, Labels, PoolName};
-use crate::schema::{Moment, Span};
+use crate::schema::{DurationSchema, TimestampSchema};
 use crate::window::Window;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -28,7 +28,7 @@ pub struct Pool {
     pub windows: Vec<Window>,
     /// How long the next pool waits after this one has taken a change.
     #[serde(default, with = "humantime_serde")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationSchema")]
     pub soak: Duration,
     #[serde(default)]
     pub require_approval: bool,
@@ -76,7 +76,7 @@ impl Pool {
 pub struct Pause {
     pub by: String,
     pub reason: Option<String>,
-    #[schemars(with = "Moment")]
+    #[schemars(with = "TimestampSchema")]
     pub at: Timestamp,
 }
 

@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::kinds::{Action, Facts};
 use crate::name::{Labels, NodeId, RolloutId};
-use crate::schema::{Moment, Span};
+use crate::schema::{DurationSchema, TimestampSchema};
 
 /// The longest that the coordinator holds a sync request open.
-pub const HOLD: Duration = Duration::from_secs(30);
+pub const LONG_POLL: Duration = Duration::from_secs(30);
 
 /// How long a reply that is due at once may take.
-pub const PROMPT: Duration = Duration::from_secs(10);
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 /// No agent stays away for longer, whatever it is told.
 pub const LONGEST_REST: Duration = Duration::from_mins(10);
 
@@ -44,13 +44,13 @@ pub struct Order {
     pub step: String,
     pub action: Action,
     pub disruptive: bool,
-    #[schemars(with = "Moment")]
+    #[schemars(with = "TimestampSchema")]
     pub issued_at: Timestamp,
     #[serde(with = "humantime_serde")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationSchema")]
     pub deadline: Duration,
     #[serde(with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationSchema>")]
     pub revert_after: Option<Duration>,
 }
 
@@ -102,18 +102,19 @@ pub struct SyncReply {
     pub order: Option<Order>,
     /// The order may start this long after the request was sent, so no two clocks need agree.
     #[serde(with = "humantime_serde")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationSchema")]
     pub start_within: Duration,
     /// The generation whose undo timer the node may now disarm.
     pub acknowledged: Option<u64>,
     /// The next report is to be made at once, with nothing taken from a cache.
-    pub roll_call: bool,
+    #[serde(rename = "roll_call")]
+    pub report_now: bool,
     /// What the node's last MTU change left is no longer its cluster's setting.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub forget_mtu: bool,
     /// The coordinator is short of connections. The next report is due then, or sooner if a step moves on.
     #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationSchema>")]
     pub come_back_in: Option<Duration>,
 }
 

@@ -24,9 +24,10 @@ pub struct Step {
     pub disruptive: bool,
     /// The node is drained first, even if its pool does not ask for that.
     pub drain: bool,
-    /// The same, but only for the nodes that the rollout calls fragile.
+    /// The same, but only for the nodes that the rollout calls losing_network.
     #[serde(default)]
-    pub drain_fragile: bool,
+    #[serde(rename = "drain_fragile")]
+    pub drain_if_network_lost: bool,
     /// Starts only when the node's whole pool has finished the steps before it.
     pub after_pool: bool,
     /// It gives up the way back, so it starts only when the node's pool has soaked.
@@ -55,7 +56,7 @@ impl Step {
             action,
             disruptive: false,
             drain: false,
-            drain_fragile: false,
+            drain_if_network_lost: false,
             after_pool: false,
             after_soak: false,
             at_once: None,

@@ -1,15 +1,15 @@
 //! JSON Schemas for the types that are not sent as what they are made of.
 
 /// Stands for a `Timestamp`.
-pub enum Moment {}
+pub enum TimestampSchema {}
 /// Stands for a `Duration`.
-pub enum Span {}
+pub enum DurationSchema {}
 
 macro_rules! schemas {
-    ($($type:ident: $schema:tt,)*) => {$(
+    ($($type:ident $(as $name:literal)?: $schema:tt,)*) => {$(
         impl schemars::JsonSchema for $type {
             fn schema_name() -> std::borrow::Cow<'static, str> {
-                stringify!($type).into()
+                [$($name,)? stringify!($type)][0].into()
             }
 
             fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
@@ -21,6 +21,6 @@ macro_rules! schemas {
 pub(crate) use schemas;
 
 schemas! {
-    Moment: {"type": "string", "format": "date-time"},
-    Span: {"type": "string", "examples": ["1h 30m"]},
+    TimestampSchema as "Moment": {"type": "string", "format": "date-time"},
+    DurationSchema as "Span": {"type": "string", "examples": ["1h 30m"]},
 }

@@ -73,7 +73,7 @@ impl Spread {
     }
 }
 
-pub fn brief(seconds: f64) -> String {
+pub fn short_duration(seconds: f64) -> String {
     match seconds.round() as u64 {
         _ if seconds < 1.0 => format!("{:.0}ms", seconds * 1000.0),
         ..60 => format!("{seconds:.1}s"),

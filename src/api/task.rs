@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::kinds::Job;
-use crate::kinds::mtu::operator::Findings;
+use crate::kinds::mtu::operator::InspectionResult;
 use crate::name::{ClusterName, NodeName, PoolName, RolloutId};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -37,13 +37,14 @@ pub struct TaskProgress {
     pub last_ended_at: Option<Timestamp>,
     pub failure: Option<String>,
     /// What earlier tasks have found out, for later ones.
-    pub findings: Findings,
+    #[serde(rename = "findings")]
+    pub inspection: InspectionResult,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum TaskStatus {
     Waiting(String),
-    Done(Option<Findings>),
+    Done(Option<InspectionResult>),
     Failed(String),
     /// The change cannot work on this node, and is to be undone.
     Rejected(NodeName, String),
@@ -57,7 +58,7 @@ pub struct TaskOrder {
     pub undoing: bool,
     pub position: usize,
     pub job: Job,
-    pub findings: Findings,
+    pub inspection: InspectionResult,
     /// With none, the task is held, and whatever it has set going is to stop.
     pub running_since: Option<Timestamp>,
 }

@@ -40,7 +40,7 @@ pub async fn follow(client: &Client, mut view: RolloutView) -> Result<RolloutVie
                 }
                 (view, trouble) = (now, None);
             }
-            Err(error) if sluice_client::is_lasting(&error) => return Err(error),
+            Err(error) if sluice_client::is_permanent(&error) => return Err(error),
             Err(error) => trouble = Some(format!("Still trying: {error:#}")),
         }
     }

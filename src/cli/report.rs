@@ -3,7 +3,7 @@
 use anyhow::Result;
 use sluice_api::admin::RolloutReport;
 use sluice_api::sheet::{cells, examples};
-use sluice_api::summary::{Cause, brief};
+use sluice_api::summary::{Cause, short_duration};
 use sluice_node::output::{Format, fields, table};
 
 pub fn print(report: &RolloutReport, format: Format) -> Result<()> {
@@ -14,7 +14,7 @@ pub fn print(report: &RolloutReport, format: Format) -> Result<()> {
 }
 
 fn describe(report: &RolloutReport) -> String {
-    let took = report.ended_at.map(|end| brief(report.started_at.duration_until(end).as_secs_f64()));
+    let took = report.ended_at.map(|end| short_duration(report.started_at.duration_until(end).as_secs_f64()));
     let head = fields([
         ("Rollout", report.id.to_string()),
         ("Change", report.change.clone()),
@@ -37,7 +37,7 @@ fn describe(report: &RolloutReport) -> String {
         "p99",
         "max",
     ];
-    let stages = table(header, report.summary.stages.iter().map(|row| cells(row, "(all)", brief)));
+    let stages = table(header, report.summary.stages.iter().map(|row| cells(row, "(all)", short_duration)));
     let causes = report.summary.causes.iter().map(|it| {
         let Cause { stage, reason, failed, recovered, .. } = it;
         format!("\n{failed} failed and {recovered} recovered at \"{stage}\": {reason}\n  {}", examples(it))

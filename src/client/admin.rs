@@ -13,10 +13,8 @@ use sluice_api::admin::{
 use sluice_api::apply::{ApplyRequest, ItemOutcome};
 use sluice_api::audit::AuditEntry;
 use sluice_api::kinds::mtu::MtuSetting;
-use sluice_api::kinds::mtu::request::MtuRequest;
 use sluice_api::kinds::pids::KubeletConfig;
-use sluice_api::kinds::pids::request::{KubeletConfigRequest, KubeletConfigView};
-use sluice_api::kinds::upgrade::request::UpgradeRequest;
+use sluice_api::kinds::pids::request::KubeletConfigView;
 use sluice_api::name::{ClusterName, ConfigName, ContextName, NodeId, NodeRef, PoolName, RolloutId};
 use sluice_api::request::ChangeRequest;
 use sluice_api::trust::Approval;

@@ -1,9 +1,9 @@
 //! The coordinator's API, for agents and administrators alike.
 
 mod admin;
+pub mod backoff;
 pub mod context;
 mod local;
-pub mod outage;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -16,7 +16,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sluice_api::protocol::{EnrolReply, EnrolRequest, HOLD, PROMPT, SyncReply, SyncRequest};
+use sluice_api::protocol::{EnrolReply, EnrolRequest, LONG_POLL, REPLY_TIMEOUT, SyncReply, SyncRequest};
 use sluice_api::refusal::{Refusal, RefusalKind};
 use url::Url;
 
@@ -78,7 +78,7 @@ impl std::fmt::Display for NoAnswer {
 impl std::error::Error for NoAnswer {}
 
 /// Whether asking again would be of no use.
-pub fn is_lasting(error: &anyhow::Error) -> bool {
+pub fn is_permanent(error: &anyhow::Error) -> bool {
     error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.kind != RefusalKind::Unavailable)
 }
 
@@ -156,7 +156,7 @@ impl Client {
     }
 
     pub async fn sync(&self, request: &SyncRequest) -> Result<SyncReply> {
-        let timeout = if request.wait { HOLD + PROMPT } else { PROMPT };
+        let timeout = if request.wait { LONG_POLL + REPLY_TIMEOUT } else { REPLY_TIMEOUT };
         read(self.send(Method::POST, &["agent", "sync"], |it| it.json(request).timeout(timeout)).await?).await
     }
 

@@ -29,7 +29,7 @@ const BACKDATE: Duration = Duration::from_hours(48);
 const KEY_NAME: &str = "the CA's key";
 
 /// The name in the certificate of a coordinator's own admin.toml, which no request can get.
-pub const FOUNDER: &str = "admin";
+pub const BOOTSTRAP_ADMIN: &str = "admin";
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
@@ -43,7 +43,8 @@ pub fn fingerprint(key: &impl PublicKeyData) -> Fingerprint {
 /// What a certificate says of its holder. The signature is checked elsewhere.
 pub fn caller(certificate: &[u8]) -> Option<Caller> {
     let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
-    let is_founder = certificate.subject().iter_common_name().any(|name| name.as_str() == Ok(FOUNDER));
+    let is_founder =
+        certificate.subject().iter_common_name().any(|name| name.as_str() == Ok(BOOTSTRAP_ADMIN));
     let valid_from = Timestamp::from_second(certificate.validity().not_before.timestamp()).ok()?;
     Some(Caller {
         key: Fingerprint::of(certificate.public_key().raw),
@@ -136,7 +137,7 @@ impl Authority {
     }
 
     pub fn issue_admin(&self, key: &KeyPair) -> Result<String> {
-        self.issue(params(FOUNDER, LONG_LIFE), key, ExtendedKeyUsagePurpose::ClientAuth)
+        self.issue(params(BOOTSTRAP_ADMIN, LONG_LIFE), key, ExtendedKeyUsagePurpose::ClientAuth)
     }
 
     pub fn issue_context(

@@ -42,7 +42,7 @@ fn set_deadline(step: &mut Step, deadline: Duration) -> Result<(), Refusal> {
     }
     step.deadline = match &step.action {
         Action::Upgrade(action) if action.verb == Verb::Soak => deadline + action.soak,
-        Action::Mtu(action) => deadline + action.linger.unwrap_or_default(),
+        Action::Mtu(action) => deadline + action.connection_wait.unwrap_or_default(),
         _ => deadline,
     };
     Ok(())
@@ -143,7 +143,7 @@ impl State {
             Action::Mtu(action) => {
                 action.peers = mtu::peers::peers(&self.gate, stored, node, action);
                 action.inside =
-                    action.linger.map(|_| mtu::peers::inside(&self.gate, node)).unwrap_or_default();
+                    action.connection_wait.map(|_| mtu::peers::inside(&self.gate, node)).unwrap_or_default();
                 if let Ok(Rollout { change: Change::Mtu(change), .. }) = self.gate.rollout(stored.rollout)
                     && let Some(group) = change.group_of(&node.record.id.cluster)
                 {

@@ -143,16 +143,18 @@ impl State {
         if self.clusters.records.get(name) != Some(record) {
             return Ok(());
         }
-        let sight = self.gate.sight(name);
+        let status = self.gate.cluster_status(name);
         match seen {
-            Ok(seen) if sight.is_some_and(|sight| sight.problem.is_none() && sight.seen == seen) => Ok(()),
+            Ok(seen) if status.is_some_and(|status| status.problem.is_none() && status.seen == seen) => {
+                Ok(())
+            }
             Ok(seen) => {
                 self.decide(Event::Observe(name.clone(), seen))?;
                 self.call_on_laggards(Some(name));
                 Ok(())
             }
             Err(problem) => {
-                if sight.is_none_or(|sight| sight.problem.as_ref() != Some(&problem)) {
+                if status.is_none_or(|status| status.problem.as_ref() != Some(&problem)) {
                     tracing::warn!("cannot read the API of cluster {name}: {problem}");
                 }
                 self.decide(Event::ClusterUnreachable(name.clone(), problem))
@@ -187,19 +189,19 @@ impl State {
     }
 
     pub fn cluster_view(&self, name: &ClusterName) -> Result<ClusterView, Refusal> {
-        let (record, sight) = self
+        let (record, status) = self
             .clusters
             .records
             .get(name)
-            .zip(self.gate.sight(name))
+            .zip(self.gate.cluster_status(name))
             .ok_or_else(|| Refusal::unknown("cluster", name))?;
         Ok(ClusterView {
             name: name.clone(),
-            connected: sight.problem.is_none(),
-            problem: sight.problem.clone(),
-            nodes: sight.seen.nodes.len(),
-            without_agent: self.gate.strangers(name).into_iter().map(|id| id.name).collect(),
-            pools: sight.seen.pools.iter().map(|pool| pool.name.clone()).collect(),
+            connected: status.problem.is_none(),
+            problem: status.problem.clone(),
+            nodes: status.seen.nodes.len(),
+            without_agent: self.gate.nodes_without_agent(name).into_iter().map(|id| id.name).collect(),
+            pools: status.seen.pools.iter().map(|pool| pool.name.clone()).collect(),
             added_at: record.added_at,
             warnings: Vec::new(),
         })

@@ -8,7 +8,7 @@ use humantime::format_duration;
 use serde::Deserialize;
 use sluice_api::name::NodeId;
 use sluice_api::number;
-use sluice_api::protocol::{HOLD, LONGEST_REST, PROMPT};
+use sluice_api::protocol::{LONG_POLL, LONGEST_REST, REPLY_TIMEOUT};
 use sluice_client::Endpoint;
 use sluice_gate::ORDER_LIFETIME;
 use sluice_os::document;
@@ -132,7 +132,7 @@ impl Config {
             ensure!(!etcd.endpoints.is_empty(), "{path}: etcd's `endpoints` lists no address");
             ensure!(etcd.history >= Duration::from_secs(1), "{path}: etcd's `history` must be at least 1s");
             ensure!(
-                etcd.lease >= Duration::from_secs(2) && etcd.lease + PROMPT < config.revert_after,
+                etcd.lease >= Duration::from_secs(2) && etcd.lease + REPLY_TIMEOUT < config.revert_after,
                 "{path}: etcd's lease must be at least 2s, and more than 10s below revert_after\n  \
                  Otherwise nodes would undo their steps before another coordinator could take over."
             );
@@ -143,7 +143,7 @@ impl Config {
     /// How long a coordinator that has just taken over waits before it calls a node offline. An agent may be
     /// resting, or waiting for a coordinator that has frozen.
     pub fn time_to_gather(&self, nodes: usize) -> Duration {
-        let frozen = self.etcd.as_ref().map(|_| HOLD + PROMPT);
+        let frozen = self.etcd.as_ref().map(|_| LONG_POLL + REPLY_TIMEOUT);
         let resting = (nodes > self.idle_connections()).then_some(self.rest_for);
         self.offline_after + frozen.max(resting).unwrap_or_default()
     }

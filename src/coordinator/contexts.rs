@@ -9,7 +9,7 @@ use sluice_api::rollout::CATCH_UP;
 use sluice_api::trust::{Approval, Fingerprint, KnownKey, Role, Token};
 use sluice_gate::after;
 
-use crate::authority::FOUNDER;
+use crate::authority::BOOTSTRAP_ADMIN;
 use crate::enrolment::Caller;
 use crate::state::State;
 use crate::store::Write;
@@ -27,14 +27,18 @@ impl State {
         let Some(made_at) = caller.founded_at.filter(|_| !self.trust.keys.contains_key(&caller.key)) else {
             return;
         };
-        let mut revocations =
-            self.trust.keys.values().filter(|known| known.name == FOUNDER).filter_map(|it| it.expires_at);
+        let mut revocations = self
+            .trust
+            .keys
+            .values()
+            .filter(|known| known.name == BOOTSTRAP_ADMIN)
+            .filter_map(|it| it.expires_at);
         let role = if revocations.any(|at| at.as_second() > made_at.as_second()) {
             Role::Revoked
         } else {
             Role::Admin
         };
-        self.put_key(KnownKey::new(caller.key, FOUNDER, role));
+        self.put_key(KnownKey::new(caller.key, BOOTSTRAP_ADMIN, role));
     }
 
     /// Gives the name to record for what the caller does.
@@ -75,7 +79,7 @@ impl State {
             return Err(Refusal::invalid("no such context can be issued", hint));
         }
         let name = name.to_string();
-        if [FOUNDER, CATCH_UP].contains(&name.as_str()) {
+        if [BOOTSTRAP_ADMIN, CATCH_UP].contains(&name.as_str()) {
             return Err(Refusal::invalid(format!("the name \"{name}\" is Sluice's own"), "Choose another."));
         }
         if self.live_contexts().any(|known| known.name == name) {

@@ -165,18 +165,18 @@ impl State {
 
     /// Those that its Node has, in a cluster that has been added.
     pub fn labels_of_node(&self, node: &NodeId) -> Labels {
-        self.gate.seen(node).map(|seen| seen.labels.clone()).unwrap_or_default()
+        self.gate.observed_node(node).map(|seen| seen.labels.clone()).unwrap_or_default()
     }
 
     /// Why the node's cluster does not vouch for the key, if it does not. Anyone may ask, so the reason gives no detail.
     fn doubt_about(&self, node: &NodeId, key: Fingerprint) -> Option<String> {
         let cluster = &node.cluster;
-        match self.gate.sight(cluster) {
+        match self.gate.cluster_status(cluster) {
             None => Some(format!("cluster \"{cluster}\" has not been added")),
-            Some(sight) if sight.problem.is_some() => {
+            Some(status) if status.problem.is_some() => {
                 Some(format!("the API of cluster \"{cluster}\" cannot be read"))
             }
-            Some(_) if self.gate.seen(node).is_some_and(|seen| seen.key == Some(key)) => None,
+            Some(_) if self.gate.observed_node(node).is_some_and(|seen| seen.key == Some(key)) => None,
             Some(_) => Some(format!("no Node called {} carries this key", node.name)),
         }
     }

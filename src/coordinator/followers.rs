@@ -152,7 +152,7 @@ impl Follower {
         let result = if stage == DrainStage::Evicting {
             let asked = id.clone();
             // The drain has been overtaken, or the store has failed. The next round finds out which.
-            let Ok(Some(pool)) = self.engine.call(move |state| Ok(state.gate.drained_as(&asked))).await
+            let Ok(Some(pool)) = self.engine.call(move |state| Ok(state.gate.drain_pool(&asked))).await
             else {
                 return;
             };

@@ -134,7 +134,7 @@ fn gauges(state: &State) -> Registry {
     );
     count("agent_connections", "Agents that keep a connection", state.sessions.connected());
     count("agent_connections_limit", "How many may", state.config.max_connections);
-    let is_blind = |name: &&_| gate.sight(name).is_some_and(|sight| sight.problem.is_some());
+    let is_blind = |name: &&_| gate.cluster_status(name).is_some_and(|status| status.problem.is_some());
     count(
         "clusters_unreadable",
         "Added clusters whose API cannot be read",

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use sluice_api::name::NodeId;
 use sluice_api::node::Presence;
-use sluice_api::protocol::{HOLD, StepState, SyncReply, SyncRequest};
+use sluice_api::protocol::{LONG_POLL, StepState, SyncReply, SyncRequest};
 use sluice_api::refusal::Refusal;
 use sluice_gate::{Event, Gate, Node, ORDER_LIFETIME, after};
 use tokio::sync::oneshot;
@@ -190,7 +190,8 @@ impl State {
             self.sessions.connected.remove(node);
             self.decide(Event::Rest(node.clone()))?;
         }
-        self.sessions.expect(node, after(self.now, poll.rest.unwrap_or(HOLD) + self.config.offline_after));
+        self.sessions
+            .expect(node, after(self.now, poll.rest.unwrap_or(LONG_POLL) + self.config.offline_after));
         self.sessions.open(node, poll);
         Ok(reply)
     }
@@ -201,7 +202,7 @@ impl State {
         connected > self.config.idle_connections()
             && !poll.has_news(node)
             && poll.step != Some(StepState::Armed)
-            && (connected > self.config.max_connections || !self.gate.is_in_line(node))
+            && (connected > self.config.max_connections || !self.gate.expects_order(node))
     }
 
     /// The request was answered or its connection closed, so the next is due soon.
@@ -238,9 +239,9 @@ impl State {
             return Some(SyncReply { come_back_in: poll.rest, forget_mtu, ..SyncReply::default() });
         }
         if !poll.has_news(node) {
-            let roll_call = poll.roll_call == RollCall::Due;
-            return (!poll.wait || roll_call || forget_mtu).then(|| SyncReply {
-                roll_call,
+            let report_now = poll.roll_call == RollCall::Due;
+            return (!poll.wait || report_now || forget_mtu).then(|| SyncReply {
+                report_now,
                 forget_mtu,
                 ..SyncReply::default()
             });

@@ -106,7 +106,7 @@ impl State {
     pub fn decide(&mut self, event: Event) -> Result<(), Refusal> {
         let writes = self.gate.decide(event, self.now)?;
         self.keep(writes);
-        self.gate.take_roll_call().iter().for_each(|node| self.sessions.call_on(node));
+        self.gate.take_report_requests().iter().for_each(|node| self.sessions.call_on(node));
         Ok(())
     }
 

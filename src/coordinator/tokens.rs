@@ -38,7 +38,7 @@ impl State {
 
     fn is_known(&self, cluster: &ClusterName) -> bool {
         self.gate.cluster(cluster).next().is_some()
-            || self.gate.sight(cluster).is_some()
+            || self.gate.cluster_status(cluster).is_some()
             || self.trust.approvals.range(NodeId::all_in(cluster)).next().is_some()
     }
 

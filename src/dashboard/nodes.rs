@@ -6,7 +6,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use sluice_api::admin::{NodeFilter, NodeState, NodeView};
 use sluice_api::kinds::mtu::{NetworkFacts, describe};
-use sluice_api::kinds::pids::{Cap, PidsFacts};
+use sluice_api::kinds::pids::{PidsFacts, PidsMax};
 use sluice_api::kinds::upgrade::UpgradeFacts;
 use sluice_api::name::{ClusterName, NodeName, NodeRef};
 use sluice_client::Client;
@@ -132,7 +132,7 @@ fn headroom(pids: &PidsFacts) -> Markup {
     let pods = pids.usage.busiest.iter().map(|pod| {
         html! { tr {
             th.prose scope="row" { (pod.pod) }
-            td { @if let Cap::At(limit) = pod.limit { progress.problem[pod.is_near_limit()] max=(limit) value=(pod.current) {} } }
+            td { @if let PidsMax::At(limit) = pod.limit { progress.problem[pod.is_near_limit()] max=(limit) value=(pod.current) {} } }
             td { (pod.current) " of " (pod.limit) }
             td { (pod.refused_forks) }
         } }

@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use sluice_api::admin::{PoolView, RolloutState, RolloutView, Wait};
 use sluice_api::name::{PoolName, RolloutId};
 use sluice_api::rollout::PoolProgress;
-use sluice_api::summary::{Cause, Spread, StageRow, brief};
+use sluice_api::summary::{Cause, Spread, StageRow, short_duration};
 
 use crate::parts::{MAX_ROWS, badge, button, moment, node_links, rollout_link, table, warnings};
 use crate::{Session, Shared, Trouble, View, pools, view};
@@ -150,7 +150,7 @@ fn durations(stages: &[StageRow]) -> Markup {
                 rect width=(at(spread.p50)) height="100%" {}
                 line x1=(at(spread.max)) x2=(at(spread.max)) y1="0" y2="100%" {}
             } }
-            @for seconds in [spread.p50, spread.p95, spread.max] { td { (brief(seconds)) } }
+            @for seconds in [spread.p50, spread.p95, spread.max] { td { (short_duration(seconds)) } }
             td { (row.succeeded) }
         } }
     };

@@ -236,7 +236,7 @@ impl Gate {
     }
 
     pub(super) fn check_sight(&self, cluster: &ClusterName) -> Result<(), Hold> {
-        match self.sights.get(cluster).is_some_and(|sight| sight.problem.is_some()) {
+        match self.sights.get(cluster).is_some_and(|status| status.problem.is_some()) {
             true => Err(Hold::Blind(cluster.clone())),
             false => Ok(()),
         }

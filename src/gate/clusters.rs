@@ -12,7 +12,7 @@ use crate::{Gate, Write};
 
 /// The last that was seen of a cluster. It is never stored.
 #[derive(Debug, Clone, Default)]
-pub struct Sight {
+pub struct ClusterStatus {
     pub seen: Observation,
     /// Why it may no longer be true.
     pub problem: Option<String>,
@@ -33,24 +33,24 @@ fn carried_pause(old: &Pool, seen: &ObservedPool, at: Timestamp) -> Option<Pause
 }
 
 impl Gate {
-    pub fn sight(&self, cluster: &ClusterName) -> Option<&Sight> {
+    pub fn cluster_status(&self, cluster: &ClusterName) -> Option<&ClusterStatus> {
         self.sights.get(cluster)
     }
 
-    pub fn seen(&self, id: &NodeId) -> Option<&ObservedNode> {
+    pub fn observed_node(&self, id: &NodeId) -> Option<&ObservedNode> {
         self.sights.get(&id.cluster)?.seen.nodes.get(&id.name)
     }
 
     /// The cluster's Nodes that have no agent.
-    pub fn strangers(&self, cluster: &ClusterName) -> Vec<NodeId> {
-        let names = self.sights.get(cluster).into_iter().flat_map(|sight| sight.seen.nodes.keys());
+    pub fn nodes_without_agent(&self, cluster: &ClusterName) -> Vec<NodeId> {
+        let names = self.sights.get(cluster).into_iter().flat_map(|status| status.seen.nodes.keys());
         let ids = names.map(|name| NodeId { cluster: cluster.clone(), name: name.clone() });
         ids.filter(|id| !self.nodes.contains_key(id)).collect()
     }
 
     /// A Node with no agent still belongs to its pool, and takes a slot when it is unavailable.
     pub(super) fn mark_stranger(&mut self, id: &NodeId, present: bool) {
-        if let Some(seen) = self.sights.get(&id.cluster).and_then(|sight| sight.seen.nodes.get(&id.name)) {
+        if let Some(seen) = self.sights.get(&id.cluster).and_then(|status| status.seen.nodes.get(&id.name)) {
             self.index.mark_stranger(id, seen, present);
         }
     }
@@ -83,9 +83,9 @@ impl Gate {
         }
         let live: BTreeSet<PoolName> = seen.pools.iter().map(|pool| pool.name.clone()).collect();
 
-        self.strangers(cluster).iter().for_each(|id| self.mark_stranger(id, false));
-        self.sights.insert(cluster.clone(), Sight { seen, problem: None });
-        self.strangers(cluster).iter().for_each(|id| self.mark_stranger(id, true));
+        self.nodes_without_agent(cluster).iter().for_each(|id| self.mark_stranger(id, false));
+        self.sights.insert(cluster.clone(), ClusterStatus { seen, problem: None });
+        self.nodes_without_agent(cluster).iter().for_each(|id| self.mark_stranger(id, true));
         let ids: Vec<NodeId> = self.cluster(cluster).map(|node| node.record.id.clone()).collect();
         ids.iter().for_each(|id| self.apply_sight(id));
 
@@ -104,11 +104,11 @@ impl Gate {
     pub(super) fn apply_sight(&mut self, id: &NodeId) {
         let Some(node) = self.nodes.get(id) else { return };
         // An API that lists no Node at all says nothing of this one.
-        let has_nodes = self.sights.get(&id.cluster).is_some_and(|sight| !sight.seen.nodes.is_empty());
-        let is_deleted = has_nodes && self.seen(id).is_none();
+        let has_nodes = self.sights.get(&id.cluster).is_some_and(|status| !status.seen.nodes.is_empty());
+        let is_deleted = has_nodes && self.observed_node(id).is_none();
         let unlisted =
             ObservedNode { control_plane: is_deleted && node.record.control_plane, ..Default::default() };
-        let seen = self.seen(id).cloned().unwrap_or(unlisted);
+        let seen = self.observed_node(id).cloned().unwrap_or(unlisted);
         let pools = self.pools_of(&node.record.labels, &seen.pools);
         let is_ready = seen.unavailable != Some(Unavailable::NotReady);
         // A kubelet posts NotReady when it starts, so that is news only in a boot in which it has been Ready.

@@ -34,23 +34,24 @@ impl Gate {
     /// Whether the node has yet to be drained for the step.
     pub(super) fn must_drain(&self, node: &Node, rollout: RolloutId, step: &Step) -> Result<bool, Hold> {
         let is_asked = node.record.runs.get(&rollout).is_some_and(|run| {
-            self.pools.get(&run.pool).is_some_and(|pool| pool.drain) || (step.drain_fragile && run.is_fragile)
+            self.pools.get(&run.pool).is_some_and(|pool| pool.drain)
+                || (step.drain_if_network_lost && run.loses_network)
         });
         if !step.disruptive || !(step.drain || is_asked) {
             return Ok(false);
         }
         // If someone has lifted the cordon since, pods may be back.
         if node.record.drain.is_some() {
-            return Ok(self.seen(&node.record.id).is_some_and(|seen| seen.schedulable));
+            return Ok(self.observed_node(&node.record.id).is_some_and(|seen| seen.schedulable));
         }
         let cluster = &node.record.id.cluster;
-        let sight = self.sights.get(cluster).ok_or_else(|| Hold::CannotDrain(cluster.clone()))?;
+        let status = self.sights.get(cluster).ok_or_else(|| Hold::CannotDrain(cluster.clone()))?;
         // A cluster of one has nowhere to move its pods to.
-        Ok(sight.problem.is_some() || sight.seen.nodes.len() > 1)
+        Ok(status.problem.is_some() || status.seen.nodes.len() > 1)
     }
 
     /// The pool whose options the node's drain obeys. One that has left its cluster allows nothing.
-    pub fn drained_as(&self, id: &NodeId) -> Option<Pool> {
+    pub fn drain_pool(&self, id: &NodeId) -> Option<Pool> {
         let record = &self.nodes.get(id)?.record;
         let name = &record.runs.get(&record.drain.as_ref()?.rollout)?.pool;
         Some(self.pools.get(name).cloned().unwrap_or_else(|| Pool::new(name.clone())))

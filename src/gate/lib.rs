@@ -35,7 +35,7 @@ use sluice_api::rollout::{Claim, Phase, Rollout};
 use sluice_api::task::{TaskOrder, TaskStatus};
 
 use self::agenda::Agenda;
-use self::clusters::Sight;
+use self::clusters::ClusterStatus;
 use self::index::Index;
 pub use self::pacing::time_needed;
 pub use self::tasks::task_order;
@@ -103,8 +103,8 @@ pub struct Proposal {
     pub pause_before: Vec<PoolName>,
     pub nodes: Vec<NodeId>,
     pub skipped: Vec<NodeId>,
-    /// Those that steps with `drain_fragile` drain.
-    pub fragile: BTreeSet<NodeId>,
+    /// Those that steps with `drain_if_network_lost` drain.
+    pub losing_network: BTreeSet<NodeId>,
     /// It takes its nodes from the rollouts that claim them, instead of being refused.
     pub takes_over: bool,
     pub by: String,
@@ -123,7 +123,7 @@ impl Proposal {
             pause_before: Vec::new(),
             nodes: Vec::new(),
             skipped: Vec::new(),
-            fragile: BTreeSet::new(),
+            losing_network: BTreeSet::new(),
             takes_over: false,
             by: by.into(),
         }
@@ -206,8 +206,8 @@ impl Node {
         if self.is_gone() {
             return holds_slot;
         }
-        let excused = self.record.excused && !self.record.is_control_plane();
-        ((self.presence != Presence::Online || self.unavailable.is_some()) && !excused)
+        let skipped_by_name = self.record.skipped_by_name && !self.record.is_control_plane();
+        ((self.presence != Presence::Online || self.unavailable.is_some()) && !skipped_by_name)
             || self.record.in_unknown_step
             // Even past its deadline, when a failure within the budget has given the slot back.
             || (self.is_busy && self.is_in_disruptive_step())
@@ -221,7 +221,7 @@ pub struct Gate {
     nodes: BTreeMap<NodeId, Node>,
     pools: BTreeMap<PoolName, Pool>,
     rollouts: BTreeMap<RolloutId, Rollout>,
-    sights: BTreeMap<ClusterName, Sight>,
+    sights: BTreeMap<ClusterName, ClusterStatus>,
     /// What each running task last said that it waits for.
     task_obstacles: BTreeMap<RolloutId, String>,
     host: Option<NodeId>,
@@ -286,7 +286,7 @@ impl Gate {
             Event::Diverge(id) => self.edit(&id, |node| node.record.diverge()),
             Event::Reconcile(id, resource) => self.edit(&id, |node| {
                 node.record.reconcile(resource);
-                node.record.served.remove(resource);
+                node.record.last_rollouts.remove(resource);
             }),
             Event::Rest(id) => self.edit(&id, |node| node.is_resting = true),
             Event::Confirm(ids) => {
@@ -314,7 +314,7 @@ impl Gate {
     }
 
     /// The nodes from which the gate has come to need a fresh report.
-    pub fn take_roll_call(&mut self) -> Vec<NodeId> {
+    pub fn take_report_requests(&mut self) -> Vec<NodeId> {
         std::mem::take(&mut self.roll_call)
     }
 

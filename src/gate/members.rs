@@ -22,7 +22,7 @@ impl Gate {
 
     /// The nodes' pools by name, but with the control plane late, since a surprise is cheaper on a worker,
     /// and with the coordinator's own last.
-    pub fn usual_order<'a>(&self, nodes: impl Iterator<Item = &'a Node>) -> Vec<PoolName> {
+    pub fn default_pool_order<'a>(&self, nodes: impl Iterator<Item = &'a Node>) -> Vec<PoolName> {
         let mut ranks: BTreeMap<&PoolName, (bool, bool)> = BTreeMap::new();
         for (node, pool) in nodes.filter_map(|node| Some((node, node.pools.first()?))) {
             let rank = ranks.entry(pool).or_default();
@@ -54,7 +54,7 @@ impl Gate {
             presence: Presence::Unknown,
             is_resting: false,
             is_busy: false,
-            unavailable: self.seen(&record.id).and_then(|seen| seen.unavailable),
+            unavailable: self.observed_node(&record.id).and_then(|seen| seen.unavailable),
             ready_in: None,
             is_unobserved: self.check_sight(&record.id.cluster).is_err(),
             is_deleted: false,
@@ -78,7 +78,7 @@ impl Gate {
 
     pub(super) fn join(&mut self, mut record: NodeRecord) -> Result<(), Refusal> {
         self.check_name_free(&record.id)?;
-        if let Some(seen) = self.seen(&record.id) {
+        if let Some(seen) = self.observed_node(&record.id) {
             (record.cluster_pools, record.control_plane) = (seen.pools.clone(), seen.control_plane);
         }
         self.mark_stranger(&record.id, false);

@@ -135,7 +135,7 @@ impl Gate {
     }
 
     /// Whether the node has an order, or waits only for other nodes to give it one.
-    pub fn is_in_line(&self, node: &Node) -> bool {
+    pub fn expects_order(&self, node: &Node) -> bool {
         let mut runs = node.record.runs.iter().filter(|(_, run)| run.state == RunState::Active);
         node.record.order.is_some()
             || runs.any(|(id, run)| {

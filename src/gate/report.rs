@@ -20,7 +20,7 @@ impl Gate {
         let node = self.nodes.get_mut(id).ok_or_else(|| Refusal::unknown("node", id))?;
         // A node's first report may carry generations from before it was enrolled here.
         let diverged = node.record.facts.is_some() && report.generation > node.record.generation;
-        if node.record.facts.as_ref().is_some_and(|facts| !facts.differs_lastingly(&report.facts)) {
+        if node.record.facts.as_ref().is_some_and(|facts| !facts.differs_materially(&report.facts)) {
             node.record.facts = Some(report.facts.clone());
         }
         let is_busy = matches!(report.step, Some(StepState::Running | StepState::Armed));
@@ -28,7 +28,7 @@ impl Gate {
             (node.presence, node.is_resting, node.is_busy) = (Presence::Online, false, is_busy);
             node.record.unconfirmed = false;
             node.record.in_unknown_step = is_busy && (diverged || node.record.in_unknown_step);
-            node.record.excused = false;
+            node.record.skipped_by_name = false;
             node.record.facts = Some(report.facts);
             node.record.generation = node.record.generation.max(report.generation);
             if diverged {

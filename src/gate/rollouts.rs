@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sluice_api::kinds::Change;
 use sluice_api::name::{NodeId, RolloutId};
-use sluice_api::node::{Failure, NodeRecord, PastRun, Run, RunOutcome, RunState, Served};
+use sluice_api::node::{Failure, LastRollout, NodeRecord, PastRun, Run, RunOutcome, RunState};
 use sluice_api::refusal::Refusal;
 use sluice_api::rollout::{Claim, End, Rollout, Undo};
 
@@ -17,7 +17,7 @@ const HISTORY: usize = 10;
 /// Brings a node's runs into line with their rollouts' records. A rollout turns in one write and its nodes follow,
 /// here or after a takeover, which is why every prefix of a decision is valid.
 pub(super) fn align(record: &mut NodeRecord, rollouts: &BTreeMap<RolloutId, Rollout>) {
-    let NodeRecord { runs, served, facts, order, history, .. } = record;
+    let NodeRecord { runs, last_rollouts, facts, order, history, .. } = record;
     runs.retain(|id, run| {
         let Some(rollout) = rollouts.get(id) else { return false };
         if let Some(end) = &rollout.end {
@@ -34,7 +34,8 @@ pub(super) fn align(record: &mut NodeRecord, rollouts: &BTreeMap<RolloutId, Roll
             };
             if let Some(boot_id) = boot_id {
                 let catch_up = rollout.is_catch_up().then(|| rollout.change.clone());
-                served.insert(rollout.claim.resource.clone(), Served { rollout: *id, boot_id, catch_up });
+                last_rollouts
+                    .insert(rollout.claim.resource.clone(), LastRollout { rollout: *id, boot_id, catch_up });
             }
             return false;
         }
@@ -173,7 +174,7 @@ impl Gate {
             pause_before,
             nodes,
             skipped,
-            fragile,
+            losing_network,
             takes_over,
             by,
         } = proposal;
@@ -192,10 +193,10 @@ impl Gate {
             .filter_map(|node| {
                 let state =
                     if skipped.contains(&node.record.id) { RunState::Skipped } else { RunState::Active };
-                let is_fragile = fragile.contains(&node.record.id);
+                let loses_network = losing_network.contains(&node.record.id);
                 Some((
                     node.record.id.clone(),
-                    Run { is_fragile, ..Run::new(node.pools.first()?.clone(), state) },
+                    Run { loses_network, ..Run::new(node.pools.first()?.clone(), state) },
                 ))
             })
             .collect();
@@ -233,7 +234,7 @@ impl Gate {
                 for (rival, steps) in &rivals {
                     run.holds_slot |= take_over(&mut node.record, *rival, *steps);
                 }
-                node.record.excused |= run.state == RunState::Skipped;
+                node.record.skipped_by_name |= run.state == RunState::Skipped;
                 if run.state == RunState::Active {
                     node.record.reconcile(&rollout.claim.resource);
                 }
@@ -350,7 +351,7 @@ impl Gate {
         }
         self.edit(node, |node| {
             let control_plane = node.record.is_control_plane();
-            node.record.excused = true;
+            node.record.skipped_by_name = true;
             node.record.order.take_if(|order| order.rollout == id);
             if let Some(run) = node.record.runs.get_mut(&id) {
                 run.state = RunState::Skipped;

@@ -364,7 +364,7 @@ impl Gate {
             ),
             Hold::NoSlot(pool) => {
                 let down = self.index.down.get(pool)?;
-                let describe = |id| match self.seen(id).and_then(|seen| seen.unavailable) {
+                let describe = |id| match self.observed_node(id).and_then(|seen| seen.unavailable) {
                     Some(why) => format!("{id} ({why})"),
                     None => id.to_string(),
                 };
@@ -383,7 +383,7 @@ impl Gate {
             Hold::Blind(cluster) => (
                 format!(
                     "the API of cluster \"{cluster}\" cannot be read: {}",
-                    self.sight(cluster)?.problem.as_ref()?
+                    self.cluster_status(cluster)?.problem.as_ref()?
                 ),
                 Some(format!(
                     "sluice cluster add {cluster} --kubeconfig FILE  (if its credentials have changed)"

@@ -31,7 +31,7 @@ pub fn task_order(rollout: &Rollout) -> Option<TaskOrder> {
         rollout: rollout.id,
         undoing: rollout.undo.is_some(),
         position: rollout.tasks.done,
-        findings: rollout.tasks.findings.clone(),
+        inspection: rollout.tasks.inspection.clone(),
         running_since: rollout.tasks.running_since,
     })
 }
@@ -84,7 +84,8 @@ impl Gate {
     /// Where tasks make the change, nodes need no agent, so only the cluster's API can show how a soak goes.
     fn not_ready_in(&self, rollout: &Rollout, pool: &PoolName) -> Option<NodeId> {
         let cluster = rollout.claim.clusters.first()?;
-        let mut nodes = self.sight(cluster)?.seen.nodes.iter().filter(|(_, node)| node.pools.contains(pool));
+        let mut nodes =
+            self.cluster_status(cluster)?.seen.nodes.iter().filter(|(_, node)| node.pools.contains(pool));
         let (name, _) = nodes.find(|(_, node)| node.unavailable == Some(Unavailable::NotReady))?;
         Some(NodeId { cluster: cluster.clone(), name: name.clone() })
     }
@@ -132,7 +133,7 @@ impl Gate {
                 self.undo(id, format!("{node}: {}", abridged(&reason)), Some(node));
             }
             TaskStatus::Done(findings) => self
-                .finish_task(id, |rollout| findings.into_iter().for_each(|it| rollout.tasks.findings = it)),
+                .finish_task(id, |rollout| findings.into_iter().for_each(|it| rollout.tasks.inspection = it)),
         }
     }
 

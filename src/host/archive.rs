@@ -55,7 +55,7 @@ impl Links<'_> {
     }
 
     fn vet(&mut self, path: &Path) -> Result<PathBuf> {
-        let path = file::plain(path)?;
+        let path = file::safe_relative(path)?;
         for dir in path.ancestors().skip(1).filter(|dir| !dir.as_os_str().is_empty()) {
             ensure!(!self.is_link(dir), "the path {path:?} escapes the stateroot through the link {dir:?}");
         }

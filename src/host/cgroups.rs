@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use futures_util::{FutureExt, StreamExt};
 use inotify::{EventMask, EventStream, Inotify, WatchDescriptor, WatchMask};
-use sluice_api::kinds::pids::Cap;
+use sluice_api::kinds::pids::PidsMax;
 
 const QOS_SLICES: [&str; 3] = ["", "kubepods-burstable.slice", "kubepods-besteffort.slice"];
 
@@ -62,8 +62,8 @@ impl Cgroup {
         fs::read_to_string(self.0.join(file)).ok()
     }
 
-    pub fn limit(&self) -> Option<Cap> {
-        Some(self.read("pids.max")?.trim().parse().map_or(Cap::Unlimited, Cap::At))
+    pub fn limit(&self) -> Option<PidsMax> {
+        Some(self.read("pids.max")?.trim().parse().map_or(PidsMax::Unlimited, PidsMax::At))
     }
 
     pub fn current(&self) -> Option<u64> {

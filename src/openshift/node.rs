@@ -36,7 +36,7 @@ pub fn see(node: &Node) -> ObservedNode {
     let labels = Labels::from_node(node.labels());
     ObservedNode {
         pools: Vec::new(),
-        control_plane: labels.mark_control_plane(),
+        control_plane: labels.has_control_plane_role(),
         unavailable,
         cordoned_by_sluice,
         schedulable: !is_cordoned(node),

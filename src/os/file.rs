@@ -65,7 +65,7 @@ pub fn remove(path: &Path) -> Result<()> {
 }
 
 /// A path from a seed image as plain names, unless it starts at the root or climbs.
-pub fn plain(path: &Path) -> Result<PathBuf> {
+pub fn safe_relative(path: &Path) -> Result<PathBuf> {
     let parts = path.components().filter(|part| *part != Component::CurDir);
     ensure!(
         parts.clone().all(|it| matches!(it, Component::Normal(_))),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sluice_api::kinds::upgrade::request::{PlannedNode, UpgradePlan, UpgradeRequest};
-use sluice_api::kinds::upgrade::{Move, State, UpgradeAction, UpgradeFacts, Verb};
+use sluice_api::kinds::upgrade::{Transition, UpgradeAction, UpgradeFacts, UpgradeState, Verb};
 use sluice_api::kinds::{Action, Change};
 use sluice_api::name::NodeId;
 use sluice_api::node::RunState;
@@ -39,7 +39,7 @@ pub fn select<'a>(
     Ok(gate.nodes().filter(is_chosen).collect())
 }
 
-fn state_of(node: &Node) -> State {
+fn state_of(node: &Node) -> UpgradeState {
     node.record.facts.as_ref().map(|facts| facts.upgrade.state).unwrap_or_default()
 }
 
@@ -77,21 +77,21 @@ fn part_of(gate: &Gate, node: &Node, request: &UpgradeRequest, is_named: bool) -
     // A start that is asked to retry preps first.
     let first =
         if verb == Verb::Start && facts.state.is_failed() && is_asked_for { Verb::Prep } else { verb };
-    Ok(match facts.meets(first, request.action.target.as_ref()) {
+    Ok(match facts.transition(first, request.action.target.as_ref()) {
         _ if facts.state.is_failed() && !is_asked_for => {
             Part::LeftOut("it is kept for analysis; --failed takes it".into())
         }
-        _ if facts.state == State::RolledBack && builds && !is_named => {
+        _ if facts.state == UpgradeState::RolledBack && builds && !is_named => {
             Part::LeftOut("only --nodes upgrades it again".into())
         }
         _ if builds && gate.cluster(&id.cluster).nth(1).is_some() => {
             Part::LeftOut("its cluster has other nodes".into())
         }
-        Move::Go => Part::Takes,
+        Transition::Allowed => Part::Takes,
         // An abort also keeps a node that has yet to begin from beginning.
-        Move::AlreadyThere if busy.is_some() => Part::Takes,
-        Move::AlreadyThere => Part::Done,
-        Move::Barred(way_out) => Part::LeftOut(way_out.into()),
+        Transition::AlreadyThere if busy.is_some() => Part::Takes,
+        Transition::AlreadyThere => Part::Done,
+        Transition::Refused(way_out) => Part::LeftOut(way_out.into()),
     })
 }
 
@@ -143,7 +143,7 @@ pub fn plan(
             );
         }
     }
-    let usual = gate.usual_order(taken.iter().copied());
+    let usual = gate.default_pool_order(taken.iter().copied());
     let chosen = request.pools.iter().filter(|pool| usual.contains(pool));
     for pool in chosen.chain(&usual) {
         if !plan.pools.contains(pool) {
@@ -164,7 +164,8 @@ pub fn plan(
 
 /// Says so if a node that has finished its start is on its way back to the old stateroot, or there already.
 pub fn drift(action: &UpgradeAction, facts: &UpgradeFacts) -> Option<String> {
-    let is_back = matches!(facts.state, State::FellBack | State::RollingBack | State::RolledBack);
+    let is_back =
+        matches!(facts.state, UpgradeState::FellBack | UpgradeState::RollingBack | UpgradeState::RolledBack);
     (action.verb == Verb::Start && is_back)
         .then(|| format!("its upgrade is now \"{}\"", facts.state.in_words()))
 }

@@ -20,7 +20,7 @@ use crate::host::HostFacts;
 use crate::name::{PoolName, RolloutName};
 use crate::pacing::Pacing;
 use crate::refusal::Refusal;
-use crate::schema::Span;
+use crate::schema::DurationSchema;
 use crate::unknown::UnknownKind;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -88,7 +88,7 @@ pub struct Facts {
 
 impl Facts {
     /// Pods come and go all day, and a precache counts up. That alone is not worth a write to the store.
-    pub fn differs_lastingly(&self, other: &Self) -> bool {
+    pub fn differs_materially(&self, other: &Self) -> bool {
         let lasting = |facts: &Self| {
             let mut facts = facts.clone();
             facts.network.pods.clear();
@@ -120,10 +120,10 @@ pub struct RolloutSpec {
     #[serde(default)]
     pub pools: Vec<PoolName>,
     #[serde(default, with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationSchema>")]
     pub stagger: Option<Duration>,
     #[serde(default, with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationSchema>")]
     pub step_deadline: Option<Duration>,
     pub mtu: Option<MtuSpec>,
     pub upgrade: Option<UpgradeSpec>,

@@ -9,7 +9,7 @@ use axum::{Extension, Json};
 use jiff::Timestamp;
 use rcgen::{CertificateSigningRequestParams, PublicKey};
 use sluice_api::name::NodeId;
-use sluice_api::protocol::{EnrolReply, EnrolRequest, HOLD, SyncReply, SyncRequest};
+use sluice_api::protocol::{EnrolReply, EnrolRequest, LONG_POLL, SyncReply, SyncRequest};
 use sluice_api::refusal::Refusal;
 use tokio::time::timeout;
 
@@ -22,7 +22,7 @@ use crate::enrolment::Caller;
 use crate::sessions::until_turn;
 
 /// Leaves room within the longest hold for a turn that is late.
-const POLL: Duration = HOLD.saturating_sub(Duration::from_secs(1));
+const POLL: Duration = LONG_POLL.saturating_sub(Duration::from_secs(1));
 
 pub fn requested_key(csr: &str) -> Result<PublicKey, Refusal> {
     let request = CertificateSigningRequestParams::from_pem(csr).map_err(|error| {

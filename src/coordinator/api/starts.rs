@@ -124,7 +124,7 @@ pub async fn apply(user: User, Body(request): Body<ApplyRequest, LARGE>) -> Repl
     let Json(is_quiet) = user
         .run(role, move |state, by| {
             let tried = state.rehearsal().apply(&asked, &Readings::new(), by);
-            Ok(tried.is_ok_and(|all| !all.iter().any(ItemOutcome::rests_on_reports)))
+            Ok(tried.is_ok_and(|all| !all.iter().any(ItemOutcome::depends_on_reports)))
         })
         .await?;
     let (mut absent, mut readings) = (Absentees::default(), Readings::new());

@@ -65,7 +65,7 @@ struct Failure {
 impl Failure {
     /// Whether the request would fail on any member: gRPC's codes for invalid, not found, denied, exhausted, out of
     /// range and not authenticated. A member that is only behind with its work says "exhausted" too, as a full one does.
-    fn is_lasting(&self) -> bool {
+    fn is_permanent(&self) -> bool {
         [3, 5, 7, 8, 11, 16].contains(&self.code) && !self.message.contains("too many requests")
     }
 }
@@ -126,7 +126,7 @@ impl Gateway {
                         .with_context(|| format!("{member} does not answer as etcd"));
                 }
                 Ok((status, body)) => match serde_json::from_slice(&body) {
-                    Ok(failure @ Failure { .. }) if failure.is_lasting() => {
+                    Ok(failure @ Failure { .. }) if failure.is_permanent() => {
                         bail!("etcd refused: {}", failure.message)
                     }
                     Ok(Failure { message, .. }) => message,
@@ -183,7 +183,7 @@ pub struct Swap<'a> {
 
 #[test]
 fn a_busy_member_is_asked_again_and_a_full_one_is_not() {
-    let is_lasting = |message: &str| Failure { message: message.into(), code: 8 }.is_lasting();
-    assert!(!is_lasting("etcdserver: too many requests"));
-    assert!(is_lasting("etcdserver: mvcc: database space exceeded"));
+    let is_permanent = |message: &str| Failure { message: message.into(), code: 8 }.is_permanent();
+    assert!(!is_permanent("etcdserver: too many requests"));
+    assert!(is_permanent("etcdserver: mvcc: database space exceeded"));
 }

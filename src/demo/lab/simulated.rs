@@ -12,10 +12,10 @@ use nix::sched::{CloneFlags, setns};
 use rcgen::CertificateParams;
 use serde_json::json;
 use sluice_api::kinds::mtu::MtuStep;
-use sluice_api::kinds::upgrade::{State, Verb};
+use sluice_api::kinds::upgrade::{UpgradeState, Verb};
 use sluice_api::kinds::{Action, Facts};
 use sluice_api::protocol::{EnrolReply, EnrolRequest, Order, Report, StepState, SyncRequest};
-use sluice_client::outage::{Outage, QUICK_STEP};
+use sluice_client::backoff::{Backoff, QUICK_STEP};
 use sluice_client::{Client, Credentials, Endpoint, new_key};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
@@ -152,17 +152,17 @@ fn carry_out(facts: &mut Facts, action: &Action, failure: Option<&String>) {
         (Action::Upgrade(action), _) => {
             let upgrade = &mut facts.upgrade;
             upgrade.state = match (action.verb, failure) {
-                (Verb::Prep, None) => State::Prepared,
-                (Verb::Prep, Some(_)) => State::PrepFailed,
-                (Verb::Start, None) => State::Upgraded,
-                (Verb::Start, Some(_)) => State::FellBack,
-                (Verb::Rollback, None) => State::RolledBack,
-                (Verb::Finalize | Verb::Abort, None) => State::Idle,
+                (Verb::Prep, None) => UpgradeState::Prepared,
+                (Verb::Prep, Some(_)) => UpgradeState::PrepFailed,
+                (Verb::Start, None) => UpgradeState::Upgraded,
+                (Verb::Start, Some(_)) => UpgradeState::FellBack,
+                (Verb::Rollback, None) => UpgradeState::RolledBack,
+                (Verb::Finalize | Verb::Abort, None) => UpgradeState::Idle,
                 _ => upgrade.state,
             };
             (upgrade.stage, upgrade.reason) = (upgrade.state.stage(), failure.cloned());
             upgrade.target = action.target.clone().or(upgrade.target.take());
-            if upgrade.state == State::Upgraded {
+            if upgrade.state == UpgradeState::Upgraded {
                 upgrade.booted = upgrade.target.as_ref().map(|target| target.stateroot());
             }
         }
@@ -198,7 +198,7 @@ async fn enrol(shared: &Shared, number: usize) -> Result<Client> {
         labels: labels.parse().map_err(|error: String| anyhow!(error))?,
         token: spec.tokens.get(labels).cloned(),
     };
-    let (stranger, mut outage) = (Client::new(endpoints.clone(), &spec.ca, None)?, Outage::default());
+    let (stranger, mut outage) = (Client::new(endpoints.clone(), &spec.ca, None)?, Backoff::default());
     loop {
         match stranger.enrol(&request).await {
             Ok(EnrolReply::Enrolled { certificate }) => {
@@ -206,7 +206,7 @@ async fn enrol(shared: &Shared, number: usize) -> Result<Client> {
                 return Client::new(endpoints, &spec.ca, Some(credentials));
             }
             Ok(EnrolReply::Pending { reason }) => bail!(reason),
-            Err(error) if sluice_client::is_lasting(&error) => return Err(error),
+            Err(error) if sluice_client::is_permanent(&error) => return Err(error),
             Err(_) => sleep(outage.pause(false)).await,
         }
     }
@@ -271,7 +271,7 @@ async fn uplink(
     record: &watch::Sender<Report>,
     orders: &watch::Sender<Option<Order>>,
 ) -> Result<()> {
-    let (mut changes, mut outage, mut is_in_touch) = (record.subscribe(), Outage::default(), false);
+    let (mut changes, mut outage, mut is_in_touch) = (record.subscribe(), Backoff::default(), false);
     let session = fastrand::u32(..);
     for sequence in 1.. {
         shared.until(|controls| !controls.silent.contains(&number)).await;

@@ -9,7 +9,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sluice_api::kinds::mtu::{Interface, Mtu, Network, PerNetwork};
-use sluice_api::kinds::pids::{Cap, PidLimit};
+use sluice_api::kinds::pids::{PidLimit, PidsMax};
 use sluice_api::name::RolloutId;
 use sluice_api::protocol::{Order, StepState};
 use sluice_os::{document, file};
@@ -196,7 +196,7 @@ pub struct PidsRecord {
     pub proven: Option<PidLimit>,
     pub run: Option<KubeletRun>,
     /// The limit that all pods were set to after the kubelet had loaded it.
-    pub swept: Option<Cap>,
+    pub swept: Option<PidsMax>,
     /// Set from the order until `limit` has been read back from the kubelet's unit and from the pods.
     #[serde(default)]
     pub pending: Option<PendingLimit>,
@@ -218,7 +218,7 @@ pub struct PendingLimit {
 pub struct KubeletRun {
     pub boot_id: String,
     pub started_at: u64,
-    pub loaded: Cap,
+    pub loaded: PidsMax,
 }
 
 pub struct Journal {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use serde::{Deserialize, Serialize};
-use sluice_api::kinds::upgrade::{ImageRef, State, Target, Terms};
+use sluice_api::kinds::upgrade::{ImageRef, Target, TrialTerms, UpgradeState};
 use sluice_host::mounts;
 use sluice_host::ostree::Deployment;
 use sluice_os::{document, file};
@@ -22,7 +22,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(20);
 #[serde(default)]
 pub struct Record {
     pub version: u32,
-    pub state: State,
+    pub state: UpgradeState,
     pub since: Option<Timestamp>,
     pub target: Option<Target>,
     pub pinned_image: Option<ImageRef>,
@@ -56,7 +56,7 @@ pub struct Trial {
     /// The generation of the order that began it. The same order never begins a second.
     pub order: Option<u64>,
     pub begun_at: Timestamp,
-    pub terms: Terms,
+    pub terms: TrialTerms,
     /// What a rollback returns to.
     pub old: Deployment,
     /// All of the old stateroot's deployments, which finalize deletes.

@@ -175,7 +175,7 @@ impl NodeNetwork {
             entry.mtu = Some(change);
         })?;
         self.enforce().await?;
-        if let Some(patience) = action.linger {
+        if let Some(patience) = action.connection_wait {
             let note = connections::outwait(&self.config(), action, patience).await;
             self.note(
                 note.unwrap_or_else(|error| Some(format!("open connections were not checked: {error:#}"))),

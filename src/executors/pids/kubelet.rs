@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
-use sluice_api::kinds::pids::{Cap, PidLimit};
+use sluice_api::kinds::pids::{PidLimit, PidsMax};
 use sluice_host::systemd::{ExecStart, Service, Systemd};
 use sluice_os::{document, file};
 
@@ -60,7 +60,7 @@ impl<'a> Kubelet<'a> {
     }
 
     /// What a kubelet started now with these arguments would take.
-    fn limit_with(&self, arguments: &[String], counts: impl Fn(&Path) -> bool) -> Result<Cap> {
+    fn limit_with(&self, arguments: &[String], counts: impl Fn(&Path) -> bool) -> Result<PidsMax> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Config {
@@ -79,7 +79,7 @@ impl<'a> Kubelet<'a> {
         let drop_ins = drop_ins
             .map(walkdir::DirEntry::into_path)
             .filter(|path| path.is_file() && path.extension().is_some_and(|it| it == "conf"));
-        let mut limit = Cap::Unlimited;
+        let mut limit = PidsMax::Unlimited;
         for path in flag(arguments, "--config")
             .map(|path| self.within_root(path))
             .into_iter()
@@ -88,12 +88,12 @@ impl<'a> Kubelet<'a> {
         {
             let config: Config = serde_saphyr::from_str(&document::read_text(&path)?)
                 .map_err(|_| anyhow!("{} is not a kubelet configuration", path.display()))?;
-            limit = config.pod_pids_limit.map_or(limit, Cap::from);
+            limit = config.pod_pids_limit.map_or(limit, PidsMax::from);
         }
         Ok(limit)
     }
 
-    pub fn platform_limit(&self) -> Result<Cap> {
+    pub fn platform_limit(&self) -> Result<PidsMax> {
         self.limit_with(&self.command.arguments, |path| !path.ends_with(DROP_IN))
     }
 
@@ -108,7 +108,7 @@ impl<'a> Kubelet<'a> {
     }
 
     /// What the running kubelet has loaded, provided that its files are as they were when it started.
-    pub fn loaded_limit(&self) -> Result<Cap> {
+    pub fn loaded_limit(&self) -> Result<PidsMax> {
         let line = document::read_text(&self.root.join(format!("proc/{}/cmdline", self.service.main_pid)))?;
         let arguments: Vec<String> = line.split('\0').map(String::from).collect();
         flag(&arguments, "--config").context("the kubelet's process has not begun yet")?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::{StreamExt, stream};
-use sluice_api::kinds::pids::{Cap, PidsUsage, PodUsage};
+use sluice_api::kinds::pids::{PidsMax, PidsUsage, PodUsage};
 use sluice_api::refusal::some_of;
 use sluice_host::cgroups::{Cgroup, Hierarchy};
 use sluice_host::systemd::Systemd;
@@ -20,7 +20,7 @@ const AT_ONCE: usize = 64;
 const READ_BACK: Duration = Duration::from_secs(5);
 
 /// Through systemd, which would undo a write to `pids.max` at its next reload.
-pub async fn set_limit(root: &Path, limit: Cap) -> Result<()> {
+pub async fn set_limit(root: &Path, limit: PidsMax) -> Result<()> {
     let differs = |pod: &Cgroup| pod.limit().is_some_and(|found| found != limit);
     let mut pods = Hierarchy::of(root).pods();
     pods.retain(differs);
@@ -28,7 +28,7 @@ pub async fn set_limit(root: &Path, limit: Cap) -> Result<()> {
         return Ok(());
     }
     let systemd = Systemd::connect(root).await?;
-    let tasks_max = if let Cap::At(limit) = limit { limit } else { u64::MAX };
+    let tasks_max = if let PidsMax::At(limit) = limit { limit } else { u64::MAX };
     // Setting a slice that has just gone would bring it back, so each is looked at once more.
     let calls = stream::iter(&pods).filter(|pod| std::future::ready(differs(pod)));
     let results: Vec<Result<()>> = calls
@@ -97,7 +97,7 @@ fn pod_names(root: &Path) -> BTreeMap<String, String> {
 }
 
 /// The last file that sets it wins. Files that CRI-O could not read either are passed over.
-fn crio_limit(root: &Path) -> Option<Cap> {
+fn crio_limit(root: &Path) -> Option<PidsMax> {
     let drop_ins =
         walkdir::WalkDir::new(root.join("etc/crio/crio.conf.d")).sort_by_file_name().into_iter().flatten();
     let files =
@@ -110,5 +110,5 @@ fn crio_limit(root: &Path) -> Option<Cap> {
             .get("pids_limit")?
             .as_integer()
     });
-    limits.last().map(Cap::from)
+    limits.last().map(PidsMax::from)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use sluice_api::kinds::pids::{Cap, PidsAction, PidsFacts, PidsStep, PidsUsage, check};
+use sluice_api::kinds::pids::{PidsAction, PidsFacts, PidsMax, PidsStep, PidsUsage, check};
 use sluice_api::name::NodeId;
 use sluice_api::protocol::{Order, StepState};
 use sluice_host::cgroups::{Hierarchy, PodWatch};
@@ -33,7 +33,7 @@ pub struct NodePids {
     journal: Arc<Journal>,
     usage: Mutex<Option<(Instant, PidsUsage)>>,
     /// The platform's limit and the loaded one, as they were last read.
-    last_limits: Mutex<Option<(Cap, Option<Cap>)>>,
+    last_limits: Mutex<Option<(PidsMax, Option<PidsMax>)>>,
     /// Why the last pass failed.
     failure: Mutex<Option<String>>,
     /// Held while the host is changed.
@@ -49,9 +49,9 @@ struct Turn {
 
 /// How things stand after a pass.
 struct Standing {
-    target: Cap,
+    target: PidsMax,
     /// Absent while the kubelet is not running.
-    loaded: Option<Cap>,
+    loaded: Option<PidsMax>,
 }
 
 impl NodePids {

@@ -1,7 +1,7 @@
 //! Finalize and abort. They delete what the journal names, and never what is booted or pinned.
 
 use anyhow::{Result, ensure};
-use sluice_api::kinds::upgrade::State;
+use sluice_api::kinds::upgrade::UpgradeState;
 use sluice_api::refusal::Refusal;
 use sluice_host::ostree::Deployment;
 use sluice_host::{images, mounts};
@@ -14,7 +14,7 @@ use crate::journal::upgrade::Record;
 
 /// Keeps the stateroot that the node has ended up in, and returns to idle.
 pub async fn finish(session: &mut Session<'_>, force: bool) -> Result<()> {
-    if session.record.state == State::Upgraded {
+    if session.record.state == UpgradeState::Upgraded {
         if !session.is_switched() {
             let hint = "Reboot to return to the new one, or run `upgrade rollback` to stay.";
             return Err(Refusal::conflict("the old stateroot has been booted by hand", hint).into());
@@ -27,29 +27,29 @@ pub async fn finish(session: &mut Session<'_>, force: bool) -> Result<()> {
         }
         session.record.keeps_new = true;
     }
-    if session.record.state != State::Cleaning {
+    if session.record.state != UpgradeState::Cleaning {
         if !session.record.keeps_new && session.record.trial.is_some() {
             fallback::return_to_old(session)?;
         }
         (session.record.reason, session.record.warnings) = Default::default();
         // If the disk is too full for this, deleting the new stateroot is what mends that.
         session
-            .enter(State::Cleaning)
+            .enter(UpgradeState::Cleaning)
             .or_else(|error| if session.record.keeps_new { Err(error) } else { Ok(()) })?;
     }
     let cleaned =
         if session.record.keeps_new { discard_old(session).await } else { discard_new(session).await };
-    cleaned.map_err(|error| session.fail(State::Cleaning, error))?;
+    cleaned.map_err(|error| session.fail(UpgradeState::Cleaning, error))?;
 
     let (root, dir) = (session.root, session.journal.dir());
     let mut beside = file::list(&dir)?.into_iter().filter(|path| !path.ends_with("upgrade.json"));
     mounts::writable(root, || beside.try_for_each(|path| file::remove(&path)))?;
     session.record = Record {
-        state: State::Cleaning,
+        state: UpgradeState::Cleaning,
         warnings: std::mem::take(&mut session.record.warnings),
         ..Record::default()
     };
-    session.enter(State::Idle)
+    session.enter(UpgradeState::Idle)
 }
 
 async fn discard_old(session: &mut Session<'_>) -> Result<()> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use cpio::NewcBuilder;
-use sluice_api::kinds::upgrade::{State, Terms};
+use sluice_api::kinds::upgrade::{TrialTerms, UpgradeState};
 use sluice_host::grub::Grub;
 use sluice_host::program;
 use sluice_os::file;
@@ -37,7 +37,7 @@ const INITRD_DEADLINE: Duration = Duration::from_mins(10);
 const LOG_LINES_REPORTED: usize = 20;
 
 /// The timer is a little later than the supervisor, which can say why.
-fn deadline(terms: &Terms) -> Duration {
+fn deadline(terms: &TrialTerms) -> Duration {
     terms.timeout + (terms.timeout / 10).max(Duration::from_secs(20))
 }
 
@@ -65,7 +65,7 @@ pub fn initrd_overlay() -> Result<Vec<u8>> {
     Ok(cpio::write_cpio(members, Vec::new())?)
 }
 
-pub fn install(tree: &Tree, binary: &[u8], terms: &Terms) -> Result<()> {
+pub fn install(tree: &Tree, binary: &[u8], terms: &TrialTerms) -> Result<()> {
     remove(tree)?;
     tree.put(SUPERVISOR, binary, 0o755)?;
     UNITS.iter().try_for_each(|(name, text)| {
@@ -122,7 +122,7 @@ pub fn return_to_old(session: &mut Session) -> Result<()> {
 pub fn settle(session: &mut Session) -> Result<()> {
     let Some(trial) = session.record.trial.clone().filter(|_| !session.is_switched()) else { return Ok(()) };
     match session.record.state {
-        State::OnTrial if sluice_os::boot_id(session.root)? != trial.armed_in => {
+        UpgradeState::OnTrial if sluice_os::boot_id(session.root)? != trial.armed_in => {
             let was_ignored = session.record.has_fallback && Grub(session.root).is_armed()?;
             return_to_old(session)?;
             let reason = match (session.record.reason.take(), &session.record.progress) {
@@ -145,18 +145,18 @@ pub fn settle(session: &mut Session) -> Result<()> {
             }
             fetch_homes(session)?;
             // A trial may have filled the disk, and the abort that mends that has to get past here.
-            session.enter(State::FellBack).unwrap_or_else(|error| tracing::error!("{error:#}"));
+            session.enter(UpgradeState::FellBack).unwrap_or_else(|error| tracing::error!("{error:#}"));
             Ok(())
         }
-        State::RollingBack => {
+        UpgradeState::RollingBack => {
             return_to_old(session)?;
             fetch_homes(session)?;
-            session.enter(State::RolledBack)
+            session.enter(UpgradeState::RolledBack)
         }
         // Someone has gone back by hand.
-        State::Upgraded if session.ostree.is_default(&session.booted)? => {
+        UpgradeState::Upgraded if session.ostree.is_default(&session.booted)? => {
             fetch_homes(session)?;
-            session.enter(State::RolledBack)
+            session.enter(UpgradeState::RolledBack)
         }
         _ => Ok(()),
     }

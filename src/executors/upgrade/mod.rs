@@ -23,7 +23,7 @@ mod volumes;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use sluice_api::kinds::upgrade::{Move, State, UpgradeAction, UpgradeFacts, Verb};
+use sluice_api::kinds::upgrade::{Transition, UpgradeAction, UpgradeFacts, UpgradeState, Verb};
 use sluice_api::refusal::Refusal;
 use sluice_host::ostree::Ostree;
 use sluice_host::systemd::Reboot;
@@ -44,14 +44,16 @@ pub struct Machine {
 pub fn facts(root: &Path) -> UpgradeFacts {
     match UpgradeJournal(root).read() {
         Ok(record) => facts_of(root, record),
-        Err(error) => {
-            UpgradeFacts { state: State::Unknown, reason: Some(format!("{error:#}")), ..Default::default() }
-        }
+        Err(error) => UpgradeFacts {
+            state: UpgradeState::Unknown,
+            reason: Some(format!("{error:#}")),
+            ..Default::default()
+        },
     }
 }
 
 fn facts_of(root: &Path, record: Record) -> UpgradeFacts {
-    let can_roll_back = matches!(record.state, State::OnTrial | State::Upgraded);
+    let can_roll_back = matches!(record.state, UpgradeState::OnTrial | UpgradeState::Upgraded);
     UpgradeFacts {
         stage: record.state.stage(),
         state: record.state,
@@ -70,16 +72,16 @@ fn facts_of(root: &Path, record: Record) -> UpgradeFacts {
 
 /// Whether the last boot may have ended a stage that the record still shows as under way.
 pub fn is_unsettled(facts: &UpgradeFacts) -> bool {
-    matches!(facts.state, State::OnTrial | State::Upgraded | State::RollingBack)
+    matches!(facts.state, UpgradeState::OnTrial | UpgradeState::Upgraded | UpgradeState::RollingBack)
         && facts.booted != facts.target.as_ref().map(|target| target.stateroot())
 }
 
 /// `Ok(false)` when the node is there already.
 pub fn admit(facts: &UpgradeFacts, action: &UpgradeAction) -> Result<bool, Refusal> {
-    match facts.meets(action.verb, action.target.as_ref()) {
-        Move::Go => Ok(true),
-        Move::AlreadyThere => Ok(false),
-        Move::Barred(way_out) => Err(Refusal::conflict(
+    match facts.transition(action.verb, action.target.as_ref()) {
+        Transition::Allowed => Ok(true),
+        Transition::AlreadyThere => Ok(false),
+        Transition::Refused(way_out) => Err(Refusal::conflict(
             format!("cannot {} a node that is {}", action.verb, facts.state.in_words()),
             format!("Instead, {way_out}."),
         )),
@@ -93,8 +95,10 @@ impl Machine {
     pub async fn perform(&self, action: &UpgradeAction, order: Option<u64>) -> Result<()> {
         action.check()?;
         let mut session = Session::open(self)?;
-        let is_expected =
-            matches!(session.record.state, State::OnTrial | State::Upgraded | State::RollingBack);
+        let is_expected = matches!(
+            session.record.state,
+            UpgradeState::OnTrial | UpgradeState::Upgraded | UpgradeState::RollingBack
+        );
         if session.is_switched()
             && !is_expected
             && !session.record.keeps_new
@@ -114,7 +118,7 @@ impl Machine {
                 if admit(&session.facts(), &UpgradeAction { verb: Verb::Prep, ..action.clone() })? {
                     prep::prepare(&mut session, action.target.as_ref()).await?;
                 }
-                if session.record.state == State::Upgraded {
+                if session.record.state == UpgradeState::Upgraded {
                     drop(session);
                     return trial::soak_and_finalize(self, action.soak).await;
                 }
@@ -134,7 +138,8 @@ impl Machine {
         drop(session);
         if order.is_some() || is_in_doubt {
             let ended = switch::await_result(self).await?;
-            let asked_for = if action.verb == Verb::Rollback { State::RolledBack } else { State::Upgraded };
+            let asked_for =
+                if action.verb == Verb::Rollback { UpgradeState::RolledBack } else { UpgradeState::Upgraded };
             let state = format!("the node is {}", ended.state.in_words());
             ensure!(ended.state == asked_for, "{}", ended.reason.unwrap_or(state));
         }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
-use sluice_api::kinds::upgrade::{State, Target};
+use sluice_api::kinds::upgrade::{Target, UpgradeState};
 use sluice_host::grub::{Grub, USER_CFG};
 use sluice_host::images::{self, Images};
 use sluice_host::machine_config::MachineConfig;
@@ -30,7 +30,7 @@ const INFLATION: u64 = 3;
 pub async fn prepare(session: &mut Session<'_>, target: Option<&Target>) -> Result<()> {
     let wanted = target.cloned().map_or_else(|| session.target(), Ok)?;
     let old = &session.record;
-    if old.state != State::Preparing || old.target.as_ref() != Some(&wanted) {
+    if old.state != UpgradeState::Preparing || old.target.as_ref() != Some(&wanted) {
         session.record = Record {
             state: old.state,
             target: Some(wanted.clone()),
@@ -39,14 +39,14 @@ pub async fn prepare(session: &mut Session<'_>, target: Option<&Target>) -> Resu
             ..Record::default()
         };
     }
-    session.enter(State::Preparing)?;
+    session.enter(UpgradeState::Preparing)?;
     match build_and_precache(session, &wanted).await {
-        Ok(()) => session.enter(State::Prepared),
+        Ok(()) => session.enter(UpgradeState::Prepared),
         Err(error) => {
             if let Err(error) = cleanup::discard_new(session).await {
                 session.warn(format!("part of the new stateroot is left, until `upgrade abort`: {error:#}"));
             }
-            Err(session.fail(State::PrepFailed, error))
+            Err(session.fail(UpgradeState::PrepFailed, error))
         }
     }
 }

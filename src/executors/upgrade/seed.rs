@@ -164,7 +164,7 @@ impl Seed {
             .context("rpm-ostree.json names no booted deployment")?;
 
         let deletion = |line: &str| {
-            let path = file::plain(Path::new(line.trim_start_matches('/')))?;
+            let path = file::safe_relative(Path::new(line.trim_start_matches('/')))?;
             ensure!(
                 path.parent().is_some_and(|it| it.starts_with("etc")),
                 "the path {line:?} is not in /etc"

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use sluice_api::kinds::upgrade::{State, Target, UpgradeFacts};
+use sluice_api::kinds::upgrade::{Target, UpgradeFacts, UpgradeState};
 use sluice_api::refusal::Refusal;
 use sluice_host::ostree::{Deployment, Ostree};
 
@@ -56,7 +56,7 @@ impl<'a> Session<'a> {
         self.journal.write(&self.record)
     }
 
-    pub fn enter(&mut self, state: State) -> Result<()> {
+    pub fn enter(&mut self, state: UpgradeState) -> Result<()> {
         if self.record.state != state {
             (self.record.state, self.record.since) = (state, Some(Timestamp::now()));
         }
@@ -93,7 +93,7 @@ impl<'a> Session<'a> {
     }
 
     /// Records the failure, and hands it back.
-    pub fn fail(&mut self, state: State, error: anyhow::Error) -> anyhow::Error {
+    pub fn fail(&mut self, state: UpgradeState, error: anyhow::Error) -> anyhow::Error {
         let reason = format!("{error:#}");
         self.record.reason = Some(reason.clone());
         self.enter(state).unwrap_or_else(|error| tracing::error!("{error:#}"));

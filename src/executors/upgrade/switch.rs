@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
-use sluice_api::kinds::upgrade::{State, UpgradeAction, Verb};
+use sluice_api::kinds::upgrade::{UpgradeAction, UpgradeState, Verb};
 use sluice_api::refusal::Refusal;
 use sluice_host::systemd::{Reboot, Systemd};
 use sluice_host::{certificate, mounts};
@@ -33,12 +33,12 @@ pub async fn start(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
         return Ok(false);
     }
     // A first boot cannot be run twice.
-    if session.record.state == State::FellBack {
+    if session.record.state == UpgradeState::FellBack {
         prep::prepare(session, None).await?;
     }
-    if session.record.state != State::OnTrial {
+    if session.record.state != UpgradeState::OnTrial {
         let handed = hand_over(session, action, order).await;
-        handed.map_err(|error| session.fail(State::StartFailed, error))?;
+        handed.map_err(|error| session.fail(UpgradeState::StartFailed, error))?;
     }
     let armed = session.begin("arming the trial").and_then(|()| fallback::arm(session));
     armed.map(|()| true).map_err(|error| call_off(session, error))
@@ -46,7 +46,7 @@ pub async fn start(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
 
 async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Option<u64>) -> Result<()> {
     let (root, machine, target) = (session.root, session.machine, session.target()?);
-    let resumed = session.record.trial.as_ref().filter(|_| session.record.state == State::Starting);
+    let resumed = session.record.trial.as_ref().filter(|_| session.record.state == UpgradeState::Starting);
     let deployments = session.ostree.entries()?.into_iter().map(|entry| entry.deployment);
     session.record.trial = Some(Trial {
         order,
@@ -64,7 +64,7 @@ async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
         finalize_after: Some(action.soak).filter(|_| action.verb == Verb::Run),
     });
     session.record.reason = None;
-    session.enter(State::Starting)?;
+    session.enter(UpgradeState::Starting)?;
 
     // Days may have passed since prep.
     let api = Objects::connect(root).await?;
@@ -102,7 +102,7 @@ async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
         mounts::flush(&tree.stateroot)
     })?;
     session.record.is_built = false;
-    session.enter(State::OnTrial)
+    session.enter(UpgradeState::OnTrial)
 }
 
 /// The old kubelet cannot join its cluster again once its certificates have expired.
@@ -118,8 +118,8 @@ fn rollback_expiry(root: &Path) -> Option<Timestamp> {
 /// A trial that was armed and not rebooted into must not spring on some later boot.
 fn call_off(session: &mut Session, error: anyhow::Error) -> anyhow::Error {
     match session.record.state {
-        State::OnTrial => match fallback::return_to_old(session) {
-            Ok(()) => session.fail(State::StartFailed, error),
+        UpgradeState::OnTrial => match fallback::return_to_old(session) {
+            Ok(()) => session.fail(UpgradeState::StartFailed, error),
             Err(also) => anyhow!("{error:#}; the trial may still be armed: {also:#}"),
         },
         _ => error,
@@ -129,7 +129,7 @@ fn call_off(session: &mut Session, error: anyhow::Error) -> anyhow::Error {
 /// Says whether the node now has to reboot.
 pub async fn roll_back(session: &mut Session<'_>, force: bool) -> Result<bool> {
     let (trial, machine) = (session.trial()?.clone(), session.machine);
-    let is_begun = session.record.state == State::RollingBack;
+    let is_begun = session.record.state == UpgradeState::RollingBack;
     if let Some(at) = trial.rollback_expires_at.filter(|at| *at < Timestamp::now() && !force && !is_begun) {
         return Err(Refusal::conflict(
             format!("the old stateroot's certificates made a rollback expire at {at:.0}"),
@@ -139,7 +139,7 @@ pub async fn roll_back(session: &mut Session<'_>, force: bool) -> Result<bool> {
     }
     if !session.ostree.entries()?.iter().any(|entry| entry.deployment == trial.old) {
         if is_begun {
-            session.enter(State::Upgraded)?;
+            session.enter(UpgradeState::Upgraded)?;
         }
         let error = format!("the old deployment {} is gone", trial.old);
         return Err(
@@ -152,7 +152,7 @@ pub async fn roll_back(session: &mut Session<'_>, force: bool) -> Result<bool> {
         })?;
     }
     let before = session.record.state;
-    session.enter(State::RollingBack)?;
+    session.enter(UpgradeState::RollingBack)?;
     session.begin("making the old stateroot the default")?;
     fallback::return_to_old(session).map_err(|error| session.fail(before, error))?;
     fallback::settle(session)?;
@@ -171,12 +171,12 @@ pub async fn await_result(machine: &Machine) -> Result<Record> {
     let mut started = Instant::now();
     loop {
         let record = UpgradeJournal(&machine.root).read()?;
-        if !matches!(record.state, State::OnTrial | State::RollingBack) {
+        if !matches!(record.state, UpgradeState::OnTrial | UpgradeState::RollingBack) {
             return Ok(record);
         }
         if started.elapsed() > SHUTDOWN {
             let mut session = Session::open(machine)?;
-            if session.record.state == State::RollingBack || !session.is_switched() {
+            if session.record.state == UpgradeState::RollingBack || !session.is_switched() {
                 return Err(call_off(&mut session, anyhow!("the node was asked to reboot, and has not")));
             }
             // A trial can last for days, and its supervisor needs the lock.

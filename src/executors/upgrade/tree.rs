@@ -19,7 +19,7 @@ pub struct Tree {
 
 /// The same place, named from /etc or /var, which are all that a stateroot has of its own.
 pub fn own_path(path: &Path) -> Result<PathBuf> {
-    let path = file::plain(path.strip_prefix("/").unwrap_or(path))?;
+    let path = file::safe_relative(path.strip_prefix("/").unwrap_or(path))?;
     for (link, place) in [
         ("etc", "etc"),
         ("var", "var"),

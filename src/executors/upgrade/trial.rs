@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use humantime::format_duration;
 use jiff::Timestamp;
-use sluice_api::kinds::upgrade::State;
+use sluice_api::kinds::upgrade::UpgradeState;
 use sluice_host::kernel;
 use sluice_host::systemd::{Reboot, Systemd};
 use sluice_openshift::objects::Objects;
@@ -35,10 +35,11 @@ fn poll_interval(span: Duration) -> Duration {
 
 /// The session, if a trial is what this boot is in.
 fn on_trial(machine: &Machine) -> Result<Option<Session<'_>>> {
-    if UpgradeJournal(&machine.root).read()?.state != State::OnTrial {
+    if UpgradeJournal(&machine.root).read()?.state != UpgradeState::OnTrial {
         return Ok(None);
     }
-    Ok(Some(Session::open(machine)?).filter(|it| it.record.state == State::OnTrial && it.is_switched()))
+    Ok(Some(Session::open(machine)?)
+        .filter(|it| it.record.state == UpgradeState::OnTrial && it.is_switched()))
 }
 
 pub async fn supervise(machine: &Machine) -> Result<()> {
@@ -71,14 +72,14 @@ pub async fn supervise(machine: &Machine) -> Result<()> {
         session.begin("making the new stateroot the default")?;
         fallback::disarm(&session)?;
         session.ostree.set_default(&session.booted)?;
-        session.enter(State::Upgraded)?;
+        session.enter(UpgradeState::Upgraded)?;
     }
     let record = UpgradeJournal(&machine.root).read()?;
-    if matches!(record.state, State::Upgraded | State::Idle) {
+    if matches!(record.state, UpgradeState::Upgraded | UpgradeState::Idle) {
         file::replace(&machine.root.join(fallback::PASSED), b"", file::PUBLIC)?;
     }
     match record.trial.and_then(|trial| trial.finalize_after) {
-        Some(span) if matches!(record.state, State::Upgraded | State::Cleaning) => {
+        Some(span) if matches!(record.state, UpgradeState::Upgraded | UpgradeState::Cleaning) => {
             soak_and_finalize(machine, span).await
         }
         _ => Ok(()),
@@ -232,7 +233,7 @@ pub async fn soak(machine: &Machine, span: Duration) -> Result<()> {
         let health = health::everything(&machine.root).await;
         let mut session = Session::open(machine)?;
         let state = session.record.state;
-        ensure!(state == State::Upgraded, "the soak was ended: the node is {}", state.in_words());
+        ensure!(state == UpgradeState::Upgraded, "the soak was ended: the node is {}", state.in_words());
         let ends_at = session.record.since.context("the journal has no time")?.checked_add(span)?;
         match health {
             Ok(()) if Timestamp::now() >= ends_at => {
@@ -254,10 +255,13 @@ pub async fn soak(machine: &Machine, span: Duration) -> Result<()> {
 }
 
 pub async fn soak_and_finalize(machine: &Machine, span: Duration) -> Result<()> {
-    if UpgradeJournal(&machine.root).read()?.state == State::Upgraded {
+    if UpgradeJournal(&machine.root).read()?.state == UpgradeState::Upgraded {
         soak(machine, span).await?;
     }
     let mut session = Session::open(machine)?;
-    ensure!(matches!(session.record.state, State::Upgraded | State::Cleaning), "the upgrade was rolled back");
+    ensure!(
+        matches!(session.record.state, UpgradeState::Upgraded | UpgradeState::Cleaning),
+        "the upgrade was rolled back"
+    );
     cleanup::finish(&mut session, false).await
 }

@@ -96,8 +96,11 @@ fn a_node_whose_nic_resets_is_drained_though_its_pool_is_not() {
     let mut fleet = Fleet::new(&["m1", "m2"]);
     observe(&mut fleet, Default::default());
     let mut plan = move_only();
-    plan[0].steps[0].drain_fragile = true;
-    fleet.send(Event::Start(Proposal { fragile: [id("m1")].into(), ..proposal(&fleet.gate, plan, "node") }));
+    plan[0].steps[0].drain_if_network_lost = true;
+    fleet.send(Event::Start(Proposal {
+        losing_network: [id("m1")].into(),
+        ..proposal(&fleet.gate, plan, "node")
+    }));
     assert_eq!((fleet.in_flight().as_str(), stage(&fleet)), ("", DrainStage::Evicting));
     finish_drain(&mut fleet);
     fleet.answer("m1", StepState::Armed);

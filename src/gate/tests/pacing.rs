@@ -154,7 +154,7 @@ fn a_resting_node_takes_no_slot_and_gets_its_order_when_it_returns() {
     fleet.start(move_only());
     fleet.finish(&["a2"]);
     assert!(fleet.in_flight().is_empty() && fleet.waits().contains("resting"));
-    let in_line = |name| fleet.gate.is_in_line(fleet.gate.node(&id(name)).unwrap());
+    let in_line = |name| fleet.gate.expects_order(fleet.gate.node(&id(name)).unwrap());
     assert_eq!(["a1", "a2", "b1"].map(in_line), [true, false, false]);
     fleet.send(Event::Report(id("a1"), report(0, None)));
     assert_eq!(fleet.in_flight(), "a1 move");

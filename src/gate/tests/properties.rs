@@ -208,7 +208,7 @@ impl World {
         if order.disruptive && !before.runs[&order.rollout].holds_slot {
             let is_down = |node: &&NodeRecord| {
                 let is_away =
-                    presence(node) != Presence::Online && (!node.excused || node.is_control_plane());
+                    presence(node) != Presence::Online && (!node.skipped_by_name || node.is_control_plane());
                 node.id != record.id && (is_away || node.runs.values().any(|run| run.holds_slot))
             };
             let down: Vec<_> = store

@@ -244,8 +244,8 @@ fn a_node_is_served_only_in_the_boot_in_which_it_finished() {
     let facts = sluice_api::kinds::Facts { boot_id: "second".into(), ..Default::default() };
     fleet.send(Event::Report(id("a1"), Report { facts: facts.into(), ..report(1, Some(StepState::Done)) }));
     fleet.answer("b1", failed());
-    assert_eq!(fleet.store.nodes[&id("a1")].served["node"].boot_id, "");
-    assert!(fleet.store.nodes[&id("b1")].served.is_empty());
+    assert_eq!(fleet.store.nodes[&id("a1")].last_rollouts["node"].boot_id, "");
+    assert!(fleet.store.nodes[&id("b1")].last_rollouts.is_empty());
 }
 
 #[test]

@@ -95,7 +95,7 @@ fn a_soak_ends_only_with_a_fresh_report_even_across_a_takeover() {
             fleet.gate = fleet.store.open(fleet.now).0;
         }
         fleet.hear_from("b1");
-        assert_eq!((fleet.gate.take_roll_call(), fleet.in_flight().as_str()), (vec![id("a1")], ""));
+        assert_eq!((fleet.gate.take_report_requests(), fleet.in_flight().as_str()), (vec![id("a1")], ""));
         assert!(fleet.waits().contains("x/a1 (it has yet to report)"));
         fleet.send(Event::Offline(id("a1")));
         assert_eq!(fleet.view().state, Halted);

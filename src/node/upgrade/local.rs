@@ -58,7 +58,7 @@ async fn this_node(config: &Path) -> Result<(Machine, UpgradeFacts)> {
     ensure!(nix::unistd::geteuid().is_root(), "only root can use --local\n  Run it with sudo.");
     let machine = sluice_agent::upgrades::machine(config)?;
     if upgrade::is_unsettled(&upgrade::facts(&machine.root)) {
-        machine.perform(&UpgradeAction::bare(Verb::Settle), None).await?;
+        machine.perform(&UpgradeAction::new(Verb::Settle), None).await?;
     }
     let facts = upgrade::facts(&machine.root);
     Ok((machine, facts))

@@ -11,7 +11,7 @@ use clap::{ArgGroup, Args, Subcommand};
 use humantime::parse_duration;
 use semver::Version;
 use sluice_api::kinds::upgrade::request::{UpgradeRequest, UpgradeSpec};
-use sluice_api::kinds::upgrade::{ImageRef, ObjectRef, Terms, UpgradeAction, Verb};
+use sluice_api::kinds::upgrade::{ImageRef, ObjectRef, TrialTerms, UpgradeAction, Verb};
 use sluice_api::name::{NodeRef, PoolName};
 use sluice_api::pacing::Pacing;
 
@@ -84,7 +84,7 @@ pub enum Command {
         #[command(flatten)]
         trial: TrialFlags,
         /// How long a node runs the new release before the way back is deleted
-        #[arg(long, default_value_t = UpgradeAction::USUAL_SOAK.into(), value_name = "TIME")]
+        #[arg(long, default_value_t = UpgradeAction::DEFAULT_SOAK.into(), value_name = "TIME")]
         soak: humantime::Duration,
     },
     /// Show where each node stands
@@ -156,7 +156,7 @@ pub struct TrialFlags {
     #[arg(long, value_parser = parse_duration, value_name = "TIME")]
     timeout: Option<Duration>,
     /// How many clean reboots the new system may ask for during its trial
-    #[arg(long, value_name = "N", default_value_t = Terms::default().reboots)]
+    #[arg(long, value_name = "N", default_value_t = TrialTerms::default().reboots)]
     reboots: u8,
     /// Make a healthy new system the default without waiting for its agent to reach the coordinator
     #[arg(long)]

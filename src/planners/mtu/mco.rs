@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sluice_api::kinds::Change;
-use sluice_api::kinds::mtu::operator::{MachinePool, Migration, MtuJob, Shield};
+use sluice_api::kinds::mtu::operator::{MachinePool, Migration, MtuJob, RebootGuard};
 use sluice_api::kinds::mtu::request::{MtuPlanView, MtuRequest};
 use sluice_api::kinds::mtu::{Mtu, MtuChange, Network, Strategy};
 use sluice_api::name::{ClusterName, PoolName};
@@ -43,8 +43,8 @@ pub(super) fn plan(
 
     let sizes = super::plan::targets(request);
     let agents = gate.cluster(cluster).filter_map(super::members::network_of);
-    let is_there =
-        gate.strangers(cluster).is_empty() && agents.into_iter().all(|facts| facts.settled_at(&sizes));
+    let is_there = gate.nodes_without_agent(cluster).is_empty()
+        && agents.into_iter().all(|facts| facts.settled_at(&sizes));
     if to == network.mtu && (machine.is_none() || is_there) {
         return Ok(Plan { proposal: None, settled: vec![cluster.clone()], view });
     }
@@ -176,7 +176,7 @@ fn phases(
         tasks,
         ..Phase::new(Vec::new(), undo.into())
     };
-    let [pause, give_back] = shield_tasks(Shield::Pause);
+    let [pause, give_back] = shield_tasks(RebootGuard::Pause);
     let give_back = [task("check pools", MtuJob::ExpectUpdated), give_back];
     let probe = task("probe paths", MtuJob::Probe { size: machine, outside: request.spec.probe.clone() });
     let tidy = task("remove pods", MtuJob::Tidy);

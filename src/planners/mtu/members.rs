@@ -45,7 +45,8 @@ pub(super) fn resolve_skips(
     clusters: &BTreeSet<ClusterName>,
 ) -> Result<Vec<NodeId>, Refusal> {
     let enrolled = |cluster| gate.cluster(cluster).map(|node| node.record.id.clone());
-    let all: Vec<NodeId> = clusters.iter().flat_map(|it| enrolled(it).chain(gate.strangers(it))).collect();
+    let all: Vec<NodeId> =
+        clusters.iter().flat_map(|it| enrolled(it).chain(gate.nodes_without_agent(it))).collect();
     let scope = request
         .spec
         .cluster
@@ -68,7 +69,7 @@ pub(super) fn resolve_skips(
 
 /// A Node with no agent would neither clamp nor resize.
 fn check_no_strangers(gate: &Gate, cluster: &ClusterName, skipped: &[NodeId]) -> Result<(), Refusal> {
-    if let Some(problem) = gate.sight(cluster).and_then(|sight| sight.problem.as_ref()) {
+    if let Some(problem) = gate.cluster_status(cluster).and_then(|status| status.problem.as_ref()) {
         return Err(Refusal::conflict(
             format!("the API of cluster \"{cluster}\" cannot be read, so its Nodes are not known: {problem}"),
             format!(
@@ -76,8 +77,12 @@ fn check_no_strangers(gate: &Gate, cluster: &ClusterName, skipped: &[NodeId]) ->
             ),
         ));
     }
-    let strangers: Vec<_> =
-        gate.strangers(cluster).into_iter().filter(|id| !skipped.contains(id)).map(|id| id.name).collect();
+    let strangers: Vec<_> = gate
+        .nodes_without_agent(cluster)
+        .into_iter()
+        .filter(|id| !skipped.contains(id))
+        .map(|id| id.name)
+        .collect();
     match strangers.first() {
         None => Ok(()),
         Some(first) => Err(Refusal::conflict(
@@ -130,7 +135,7 @@ pub(super) fn lone_offline_node<'a>(
     cluster: &ClusterName,
     skipped: &[NodeId],
 ) -> Option<&'a Node> {
-    let is_alone = gate.cluster(cluster).nth(1).is_none() && gate.strangers(cluster).is_empty();
+    let is_alone = gate.cluster(cluster).nth(1).is_none() && gate.nodes_without_agent(cluster).is_empty();
     let node = gate.cluster(cluster).next().filter(|_| is_alone)?;
     (node.presence != Presence::Online && !skipped.contains(&node.record.id)).then_some(node)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sluice_api::kinds::mtu::operator::{Migration, NetworkOperator, Operators, Shield};
+use sluice_api::kinds::mtu::operator::{Migration, NetworkOperator, Operators, RebootGuard};
 use sluice_api::kinds::mtu::{Mtu, Network, NetworkFacts, Owner, PerNetwork, check};
 use sluice_api::name::ClusterName;
 use sluice_api::refusal::Refusal;
@@ -128,6 +128,6 @@ pub(super) fn consult(
         if network.mtu < overlay { machine } else { now.max(Some(network.mtu + network.overhead)) };
     Ok(Some(Ovn {
         migration: Migration { from: network.mtu, to: overlay, machine: meanwhile },
-        shield: Some(if operators.takes_policy { Shield::Policy } else { Shield::Pause }),
+        shield: Some(if operators.takes_policy { RebootGuard::Policy } else { RebootGuard::Pause }),
     }))
 }

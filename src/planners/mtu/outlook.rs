@@ -54,10 +54,10 @@ fn resets<'a>(member: &Member<'a>, to: &PerNetwork<Mtu>) -> impl Iterator<Item =
 }
 
 /// Those to drain before their NICs reset. Only a cluster's API can.
-pub(super) fn fragile(gate: &Gate, members: &[Member], to: &PerNetwork<Mtu>) -> BTreeSet<NodeId> {
+pub(super) fn losing_network(gate: &Gate, members: &[Member], to: &PerNetwork<Mtu>) -> BTreeSet<NodeId> {
     let ids =
         members.iter().filter(|member| resets(member, to).next().is_some()).map(|it| &it.node.record.id);
-    ids.filter(|id| gate.sight(&id.cluster).is_some()).cloned().collect()
+    ids.filter(|id| gate.cluster_status(&id.cluster).is_some()).cloned().collect()
 }
 
 pub(super) fn describe_nodes(
@@ -77,7 +77,7 @@ pub(super) fn describe_nodes(
                 true => "Members change one at a time, so each costs a failover",
                 false => "The node is off the network until the link is back, for up to 20 s",
             };
-            let drain = match plan.fragile.contains(id) {
+            let drain = match plan.losing_network.contains(id) {
                 true => "It is drained first, if its cluster has other nodes",
                 false => "It cannot be drained, since its cluster has not been added",
             };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sluice_api::kinds::Action;
 use sluice_api::kinds::Job;
-use sluice_api::kinds::mtu::operator::{Migration, MtuJob, OvnkubeConfig, Shield};
+use sluice_api::kinds::mtu::operator::{Migration, MtuJob, OvnkubeConfig, RebootGuard};
 use sluice_api::kinds::mtu::{Mtu, MtuAction, MtuStep, Network, NetworkFacts, PerNetwork};
 use sluice_api::rollout::{Barrier, Phase, Step};
 use sluice_api::task::Task;
@@ -63,7 +63,7 @@ pub(super) struct Shape {
 pub(super) struct Ovn {
     pub migration: Migration,
     /// With none, the operator has the new MTU already, and only nodes are behind.
-    pub shield: Option<Shield>,
+    pub shield: Option<RebootGuard>,
 }
 
 pub(super) fn task(name: &str, job: MtuJob) -> Task {
@@ -77,12 +77,12 @@ pub(super) fn task(name: &str, job: MtuJob) -> Task {
     }
 }
 
-pub(super) fn shield_tasks(by: Shield) -> [Task; 2] {
+pub(super) fn shield_tasks(by: RebootGuard) -> [Task; 2] {
     let (on, off) = match by {
-        Shield::Policy => ("add policy", "remove policy"),
-        Shield::Pause => ("pause pools", "restore pools"),
+        RebootGuard::Policy => ("add policy", "remove policy"),
+        RebootGuard::Pause => ("pause pools", "restore pools"),
     };
-    [task(on, MtuJob::Shield { by }), task(off, MtuJob::Unshield { by })]
+    [task(on, MtuJob::PreventReboots { by }), task(off, MtuJob::AllowReboots { by })]
 }
 
 fn phase(name: &str, tasks: &[Task], steps: impl IntoIterator<Item = Step>) -> Phase {
@@ -100,14 +100,14 @@ impl Shape {
     fn step(&self, name: &str, step: MtuStep, only: Option<Network>) -> Step {
         let mut action = MtuAction { step, only, ..self.action.clone() };
         action.outside.retain(|_| matches!(step, MtuStep::Check | MtuStep::Probe));
-        action.linger.take_if(|_| step != MtuStep::Clamp);
+        action.connection_wait.take_if(|_| step != MtuStep::Clamp);
         // Veths lose nothing, and cannot cut the node off.
         let moves_machine =
             matches!(step, MtuStep::Resize | MtuStep::Restore) && only != Some(Network::Overlay);
-        let deadline = self.timing.step_deadline + action.linger.unwrap_or_default();
+        let deadline = self.timing.step_deadline + action.connection_wait.unwrap_or_default();
         Step {
             disruptive: moves_machine,
-            drain_fragile: moves_machine,
+            drain_if_network_lost: moves_machine,
             // Restoring has no timer: there is no better state to fall back to.
             revert_after: (moves_machine && step == MtuStep::Resize).then_some(self.timing.revert_after),
             ..Step::new(name, Action::Mtu(action), deadline)
@@ -157,7 +157,7 @@ impl Shape {
         let mut back: Vec<(&str, Phase)> = [clamp_again].into_iter().chain(back).collect();
         for step in back.iter_mut().flat_map(|(_, phase)| &mut phase.steps) {
             let Action::Mtu(action) = &mut step.action else { continue };
-            action.linger = None;
+            action.connection_wait = None;
             // ovnkube may have restarted by itself on any node, so every one that was clamped is looked at.
             step.undoes = match (action.step, action.only) {
                 (MtuStep::Clamp, _) => position("release"),
@@ -292,7 +292,7 @@ mod tests {
                 match task.job {
                     Job::Mtu(MtuJob::Migrate(migration)) => self.configured = migration.config(),
                     Job::Mtu(MtuJob::Settle { overlay, .. }) => self.configured = OvnkubeConfig::at(overlay),
-                    _ => self.is_shielded = matches!(task.job, Job::Mtu(MtuJob::Shield { .. })),
+                    _ => self.is_shielded = matches!(task.job, Job::Mtu(MtuJob::PreventReboots { .. })),
                 }
                 assert!(self.configured == before || self.is_shielded, "{} would reboot nodes", task.name);
                 self.check();
@@ -332,7 +332,7 @@ mod tests {
                 action: serde_json::from_value(action).unwrap(),
                 has_peers: true,
                 timing: Timing { step_deadline: DRAIN, revert_after: DRAIN },
-                ovn: Some(Ovn { migration, shield: Some(Shield::Pause) }),
+                ovn: Some(Ovn { migration, shield: Some(RebootGuard::Pause) }),
             };
             let mut state = State::at(from);
             for phase in shape.phases() {

@@ -110,7 +110,7 @@ pub fn plan(
         to: to.clone(),
         clamp,
         outside: request.spec.probe.clone(),
-        linger: all
+        connection_wait: all
             .iter()
             .any(|it| it.facts.shrinks_to(&to))
             .then(|| request.spec.connection_wait.unwrap_or(CONNECTION_WAIT)),
@@ -137,9 +137,15 @@ pub fn plan(
         strategy: Strategy::Live,
         force: request.spec.force,
     });
-    let fragile = outlook::fragile(gate, &all, &to);
-    let proposal =
-        Proposal { pools, pause_before, nodes, skipped, fragile, ..Proposal::new(change, claim, phases, by) };
+    let losing_network = outlook::losing_network(gate, &all, &to);
+    let proposal = Proposal {
+        pools,
+        pause_before,
+        nodes,
+        skipped,
+        losing_network,
+        ..Proposal::new(change, claim, phases, by)
+    };
     let mut sizes: BTreeMap<&PoolName, usize> = BTreeMap::new();
     all.iter().for_each(|member| *sizes.entry(member.pool).or_default() += 1);
     outlook::describe_phases(gate, &proposal, |pool| sizes.get(pool).copied().unwrap_or(0), &mut view);
@@ -232,7 +238,7 @@ fn warnings(gate: &Gate, members: &[Member], pools: &[PoolName]) -> Vec<String> 
 fn pool_order(gate: &Gate, request: &MtuRequest, members: &[Member]) -> Result<Vec<PoolName>, Refusal> {
     let needed: BTreeSet<&PoolName> = members.iter().map(|member| member.pool).collect();
     if request.pools.is_empty() {
-        return Ok(gate.usual_order(members.iter().map(|member| member.node)));
+        return Ok(gate.default_pool_order(members.iter().map(|member| member.node)));
     }
     let mut named = BTreeSet::new();
     let pools = gate.resolve_pools(request.spec.cluster.as_ref(), &request.pools)?;

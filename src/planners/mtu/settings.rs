@@ -48,7 +48,7 @@ pub fn left_by(
 pub fn catch_up(gate: &Gate, node: &Node, setting: Option<&MtuSetting>, timing: Timing) -> Option<Proposal> {
     let (record, facts) = (&node.record, node.record.facts.as_ref()?);
     let network = &facts.network;
-    let had_its_turn = record.served.get(RESOURCE).is_some_and(|served| {
+    let had_its_turn = record.last_rollouts.get(RESOURCE).is_some_and(|served| {
         served.boot_id == facts.boot_id && setting.is_none_or(|setting| served.rollout >= setting.rollout)
     });
     // With no setting, the only thing to mend is a clamp that was left on.
@@ -71,14 +71,15 @@ pub fn catch_up(gate: &Gate, node: &Node, setting: Option<&MtuSetting>, timing: 
     let ovn = overlay.map(|to| operator::catching_up(&[network], to.get()));
     let action = MtuAction { to: to.clone(), clamp, force, ..MtuAction::default() };
     let phases = Shape { action, has_peers: true, timing, ovn }.phases();
-    let fragile = outlook::fragile(gate, &[Member { node, pool: node.pool()?, facts: network }], &to);
+    let losing_network =
+        outlook::losing_network(gate, &[Member { node, pool: node.pool()?, facts: network }], &to);
     let change =
         MtuChange { cluster: Some(record.id.cluster.clone()), to, from, force, ..MtuChange::default() };
     let claim = Claim { resource: RESOURCE.into(), clusters: Default::default() };
     Some(Proposal {
         pools: vec![node.pool()?.clone()],
         nodes: vec![record.id.clone()],
-        fragile,
+        losing_network,
         ..Proposal::new(Change::Mtu(change), claim, phases, CATCH_UP)
     })
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sluice_api::kinds::pids::request::{KubeletConfigPlan, LimitChange, RolloutOptions};
-use sluice_api::kinds::pids::{Cap, PidsAction, PidsChange, PidsStep, check};
+use sluice_api::kinds::pids::{PidsAction, PidsChange, PidsMax, PidsStep, check};
 use sluice_api::kinds::{Action, Change};
 use sluice_api::name::ClusterName;
 use sluice_api::node::Presence;
@@ -23,7 +23,7 @@ fn step(name: &str, step: PidsStep, force: bool, deadline: Duration) -> Step {
 
 fn proposal(gate: &Gate, change: PidsChange, phases: Vec<Phase>, nodes: &[&Node], by: &str) -> Proposal {
     Proposal {
-        pools: gate.usual_order(nodes.iter().copied()),
+        pools: gate.default_pool_order(nodes.iter().copied()),
         nodes: nodes.iter().map(|node| node.record.id.clone()).collect(),
         ..Proposal::new(Change::Pids(change), claim(), phases, by)
     }
@@ -69,7 +69,7 @@ pub fn plan(
             away.push((node, name));
             continue;
         };
-        let target = limit.map(Cap::from).or(facts.platform);
+        let target = limit.map(PidsMax::from).or(facts.platform);
         if facts.is_at(limit) && !facts.withdrawn && !(options.reboot && facts.loaded != target) {
             continue;
         }
@@ -89,7 +89,7 @@ pub fn plan(
     }
     plan.warnings.truncate(10);
     // A pool that needs approval has to be part of the rollout, even if all of its nodes are away.
-    let asked = gate.usual_order(nodes.iter().copied());
+    let asked = gate.default_pool_order(nodes.iter().copied());
     let is_guarded = |pool| gate.pool(pool).is_ok_and(|it| it.require_approval) && !asked.contains(pool);
     nodes.extend(away.extract_if(.., |(node, _)| node.pool().is_some_and(is_guarded)).map(|(node, _)| node));
     nodes.sort_by_key(|node| &node.record.id);
@@ -130,14 +130,15 @@ fn by_cluster<'a, 'b>(nodes: &'a [&'b Node]) -> impl Iterator<Item = (&'b Cluste
 
 /// Its control plane is on other nodes, whether or not those have agents.
 fn is_only_a_worker(node: &Node) -> bool {
-    node.record.labels.mark_worker() && !node.record.is_control_plane()
+    node.record.labels.has_worker_role() && !node.record.is_control_plane()
 }
 
 /// Only a cluster of one node may reboot with no drain, since its pods have nowhere else to go.
 fn can_drain(gate: &Gate, nodes: &[&Node]) -> Result<bool, Refusal> {
-    let (seen, unseen): (Vec<_>, Vec<_>) = by_cluster(nodes).partition(|(it, _)| gate.sight(it).is_some());
+    let (seen, unseen): (Vec<_>, Vec<_>) =
+        by_cluster(nodes).partition(|(it, _)| gate.cluster_status(it).is_some());
     let must_drain =
-        seen.iter().any(|(it, _)| gate.sight(it).is_some_and(|sight| sight.seen.nodes.len() > 1));
+        seen.iter().any(|(it, _)| gate.cluster_status(it).is_some_and(|status| status.seen.nodes.len() > 1));
     for (cluster, _) in &unseen {
         let hint = format!("Run `sluice cluster add {cluster}` first, or leave out --reboot.");
         if gate.cluster(cluster).nth(1).is_some() || gate.cluster(cluster).any(is_only_a_worker) {
@@ -161,7 +162,7 @@ fn can_drain(gate: &Gate, nodes: &[&Node]) -> Result<bool, Refusal> {
 /// The clusters' own KubeletConfigs that set the limit on these nodes. Sluice's value silently outranks theirs.
 pub fn conflicts(gate: &Gate, nodes: &[&Node]) -> Vec<String> {
     let clashing = by_cluster(nodes).flat_map(|(cluster, nodes)| {
-        let configs = gate.sight(cluster).into_iter().flat_map(|sight| &sight.seen.pid_configs);
+        let configs = gate.cluster_status(cluster).into_iter().flat_map(|status| &status.seen.pid_configs);
         configs.filter(|(_, pools)| {
             nodes.iter().any(|node| node.record.cluster_pools.iter().any(|it| pools.contains(it)))
         })
@@ -179,7 +180,7 @@ pub fn conflicts(gate: &Gate, nodes: &[&Node]) -> Vec<String> {
 /// A one-node rollout for a node that joined, returned or changed pools. It gets one for each limit and boot.
 pub fn catch_up(gate: &Gate, node: &Node, configs: &Configs, deadline: Duration) -> Option<Proposal> {
     let (facts, limit) = (node.record.facts.as_ref()?, configs.wanted(node));
-    let last = node.record.served.get(RESOURCE).filter(|served| served.boot_id == facts.boot_id);
+    let last = node.record.last_rollouts.get(RESOURCE).filter(|served| served.boot_id == facts.boot_id);
     let last = last.and_then(|served| {
         served.catch_up.as_ref().or(gate.rollout(served.rollout).ok().map(|it| &it.change))
     });
@@ -188,7 +189,7 @@ pub fn catch_up(gate: &Gate, node: &Node, configs: &Configs, deadline: Duration)
     );
     // Until its cluster's API has been read, a node's pool and role may not be known.
     let is_placed = node.pool().is_some()
-        && gate.sight(&node.record.id.cluster).is_none_or(|sight| sight.problem.is_none());
+        && gate.cluster_status(&node.record.id.cluster).is_none_or(|status| status.problem.is_none());
     // A config is stored when its rollout starts, and must not pass approvals and canaries by this back door.
     let may_cover = |change: &PidsChange| change.cluster.iter().all(|it| *it == node.record.id.cluster);
     if facts.pids.is_at(limit)

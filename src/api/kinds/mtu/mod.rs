@@ -20,7 +20,7 @@ pub use self::host_name::HostName;
 pub use self::size::*;
 use crate::kinds::mtu::operator::OvnkubeConfig;
 use crate::name::{ClusterName, NodeName, RolloutId};
-use crate::schema::Span;
+use crate::schema::DurationSchema;
 use crate::wire::is_default;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
@@ -120,9 +120,10 @@ pub struct MtuAction {
     pub outside: Vec<HostName>,
     /// After clamping for a decrease, how long to wait for connections to the outside that use the large size.
     #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
-    #[schemars(with = "Option<Span>")]
-    pub linger: Option<Duration>,
-    /// The machine addresses of the cluster's nodes, sent with `linger`.
+    #[schemars(with = "Option<DurationSchema>")]
+    #[serde(rename = "linger")]
+    pub connection_wait: Option<Duration>,
+    /// The machine addresses of the cluster's nodes, sent with `connection_wait`.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub inside: BTreeSet<IpAddr>,
     #[serde(default, skip_serializing_if = "is_default")]

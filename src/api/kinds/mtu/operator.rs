@@ -59,7 +59,7 @@ impl Migration {
 /// What keeps the Machine Config Operator from rebooting nodes for a migration.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Shield {
+pub enum RebootGuard {
     Policy,
     Pause,
 }
@@ -68,11 +68,13 @@ pub enum Shield {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum MtuJob {
-    Shield {
-        by: Shield,
+    #[serde(rename = "shield")]
+    PreventReboots {
+        by: RebootGuard,
     },
-    Unshield {
-        by: Shield,
+    #[serde(rename = "unshield")]
+    AllowReboots {
+        by: RebootGuard,
     },
     Migrate(Migration),
     /// No migration, and this overlay MTU.
@@ -106,7 +108,7 @@ pub enum MtuJob {
 
 /// What the nodes of a cluster with no agents were found to have.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Findings {
+pub struct InspectionResult {
     pub machine: u32,
     /// By MachineConfigPool, the links whose MTU is to be set.
     pub links: BTreeMap<String, BTreeSet<String>>,

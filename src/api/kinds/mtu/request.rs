@@ -10,7 +10,7 @@ use crate::kinds::mtu::{HostName, Layer, Mtu, Strategy};
 use crate::name::{ClusterName, NodeName, NodeRef, PoolName};
 use crate::pacing::Pacing;
 use crate::request::ChangeRequest;
-use crate::schema::Span;
+use crate::schema::DurationSchema;
 use crate::window::Window;
 use crate::wire::is_default;
 
@@ -72,7 +72,7 @@ pub struct MtuSpec {
     pub probe: Vec<HostName>,
     /// On a decrease, how long each node waits for connections to the outside that use the large size [default: 30s]
     #[serde(default, with = "humantime_serde", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationSchema>")]
     #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
     pub connection_wait: Option<Duration>,
     /// Go ahead even where a MachineConfig, a policy or a kernel argument gives a link another MTU
@@ -110,7 +110,7 @@ pub struct WindowNeed {
     pub rounds: usize,
     /// How much of a window must be left for a round to start.
     #[serde(with = "humantime_serde")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationSchema")]
     pub at_least: Duration,
     pub windows: Vec<Window>,
 }

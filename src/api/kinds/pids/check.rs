@@ -1,6 +1,6 @@
 //! Whether a node can take a limit. The coordinator asks before it starts, and the node again before it acts.
 
-use super::{Cap, PidLimit, PidsFacts};
+use super::{PidLimit, PidsFacts, PidsMax};
 use crate::name::NodeId;
 use crate::refusal::{Refusal, some_of};
 
@@ -13,7 +13,7 @@ pub fn fits(node: &NodeId, facts: &PidsFacts, limit: Option<PidLimit>, force: bo
         ));
     }
     if let Some((limit, most)) =
-        limit.zip(facts.usage.allocatable).filter(|(limit, most)| Cap::from(*limit) > *most)
+        limit.zip(facts.usage.allocatable).filter(|(limit, most)| PidsMax::from(*limit) > *most)
     {
         return Err(Refusal::invalid(
             format!(
@@ -22,7 +22,7 @@ pub fn fits(node: &NodeId, facts: &PidsFacts, limit: Option<PidLimit>, force: bo
             format!("Use {most} or less, or raise kernel.pid_max and kernel.threads-max there."),
         ));
     }
-    let Some(target) = limit.map(Cap::from).or(facts.platform).filter(|_| !force) else { return Ok(()) };
+    let Some(target) = limit.map(PidsMax::from).or(facts.platform).filter(|_| !force) else { return Ok(()) };
     let over = pods_over(facts, target);
     if over.is_empty() {
         return Ok(());
@@ -34,7 +34,7 @@ pub fn fits(node: &NodeId, facts: &PidsFacts, limit: Option<PidLimit>, force: bo
 }
 
 /// Each with the number of PIDs that it uses.
-pub fn pods_over(facts: &PidsFacts, limit: Cap) -> Vec<String> {
-    let over = facts.usage.busiest.iter().filter(|pod| Cap::At(pod.current) > limit);
+pub fn pods_over(facts: &PidsFacts, limit: PidsMax) -> Vec<String> {
+    let over = facts.usage.busiest.iter().filter(|pod| PidsMax::At(pod.current) > limit);
     over.map(|pod| format!("{} ({})", pod.pod, pod.current)).collect()
 }

@@ -59,33 +59,33 @@ impl fmt::Display for PidLimit {
 /// A limit as a node has it, which may be any number or none. In JSON, none is -1, as it is for the kubelet.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "i64", into = "i64")]
-pub enum Cap {
+pub enum PidsMax {
     At(u64),
     Unlimited,
 }
 
-impl From<i64> for Cap {
+impl From<i64> for PidsMax {
     fn from(value: i64) -> Self {
         u64::try_from(value).ok().filter(|value| *value > 0).map_or(Self::Unlimited, Self::At)
     }
 }
 
-impl From<Cap> for i64 {
-    fn from(cap: Cap) -> Self {
+impl From<PidsMax> for i64 {
+    fn from(cap: PidsMax) -> Self {
         match cap {
-            Cap::At(limit) => limit.try_into().unwrap_or(-1),
-            Cap::Unlimited => -1,
+            PidsMax::At(limit) => limit.try_into().unwrap_or(-1),
+            PidsMax::Unlimited => -1,
         }
     }
 }
 
-impl From<PidLimit> for Cap {
+impl From<PidLimit> for PidsMax {
     fn from(limit: PidLimit) -> Self {
         Self::At(limit.0.into())
     }
 }
 
-impl fmt::Display for Cap {
+impl fmt::Display for PidsMax {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::At(limit) => limit.fmt(f),
@@ -175,9 +175,9 @@ pub struct PidsFacts {
     /// What Sluice has set here, and read back.
     pub wanted: Option<PidLimit>,
     /// What the kubelet would have without Sluice.
-    pub platform: Option<Cap>,
+    pub platform: Option<PidsMax>,
     /// What the running kubelet gives to new pods. Absent when none is running.
-    pub loaded: Option<Cap>,
+    pub loaded: Option<PidsMax>,
     /// The kubelet would not start with the limit, and has its old configuration back.
     pub withdrawn: bool,
     /// Why the last limit that was ordered is not wholly in force. The agent keeps trying.
@@ -196,12 +196,12 @@ pub struct PidsUsage {
     pub pods: usize,
     /// The limits that they have, each once.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub pod_limits: BTreeSet<Cap>,
+    pub pod_limits: BTreeSet<PidsMax>,
     /// For all pods together.
-    pub allocatable: Option<Cap>,
+    pub allocatable: Option<PidsMax>,
     /// The lowest limit on any one container, and the one in CRI-O's configuration.
-    pub container_ceiling: Option<Cap>,
-    pub crio_ceiling: Option<Cap>,
+    pub container_ceiling: Option<PidsMax>,
+    pub crio_ceiling: Option<PidsMax>,
     /// Pods that use four fifths of their limit or more.
     pub pods_near_limit: usize,
     /// In pods that are still running.
@@ -214,20 +214,20 @@ pub struct PidsUsage {
 pub struct PodUsage {
     pub pod: String,
     pub current: u64,
-    pub limit: Cap,
+    pub limit: PidsMax,
     pub refused_forks: u64,
 }
 
 impl PodUsage {
     pub fn is_near_limit(&self) -> bool {
-        Cap::At(self.current.saturating_add(self.current / 4)) >= self.limit
+        PidsMax::At(self.current.saturating_add(self.current / 4)) >= self.limit
     }
 }
 
 impl PidsFacts {
     /// The limit that pods are to have.
-    pub fn effective(&self) -> Option<Cap> {
-        self.wanted.map(Cap::from).or(self.platform)
+    pub fn effective(&self) -> Option<PidsMax> {
+        self.wanted.map(PidsMax::from).or(self.platform)
     }
 
     /// Whether the node has been brought to `limit`. With none, that is the platform's.
@@ -240,7 +240,7 @@ impl PidsFacts {
     }
 
     /// The ceilings that a pod would meet before `limit`, each with what sets it.
-    pub fn ceilings_below(&self, limit: Cap) -> impl Iterator<Item = (&'static str, Cap)> + use<> {
+    pub fn ceilings_below(&self, limit: PidsMax) -> impl Iterator<Item = (&'static str, PidsMax)> + use<> {
         let PidsUsage { container_ceiling, crio_ceiling, allocatable, .. } = self.usage;
         let all = [
             ("container scope", container_ceiling),
@@ -252,5 +252,5 @@ impl PidsFacts {
 }
 
 crate::schema::schemas! {
-    Cap: {"type": "integer", "description": "-1 is unlimited"},
+    PidsMax as "Cap": {"type": "integer", "description": "-1 is unlimited"},
 }

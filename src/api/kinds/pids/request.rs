@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::kinds::pids::{Cap, KubeletConfig, PidLimit, PidsFacts};
+use crate::kinds::pids::{KubeletConfig, PidLimit, PidsFacts, PidsMax};
 use crate::name::{ClusterName, ConfigName, NodeName, PoolName};
 use crate::pacing::Pacing;
 use crate::request::ChangeRequest;
@@ -60,8 +60,8 @@ pub struct LimitChange {
     pub cluster: Option<ClusterName>,
     pub node: NodeName,
     pub pods: usize,
-    pub old_limit: Option<Cap>,
-    pub new_limit: Option<Cap>,
+    pub old_limit: Option<PidsMax>,
+    pub new_limit: Option<PidsMax>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

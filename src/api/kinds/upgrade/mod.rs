@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::name::as_text;
 use crate::refusal::Refusal;
-use crate::schema::{Moment, Span};
+use crate::schema::{DurationSchema, TimestampSchema};
 
 /// An image in a registry. Nothing in it can pass for a flag or for another transport.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -116,13 +116,14 @@ impl Target {
 /// The terms on which a new stateroot becomes the default.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Terms {
+#[schemars(rename = "Terms")]
+pub struct TrialTerms {
     #[serde(with = "humantime_serde")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationSchema")]
     pub healthy_for: Duration,
     /// For each trial boot.
     #[serde(with = "humantime_serde")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationSchema")]
     pub timeout: Duration,
     /// Further trials, after clean reboots.
     pub reboots: u8,
@@ -130,7 +131,7 @@ pub struct Terms {
     pub allow_offline: bool,
 }
 
-impl Default for Terms {
+impl Default for TrialTerms {
     fn default() -> Self {
         Self {
             healthy_for: Duration::from_mins(5),
@@ -175,23 +176,23 @@ pub struct UpgradeAction {
     #[serde(default)]
     pub target: Option<Target>,
     #[serde(default)]
-    pub terms: Terms,
+    pub terms: TrialTerms,
     #[serde(default, with = "humantime_serde")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationSchema")]
     pub soak: Duration,
     #[serde(default)]
     pub force: bool,
 }
 
 impl UpgradeAction {
-    pub const USUAL_SOAK: Duration = Duration::from_hours(1);
+    pub const DEFAULT_SOAK: Duration = Duration::from_hours(1);
 
-    pub fn bare(verb: Verb) -> Self {
-        Self { verb, target: None, terms: Terms::default(), soak: Duration::ZERO, force: false }
+    pub fn new(verb: Verb) -> Self {
+        Self { verb, target: None, terms: TrialTerms::default(), soak: Duration::ZERO, force: false }
     }
 
     pub fn check(&self) -> Result<(), Refusal> {
-        let Terms { healthy_for, timeout, reboots, .. } = self.terms;
+        let TrialTerms { healthy_for, timeout, reboots, .. } = self.terms;
         let refuse = |error: &str, hint: &str| Err(Refusal::invalid(error, hint));
         if healthy_for >= timeout {
             return refuse(
@@ -228,7 +229,8 @@ pub enum Stage {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+#[schemars(rename = "State")]
+pub enum UpgradeState {
     #[default]
     Idle,
     Preparing,
@@ -252,14 +254,14 @@ pub enum State {
 
 /// What a stage means for a node.
 #[derive(Debug, PartialEq)]
-pub enum Move {
-    Go,
+pub enum Transition {
+    Allowed,
     AlreadyThere,
     /// With the way out.
-    Barred(&'static str),
+    Refused(&'static str),
 }
 
-impl State {
+impl UpgradeState {
     pub fn stage(self) -> Stage {
         match self {
             Self::Idle | Self::Cleaning | Self::Unknown => Stage::Idle,
@@ -285,8 +287,8 @@ impl State {
 #[serde(default)]
 pub struct UpgradeFacts {
     pub stage: Stage,
-    pub state: State,
-    #[schemars(with = "Option<Moment>")]
+    pub state: UpgradeState,
+    #[schemars(with = "Option<TimestampSchema>")]
     pub since: Option<Timestamp>,
     /// The stateroot that is running. Absent on a host with no ostree.
     pub booted: Option<String>,
@@ -302,71 +304,71 @@ pub struct UpgradeFacts {
     pub reason: Option<String>,
     /// The last warnings and errors of the boot that failed, with credentials masked.
     pub failed_boot_log: Vec<String>,
-    #[schemars(with = "Option<Moment>")]
+    #[schemars(with = "Option<TimestampSchema>")]
     pub rollback_expires_at: Option<Timestamp>,
     pub warnings: Vec<String>,
 }
 
 impl UpgradeFacts {
     /// The one table of transitions, for the coordinator's plans and for the node itself.
-    pub fn meets(&self, verb: Verb, target: Option<&Target>) -> Move {
-        use {Move::*, State::*};
+    pub fn transition(&self, verb: Verb, target: Option<&Target>) -> Transition {
+        use {Transition::*, UpgradeState::*};
         let is_same = target.is_none_or(|target| self.target.as_ref() == Some(target));
         let runs = |target: Option<&Target>| target.is_some_and(|it| self.booted == Some(it.stateroot()));
         let is_switched = runs(self.target.as_ref());
         match (verb, self.state) {
-            (Verb::Settle, _) => Go,
+            (Verb::Settle, _) => Allowed,
             (Verb::Unknown, _) | (_, Unknown) => {
-                Barred("the agent and the coordinator differ too much; upgrade the older")
+                Refused("the agent and the coordinator differ too much; upgrade the older")
             }
-            (Verb::Withdraw, Preparing | Prepared) => Go,
+            (Verb::Withdraw, Preparing | Prepared) => Allowed,
             (Verb::Withdraw, _) => AlreadyThere,
-            (Verb::Finalize | Verb::Abort, Cleaning) => Go,
-            (_, Cleaning) => Barred("run `upgrade finalize` to finish the clean-up"),
+            (Verb::Finalize | Verb::Abort, Cleaning) => Allowed,
+            (_, Cleaning) => Refused("run `upgrade finalize` to finish the clean-up"),
             (Verb::Finalize | Verb::Abort, Idle) => AlreadyThere,
 
             (Verb::Prep | Verb::Run, Idle) if runs(target) => AlreadyThere,
-            (Verb::Prep | Verb::Run, Idle) if target.is_none() => Barred("give --image and --version"),
+            (Verb::Prep | Verb::Run, Idle) if target.is_none() => Refused("give --image and --version"),
             (Verb::Prep | Verb::Run, Idle | Preparing | PrepFailed | StartFailed | FellBack | RolledBack) => {
-                Go
+                Allowed
             }
             (Verb::Prep, Prepared | Starting | OnTrial | Upgraded) if is_same => AlreadyThere,
-            (Verb::Run, Prepared | Starting | OnTrial | Upgraded) if is_same => Go,
+            (Verb::Run, Prepared | Starting | OnTrial | Upgraded) if is_same => Allowed,
             (Verb::Prep | Verb::Run, Prepared | Starting) => {
-                Barred("that was for another image or other options; run `upgrade abort` first")
+                Refused("that was for another image or other options; run `upgrade abort` first")
             }
 
-            (Verb::Start, Prepared | Starting | StartFailed | OnTrial | FellBack) => Go,
+            (Verb::Start, Prepared | Starting | StartFailed | OnTrial | FellBack) => Allowed,
             (Verb::Start, Upgraded) => AlreadyThere,
             (Verb::Start, Idle | Preparing | PrepFailed | RolledBack) => {
-                Barred("`upgrade prep` has to succeed first")
+                Refused("`upgrade prep` has to succeed first")
             }
 
-            (Verb::Soak, Upgraded) => Go,
-            (Verb::Soak, _) => Barred("only an upgraded node can soak"),
+            (Verb::Soak, Upgraded) => Allowed,
+            (Verb::Soak, _) => Refused("only an upgraded node can soak"),
 
-            (Verb::Rollback, OnTrial | FellBack | RolledBack) if is_switched => Go,
-            (Verb::Rollback, Upgraded | RollingBack) => Go,
+            (Verb::Rollback, OnTrial | FellBack | RolledBack) if is_switched => Allowed,
+            (Verb::Rollback, Upgraded | RollingBack) => Allowed,
             (Verb::Rollback, FellBack | RolledBack) => AlreadyThere,
-            (Verb::Rollback, Idle) => Barred("there is no old stateroot to go back to"),
-            (Verb::Rollback, _) => Barred("it has not left the old stateroot; run `upgrade abort`"),
+            (Verb::Rollback, Idle) => Refused("there is no old stateroot to go back to"),
+            (Verb::Rollback, _) => Refused("it has not left the old stateroot; run `upgrade abort`"),
 
-            (Verb::Finalize, Upgraded) => Go,
-            (Verb::Finalize | Verb::Abort, PrepFailed | StartFailed | FellBack | RolledBack) => Go,
-            (Verb::Abort, Preparing | Prepared | Starting) => Go,
-            (Verb::Abort, OnTrial) if !is_switched => Go,
+            (Verb::Finalize, Upgraded) => Allowed,
+            (Verb::Finalize | Verb::Abort, PrepFailed | StartFailed | FellBack | RolledBack) => Allowed,
+            (Verb::Abort, Preparing | Prepared | Starting) => Allowed,
+            (Verb::Abort, OnTrial) if !is_switched => Allowed,
             (Verb::Finalize, Preparing | Prepared | Starting) => {
-                Barred("run `upgrade start` or `upgrade abort`")
+                Refused("run `upgrade start` or `upgrade abort`")
             }
 
-            (_, OnTrial) => Barred("wait for the trial to end, or run `upgrade rollback`"),
-            (_, RollingBack) => Barred("wait for it to reboot, or run `upgrade rollback` again"),
-            (_, Upgraded) => Barred("run `upgrade finalize` or `upgrade rollback`"),
+            (_, OnTrial) => Refused("wait for the trial to end, or run `upgrade rollback`"),
+            (_, RollingBack) => Refused("wait for it to reboot, or run `upgrade rollback` again"),
+            (_, Upgraded) => Refused("run `upgrade finalize` or `upgrade rollback`"),
         }
     }
 }
 
-crate::wire::display_as_json!(Stage, State, Verb);
+crate::wire::display_as_json!(Stage, UpgradeState, Verb);
 
 crate::schema::schemas! {
     ImageRef: {"type": "string", "description": "REGISTRY/REPOSITORY, with :TAG or @sha256:DIGEST"},
@@ -383,14 +385,14 @@ mod tests {
 
     #[test]
     fn no_state_is_a_dead_end() {
-        use State::*;
+        use UpgradeState::*;
         let busy = [Preparing, PrepFailed, Prepared, Starting, StartFailed, OnTrial, FellBack];
         for state in busy.into_iter().chain([Upgraded, RollingBack, RolledBack, Cleaning]) {
             for booted in ["rhcos", "rhcos_4.19.0"] {
                 let (booted, target) = (Some(booted.into()), Some(target("4.19.0")));
                 let facts = UpgradeFacts { state, booted, target, ..Default::default() };
-                let ways_out = [Verb::Abort, Verb::Rollback].map(|verb| facts.meets(verb, None));
-                assert!(ways_out.contains(&Move::Go), "{facts:?}");
+                let ways_out = [Verb::Abort, Verb::Rollback].map(|verb| facts.transition(verb, None));
+                assert!(ways_out.contains(&Transition::Allowed), "{facts:?}");
             }
         }
     }

@@ -7,13 +7,13 @@ use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
-use super::{ImageRef, ObjectRef, State, Target, Terms, UpgradeAction, Verb};
+use super::{ImageRef, ObjectRef, Target, TrialTerms, UpgradeAction, UpgradeState, Verb};
 use crate::name::{NodeId, NodeRef, PoolName};
 use crate::number;
 use crate::pacing::Pacing;
 use crate::refusal::Refusal;
 use crate::request::ChangeRequest;
-use crate::schema::Span;
+use crate::schema::DurationSchema;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -55,7 +55,7 @@ pub struct UpgradePlan {
 pub struct PlannedNode {
     pub node: NodeId,
     pub pool: PoolName,
-    pub state: State,
+    pub state: UpgradeState,
     /// Why the node takes no part.
     pub left_out: Option<String>,
 }
@@ -81,17 +81,17 @@ pub struct UpgradeSpec {
     #[serde(default, deserialize_with = "number::optional", skip_serializing_if = "Option::is_none")]
     pub concurrency: Option<NonZeroUsize>,
     #[serde(default, with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationSchema>")]
     pub healthy_for: Option<Duration>,
     #[serde(default, with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationSchema>")]
     pub timeout: Option<Duration>,
     #[serde(default, deserialize_with = "number::optional", skip_serializing_if = "Option::is_none")]
     pub reboots: Option<u8>,
     #[serde(default)]
     pub allow_offline: bool,
     #[serde(default, with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationSchema>")]
     pub soak: Option<Duration>,
     #[serde(default)]
     pub force: bool,
@@ -153,15 +153,17 @@ impl UpgradeSpec {
                 ));
             }
         };
-        let usual = Terms::default();
-        let terms = Terms {
+        let usual = TrialTerms::default();
+        let terms = TrialTerms {
             healthy_for: self.healthy_for.unwrap_or(usual.healthy_for),
             timeout: self.timeout.unwrap_or(usual.timeout),
             reboots: self.reboots.unwrap_or(usual.reboots),
             allow_offline: self.allow_offline,
         };
-        let soak =
-            self.soak.or((self.stage == Verb::Run).then_some(UpgradeAction::USUAL_SOAK)).unwrap_or_default();
+        let soak = self
+            .soak
+            .or((self.stage == Verb::Run).then_some(UpgradeAction::DEFAULT_SOAK))
+            .unwrap_or_default();
         let action = UpgradeAction { verb: self.stage, target, terms, soak, force: self.force };
         action.check().map(|()| action)
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use sluice_api::kinds::mtu::operator::Findings;
+use sluice_api::kinds::mtu::operator::InspectionResult;
 use sluice_api::kinds::mtu::{HostName, Owner};
 use sluice_api::refusal::some_of;
 use sluice_api::task::{TaskOrder, TaskStatus};
@@ -153,7 +153,7 @@ pub async fn inspect(
     }
     let (smallest, found) =
         all.iter().min_by_key(|(_, found)| found.mtu).context("the cluster has no nodes")?;
-    let mut findings = Findings { machine: found.mtu, earlier, ..Findings::default() };
+    let mut findings = InspectionResult { machine: found.mtu, earlier, ..InspectionResult::default() };
     if wanted.unwrap_or(found.mtu) < least {
         return reject(
             smallest,
@@ -187,7 +187,11 @@ fn config_name(role: &str) -> String {
     format!("{}-{role}-sluice-mtu", if role == "worker" { 98 } else { 99 })
 }
 
-pub async fn configure(api: &Objects, findings: &Findings, machine: Option<u32>) -> Result<TaskStatus> {
+pub async fn configure(
+    api: &Objects,
+    findings: &InspectionResult,
+    machine: Option<u32>,
+) -> Result<TaskStatus> {
     let mut wanted = findings.earlier.clone();
     for (role, links) in &findings.links {
         let Some(mtu) = machine else { break };

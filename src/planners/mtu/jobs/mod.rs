@@ -8,7 +8,7 @@ mod pools;
 
 use anyhow::Result;
 use sluice_api::kinds::Job;
-use sluice_api::kinds::mtu::operator::{Migration, MtuJob, Shield};
+use sluice_api::kinds::mtu::operator::{Migration, MtuJob, RebootGuard};
 use sluice_api::task::{TaskOrder, TaskStatus};
 use sluice_openshift::objects::Objects;
 
@@ -20,7 +20,7 @@ fn waiting(obstacle: impl Into<String>) -> Result<TaskStatus> {
 
 /// An error of the API is only something to wait out, until the task's deadline.
 pub async fn advance(api: &Objects, task_order: &TaskOrder) -> TaskStatus {
-    let found = &task_order.findings;
+    let found = &task_order.inspection;
     let job = match &task_order.job {
         Job::Mtu(job) => job,
         Job::Unknown(_) if task_order.running_since.is_none() => {
@@ -33,10 +33,10 @@ pub async fn advance(api: &Objects, task_order: &TaskOrder) -> TaskStatus {
     let news = match job {
         MtuJob::UpdatePool { .. } if task_order.running_since.is_none() => pools::hold(api).await,
         _ if task_order.running_since.is_none() => waiting("it is held"),
-        MtuJob::Shield { by: Shield::Pause } => pools::hold(api).await,
-        MtuJob::Shield { by: Shield::Policy } => pools::add_policy(api).await,
-        MtuJob::Unshield { by: Shield::Pause } => pools::give_back(api).await,
-        MtuJob::Unshield { by: Shield::Policy } => pools::remove_policy(api).await,
+        MtuJob::PreventReboots { by: RebootGuard::Pause } => pools::hold(api).await,
+        MtuJob::PreventReboots { by: RebootGuard::Policy } => pools::add_policy(api).await,
+        MtuJob::AllowReboots { by: RebootGuard::Pause } => pools::give_back(api).await,
+        MtuJob::AllowReboots { by: RebootGuard::Policy } => pools::remove_policy(api).await,
         MtuJob::Migrate(wanted) => {
             migration::set(api, Migration { machine: wanted.machine.or(Some(found.machine)), ..*wanted })
                 .await

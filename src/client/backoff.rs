@@ -10,9 +10,9 @@ const LONGEST: Duration = Duration::from_secs(8);
 const LONGEST_WHILE_ARMED: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Outage(Option<Instant>);
+pub struct Backoff(Option<Instant>);
 
-impl Outage {
+impl Backoff {
     pub fn end(&mut self) {
         self.0 = None;
     }
