@@ -145,3 +145,13 @@ impl ItemOutcome {
 }
 
 crate::wire::display_as_json!(Kind, Effect);
+
+crate::record::stored!(Applied: "applied" by spec.name);
+
+impl crate::record::Record for UndoneConfig {
+    const KIND: &'static str = "undone";
+
+    fn key(&self) -> String {
+        self.0.key()
+    }
+}

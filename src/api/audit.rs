@@ -29,3 +29,5 @@ pub struct AuditEntry {
     #[serde(default, skip_serializing_if = "crate::wire::is_default")]
     pub omitted: u64,
 }
+
+crate::record::stored!(AuditEntry: "audit" by id);

@@ -88,3 +88,5 @@ impl fmt::Display for Unavailable {
         })
     }
 }
+
+crate::record::stored!(ClusterRecord: "cluster" by name);

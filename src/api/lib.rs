@@ -14,6 +14,7 @@ pub mod number;
 pub mod pacing;
 pub mod pool;
 pub mod protocol;
+pub mod record;
 pub mod refusal;
 pub mod request;
 mod response;

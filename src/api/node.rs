@@ -268,3 +268,5 @@ impl Drain {
 }
 
 crate::wire::display_as_json!(RunOutcome);
+
+crate::record::stored!(NodeRecord: "node" by id);

@@ -84,3 +84,5 @@ impl Pause {
     /// No context can have this name.
     pub const BY_RESTORE: &str = "(restore)";
 }
+
+crate::record::stored!(Pool: "pool" by name);

@@ -96,7 +96,7 @@ pub struct SyncRequest {
     pub report: Report,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct SyncReply {
     pub order: Option<Order>,

@@ -235,3 +235,5 @@ pub struct NodeFailure {
     pub step: String,
     pub reason: String,
 }
+
+crate::record::stored!(Rollout: "rollout" by id);

@@ -108,3 +108,7 @@ crate::wire::display_as_json!(Role);
 crate::schema::schemas! {
     Fingerprint: {"type": "string", "description": "sha256: and 64 hex digits"},
 }
+
+crate::record::stored!(Token: "token" by hash);
+crate::record::stored!(Approval: "approval" by node);
+crate::record::stored!(KnownKey: "key" by key);

@@ -5,7 +5,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use serde_json::{Value, json};
 use sluice_api::apply::{Applied, UndoneConfig};
+use sluice_api::kinds::RolloutSpec;
 use sluice_api::kinds::mtu::MtuSetting;
 use sluice_api::kinds::pids::KubeletConfig;
 use sluice_api::name::{ClusterName, NodeId, RolloutName};
@@ -65,7 +67,7 @@ impl State {
             mtu_settings: settings.map(|setting| (setting.cluster.clone(), setting)).collect(),
             kubelet_configs: Configs::default(),
             undone_configs: store.take::<UndoneConfig>()?.into_iter().map(|it| (it.key(), it)).collect(),
-            applied: store.take_applied()?.into_iter().map(|it| (it.spec.name.clone(), it)).collect(),
+            applied: take_applied(&mut store)?.into_iter().map(|it| (it.spec.name.clone(), it)).collect(),
             writes: Vec::new(),
             must_fence: false,
             steps_ended: Vec::new(),
@@ -183,4 +185,23 @@ impl State {
         }
         self.forget_old_rollouts()
     }
+}
+
+/// Passes over the records for a kind of change that only a newer coordinator knows. They stay in the store.
+fn take_applied(store: &mut Snapshot) -> Result<Vec<Applied>> {
+    // A spec refuses unknown keys, so it can be asked which ones it knows.
+    let is_known = |key: &str| serde_json::from_value::<RolloutSpec>(json!({"name": "a", key: null})).is_ok();
+    let is_of_unknown_kind = |text: &str| {
+        let record: Value = serde_json::from_str(text).unwrap_or_default();
+        // The section of its kind is the only object in a spec.
+        record["spec"].as_object().is_some_and(|spec| {
+            let has_known_kind = spec.iter().any(|(key, it)| it.is_object() && is_known(key));
+            !has_known_kind && spec.iter().any(|(key, it)| it.is_object() && !is_known(key))
+        })
+    };
+    let records = store.0.get_mut(Applied::KIND).into_iter();
+    for (name, _) in records.flat_map(|all| all.extract_if(.., |_, text| is_of_unknown_kind(text))) {
+        tracing::warn!("the applied rollout {name:?} is of a kind that this coordinator cannot read");
+    }
+    store.take()
 }

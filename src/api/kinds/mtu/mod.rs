@@ -146,3 +146,5 @@ pub struct Peer {
     pub name: NodeName,
     pub addresses: PerNetwork<Vec<IpAddr>>,
 }
+
+crate::record::stored!(MtuSetting: "mtu" by cluster);

@@ -254,3 +254,11 @@ impl PidsFacts {
 crate::schema::schemas! {
     PidsMax as "Cap": {"type": "integer", "description": "-1 is unlimited"},
 }
+
+impl crate::record::Record for KubeletConfig {
+    const KIND: &'static str = "kubeletconfig";
+
+    fn key(&self) -> String {
+        Self::path(self.cluster.as_ref(), &self.name)
+    }
+}
