@@ -59,10 +59,11 @@ fn start_registry(cluster: &SystemdCluster) {
 
 /// Builds the shipped Containerfile, after `tamper` has run in its context, and returns the image's name.
 fn publish(cluster: &SystemdCluster, binary: impl AsRef<[u8]>, tamper: &str) -> String {
-    cluster.node.write("/srv/dist/sluice", binary, 0o755);
+    cluster.node.write("/srv/dist/sluice-node", binary, 0o755);
     let digest = cluster.node.run(&format!(
         "cd /srv/dist
-         sha256sum sluice >sluice.sha256
+         echo 'the full program' >sluice
+         sha256sum sluice-node >sluice-node.sha256
          {tamper}
          podman='podman --root /srv/build --runroot /run/build --storage-driver vfs --cgroup-manager cgroupfs'
          $podman build --quiet --isolation chroot --layers=false --build-arg BASE=scratch -f ../Containerfile -t built . >&2
@@ -154,7 +155,7 @@ fn a_new_digest_upgrades_the_agent_and_one_that_will_not_start_is_replaced() {
 fn it_waits_for_the_registry_then_needs_it_no_more_and_uninstalls() {
     let mut cluster = start();
     let image = publish(&cluster, fs::read(sluice_node()).unwrap(), "");
-    let sha256 = format!("--sha256 {}", cluster.node.run("head -c 64 /srv/dist/sluice.sha256"));
+    let sha256 = format!("--sha256 {}", cluster.node.run("head -c 64 /srv/dist/sluice-node.sha256"));
     cluster.node.run("systemctl stop mirror");
     apply(&cluster, &image, &sha256);
     assert_eq!(cluster.node.run("systemd-analyze verify --man=no /etc/systemd/system/sluice-install.service 2>&1 | grep -v 'bin/sluice is not' || :"), "");
@@ -203,7 +204,7 @@ fn a_wrong_image_or_checksum_installs_nothing() {
     let zeros = "0".repeat(64);
     for (binary, tamper, options, says) in [
         (DOES_NOT_START, "", format!("--sha256 {zeros}"), format!("not {zeros}")),
-        (DOES_NOT_START, "echo 1234 >sluice.sha256", String::new(), "not 1234".into()),
+        (DOES_NOT_START, "echo 1234 >sluice-node.sha256", String::new(), "not 1234".into()),
         ("\x7fELF for another machine", "", String::new(), "does not run on this node".into()),
         (
             "",

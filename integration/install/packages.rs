@@ -5,13 +5,13 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use sluice_test_kit::paths::{checkout, sluice, source};
+use sluice_test_kit::paths::{checkout, sluice, sluice_node, source};
 use sluice_test_kit::prelude::*;
 use sluice_test_kit::rootfs::AGENT;
 use sluice_test_kit::systemd::{NSPAWN, SystemdCluster};
 
 pub fn all() -> Vec<Test> {
-    tests![NSPAWN; the_rpm_installs_a_working_agent_and_takes_it_away, the_scripts_pass_shellcheck]
+    tests![NSPAWN; the_rpms_install_a_working_agent_and_take_it_away, the_scripts_pass_shellcheck]
         .into_iter()
         .chain(tests![&["cc", "objdump"]; the_binary_check_refuses_what_rhel_8_cannot_run])
         .collect()
@@ -38,12 +38,14 @@ fn builder() -> SystemdCluster {
     cluster
 }
 
-fn the_rpm_installs_a_working_agent_and_takes_it_away() {
+fn the_rpms_install_a_working_agent_and_take_it_away() {
     let cluster = builder();
     let node = &cluster.node;
     node.write("/src/sluice", fs::read(sluice()).unwrap(), 0o755);
+    node.write("/src/sluice-node", fs::read(sluice_node()).unwrap(), 0o755);
+    node.run("/src/packaging/build-rpm /src/sluice /src/sluice-node /srv/dist");
     // Debian's RPM database is empty, so rpm must not check dependencies.
-    node.run("/src/packaging/build-rpm /src/sluice /srv/dist; rpm --install --nodeps /srv/dist/sluice-*.rpm");
+    node.run("rpm --install --nodeps /srv/dist/sluice-[0-9]*.rpm");
     node.run("cmp /src/sluice /usr/bin/sluice");
     assert_says(&node.run("zcat -f /usr/share/man/man1/sluice-mtu-set.1*"), r"\-\-overlay");
     let completed = node.run(
@@ -53,6 +55,18 @@ fn the_rpm_installs_a_working_agent_and_takes_it_away() {
          echo ${COMPREPLY[@]}",
     );
     assert_eq!(completed, "uninstall");
+    node.run("test -f /usr/lib/systemd/system/sluice-coordinator.service");
+    node.run("rpm --erase sluice");
+
+    node.run("rpm --install --nodeps /srv/dist/sluice-node-*.rpm");
+    node.run("cmp /src/sluice-node /usr/bin/sluice");
+    node.run("test ! -e /usr/lib/systemd/system/sluice-coordinator.service");
+    assert_says(&node.run("zcat -f /usr/share/man/man1/sluice-upgrade-prep.1*"), r"\-\-local");
+    for command in ["node list", "upgrade abort --failed"] {
+        let refusal = node.run(&format!("sluice {command} 2>&1 || echo status $?"));
+        assert_says(&refusal, "this is the node's program");
+        assert_says(&refusal, "status 2");
+    }
 
     node.write("/etc/sluice/ca.crt", fs::read(cluster.lab.dir.join("coordinator/ca.crt")).unwrap(), 0o644);
     node.write("/etc/sluice/agent.toml", "coordinators = [\"https://192.0.2.254:7443\"]", 0o644);
@@ -60,7 +74,7 @@ fn the_rpm_installs_a_working_agent_and_takes_it_away() {
     cluster.approve();
     assert_eq!(node.run("systemctl is-enabled sluice-boot.service"), "enabled");
 
-    node.run("rpm --erase sluice");
+    node.run("rpm --erase sluice-node");
     assert_eq!(node.property(AGENT, "MainPID"), "0");
     assert_eq!(node.run("find /usr /etc/systemd -name '*sluice*'"), "");
 }

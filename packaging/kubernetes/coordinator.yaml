@@ -47,12 +47,12 @@ spec:
           args:
             - coordinator
             - --state-dir=/var/lib/sluice/coordinator
-            # The node port's number, so that admin.toml is right outside the cluster too.
+            # It listens on the node port's number, so that admin.toml is right outside the cluster too.
             - --listen=[::]:30443
             - --advertise=sluice.example.com
             - --advertise=localhost
           env:
-            # For `oc exec ... -- sluice`.
+            # This lets `oc exec ... -- sluice` reach the coordinator.
             - name: SLUICE_CONTEXT
               value: /var/lib/sluice/coordinator/admin.toml
           ports:
@@ -74,7 +74,7 @@ spec:
           volumeMounts:
             - name: state
               mountPath: /var/lib/sluice
-            # SQLite's temporary files
+            # SQLite keeps its temporary files here.
             - name: tmp
               mountPath: /tmp
       volumes:
