@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::cli::Cli;
 use crate::etcd::Etcd;
-use crate::lab::simulated::{self, Script, Simulation, Work};
+use crate::lab::simulated::{self, Script, Simulation, StepRun};
 use crate::lab::{self, Lab, Process, SMALL, exec, send_signal, spawn, within};
 use crate::paths::{sluice, tempdir_on_disk};
 use crate::wait::until;
@@ -43,7 +43,7 @@ pub fn instant_steps() -> Script {
 }
 
 /// Returns the largest number of these steps that ran at the same time, by the nodes' own clocks.
-pub fn most_at_once<'a>(work: impl IntoIterator<Item = &'a Work>) -> usize {
+pub fn most_at_once<'a>(work: impl IntoIterator<Item = &'a StepRun>) -> usize {
     let now = Instant::now();
     let mut edges: Vec<(Instant, isize)> =
         work.into_iter().flat_map(|it| [(it.started, 1), (it.ended.unwrap_or(now), -1)]).collect();
@@ -190,7 +190,7 @@ impl Fleet {
         let token =
             |labels: &String| self.ok(&format!("token create --cluster * --label={labels}")).trim().into();
         let labels = BTreeSet::from_iter(nodes.iter().map(|(_, labels, _)| labels));
-        let spec = simulated::Spec {
+        let spec = simulated::SimulationSpec {
             coordinators: ADDRESSES[..coordinators]
                 .iter()
                 .map(|address| format!("https://{address}"))
@@ -217,11 +217,11 @@ impl Fleet {
         until_within(FLEET_TIMEOUT, &format!("{count} nodes are in touch"), || {
             let ledger = self.nodes().ledger();
             assert_eq!(ledger.faults.first(), None);
-            ledger.in_touch == count
+            ledger.connected == count
         });
     }
 
-    pub fn work(&self, step: &str) -> Vec<Work> {
+    pub fn work(&self, step: &str) -> Vec<StepRun> {
         self.nodes().ledger().work.iter().filter(|work| work.step == step).cloned().collect()
     }
 

@@ -1,4 +1,4 @@
-# For changing the overlay MTU of OVN-Kubernetes, and for `--strategy mco`. These rights amount to those of a cluster
+# Changing the overlay MTU of OVN-Kubernetes needs these rights, as does `--strategy mco`. They amount to those of a cluster
 # administrator, so apply this file for such a change, and delete it afterwards.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -1,4 +1,4 @@
-# What the coordinator may do in a cluster. It reads no Secret, and changes no MachineConfig. rbac-mtu.yaml adds to it.
+# The coordinator has these rights, and rbac-mtu.yaml adds more. It reads no Secret, and changes no MachineConfig.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -17,11 +17,11 @@ kind: ClusterRole
 metadata:
   name: sluice-coordinator
 rules:
-  # Availability, enrolment and cordons
+  # The coordinator reads Nodes for availability and enrolment, and patches them to cordon.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch, patch]
-  # Drains
+  # A drain lists and evicts pods.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
@@ -34,7 +34,7 @@ rules:
   - apiGroups: [machineconfiguration.openshift.io]
     resources: [machineconfigpools, kubeletconfigs]
     verbs: [get, list, watch]
-  # Whether IPsec is on, and who else gives links an MTU
+  # These tell whether IPsec is on, and who else gives links an MTU
   - apiGroups: [operator.openshift.io]
     resources: [networks, machineconfigurations]
     verbs: [get]

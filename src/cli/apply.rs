@@ -1,4 +1,4 @@
-//! `sluice apply`.
+//! `sluice apply` brings pools, kubelet configs and rollouts to what files say.
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -30,7 +30,7 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|found| extensions.iter().any(|it| found.eq_ignore_ascii_case(it)))
 }
 
-/// All of a file's documents.
+/// Parses all of a file's documents.
 fn parse(path: &Path, text: &str) -> Result<Vec<Manifest>> {
     fn documents<T: serde::de::DeserializeOwned>(path: &Path, text: &str) -> Result<Vec<T>> {
         match has_extension(path, &["toml"]) {
@@ -96,7 +96,7 @@ impl Apply {
             outcomes = client.apply(&request).await?;
         }
         let ended = match start.wait {
-            true => see_through(&client, &request.manifest, &mut outcomes).await,
+            true => follow_to_end(&client, &request.manifest, &mut outcomes).await,
             false => Ok(()),
         };
         global.output.print(&outcomes, |all| list(all))?;
@@ -117,7 +117,7 @@ fn warn(outcomes: &[ItemOutcome]) {
 }
 
 /// Follows each rollout, and applies again for what was waiting, until all is done or one does not reach its end.
-async fn see_through(client: &Client, manifest: &Manifest, outcomes: &mut [ItemOutcome]) -> Result<()> {
+async fn follow_to_end(client: &Client, manifest: &Manifest, outcomes: &mut [ItemOutcome]) -> Result<()> {
     loop {
         let mut has_moved = false;
         for rollout in outcomes.iter_mut().filter_map(|it| it.rollout.as_mut()) {
@@ -152,7 +152,7 @@ async fn see_through(client: &Client, manifest: &Manifest, outcomes: &mut [ItemO
     }
 }
 
-/// Only those, since hours may have passed, and an operator may have reined a pool in meanwhile.
+/// Only the items that wait are applied again, since an operator may have edited a pool in the hours since.
 fn waiting(manifest: &Manifest, outcomes: &[ItemOutcome]) -> Manifest {
     let mut rest = Manifest { pools: Vec::new(), ..manifest.clone() };
     let mut waits = outcomes.iter().skip(manifest.pools.len()).map(|it| it.effect == Effect::Waiting);
@@ -170,7 +170,7 @@ fn list(outcomes: &[ItemOutcome]) -> String {
     table(["kind", "name", "effect", "rollout"], outcomes.iter().map(row))
 }
 
-/// One line for each field that has a value.
+/// Makes one line for each field that has a value.
 fn lines(prefix: &str, value: &Value) -> Vec<String> {
     match value {
         Value::Object(fields) => {

@@ -1,4 +1,4 @@
-//! `sluice audit`.
+//! `sluice audit` shows who did what.
 
 use std::time::Duration;
 

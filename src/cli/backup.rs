@@ -1,4 +1,4 @@
-//! `sluice backup` and `sluice restore`. They work on the store itself, since no route gives out the CA's key.
+//! `sluice backup` and `sluice restore` work on the store itself, since no route gives out the CA's key.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use sluice_node::output::note;
 use sluice_node::{Exit, Global};
 
 #[derive(Args)]
-pub struct Place {
+pub struct Backup {
     /// The backup. Its secrets are encrypted with the coordinator's secrets.key
     file: PathBuf,
     /// As the coordinator is given it
@@ -28,14 +28,14 @@ fn counts(contents: &Contents) -> String {
 #[derive(Args)]
 pub struct Restore {
     #[command(flatten)]
-    place: Place,
+    backup: Backup,
     /// The coordinator has not run since the backup, so keep its contexts and tokens, and pause no pool
     #[arg(long)]
     up_to_date: bool,
 }
 
-impl Place {
-    pub fn back_up(self, global: &Global) -> Result<Exit> {
+impl Backup {
+    pub fn run(self, global: &Global) -> Result<Exit> {
         let contents = backup::back_up(&self.state_dir, self.config.as_deref(), &self.file)?;
         global.output.print(&contents, |it| format!("{} holds {}", self.file.display(), counts(it)))?;
         note(format!(
@@ -48,7 +48,7 @@ impl Place {
 
 impl Restore {
     pub fn run(self, global: &Global) -> Result<Exit> {
-        let Place { file, state_dir, config } = &self.place;
+        let Backup { file, state_dir, config } = &self.backup;
         let contents = backup::restore(state_dir, config.as_deref(), file, self.up_to_date)?;
         global.output.print(&contents, |it| format!("restored {}, as of {:.0}", counts(it), it.made_at))?;
         note(

@@ -1,4 +1,4 @@
-//! `sluice cluster`.
+//! `sluice cluster` connects the coordinator to clusters' APIs.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! `sluice context`.
+//! `sluice context` issues, lists and revokes contexts.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -28,7 +28,7 @@ pub enum Command {
         name: ContextName,
         /// What it may do
         #[arg(long, value_enum)]
-        role: Grant,
+        role: RoleFlag,
         /// How long it works
         #[arg(long, default_value = "1year", value_parser = humantime::parse_duration)]
         ttl: Duration,
@@ -45,7 +45,7 @@ pub enum Command {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Grant {
+pub enum RoleFlag {
     /// See everything, and ask for dry runs
     #[value(alias = "read_only")]
     ReadOnly,
@@ -64,7 +64,7 @@ impl Command {
             }),
             Self::Create { name, role, ttl, file } => {
                 let path = file.unwrap_or_else(|| format!("{name}.toml").into());
-                let role = if matches!(role, Grant::Admin) { Role::Admin } else { Role::ReadOnly };
+                let role = if matches!(role, RoleFlag::Admin) { Role::Admin } else { Role::ReadOnly };
                 let view = create(global.context()?, name, role, ttl, &path).await?;
                 output.print(&view, |view| format!("context {} is in {}", view.name, path.display()))
             }

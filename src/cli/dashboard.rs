@@ -1,4 +1,4 @@
-//! `sluice dashboard`.
+//! `sluice dashboard` serves the dashboard until it is interrupted.
 
 use anyhow::Result;
 use clap::Args;

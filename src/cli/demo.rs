@@ -1,4 +1,4 @@
-//! `sluice demo`.
+//! `sluice demo` runs the demo, and prints its figures.
 
 use anyhow::Result;
 use clap::Args;

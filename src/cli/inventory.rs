@@ -1,4 +1,4 @@
-//! The CSV file of `sluice node approve -f`.
+//! This module reads the CSV file of `sluice node approve -f`.
 
 use std::path::Path;
 
@@ -22,13 +22,13 @@ fn parse(text: &str) -> Result<Vec<Approval>> {
     let rows = reader.from_reader(text.as_bytes()).into_records().collect::<Result<Vec<_>, _>>()?;
     let mut rows = rows.iter().filter(|row| row.iter().any(|cell| !cell.is_empty()));
     let header = rows.next().context("it is empty")?;
-    let place = |name: &str| {
+    let column = |name: &str| {
         let places: Vec<usize> =
             (0..header.len()).filter(|at| header[*at].eq_ignore_ascii_case(name)).collect();
         ensure!(places.len() < 2, "it has two columns called {name}");
         Ok(places.first().copied())
     };
-    let [cluster, node, key, labels] = COLUMNS.map(place);
+    let [cluster, node, key, labels] = COLUMNS.map(column);
     let (Some(cluster), Some(node), Some(key), labels) = (cluster?, node?, key?, labels?) else {
         bail!("its first row must name the columns, with commas between them: {}", COLUMNS.join(","));
     };

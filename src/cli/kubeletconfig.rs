@@ -1,4 +1,4 @@
-//! `sluice kubeletconfig`, with the flags and habits of the rosa CLI.
+//! `sluice kubeletconfig` sets pod PID limits, with the flags and habits of the rosa CLI.
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Subcommand};
@@ -31,13 +31,13 @@ pub enum Command {
     #[command(after_help = "Example:\n  sluice kubeletconfig delete --cluster edge-7 --yes")]
     Delete {
         #[command(flatten)]
-        which: Which,
+        config: ConfigFlags,
         #[command(flatten)]
-        how: How,
+        flags: RolloutFlags,
     },
     /// Show a config, and how each of its nodes stands
     #[command(after_help = "Example:\n  sluice kubeletconfig describe --cluster edge-7")]
-    Describe(Which),
+    Describe(ConfigFlags),
     /// List the clusters and pools that override the default
     #[command(after_help = "Example:\n  sluice kubeletconfig list")]
     List {
@@ -48,7 +48,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Which {
+pub struct ConfigFlags {
     /// The cluster, which need have no nodes yet. Without one, a config covers its --pools in every cluster
     #[arg(short, long)]
     cluster: Option<ClusterName>,
@@ -63,7 +63,7 @@ pub struct Which {
 #[derive(Args)]
 pub struct Set {
     #[command(flatten)]
-    which: Which,
+    config: ConfigFlags,
     /// The most processes and threads in one pod, from 4096 to 16384; asked for if left out
     #[arg(long, value_name = "N")]
     pod_pids_limit: Option<PidLimit>,
@@ -80,11 +80,11 @@ pub struct Set {
     #[arg(short, long, conflicts_with = "pod_pids_limit")]
     interactive: bool,
     #[command(flatten)]
-    how: How,
+    flags: RolloutFlags,
 }
 
 #[derive(Args)]
-pub struct How {
+pub struct RolloutFlags {
     /// Also drain and reboot each node, so that its kubelet loads the limit
     #[arg(long)]
     reboot: bool,
@@ -103,10 +103,10 @@ impl Command {
         match self {
             Self::Create(set) => return set.run(ConfigVerb::Create, &client, global).await,
             Self::Edit(set) => return set.run(ConfigVerb::Edit, &client, global).await,
-            Self::Delete { which, how } => {
-                return how.run(which.request(ConfigVerb::Delete), &client, global).await;
+            Self::Delete { config, flags } => {
+                return flags.run(config.request(ConfigVerb::Delete), &client, global).await;
             }
-            Self::Describe(Which { cluster, name, positional_name }) => {
+            Self::Describe(ConfigFlags { cluster, name, positional_name }) => {
                 let name = name.or(positional_name);
                 ensure!(
                     cluster.is_some() || name.is_some(),
@@ -124,7 +124,7 @@ impl Command {
     }
 }
 
-impl Which {
+impl ConfigFlags {
     fn request(self, verb: ConfigVerb) -> KubeletConfigRequest {
         KubeletConfigRequest {
             verb,
@@ -140,23 +140,25 @@ impl Which {
 
 impl Set {
     async fn run(self, verb: ConfigVerb, client: &Client, global: &Global) -> Result<Exit> {
-        let Self { which, mut pod_pids_limit, allow_high_limit, pools, all_workers, interactive, how } = self;
+        let Self { config, mut pod_pids_limit, allow_high_limit, pools, all_workers, interactive, flags } =
+            self;
         let pools = if all_workers { Some(Vec::new()) } else { pools };
-        let has_other_work = verb == ConfigVerb::Edit && (pools.is_some() || how.reboot);
+        let has_other_work = verb == ConfigVerb::Edit && (pools.is_some() || flags.reboot);
         if pod_pids_limit.is_none() && (interactive || !has_other_work) {
             let answer = ask("Pod PID limit (4096 to 16384):", "Give --pod-pids-limit.")?;
             pod_pids_limit = Some(answer.parse().map_err(|error: String| anyhow!(error))?);
         }
-        how.run(
-            KubeletConfigRequest { pod_pids_limit, allow_high_limit, pools, ..which.request(verb) },
-            client,
-            global,
-        )
-        .await
+        flags
+            .run(
+                KubeletConfigRequest { pod_pids_limit, allow_high_limit, pools, ..config.request(verb) },
+                client,
+                global,
+            )
+            .await
     }
 }
 
-impl How {
+impl RolloutFlags {
     async fn run(self, mut request: KubeletConfigRequest, client: &Client, global: &Global) -> Result<Exit> {
         let Self { reboot, force, pacing, start } = self;
         let asks = (reboot || request.verb == ConfigVerb::Delete) && !start.yes && !start.dry_run;

@@ -54,7 +54,7 @@ enum Command {
     Coordinator(coordinator::Coordinator),
     /// Copy a coordinator's store and CA into one file, even while it runs
     #[command(after_help = "Example:\n  sluice backup fleet.backup --state-dir /var/lib/sluice-coordinator")]
-    Backup(backup::Place),
+    Backup(backup::Backup),
     /// Fill an empty store, SQLite or etcd, from a backup
     #[command(
         after_help = "Example:\n  sluice restore fleet.backup --state-dir /var/lib/sluice-coordinator --config /etc/sluice/coordinator.toml"
@@ -128,7 +128,7 @@ fn run(command: Command, global: &Global) -> Result<Exit> {
     let has_rows = matches!(command, Command::Audit(_) | Command::Rollout(rollout::Command::Report { .. }));
     ensure!(has_rows || global.output != Format::Csv, NO_CSV);
     match command {
-        Command::Backup(place) => place.back_up(global),
+        Command::Backup(backup) => backup.run(global),
         Command::Restore(restore) => restore.run(global),
         Command::Context(context) => block_on(context.run(global)),
         Command::Audit(audit) => block_on(audit.run(global)),

@@ -1,4 +1,4 @@
-//! `sluice machineconfig`.
+//! `sluice machineconfig` prints the objects that install the agent.
 
 use std::path::PathBuf;
 
@@ -9,8 +9,8 @@ use sluice_api::name::Labels;
 use sluice_client::Endpoint;
 use sluice_os::document;
 
-use crate::install::input::{self, Checksum, Image, Role};
-use crate::install::machineconfig::{self, Spec};
+use crate::install::input::{self, Checksum, Image, PoolRole};
+use crate::install::machineconfig::{self, AgentInstall};
 use crate::install::policy;
 use sluice_node::output::{Format, note};
 use sluice_node::{Exit, Global};
@@ -26,7 +26,7 @@ const POLICY: &str = "node_disruption_policy";
 pub struct MachineConfig {
     /// The MachineConfigPool's role: worker, or master for control-plane and single nodes
     #[arg(long, required_unless_present = POLICY)]
-    role: Option<Role>,
+    role: Option<PoolRole>,
     /// The image to take the binary from
     #[arg(long, required_unless_present = POLICY, value_name = "IMAGE@DIGEST")]
     image: Option<Image>,
@@ -82,9 +82,9 @@ impl MachineConfig {
 
     fn render(self) -> Result<Value> {
         let ca_file = self.ca_file.context("--ca-file is missing")?;
-        let ca = input::authority(&document::read_text(&ca_file)?)
+        let ca = input::ca_certificates(&document::read_text(&ca_file)?)
             .with_context(|| format!("cannot use {} as the CA", ca_file.display()))?;
-        machineconfig::render(&Spec {
+        machineconfig::render(&AgentInstall {
             role: self.role.context("--role is missing")?,
             image: self.image.context("--image is missing")?,
             sha256: self.sha256,

@@ -1,4 +1,4 @@
-//! `sluice completions` and `sluice man`, both made from the command line's own definition.
+//! `sluice completions` and `sluice man` make their text from the command line's own definition.
 
 use std::path::PathBuf;
 

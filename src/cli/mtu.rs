@@ -1,4 +1,4 @@
-//! `sluice mtu`.
+//! `sluice mtu` changes a cluster's MTU.
 
 use anyhow::Result;
 use clap::{Args, Subcommand};

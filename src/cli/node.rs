@@ -1,4 +1,4 @@
-//! `sluice node`.
+//! `sluice node` lists, approves, labels and removes nodes.
 
 use std::path::PathBuf;
 
@@ -30,7 +30,7 @@ pub enum Command {
     },
     /// Show a node and its interfaces
     #[command(after_help = "Example:\n  sluice node show edge-7/worker-0")]
-    Show(Target),
+    Show(NodeFlags),
     /// Enrol a node that has no join token, or all those of an inventory
     #[command(
         after_help = "Examples:\n  sluice node approve edge-7/worker-0 --labels pool=a\n  sluice node approve -f inventory.csv"
@@ -56,7 +56,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  sluice node label worker-0 pool=b canary-")]
     Label {
         #[command(flatten)]
-        target: Target,
+        target: NodeFlags,
         /// KEY=VALUE sets a label, and KEY- removes one
         #[arg(required = true)]
         changes: Vec<String>,
@@ -73,11 +73,11 @@ pub enum Command {
     },
     /// Revoke a node's key, and free its name for a replacement
     #[command(after_help = "Example:\n  sluice node remove edge-7/worker-0")]
-    Remove(Target),
+    Remove(NodeFlags),
 }
 
 #[derive(Args)]
-pub struct Target {
+pub struct NodeFlags {
     /// CLUSTER/NAME, or NAME alone if no other cluster has one
     node: NodeRef,
     /// Another way to give the cluster
@@ -85,7 +85,7 @@ pub struct Target {
     cluster: Option<ClusterName>,
 }
 
-impl Target {
+impl NodeFlags {
     fn name(self) -> Result<NodeRef> {
         let Self { node, cluster } = self;
         let agree = node.cluster.is_none() || cluster.is_none() || node.cluster == cluster;
@@ -100,7 +100,7 @@ impl Command {
         match self {
             Self::List { cluster, pool } => {
                 let mut nodes = client.nodes(&NodeFilter { cluster: cluster.clone(), pool: pool.clone(), brief: false }).await?;
-                // An older coordinator gives them all.
+                // An older coordinator ignores the filter.
                 nodes.retain(|node| {
                     cluster.iter().all(|it| *it == node.cluster) && (pool.is_none() || pool == node.pool)
                 });
@@ -117,7 +117,7 @@ impl Command {
                 format!("{enrolled} enrolled now, {approved} approved for when they ask, {already_enrolled} already enrolled")
             })?,
             Self::Approve { node, cluster, fingerprint, labels, file: None } => {
-                let target = Target { node: node.context("name a node, or give --file")?, cluster };
+                let target = NodeFlags { node: node.context("name a node, or give --file")?, cluster };
                 let request = ApproveRequest { fingerprint, labels: labels.unwrap_or_default() };
                 output.print(&client.approve_node(&target.name()?, &request).await?, |node| {
                     match node.state {

@@ -1,4 +1,4 @@
-//! `sluice cluster node-pool`. Its flags are those of `tanzu cluster node-pool`, where `-n` has two meanings.
+//! `sluice cluster node-pool` has the flags of `tanzu cluster node-pool`, where `-n` has two meanings.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -24,7 +24,7 @@ pub enum Command {
     )]
     List {
         #[command(flatten)]
-        place: Place,
+        cluster: ClusterFlags,
     },
     /// Create a node pool, or change the replicas and labels of one
     #[command(
@@ -41,7 +41,7 @@ pub enum Command {
         #[arg(long, value_delimiter = ',', value_name = "KEY")]
         remove_label: Vec<String>,
         #[command(flatten)]
-        place: Place,
+        cluster: ClusterFlags,
         #[command(flatten)]
         flags: WriteFlags,
     },
@@ -52,14 +52,14 @@ pub enum Command {
         #[arg(short, long, value_name = "POOL")]
         name: String,
         #[command(flatten)]
-        place: Place,
+        cluster: ClusterFlags,
         #[command(flatten)]
         flags: WriteFlags,
     },
 }
 
 #[derive(Args)]
-pub struct Place {
+pub struct ClusterFlags {
     /// The name of the Cluster on the management cluster
     cluster: String,
     /// The Cluster's namespace [default: that of the kubeconfig's context]
@@ -88,18 +88,22 @@ pub struct WriteFlags {
 
 impl Command {
     pub async fn run(self, global: &Global) -> Result<Exit> {
-        let (change, place, flags) = match self {
-            Self::List { place } => {
-                let api = place.open(global).await?;
+        let (change, cluster, flags) = match self {
+            Self::List { cluster } => {
+                let api = cluster.open(global).await?;
                 let pools = Snapshot::read(&api).await?.pools(&api.namespace);
                 return global.output.print(&pools, |pools| list(pools)).map(|()| Exit::Done);
             }
-            Self::Set { file, base_machine_deployment: base, remove_label: remove_labels, place, flags } => {
-                (Change::Set(Wanted { file: PoolFile::read(&file)?, base, remove_labels }), place, flags)
-            }
-            Self::Delete { name, place, flags } => (Change::Delete(name), place, flags),
+            Self::Set {
+                file,
+                base_machine_deployment: base,
+                remove_label: remove_labels,
+                cluster,
+                flags,
+            } => (Change::Set(Wanted { file: PoolFile::read(&file)?, base, remove_labels }), cluster, flags),
+            Self::Delete { name, cluster, flags } => (Change::Delete(name), cluster, flags),
         };
-        let api = place.open(global).await?;
+        let api = cluster.open(global).await?;
         let report = match change.make(&api, flags.dry_run).await {
             Err(error) if error.is::<Unconfirmed>() => {
                 note(format_args!(
@@ -115,7 +119,7 @@ impl Command {
     }
 }
 
-impl Place {
+impl ClusterFlags {
     async fn open(self, global: &Global) -> Result<ClusterApi> {
         // Ignoring kubectl's spelling would send the change to whichever cluster is current.
         if let Some(context) = &global.context
@@ -134,7 +138,7 @@ impl Place {
     }
 }
 
-/// The change is stored by now, so no trouble here is a refusal. It outlasts an API server that is away for a while.
+/// The change is stored by now, so no error here is a refusal. The wait outlasts an API server's outage.
 async fn follow(
     api: &ClusterApi,
     Report { pool, action, .. }: &Report,

@@ -1,4 +1,4 @@
-//! `sluice pool`.
+//! `sluice pool` defines, pauses and resumes pools.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Live progress by pool: bars on a terminal, and a line for each change elsewhere.
+//! This module shows live progress by pool: bars on a terminal, and a line for each change elsewhere.
 
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
@@ -12,16 +12,16 @@ use sluice_api::rollout::PoolProgress;
 use sluice_client::Client;
 use sluice_node::output::{note, printable};
 
-const BRISK: Duration = Duration::from_millis(100);
-/// A rollout may be paused for days.
-const IDLE: Duration = Duration::from_secs(2);
-/// In a log, a wait is worth a line only once it has lasted.
-const LASTING: Duration = Duration::from_secs(2);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Polling slows down to this, since a rollout may be paused for days.
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(2);
+/// In a log, a wait is worth a line only once it has lasted this long.
+const MIN_LOGGED_WAIT: Duration = Duration::from_secs(2);
 
 /// Returns when the rollout has ended or halted. It outlasts a coordinator that is away for a while.
 pub async fn follow(client: &Client, mut view: RolloutView) -> Result<RolloutView> {
-    let mut display = Display::new()?;
-    let (mut changed_at, mut trouble) = (Instant::now(), None);
+    let mut display = ProgressDisplay::new()?;
+    let (mut changed_at, mut outage) = (Instant::now(), None);
     loop {
         display.pools(&view);
         if !matches!(view.state, RolloutState::Running | RolloutState::Undoing) {
@@ -29,19 +29,19 @@ pub async fn follow(client: &Client, mut view: RolloutView) -> Result<RolloutVie
         }
         let waits = || view.waiting_for.iter().map(describe_wait).collect::<Vec<_>>().join("\n");
         display.waits(
-            trouble.clone().unwrap_or_else(waits),
-            trouble.is_some() || changed_at.elapsed() > LASTING,
+            outage.clone().unwrap_or_else(waits),
+            outage.is_some() || changed_at.elapsed() > MIN_LOGGED_WAIT,
         );
-        tokio::time::sleep((changed_at.elapsed() / 10).clamp(BRISK, IDLE)).await;
+        tokio::time::sleep((changed_at.elapsed() / 10).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)).await;
         match client.rollout(view.id).await {
             Ok(now) => {
                 if now != view {
                     changed_at = Instant::now();
                 }
-                (view, trouble) = (now, None);
+                (view, outage) = (now, None);
             }
             Err(error) if sluice_client::is_permanent(&error) => return Err(error),
-            Err(error) => trouble = Some(format!("Still trying: {error:#}")),
+            Err(error) => outage = Some(format!("Still trying: {error:#}")),
         }
     }
 }
@@ -52,14 +52,14 @@ pub fn describe_wait(wait: &Wait) -> String {
     format!("Waiting: {}{command}", wait.reason)
 }
 
-struct Display {
+struct ProgressDisplay {
     bars: MultiProgress,
     style: ProgressStyle,
     pools: BTreeMap<PoolName, ProgressBar>,
     footer: ProgressBar,
 }
 
-impl Display {
+impl ProgressDisplay {
     fn new() -> Result<Self> {
         let bars = MultiProgress::new();
         let footer = bars.add(ProgressBar::new(0).with_style(ProgressStyle::with_template("{msg}")?));
@@ -101,7 +101,7 @@ impl Display {
     }
 }
 
-/// The furthest phase that the pool has a part in, and how many nodes have finished it.
+/// Names the furthest phase that the pool has reached, and says how many nodes have finished it.
 fn describe_pool(view: &RolloutView, pool: &PoolProgress) -> String {
     let open =
         pool.finished.iter().position(|finished| *finished < pool.nodes).unwrap_or(pool.finished.len());

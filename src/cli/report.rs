@@ -1,4 +1,4 @@
-//! `sluice rollout report`.
+//! `sluice rollout report` prints a rollout's counts, times and failures.
 
 use anyhow::Result;
 use sluice_api::admin::RolloutReport;

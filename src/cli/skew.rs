@@ -1,4 +1,4 @@
-//! `sluice skew`.
+//! `sluice skew` compares must-gathers, and the nodes of a fleet.
 
 use std::fs;
 use std::path::{Path, PathBuf};

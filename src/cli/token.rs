@@ -1,4 +1,4 @@
-//! `sluice token`.
+//! `sluice token` makes join tokens.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Steering pools and rollouts. A request is first answered with a dialog, and done when that is sent back.
+//! This module steers pools and rollouts. A request first gets a dialog, and is carried out when that is sent back.
 
 use axum::Form;
 use axum::extract::State;
@@ -8,10 +8,11 @@ use sluice_api::name::{PoolName, RolloutId};
 use sluice_api::refusal::Refusal;
 
 use crate::parts::hidden;
-use crate::{Shared, View, view};
+use crate::session::Shared;
+use crate::view::{View, view};
 
 #[derive(Deserialize)]
-pub struct Steering {
+pub struct SteerForm {
     verb: String,
     pool: Option<PoolName>,
     rollout: Option<RolloutId>,
@@ -36,7 +37,7 @@ pub fn dialog(route: &str, title: &str, body: Markup, buttons: Markup) -> Markup
     } }
 }
 
-/// What there is to say once something has been done.
+/// A notice tells the user what came of an action.
 pub fn notice(title: &str, body: Markup) -> Markup {
     html! { h2 #dialog-title { (title) } (body) div.actions { button data-close { "Close" } } }
 }
@@ -45,8 +46,8 @@ pub fn checkbox(name: &str, label: &str, flag: &str, is_checked: bool) -> Markup
     html! { label.check { input type="checkbox" name=(name) value="true" checked[is_checked]; span { (label) " " code { (flag) } } } }
 }
 
-pub async fn steer(State(session): Shared, Form(form): Form<Steering>) -> View {
-    let (client, Steering { verb, pool, rollout, reason, now, confirmed }) = (&session.client, form);
+pub async fn steer(State(session): Shared, Form(form): Form<SteerForm>) -> View {
+    let (client, SteerForm { verb, pool, rollout, reason, now, confirmed }) = (&session.client, form);
     let ask = |title: String, label: &str, body: Markup| {
         let known =
             [("pool", pool.as_ref().map(ToString::to_string)), ("rollout", rollout.map(|id| id.to_string()))];

@@ -1,4 +1,4 @@
-//! `sluice dashboard`: a page on loopback that shows the fleet, and acts with the user's own context.
+//! `sluice dashboard` serves a page on loopback that shows the fleet, and acts with the user's own context.
 //!
 //! Every view is HTML made here, where maud escapes all text. The script only fetches it again and patches the page.
 
@@ -10,67 +10,27 @@ mod overview;
 mod parts;
 mod pools;
 mod rollouts;
+mod session;
 mod skew;
+mod view;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use axum::http::{StatusCode, header};
-use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Router, middleware};
-use maud::Markup;
-use sluice_api::admin::ContextView;
-use sluice_api::refusal::{Refusal, RefusalKind};
-use sluice_api::trust::Role;
 use sluice_client::Client;
 use tokio::net::TcpListener;
 
 use self::guard::Guard;
-
-struct Session {
-    client: Client,
-    context: ContextView,
-}
-
-impl Session {
-    /// This only hides buttons. The coordinator checks every request.
-    fn is_admin(&self) -> bool {
-        self.context.role == Role::Admin
-    }
-}
-
-type Shared = axum::extract::State<Arc<Session>>;
-type View = Result<Html<String>, Trouble>;
-
-fn view(markup: Markup) -> View {
-    Ok(Html(markup.into_string()))
-}
-
-/// Sent as plain text, in the CLI's own words.
-struct Trouble(anyhow::Error);
-
-impl<E: Into<anyhow::Error>> From<E> for Trouble {
-    fn from(error: E) -> Self {
-        Self(error.into())
-    }
-}
-
-impl IntoResponse for Trouble {
-    fn into_response(self) -> Response {
-        let status = match self.0.downcast_ref::<Refusal>().map(|refusal| refusal.kind) {
-            None | Some(RefusalKind::Unavailable) => StatusCode::BAD_GATEWAY,
-            Some(_) => StatusCode::UNPROCESSABLE_ENTITY,
-        };
-        (status, format!("{:#}", self.0)).into_response()
-    }
-}
+use self::session::Session;
 
 pub struct Dashboard {
     listener: TcpListener,
     router: Router,
-    /// The token is in its fragment, which a browser sends to no server and writes in no Referer.
+    /// The token is in the URL's fragment, which a browser sends to no server and writes in no Referer.
     pub url: String,
 }
 

@@ -1,4 +1,4 @@
-//! Pod PID limits. The coordinator checks and warns as it does for the CLI, and its dry run is shown first.
+//! This view lists and edits pod PID limits. The coordinator's dry run, with its warnings, is shown before a change.
 
 use std::str::FromStr;
 
@@ -14,22 +14,23 @@ use sluice_api::refusal::Refusal;
 
 use crate::actions::{checkbox, dialog, notice};
 use crate::parts::{button, hidden, or_dash, rollout_link, table, warnings};
-use crate::{Shared, View, view};
+use crate::session::Shared;
+use crate::view::{View, view};
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Stage {
+enum DialogPage {
     #[default]
     Edit,
     Review,
     Apply,
 }
 
-/// As it was typed, so that going back loses nothing.
+/// The fields are kept as they were typed, so that going back loses nothing.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Typed {
-    stage: Stage,
+pub struct LimitForm {
+    stage: DialogPage,
     is_new: bool,
     cluster: String,
     name: String,
@@ -43,18 +44,18 @@ pub struct Typed {
 pub async fn list(State(session): Shared) -> View {
     let configs = session.client.kubelet_configs().await?;
     let row = |config: &KubeletConfig| {
-        let typed = Typed {
+        let form = LimitForm {
             cluster: config.cluster.as_ref().map(ToString::to_string).unwrap_or_default(),
             name: config.name.to_string(),
             limit: config.pod_pids_limit.to_string(),
-            ..Typed::default()
+            ..LimitForm::default()
         };
-        html! { tr data-key=(typed.subject()) {
+        html! { tr data-key=(form.subject()) {
             th scope="row" { (config.name) }
             td { (config.clusters()) }
             td.prose { (config.scope()) }
             td { (config.pod_pids_limit) }
-            td.actions { @if session.is_admin() { (button("limit", "Edit", typed.subject(), &typed.fields())) } }
+            td.actions { @if session.is_admin() { (button("limit", "Edit", form.subject(), &form.fields())) } }
         } }
     };
     view(html! {
@@ -69,12 +70,12 @@ pub async fn list(State(session): Shared) -> View {
     })
 }
 
-pub async fn change(State(session): Shared, Form(typed): Form<Typed>) -> View {
-    view(match typed.stage {
-        Stage::Edit => typed.form(),
-        Stage::Review => typed.review(&session.client.change(&typed.request(true)?).await?.plan),
-        Stage::Apply => {
-            let reply = session.client.change(&typed.request(false)?).await?;
+pub async fn change(State(session): Shared, Form(form): Form<LimitForm>) -> View {
+    view(match form.stage {
+        DialogPage::Edit => form.edit(),
+        DialogPage::Review => form.review(&session.client.change(&form.request(true)?).await?.plan),
+        DialogPage::Apply => {
+            let reply = session.client.change(&form.request(false)?).await?;
             let body = html! {
                 @match &reply.rollout {
                     Some(rollout) => p { (rollout_link(rollout.id)) " is bringing the nodes to it." }
@@ -95,7 +96,7 @@ fn parse_if_given<T: FromStr<Err = String>>(text: &str) -> Result<Option<T>, Ref
     (!text.trim().is_empty()).then(|| parse(text)).transpose()
 }
 
-impl Typed {
+impl LimitForm {
     /// Most clusters' configs have the same name.
     fn subject(&self) -> String {
         if self.cluster.is_empty() { self.name.clone() } else { format!("{}/{}", self.cluster, self.name) }
@@ -127,7 +128,7 @@ impl Typed {
         ]
     }
 
-    fn form(&self) -> Markup {
+    fn edit(&self) -> Markup {
         let body = html! {
             (hidden(&self.fields()[..if self.is_new { 1 } else { 3 }]))
             @if self.is_new {

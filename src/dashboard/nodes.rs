@@ -1,4 +1,4 @@
-//! Finding nodes, and one node in full.
+//! These views search the nodes, and show one node in full.
 
 use axum::extract::{Path, Query, State};
 use maud::{Markup, html};
@@ -11,33 +11,35 @@ use sluice_api::kinds::upgrade::UpgradeFacts;
 use sluice_api::name::{ClusterName, NodeName, NodeRef};
 use sluice_client::Client;
 
-use crate::parts::{fields, moment, node_link, or_dash, rollout_link, table, warnings};
-use crate::{Shared, View, view};
+use crate::parts::{fields, node_link, or_dash, rollout_link, table, utc, warnings};
+use crate::session::Shared;
+use crate::view::{View, view};
 
+/// A badge sums up a node's connection, step and problems.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
-    Well,
-    Enlisted,
+pub enum NodeBadge {
+    Idle,
+    Waiting,
     Busy,
     Problem,
     Offline,
     Pending,
 }
 
-impl Standing {
+impl NodeBadge {
     pub const ALL: [Self; 6] =
-        [Self::Well, Self::Enlisted, Self::Busy, Self::Problem, Self::Offline, Self::Pending];
+        [Self::Idle, Self::Waiting, Self::Busy, Self::Problem, Self::Offline, Self::Pending];
 
-    /// A node that reboots for its step is at work, and not lost.
+    /// A node that reboots for its step counts as busy, and not as offline.
     pub fn of(node: &NodeView) -> Self {
         match node.state {
             NodeState::Pending | NodeState::Approved => Self::Pending,
-            // One that has failed has no steps left, though its last may still be out.
+            // A node that has failed has no steps left, though its last order may still be in flight.
             _ if node.step.is_some() && node.has_steps_left => Self::Busy,
             NodeState::Offline | NodeState::Unknown => Self::Offline,
             NodeState::Online if !node.problems.is_empty() => Self::Problem,
-            NodeState::Online if node.has_steps_left => Self::Enlisted,
-            NodeState::Online => Self::Well,
+            NodeState::Online if node.has_steps_left => Self::Waiting,
+            NodeState::Online => Self::Idle,
         }
     }
 
@@ -51,7 +53,7 @@ impl Standing {
     }
 }
 
-pub async fn briefly(client: &Client) -> anyhow::Result<Vec<NodeView>> {
+pub async fn list_without_facts(client: &Client) -> anyhow::Result<Vec<NodeView>> {
     client.nodes(&NodeFilter { brief: true, ..NodeFilter::default() }).await
 }
 
@@ -62,17 +64,17 @@ pub struct Search {
 }
 
 pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>) -> View {
-    let (mut nodes, wanted) = (briefly(&session.client).await?, find.trim().to_lowercase());
+    let (mut nodes, wanted) = (list_without_facts(&session.client).await?, find.trim().to_lowercase());
     nodes.retain(|node| {
-        let (pool, standing) = (or_dash(node.pool.as_ref()), Standing::of(node).words());
-        format!("{}\n{pool}\n{}\n{standing}", node.id(), node.labels).to_lowercase().contains(&wanted)
+        let (pool, badge) = (or_dash(node.pool.as_ref()), NodeBadge::of(node).words());
+        format!("{}\n{pool}\n{}\n{badge}", node.id(), node.labels).to_lowercase().contains(&wanted)
     });
     let row = |node: &NodeView| {
-        let standing = Standing::of(node);
+        let badge = NodeBadge::of(node);
         html! { tr data-key=(node.id()) {
             th scope="row" { (node_link(&node.id())) }
             td { (or_dash(node.pool.as_ref())) }
-            td { span.badge.(standing.class()) { (standing.words()) } }
+            td { span.badge.(badge.class()) { (badge.words()) } }
             td { (or_dash(node.step.as_ref())) }
             td.prose { (node.problems.join("; ")) }
         } }
@@ -86,9 +88,9 @@ pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>)
 
 pub async fn show(State(session): Shared, Path((cluster, name)): Path<(ClusterName, NodeName)>) -> View {
     let node = session.client.node(&NodeRef { cluster: Some(cluster), name }).await?;
-    let standing = Standing::of(&node);
+    let badge = NodeBadge::of(&node);
     view(html! {
-        h1 { (node.id()) " " span.badge.(standing.class()) { (standing.words()) } }
+        h1 { (node.id()) " " span.badge.(badge.class()) { (badge.words()) } }
         section {
             (warnings(&node.problems))
             (fields([
@@ -159,9 +161,9 @@ fn stateroots(upgrade: &UpgradeFacts) -> Markup {
             ("New", upgrade.target.as_ref().map(|target| format!("{}, from {}", target.stateroot(), target.image))),
             ("Old", upgrade.old.clone()),
             ("Upgrade", Some(upgrade.state.in_words())),
-            ("Since", upgrade.since.map(moment)),
+            ("Since", upgrade.since.map(utc)),
             ("Progress", upgrade.progress.clone()),
-            ("Rollback until", upgrade.rollback_expires_at.map(moment)),
+            ("Rollback until", upgrade.rollback_expires_at.map(utc)),
         ]))
         @if !upgrade.failed_boot_log.is_empty() { h3 { "The boot that failed" } pre { (upgrade.failed_boot_log.join("\n")) } }
     }
@@ -173,7 +175,7 @@ fn history(node: &NodeView) -> Markup {
             th scope="row" { (rollout_link(past.rollout)) }
             td.prose { (past.change) }
             td.prose { (past.outcome) @if let Some(reason) = &past.failure { div.quiet { (reason) } } }
-            td { (moment(past.ended_at)) }
+            td { (utc(past.ended_at)) }
         } }
     });
     html! {

@@ -1,4 +1,4 @@
-//! The fleet at a glance.
+//! This view shows the fleet at a glance.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +6,10 @@ use axum::extract::State;
 use maud::{Markup, html};
 use sluice_api::admin::{NodeView, RolloutView};
 
-use crate::nodes::{self, Standing};
-use crate::{Shared, View, rollouts, view};
+use crate::nodes::{self, NodeBadge};
+use crate::rollouts;
+use crate::session::Shared;
+use crate::view::{View, view};
 
 const OPEN_SHOWN: usize = 6;
 const ENDED_SHOWN: usize = 5;
@@ -20,7 +22,8 @@ pub async fn context(State(session): Shared) -> View {
 
 pub async fn show(State(session): Shared) -> View {
     let client = &session.client;
-    let (nodes, all, pools) = tokio::try_join!(nodes::briefly(client), client.rollouts(), client.pools())?;
+    let (nodes, all, pools) =
+        tokio::try_join!(nodes::list_without_facts(client), client.rollouts(), client.pools())?;
     let (mut open, ended): (Vec<&RolloutView>, Vec<_>) =
         all.iter().rev().partition(|it| it.ended_at.is_none());
     open.sort_by_key(|rollout| rollout.started_by == sluice_api::rollout::CATCH_UP);
@@ -28,10 +31,10 @@ pub async fn show(State(session): Shared) -> View {
         h1.unseen { "Overview" }
         div.tiles {
             a.tile href="#/nodes" { b { (nodes.len()) } span { "nodes" } }
-            @for standing in Standing::ALL {
-                a.tile href={ "#/nodes?find=" (standing.words()) } {
-                    b { (nodes.iter().filter(|node| Standing::of(node) == standing).count()) }
-                    span { i.cell.(standing.class()) {} (standing.words()) }
+            @for badge in NodeBadge::ALL {
+                a.tile href={ "#/nodes?find=" (badge.words()) } {
+                    b { (nodes.iter().filter(|node| NodeBadge::of(node) == badge).count()) }
+                    span { i.cell.(badge.class()) {} (badge.words()) }
                 }
             }
         }
@@ -74,9 +77,9 @@ fn map(nodes: &[NodeView]) -> Markup {
             h3 { (pool) " " span.quiet { (members.len()) } }
             div.map.roomy[nodes.len() <= 300] role="group" aria-label={ "Nodes of " (pool) } {
                 @for (at, node) in members.iter().enumerate() {
-                    @let (id, standing) = (node.id(), Standing::of(node));
-                    a.cell.(standing.class()) href={ "#/nodes/" (id) } tabindex=(if at == 0 { 0 } else { -1 })
-                        title={ (id) ": " (standing.words()) @if let Some(step) = &node.step { ", " (step) } } {}
+                    @let (id, badge) = (node.id(), NodeBadge::of(node));
+                    a.cell.(badge.class()) href={ "#/nodes/" (id) } tabindex=(if at == 0 { 0 } else { -1 })
+                        title={ (id) ": " (badge.words()) @if let Some(step) = &node.step { ", " (step) } } {}
                 }
             }
         }

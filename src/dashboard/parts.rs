@@ -1,4 +1,4 @@
-//! Pieces that several views share.
+//! Several views share these pieces of HTML.
 
 use std::fmt::Display;
 
@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use sluice_api::admin::RolloutState;
 use sluice_api::name::{NodeId, RolloutId};
 
-/// No table is longer. The CLI has the rest.
+/// No table has more rows than this. The CLI shows the rest.
 pub const MAX_ROWS: usize = 200;
 
 pub fn table(header: &[&str], rows: impl ExactSizeIterator<Item = Markup>) -> Markup {
@@ -21,7 +21,7 @@ pub fn table(header: &[&str], rows: impl ExactSizeIterator<Item = Markup>) -> Ma
     }
 }
 
-/// Those that have a value.
+/// A field that has no value is left out.
 pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, Option<String>)>) -> Markup {
     html! { dl { @for (name, value) in fields { @if let Some(value) = value { dt { (name) } dd { (value) } } } } }
 }
@@ -34,7 +34,7 @@ pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("–".into(), |value| value.to_string())
 }
 
-pub fn moment(at: Timestamp) -> String {
+pub fn utc(at: Timestamp) -> String {
     at.strftime("%F %T UTC").to_string()
 }
 
@@ -42,7 +42,7 @@ pub fn node_link(id: &NodeId) -> Markup {
     html! { a href={ "#/nodes/" (id) } { (id) } }
 }
 
-/// The first few of `count`.
+/// Links to the first few nodes, and says how many of `count` are left out.
 pub fn node_links(nodes: &[NodeId], count: usize) -> Markup {
     let shown = &nodes[..nodes.len().min(5)];
     html! {
@@ -65,12 +65,12 @@ pub fn badge(state: RolloutState) -> Markup {
     html! { span.badge.(tone) { (state.in_words()) } }
 }
 
-/// What a form sends besides what is typed into it.
+/// A form sends these fields besides what is typed into it.
 pub fn hidden(fields: &[(&str, String)]) -> Markup {
     html! { @for (name, value) in fields { input type="hidden" name=(name) value=(value); } }
 }
 
-/// A button that opens a dialog. `subject` tells it from others of the same label, for a screen reader.
+/// The button opens a dialog. `subject` tells it from others of the same label, for a screen reader.
 pub fn button(route: &str, label: &str, subject: impl Display, fields: &[(&str, String)]) -> Markup {
     // One button both pauses and resumes, and keeps the focus.
     html! {

@@ -1,15 +1,16 @@
-//! Pools, and their pauses.
+//! This view lists the pools, and pauses or resumes them.
 
 use axum::extract::{Query, State};
 use maud::{Markup, html};
 use sluice_api::admin::PoolView;
 
 use crate::nodes::Search;
-use crate::parts::{MAX_ROWS, button, moment, table};
-use crate::{Shared, View, view};
+use crate::parts::{MAX_ROWS, button, table, utc};
+use crate::session::Shared;
+use crate::view::{View, view};
 
-/// A pause that was made in the cluster is lifted there.
-pub fn switch(PoolView { pool, .. }: &PoolView) -> Markup {
+/// The button ignores a MachineConfigPool's pause, which can be lifted only in the cluster.
+pub fn pause_button(PoolView { pool, .. }: &PoolView) -> Markup {
     let (verb, label) = if pool.pause.is_some() { ("resume", "Resume") } else { ("pause", "Pause") };
     button("steer", label, &pool.name, &[("verb", verb.into()), ("pool", pool.name.to_string())])
 }
@@ -28,12 +29,12 @@ pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>)
             td { @for window in &pool.windows { div { (window) } } }
             td.prose {
                 @if let Some(pause) = &pool.pause {
-                    span.badge.pending { "paused" } " by " (pause.by) " at " (moment(pause.at))
+                    span.badge.pending { "paused" } " by " (pause.by) " at " (utc(pause.at))
                     @if let Some(reason) = &pause.reason { ": " (reason) }
                 }
                 @if pool.paused_in_cluster { div { "Its MachineConfigPool is paused." } }
             }
-            td.actions { @if session.is_admin() { (switch(view)) } }
+            td.actions { @if session.is_admin() { (pause_button(view)) } }
         } }
     };
     view(html! {

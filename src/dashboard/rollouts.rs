@@ -1,4 +1,4 @@
-//! Rollouts as pools by phases, with their waits, failures and times.
+//! These views show a rollout as a table of pools by phases, with its waits, failures and times.
 
 use axum::extract::{Path, State};
 use maud::{Markup, html};
@@ -7,8 +7,10 @@ use sluice_api::name::{PoolName, RolloutId};
 use sluice_api::rollout::PoolProgress;
 use sluice_api::summary::{Cause, Spread, StageRow, short_duration};
 
-use crate::parts::{MAX_ROWS, badge, button, moment, node_links, rollout_link, table, warnings};
-use crate::{Session, Shared, Trouble, View, pools, view};
+use crate::parts::{MAX_ROWS, badge, button, node_links, rollout_link, table, utc, warnings};
+use crate::pools;
+use crate::session::{Session, Shared};
+use crate::view::{View, ViewError, view};
 
 pub async fn list(State(session): Shared) -> View {
     let mut all = session.client.rollouts().await?;
@@ -22,7 +24,7 @@ pub fn rows<'a>(rollouts: impl ExactSizeIterator<Item = &'a RolloutView>) -> Mar
             th scope="row" { (rollout_link(it.id)) }
             td.prose { (it.change) }
             td { (badge(it.state)) }
-            td { (moment(it.started_at)) }
+            td { (utc(it.started_at)) }
             td { (it.started_by) }
         } }
     };
@@ -49,7 +51,7 @@ pub async fn show(State(session): Shared, Path(id): Path<RolloutId>) -> View {
     })
 }
 
-pub async fn csv(State(session): Shared, Path(id): Path<RolloutId>) -> Result<String, Trouble> {
+pub async fn csv(State(session): Shared, Path(id): Path<RolloutId>) -> Result<String, ViewError> {
     Ok(session.client.rollout_report(id).await?.to_csv()?)
 }
 
@@ -79,7 +81,7 @@ pub fn card(session: &Session, rollout: &RolloutView, pools: &[PoolView]) -> Mar
                 @if awaits_approval(name) {
                     (button("steer", "Approve", name, &[("verb", "approve".into()), ("rollout", id.to_string()), ("pool", name.to_string())]))
                 }
-                @if let Some(pool) = pool { (pools::switch(pool)) }
+                @if let Some(pool) = pool { (pools::pause_button(pool)) }
             } }
         } }
     };
@@ -96,8 +98,8 @@ pub fn card(session: &Session, rollout: &RolloutView, pools: &[PoolView]) -> Mar
             }
             p.quiet {
                 @if let Some(name) = &rollout.name { (name) ". " }
-                "Started " (moment(rollout.started_at)) " by " (rollout.started_by) "."
-                @if let Some(at) = rollout.ended_at { " Ended " (moment(at)) "." }
+                "Started " (utc(rollout.started_at)) " by " (rollout.started_by) "."
+                @if let Some(at) = rollout.ended_at { " Ended " (utc(at)) "." }
             }
             @if let Some(undo) = &rollout.undo { p.warning data-key="undo" { "Undone for: " (undo.reason) } }
             @if !rollout.phases.is_empty() { div data-key="pools" { (table(&header, shown.into_iter().map(row))) } }
@@ -136,7 +138,7 @@ fn causes(causes: &[Cause]) -> Markup {
     }
 }
 
-/// One scale for all rows. The numbers beside each bar are the same figures, for those who cannot see it.
+/// All rows share one scale. The numbers beside each bar repeat its figures, for those who cannot see it.
 fn durations(stages: &[StageRow]) -> Markup {
     let timed: Vec<(&StageRow, Spread)> = stages.iter().filter_map(|row| Some((row, row.seconds?))).collect();
     let longest = timed.iter().map(|(_, spread)| spread.max).fold(0.001, f64::max);

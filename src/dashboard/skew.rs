@@ -1,4 +1,4 @@
-//! What `sluice skew fleet` finds.
+//! This view shows what `sluice skew fleet` finds.
 
 use axum::extract::State;
 use maud::html;
@@ -6,12 +6,13 @@ use sluice_rules::Rules;
 use sluice_rules::fleet::{Fleet, Group};
 
 use crate::parts::{MAX_ROWS, fields, node_links, warnings};
-use crate::{Shared, View, view};
+use crate::session::Shared;
+use crate::view::{View, view};
 
 pub async fn show(State(session): Shared) -> View {
     let fleet = Fleet::of_enrolled(&session.client.nodes(&Default::default()).await?, &Rules::load(&[])?);
     view(html! {
-        // It needs every node's facts, and they seldom change.
+        // This view refreshes slowly, since it needs every node's facts and they seldom change.
         h1 data-refresh="30000" { "Fleet skew" }
         @if fleet.groups.is_empty() { section { p.quiet { "No node has sent host facts." } } }
         @for group in fleet.groups.iter().take(MAX_ROWS) {

@@ -1,4 +1,4 @@
-//! `--keep`: a way in from the user's own shell to a coordinator that lives in a namespace.
+//! With `--keep`, this proxy lets the user's own shell reach a coordinator that lives in a namespace.
 
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
@@ -11,18 +11,18 @@ use tokio::net::{TcpSocket, TcpStream};
 
 use crate::lab::{self, Lab};
 
-/// A socket stays in the namespace that it was made in, so this comes before the sandbox.
-pub fn open_doorway() -> Result<TcpListener> {
+/// A socket stays in the namespace that it was made in, so this must be called before the sandbox is entered.
+pub fn listen() -> Result<TcpListener> {
     TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")
 }
 
 /// Passes connections on to the coordinator, for ever. TLS runs end to end through it.
-pub fn serve(lab: &Lab, doorway: TcpListener, dir: &Path, say: fn(&str)) -> Result<()> {
+pub fn serve(lab: &Lab, listener: TcpListener, dir: &Path, note: fn(&str)) -> Result<()> {
     let endpoint =
-        Endpoint::try_from(format!("https://{}", doorway.local_addr()?)).map_err(|error| anyhow!(error))?;
+        Endpoint::try_from(format!("https://{}", listener.local_addr()?)).map_err(|error| anyhow!(error))?;
     let path = dir.join("admin.toml");
     Context { coordinators: vec![endpoint], ..Context::load(&lab.context())? }.save(&path)?;
-    say(&format!(
+    note(&format!(
         "\nThe cluster stays up until Ctrl-C. In another terminal:\n\n  \
          export SLUICE_CONTEXT={}\n  \
          sluice dashboard    # prints a link for your browser, and keeps running\n  \
@@ -35,11 +35,11 @@ pub fn serve(lab: &Lab, doorway: TcpListener, dir: &Path, say: fn(&str)) -> Resu
         lab.socket(&lab.nodes[0]).display(),
     ));
 
-    doorway.set_nonblocking(true)?;
+    listener.set_nonblocking(true)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let doorway = tokio::net::TcpListener::from_std(doorway)?;
+        let listener = tokio::net::TcpListener::from_std(listener)?;
         loop {
-            let (outside, _) = doorway.accept().await?;
+            let (outside, _) = listener.accept().await?;
             tokio::spawn(relay(outside, netns::within(&lab.hub, || Ok(TcpSocket::new_v4()?))?));
         }
     })

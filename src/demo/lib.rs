@@ -1,4 +1,4 @@
-//! `sluice demo`: the naive change, Sluice's change and a bad switch port, on a cluster of network namespaces.
+//! `sluice demo` shows the naive change, Sluice's change and a bad switch port, on a cluster of network namespaces.
 
 mod keep;
 pub mod lab;
@@ -13,7 +13,7 @@ use sluice_api::refusal::some_of;
 use sluice_os::signal;
 use tokio::sync::oneshot;
 
-use self::lab::{Lab, Mtus, Scratch, Spec, Traffic};
+use self::lab::{Lab, LabSpec, Mtus, Scratch, Traffic};
 
 const SMALL: Mtus = Mtus { machine: 1500, overlay: 1450 };
 const LARGE: Mtus = Mtus { machine: 9000, overlay: 8950 };
@@ -40,14 +40,14 @@ pub struct BadPath {
     pub rolled_back: bool,
 }
 
-/// Whether Sluice lost nothing and caught the bad port. Call it before any thread has been started.
+/// Returns whether Sluice lost nothing and caught the bad port. Call it before any thread has been started.
 pub fn run(
     nodes: u8,
     keep: bool,
-    say: fn(&str),
+    note: fn(&str),
     show: impl FnOnce(&Results) -> Result<()> + Send + 'static,
 ) -> Result<bool> {
-    let doorway = keep.then(keep::open_doorway).transpose()?;
+    let listener = keep.then(keep::listen).transpose()?;
     lab::enter_sandbox()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let stop = runtime.block_on(async { signal::stop_requested() })?;
@@ -63,15 +63,15 @@ pub fn run(
     let (outside, inside) = (dir.path().to_owned(), scratch.path().to_owned());
     std::thread::spawn(move || {
         let demo = || {
-            let mut lab = build(nodes, &inside, say)?;
-            let results = compare(&mut lab, say)?;
+            let mut lab = build(nodes, &inside, note)?;
+            let results = compare(&mut lab, note)?;
             show(&results)?;
             let as_promised =
                 results.sluice.lost + results.bad_path.figures.lost == 0 && results.bad_path.rolled_back;
-            if let Some(doorway) = doorway
+            if let Some(listener) = listener
                 && shown.send(as_promised).is_ok()
             {
-                keep::serve(&lab, doorway, &outside, say)?;
+                keep::serve(&lab, listener, &outside, note)?;
             }
             Ok(as_promised)
         };
@@ -85,23 +85,23 @@ pub fn run(
     })
 }
 
-fn build(nodes: u8, dir: &Path, say: fn(&str)) -> Result<Lab> {
-    say(&format!("Building {nodes} nodes in 3 pools, with 2 pods each on a dual-stack VXLAN overlay."));
-    let mut lab = Lab::build(&Spec { nodes, pods: 2, mtus: SMALL }, dir, &std::env::current_exe()?)?;
+fn build(nodes: u8, dir: &Path, note: fn(&str)) -> Result<Lab> {
+    note(&format!("Building {nodes} nodes in 3 pools, with 2 pods each on a dual-stack VXLAN overlay."));
+    let mut lab = Lab::build(&LabSpec { nodes, pods: 2, mtus: SMALL }, dir, &std::env::current_exe()?)?;
     lab.start()?;
     Ok(lab)
 }
 
-fn compare(lab: &mut Lab, say: fn(&str)) -> Result<Results> {
-    say("Hosts and pods send each other datagrams as large as their paths allow.\n");
-    say("1. The naive way, node by node: 1500 -> 9000 -> 1500.");
+fn compare(lab: &mut Lab, note: fn(&str)) -> Result<Results> {
+    note("Hosts and pods send each other datagrams as large as their paths allow.\n");
+    note("1. The naive way, node by node: 1500 -> 9000 -> 1500.");
     let pause = NAIVE_ROUND / u32::try_from(lab.nodes.len())?;
-    let (naive, ()) = under_traffic(lab, say, || {
+    let (naive, ()) = under_traffic(lab, note, || {
         [LARGE, SMALL].into_iter().try_for_each(|to| lab.change_naively(to, pause))
     })?;
 
-    say("2. With Sluice, pool by pool: 1500 -> 9000 -> 1500.");
-    let (sluice, ()) = under_traffic(lab, say, || {
+    note("2. With Sluice, pool by pool: 1500 -> 9000 -> 1500.");
+    let (sluice, ()) = under_traffic(lab, note, || {
         [LARGE, SMALL].into_iter().try_for_each(|to| {
             let rollout = change(lab, to)?;
             ensure!(
@@ -123,20 +123,20 @@ fn compare(lab: &mut Lab, say: fn(&str)) -> Result<Results> {
     })?;
 
     let victim = &lab.nodes[lab.nodes.len() / 2];
-    say(&format!("3. With Sluice, 1500 -> 9000, but the switch port of {} is left at 1500.", victim.name));
+    note(&format!("3. With Sluice, 1500 -> 9000, but the switch port of {} is left at 1500.", victim.name));
     lab.set_switch_port(victim, SMALL.machine)?;
-    let (figures, rollout) = under_traffic(lab, say, || change(lab, LARGE))?;
+    let (figures, rollout) = under_traffic(lab, note, || change(lab, LARGE))?;
     lab.set_switch_port(victim, lab::SWITCH_MTU)?;
-    say(&format!("   {}\n", rollout.undo.map_or("The port went unnoticed.".into(), |undo| undo.reason)));
+    note(&format!("   {}\n", rollout.undo.map_or("The port went unnoticed.".into(), |undo| undo.reason)));
     let rolled_back = rollout.state == RolloutState::RolledBack && lab.is_at(SMALL)?;
     Ok(Results { naive, sluice, bad_path: BadPath { figures, rolled_back } })
 }
 
-fn under_traffic<T>(lab: &Lab, say: fn(&str), work: impl FnOnce() -> Result<T>) -> Result<(Figures, T)> {
+fn under_traffic<T>(lab: &Lab, note: fn(&str), work: impl FnOnce() -> Result<T>) -> Result<(Figures, T)> {
     let traffic = Traffic::start(&lab.flows())?;
     let result = work()?;
     let counts = traffic.stop()?;
-    say(&format!("   Lost {} of {}.", counts.lost, counts.sent));
+    note(&format!("   Lost {} of {}.", counts.lost, counts.sent));
     Ok((Figures { sent: counts.sent, lost: counts.lost }, result))
 }
 

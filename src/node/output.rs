@@ -23,7 +23,7 @@ pub enum Format {
 pub const NO_CSV: &str = "only `rollout report` and `audit` print CSV\n  Use -o json.";
 
 impl Format {
-    /// `for_people` makes the text of the table format.
+    /// Prints the value in this format. `for_people` makes the text of the table format.
     pub fn print<T: Serialize>(self, value: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
         let text = match self {
             Self::Table => printable(&for_people(value)),
@@ -40,7 +40,7 @@ impl Format {
 }
 
 /// An error that names no way out of its own gets the usual one for its cause.
-pub fn with_way_out(error: &anyhow::Error) -> String {
+pub(crate) fn with_way_out(error: &anyhow::Error) -> String {
     let text = format!("{error:#}");
     let way_out = match error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind)
     {
@@ -85,7 +85,7 @@ pub fn table(
     table.trim_fmt()
 }
 
-/// One `Name: value` line for each field that has a value.
+/// Makes one `Name: value` line for each field that has a value.
 pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String {
     let given = fields.into_iter().filter(|(_, value)| !value.is_empty());
     given.map(|(name, value)| format!("{:<13}{value}\n", format!("{name}:"))).collect()
@@ -95,7 +95,7 @@ pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
-/// With its cluster, in a table that has several.
+/// A node is shown with its cluster in a table that has several clusters.
 pub fn node_in(cluster: Option<&ClusterName>, node: &NodeName) -> String {
     cluster.map_or(node.to_string(), |cluster| format!("{cluster}/{node}"))
 }
@@ -104,7 +104,7 @@ pub fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-/// One line from a person at the terminal. `instead` says how a script gives the answer.
+/// Reads one line from a person at the terminal. `instead` says how a script gives the answer.
 pub fn ask(question: &str, instead: &str) -> Result<String> {
     ensure!(io::stdin().is_terminal(), "there is no terminal to ask on, so nothing was changed\n  {instead}");
     write!(io::stderr(), "{question} ")?;
@@ -117,7 +117,7 @@ pub fn is_yes(question: &str) -> Result<bool> {
     Ok(matches!(ask(&format!("{question} [y/N]"), "Add --yes.")?.to_lowercase().as_str(), "y" | "yes"))
 }
 
-/// An error unless a person at the terminal says yes.
+/// Returns an error unless a person at the terminal says yes.
 pub fn confirm(question: &str) -> Result<()> {
     ensure!(is_yes(question)?, "not confirmed, so nothing was changed");
     Ok(())

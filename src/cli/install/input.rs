@@ -1,4 +1,4 @@
-//! What goes into a MachineConfig, checked so that none of it is a secret, or means anything to systemd or a shell.
+//! The inputs of a MachineConfig are checked here, so that none is a secret or means anything to systemd or a shell.
 
 use std::fmt;
 use std::str::FromStr;
@@ -32,15 +32,15 @@ macro_rules! checked_text {
     };
 }
 
-checked_text!(Role, role);
+checked_text!(PoolRole, role);
 checked_text!(Checksum, checksum);
 checked_text!(
-    /// `REGISTRY/REPOSITORY@sha256:DIGEST`. OpenShift's usual mirror rules apply only to pulls by digest.
+    /// An image is `REGISTRY/REPOSITORY@sha256:DIGEST`, since OpenShift's usual mirror rules apply only to pulls by digest.
     Image,
     image
 );
 
-/// Lower-case letters and digits, with `inner` allowed between them.
+/// A word is lower-case letters and digits, with `inner` allowed between them.
 fn is_word(text: &str, inner: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     text.starts_with(is_plain)
@@ -104,8 +104,8 @@ pub fn coordinator(text: &str) -> Result<Endpoint, String> {
     }
 }
 
-/// The certificates of `pem`, and nothing else that was in it.
-pub fn authority(pem: &str) -> Result<String> {
+/// Returns the certificates of `pem`, and drops whatever else was in it.
+pub fn ca_certificates(pem: &str) -> Result<String> {
     const WAY_OUT: &str = "Give ca.crt from the coordinator's state folder.";
     ensure!(
         !pem.contains("PRIVATE KEY"),

@@ -1,4 +1,4 @@
-//! The MachineConfig. It names no cluster and no node, so one serves a whole fleet.
+//! This module renders the MachineConfig. It names no cluster and no node, so one serves a whole fleet.
 
 use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -8,15 +8,15 @@ use sluice_api::name::Labels;
 use sluice_client::Endpoint;
 use sluice_host::install::{BINARY, CA, CONFIG, PACKAGED_BINARY, SCRIPT, SETTINGS, UNITS};
 
-use super::input::{Checksum, Image, Role};
+use super::input::{Checksum, Image, PoolRole};
 
 /// All of a pool's MachineConfigs share one object in etcd, and a fleet's hub holds copies for each cluster.
 const MAX_SIZE: usize = 32 * 1024;
-/// The newest that every OpenShift from 4.11 accepts.
+/// This is the newest version that every OpenShift from 4.11 accepts.
 const IGNITION_VERSION: &str = "3.2.0";
 
-pub struct Spec {
-    pub role: Role,
+pub struct AgentInstall {
+    pub role: PoolRole,
     pub image: Image,
     pub sha256: Option<Checksum>,
     pub coordinators: Vec<Endpoint>,
@@ -33,8 +33,8 @@ struct AgentConfig<'a> {
 }
 
 /// The same input gives the same bytes, so applying it again changes no node.
-pub fn render(spec: &Spec) -> Result<Value> {
-    // In a cluster that has not been added, nothing else tells the coordinator which nodes these are.
+pub fn render(spec: &AgentInstall) -> Result<Value> {
+    // In a cluster that has not been added, nothing else tells the coordinator which nodes are the control plane.
     let role = if spec.role.to_string() == "master" { "node-role.kubernetes.io/master=" } else { "" };
     let labels = role.parse().and_then(|role| spec.labels.edited(&role, &[])).map_err(anyhow::Error::msg)?;
     let config = AgentConfig { coordinators: &spec.coordinators, ca_file: CA, labels: &labels };

@@ -1,4 +1,4 @@
-//! Makes the objects that deliver the agent by MachineConfig. Nothing here applies them.
+//! This module makes the objects that deliver the agent by MachineConfig. Nothing here applies them.
 
 pub mod input;
 pub mod machineconfig;

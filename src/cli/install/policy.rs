@@ -1,4 +1,4 @@
-//! The nodeDisruptionPolicy. The Machine Config Operator reboots for any changed file or unit that has none.
+//! This module renders the nodeDisruptionPolicy, without which a changed file or unit reboots the node.
 
 use serde_json::{Value, json};
 use sluice_host::install::{CA, CONFIG, INSTALL_UNIT, SCRIPT, SETTINGS, UNITS};

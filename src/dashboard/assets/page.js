@@ -1,5 +1,5 @@
 // @ts-check
-// Fetches the view that the address names, again and again, and patches the page with it.
+// This script fetches the view that the address names, again and again, and patches the page with it.
 
 const REFRESH_MS = 2000;
 const PATIENCE_MS = 45000;
@@ -26,7 +26,7 @@ async function ask(path, options = {}, secret = sessionStorage.getItem("secret")
 /** @param {HTMLElement} place @param {unknown} error @param {string} preface */
 function complain(place, error, preface = "") {
   const text = preface + (error instanceof Error ? error.message : error);
-  // A screen reader would read the same alert out again.
+  // An unchanged alert is left alone, or a screen reader would read it out again.
   if (place.textContent !== text) place.textContent = text;
   place.hidden = false;
 }
@@ -75,7 +75,7 @@ function show(route, html) {
     scrollTo(0, 0);
   }
   Object.assign(page, { route, shown: html });
-  // Ends once the frame has been drawn.
+  // The measurement ends once the frame has been drawn.
   requestAnimationFrame(() => setTimeout(() => {
     performance.clearMeasures("view");
     performance.measure("view", { start: began });
@@ -97,7 +97,7 @@ async function refresh() {
     trouble.hidden = true;
   } catch (error) {
     if (turn !== page.turn) return;
-    // What was last known stays, marked as old. Another view's does not.
+    // The view that is shown stays, marked as old, unless the user has asked for another one.
     if (route !== page.route) {
       main.replaceChildren();
       page.route = "none";
@@ -108,7 +108,7 @@ async function refresh() {
   page.timer = setTimeout(() => document.hidden || refresh(), pause);
 }
 
-/** In the dialog, where it stays until it has been read. @param {unknown} error */
+/** Shows an error in the dialog, where it stays until it has been read. @param {unknown} error */
 function report(error) {
   if (!dialog.open) {
     dialog.replaceChildren(/** @type {HTMLTemplateElement} */ (find("#failure")).content.cloneNode(true));

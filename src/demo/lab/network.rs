@@ -1,4 +1,4 @@
-//! The lab's wiring: a switch, nodes with a routed VXLAN overlay, and pods.
+//! This module wires the lab: a switch, nodes with a routed VXLAN overlay, and pods.
 //!
 //! Node N is 192.0.2.N and 2001:db8::N. Its tunnel is 198.19.0.N and fd00:2::N,
 //! and its pods are in 198.18.N.0/24 and fd00:1:N::/64.
@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,7 +17,9 @@ use rtnetlink::{LinkBridge, LinkUnspec, LinkVeth, LinkVxlan, RouteMessageBuilder
 use sluice_host::netlink::{Link, Netlink};
 use sluice_host::netns;
 
-use super::{Host, Lab, Mtus, Node, Pod, SWITCH_MTU, offload, sandbox};
+use super::cluster::{CLUSTER, Host, Lab, LabSpec, Mtus, Node, POOLS, Pod, SWITCH_MTU};
+use super::offload;
+use super::sandbox::{self, Scratch};
 
 const HUB: u8 = 254;
 
@@ -43,7 +46,7 @@ fn prefix(ip: IpAddr) -> u8 {
     if ip.is_ipv4() { 24 } else { 64 }
 }
 
-/// One namespace, open for changes.
+/// This handle changes the links and routes of one namespace.
 struct Wiring<'a> {
     namespace: &'a File,
     netlink: Netlink,
@@ -70,7 +73,7 @@ impl<'a> Wiring<'a> {
             .context("cannot add a link; the lab needs veth, bridge and vxlan")
     }
 
-    /// A veth from `bridge` here to eth0 in `far`.
+    /// Adds a veth from `bridge` here to eth0 in `far`.
     async fn add_veth(&self, name: &str, bridge: &str, mtu: u32, far: &File, far_mtu: u32) -> Result<()> {
         let peer = LinkUnspec::new_with_name("eth0").mtu(far_mtu).setns_by_fd(far.as_raw_fd()).build();
         let veth = LinkVeth::new(name, "eth0").set_info_data(InfoData::Veth(InfoVeth::Peer(peer)));
@@ -92,7 +95,7 @@ impl<'a> Wiring<'a> {
         Ok(())
     }
 
-    /// With no subnets, default routes.
+    /// Adds a route to each subnet, or default routes if there are none.
     async fn route(&self, subnets: Option<[IpAddr; 2]>, gateways: [IpAddr; 2]) -> Result<()> {
         for (family, gateway) in gateways.into_iter().enumerate() {
             let anywhere: [IpAddr; 2] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
@@ -110,7 +113,7 @@ impl<'a> Wiring<'a> {
         self.route(None, gateways).await
     }
 
-    /// Static forwarding entries and routes, as flannel makes them.
+    /// Adds static forwarding entries and routes to another node, as flannel makes them.
     async fn reach(&self, other: u8) -> Result<()> {
         let (neighbours, index) = (self.netlink.handle().neighbours(), self.link("vx0").await?.index);
         let entry = neighbours.add_bridge(index, &mac(1, other)).destination(machine(other)[0]);
@@ -123,11 +126,31 @@ impl<'a> Wiring<'a> {
 }
 
 impl Lab {
-    pub(super) fn add_switch(&self) -> Result<()> {
+    /// Builds the network and starts nothing. `program` is the sluice binary. The caller must be in the sandbox.
+    pub fn build(spec: &LabSpec, dir: &Path, program: &Path) -> Result<Self> {
+        let mut lab = Self {
+            hub: sandbox::new_namespace()?,
+            nodes: Vec::new(),
+            dir: dir.into(),
+            coordinator: None,
+            agent_program: program.into(),
+            program: program.into(),
+            pins: Scratch::mount(dir.join("netns"))?,
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+        };
+        lab.add_switch()?;
+        for at in 0..spec.nodes {
+            let pool = POOLS[usize::from(at) * POOLS.len() / usize::from(spec.nodes)];
+            lab.add_node(pool, spec.pods, spec.mtus)?;
+        }
+        Ok(lab)
+    }
+
+    fn add_switch(&self) -> Result<()> {
         self.runtime.block_on(async {
             let hub = Wiring::of(&self.hub)?;
             hub.add(LinkBridge::new("switch").mcast_snooping(false).address(mac(0, HUB)).build()).await?;
-            // Setting it pins it. Otherwise the switch would follow its smallest port.
+            // Setting the MTU pins it. Otherwise the switch would follow its smallest port.
             hub.netlink.set_mtu(&hub.link("switch").await?, SWITCH_MTU).await?;
             hub.bring_up("lo", &[]).await?;
             hub.bring_up("switch", &machine(HUB)).await
@@ -156,7 +179,7 @@ impl Lab {
             anyhow::Ok(())
         })?;
         let mut node = Node {
-            cluster: super::CLUSTER.into(),
+            cluster: CLUSTER.into(),
             name,
             pool,
             host: Host { namespace, addresses: machine(number) },
@@ -196,7 +219,7 @@ impl Lab {
         self.runtime.block_on(async { Ok(Wiring::of(namespace)?.link(name).await?.mtu) })
     }
 
-    /// What a careful script would do with `ip link`: each node in turn, its links in the right order.
+    /// Does what a careful script would do with `ip link`: it takes each node in turn, and its links in the right order.
     pub fn change_naively(&self, to: Mtus, pause: Duration) -> Result<()> {
         for node in &self.nodes {
             let mut links = node.links(to);
@@ -209,7 +232,7 @@ impl Lab {
         Ok(())
     }
 
-    /// Asks the kernel, not the agents.
+    /// The answer comes from the kernel, so that it does not depend on the agents.
     pub fn is_at(&self, mtus: Mtus) -> Result<bool> {
         let mut links = self.nodes.iter().flat_map(|node| node.links(mtus));
         links.try_fold(true, |all, (namespace, name, mtu)| Ok(all && self.mtu(namespace, name)? == mtu))
@@ -217,7 +240,7 @@ impl Lab {
 }
 
 impl Node {
-    /// Every link from the NIC up, with the MTU that it has under `mtus`.
+    /// Lists every link from the NIC up, with the MTU that it has under `mtus`.
     pub fn links(&self, mtus: Mtus) -> Vec<(&File, &str, u32)> {
         let own = &self.host.namespace;
         let pods = self.pods.iter().flat_map(|pod| [(own, pod.port.as_str()), (&pod.host.namespace, "eth0")]);

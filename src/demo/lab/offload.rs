@@ -1,4 +1,4 @@
-//! Turns off segmentation offloads, which let oversized packets cross a veth and so hide a mismatch.
+//! This module turns off segmentation offloads, which let oversized packets cross a veth and so hide a mismatch.
 
 #![allow(unsafe_code)]
 
@@ -15,7 +15,7 @@ const ETHTOOL_SET_GRO: u32 = 0x2c;
 
 nix::ioctl_readwrite_bad!(ethtool, libc::SIOCETHTOOL, libc::ifreq);
 
-/// In the namespace of the calling thread.
+/// The interface must be in the namespace of the calling thread.
 pub fn turn_off(interface: &str) -> Result<()> {
     ensure!(interface.len() < libc::IFNAMSIZ, "{interface} is too long for an interface's name");
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;

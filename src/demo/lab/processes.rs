@@ -1,4 +1,4 @@
-//! The lab's coordinator, agents and CLI, each a real process in its own namespace.
+//! This module runs the lab's coordinator, agents and CLI, each as a real process in its own namespace.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -13,7 +13,7 @@ use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use sluice_api::admin::{NodeState, NodeView};
 
-use super::{CLUSTER, COORDINATOR, Lab, Node, POOLS, Process};
+use super::cluster::{CLUSTER, COORDINATOR, Lab, Node, POOLS, Process};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -28,19 +28,19 @@ impl Lab {
             prctl::set_pdeathsig(Signal::SIGKILL)?;
             Ok(setns(&namespace, CloneFlags::CLONE_NEWNET)?)
         };
-        // SAFETY: two plain system calls, which neither allocate nor take a lock.
+        // SAFETY: The closure makes two plain system calls, which neither allocate nor take a lock.
         unsafe { command.pre_exec(enter) };
         Ok(command)
     }
 
-    /// The CLI with the admin context. Arguments are split at spaces.
+    /// Returns a command that runs the CLI with the admin context. Arguments are split at spaces.
     pub fn sluice(&self, arguments: &str) -> Result<Command> {
         let mut command = Self::command(&self.hub, &self.program)?;
         command.env("SLUICE_CONTEXT", self.context()).args(arguments.split_whitespace());
         Ok(command)
     }
 
-    /// The output of a CLI command that must succeed.
+    /// Runs a CLI command that must succeed, and returns its output.
     pub fn run(&self, arguments: &str) -> Result<String> {
         let output = self.sluice(arguments)?.output()?;
         ensure!(
@@ -92,7 +92,7 @@ impl Lab {
         })
     }
 
-    /// It reads `coordinator.toml` in the lab's folder.
+    /// The coordinator reads `coordinator.toml` in the lab's folder.
     pub fn start_coordinator(&mut self) -> Result<()> {
         let config = self.dir.join("coordinator.toml");
         File::options().append(true).create(true).open(&config)?;
@@ -102,7 +102,7 @@ impl Lab {
         eventually(|| self.run("pool list").map(drop))
     }
 
-    /// Its interfaces are left for it to detect. Its files are in the folder named after the node.
+    /// The agent detects its own interfaces. Its files are in the folder named after the node.
     pub fn start_agent(&mut self, at: usize) -> Result<()> {
         let node = &self.nodes[at];
         let dir = self.dir.join(&node.name);

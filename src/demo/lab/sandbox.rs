@@ -1,4 +1,4 @@
-//! Namespaces and mounts of the lab's own, which vanish with the process.
+//! The lab has namespaces and mounts of its own, which vanish with the process.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getegid, geteuid};
 
-/// Moves the process off the machine's network and mounts. It must have one thread.
+/// Moves the process off the machine's network and mounts. The process must have only one thread.
 pub fn enter_sandbox() -> Result<()> {
     let (user, group) = (geteuid(), getegid());
     let own = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS;
@@ -29,7 +29,7 @@ pub fn enter_sandbox() -> Result<()> {
     })
 }
 
-/// A network namespace that forwards, and whose IPv6 addresses work at once.
+/// Makes a network namespace that forwards, and whose IPv6 addresses work at once.
 pub fn new_namespace() -> Result<File> {
     let make = || -> Result<File> {
         unshare(CloneFlags::CLONE_NEWNET)?;
@@ -59,7 +59,7 @@ pub fn pin(namespace: &File, path: &Path) -> Result<()> {
     Ok(mount(Some(source.as_str()), path, None::<&str>, MsFlags::MS_BIND, None::<&str>)?)
 }
 
-/// A folder in memory that only the sandbox sees.
+/// This folder is in memory, and only the sandbox sees it.
 pub struct Scratch(PathBuf);
 
 impl Scratch {
@@ -77,7 +77,7 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        // It has already gone if the mount that held it went first.
+        // The mount has already gone if its parent was unmounted first.
         umount2(&self.0, MntFlags::MNT_DETACH).ok();
     }
 }

@@ -1,4 +1,4 @@
-//! Simulated nodes. Each has its own key and connection, and speaks the real protocol through the agent's client.
+//! Each simulated node has its own key and connection, and speaks the real protocol through the agent's client.
 //! A step only waits, and then changes the facts that the node reports.
 
 use std::collections::BTreeMap;
@@ -20,23 +20,23 @@ use sluice_client::{Client, Credentials, Endpoint, new_key};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-/// Given the node's number, the step's name and how often it has tried that step before: how long the step takes,
-/// and why it fails if it does.
+/// A script takes the node's number, the step's name and how often the node has tried that step before.
+/// It returns how long the step takes, and why it fails if it does.
 pub type Script = Box<dyn Fn(usize, &str, usize) -> (Duration, Option<String>) + Send + Sync>;
 
-pub struct Spec {
+pub struct SimulationSpec {
     pub coordinators: Vec<String>,
     pub ca: String,
-    /// By the labels that they give.
+    /// The tokens are keyed by the labels that they give.
     pub tokens: BTreeMap<String, String>,
-    /// Each as CLUSTER/NAME, with its labels and its MTU.
+    /// Each node is given as CLUSTER/NAME, with its labels and its MTU.
     pub nodes: Vec<(String, String, u32)>,
     pub script: Script,
 }
 
-/// A step as its node saw it.
+/// This records one run of a step, as its node saw it.
 #[derive(Debug, Clone)]
-pub struct Work {
+pub struct StepRun {
     pub node: usize,
     pub rollout: u64,
     pub step: String,
@@ -49,25 +49,26 @@ pub struct Work {
 
 #[derive(Default)]
 pub struct Ledger {
-    /// In the order in which it started.
-    pub work: Vec<Work>,
-    /// How many nodes' last exchange worked.
-    pub in_touch: usize,
+    /// The steps are in the order in which they started.
+    pub work: Vec<StepRun>,
+    /// This counts the nodes whose last exchange with the coordinator worked.
+    pub connected: usize,
+    /// This counts the replies that told a node to come back later.
     pub rests: usize,
-    /// Orders that an agent would have refused, and nodes that gave up.
+    /// These lines name orders that an agent would have refused, and nodes that gave up.
     pub faults: Vec<String>,
 }
 
 #[derive(Clone, Default)]
 pub struct Controls {
-    /// No step ends meanwhile.
+    /// No step ends while this is set.
     pub holds_steps: bool,
-    /// These neither report nor take orders.
+    /// These nodes neither report nor take orders.
     pub silent: Vec<usize>,
 }
 
 struct Shared {
-    spec: Spec,
+    spec: SimulationSpec,
     ledger: Mutex<Ledger>,
     controls: watch::Sender<Controls>,
     enrolling: Semaphore,
@@ -90,7 +91,7 @@ impl Shared {
 
 impl Simulation {
     /// All nodes share one thread, in the namespace.
-    pub fn start(namespace: &File, spec: Spec) -> Result<Self> {
+    pub fn start(namespace: &File, spec: SimulationSpec) -> Result<Self> {
         let (controls, enrolling) = (watch::Sender::default(), Semaphore::new(32));
         let shared = Arc::new(Shared { spec, ledger: Mutex::default(), controls, enrolling });
         let (namespace, own, (stop, stopped)) = (namespace.try_clone()?, shared.clone(), oneshot::channel());
@@ -126,7 +127,7 @@ impl Drop for Simulation {
     }
 }
 
-/// About as much as a single-node cluster reports.
+/// These facts are about as large as a single-node cluster's.
 fn first_facts(id: &str, mtu: u32) -> Result<Facts> {
     let link = |name, layer, mtu| json!({"name": name, "layer": layer, "mtu": mtu, "max_mtu": 9702});
     let pod =
@@ -198,21 +199,21 @@ async fn enrol(shared: &Shared, number: usize) -> Result<Client> {
         labels: labels.parse().map_err(|error: String| anyhow!(error))?,
         token: spec.tokens.get(labels).cloned(),
     };
-    let (stranger, mut outage) = (Client::new(endpoints.clone(), &spec.ca, None)?, Backoff::default());
+    let (anonymous, mut backoff) = (Client::new(endpoints.clone(), &spec.ca, None)?, Backoff::default());
     loop {
-        match stranger.enrol(&request).await {
+        match anonymous.enrol(&request).await {
             Ok(EnrolReply::Enrolled { certificate }) => {
                 let credentials = Credentials { certificate: &certificate, key: &key.serialize_pem() };
                 return Client::new(endpoints, &spec.ca, Some(credentials));
             }
             Ok(EnrolReply::Pending { reason }) => bail!(reason),
             Err(error) if sluice_client::is_permanent(&error) => return Err(error),
-            Err(_) => sleep(outage.pause(false)).await,
+            Err(_) => sleep(backoff.pause(false)).await,
         }
     }
 }
 
-/// As in the agent, an uplink and a worker meet only at the node's record.
+/// As in the agent, the sync loop and the running step share only the node's report.
 async fn run(shared: &Shared, number: usize) -> Result<()> {
     let (id, _, mtu) = &shared.spec.nodes[number];
     let client = enrol(shared, number).await?;
@@ -224,7 +225,7 @@ async fn run(shared: &Shared, number: usize) -> Result<()> {
     });
     let order = watch::Sender::new(None);
     tokio::select! {
-        result = uplink(shared, number, &client, &report, &order) => result,
+        result = sync_loop(shared, number, &client, &report, &order) => result,
         result = work(shared, number, &report, order.subscribe()) => result,
     }
 }
@@ -247,7 +248,7 @@ async fn work(
         tried.push(step.clone());
         let (started, failed) = (Instant::now(), failure.is_some());
         let entry =
-            Work { node, rollout, step, disruptive, action: json!(action), started, ended: None, failed };
+            StepRun { node, rollout, step, disruptive, action: json!(action), started, ended: None, failed };
         let at = {
             let mut ledger = shared.ledger();
             ledger.work.push(entry);
@@ -264,14 +265,14 @@ async fn work(
     }
 }
 
-async fn uplink(
+async fn sync_loop(
     shared: &Shared,
     number: usize,
     client: &Client,
     record: &watch::Sender<Report>,
     orders: &watch::Sender<Option<Order>>,
 ) -> Result<()> {
-    let (mut changes, mut outage, mut is_in_touch) = (record.subscribe(), Backoff::default(), false);
+    let (mut changes, mut backoff, mut is_connected) = (record.subscribe(), Backoff::default(), false);
     let session = fastrand::u32(..);
     for sequence in 1.. {
         shared.until(|controls| !controls.silent.contains(&number)).await;
@@ -279,7 +280,7 @@ async fn uplink(
         let (is_armed, is_running) =
             (report.step == Some(StepState::Armed), report.step == Some(StepState::Running));
         let request =
-            SyncRequest { session, sequence, wait: is_in_touch && !is_armed, can_rest: true, report };
+            SyncRequest { session, sequence, wait: is_connected && !is_armed, can_rest: true, report };
         let sent_at = Instant::now();
         let reply = tokio::select! {
             biased;
@@ -287,16 +288,16 @@ async fn uplink(
             _ = changes.changed() => continue,
             () = shared.until(|controls| controls.silent.contains(&number)) => continue,
         };
-        if reply.is_ok() != is_in_touch {
-            is_in_touch = !is_in_touch;
+        if reply.is_ok() != is_connected {
+            is_connected = !is_connected;
             let mut ledger = shared.ledger();
-            ledger.in_touch = if is_in_touch { ledger.in_touch + 1 } else { ledger.in_touch - 1 };
+            ledger.connected = if is_connected { ledger.connected + 1 } else { ledger.connected - 1 };
         }
         let Ok(reply) = reply else {
-            sleep(outage.pause(is_armed)).await;
+            sleep(backoff.pause(is_armed)).await;
             continue;
         };
-        outage.end();
+        backoff.end();
         if is_armed && reply.acknowledged == Some(request.report.generation) {
             record.send_modify(|report| report.step = Some(StepState::Done));
         }

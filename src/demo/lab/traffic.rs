@@ -1,4 +1,4 @@
-//! Traffic that counts its own losses: datagrams as large as the path allows, and TCP streams.
+//! This traffic counts its own losses. It has datagrams as large as the path allows, and TCP streams.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -12,18 +12,19 @@ use nix::libc;
 use nix::sys::socket::{getsockopt, sockopt};
 use sluice_host::{icmp, netns};
 
-use super::Host;
+use super::cluster::{Host, Lab};
 
-/// Datagrams a second over all flows, so that a large cluster does not swamp a small machine.
+/// All flows share this many datagrams a second, so that a large cluster does not swamp a small machine.
 const RATE: u32 = 4000;
-/// Every so many flows also carry a TCP stream. It is prime, so that all kinds of flow get one.
+/// Every so many flows also carry a TCP stream. The number is prime, so that all kinds of flow get one.
 const TCP_EVERY: usize = 7;
 const TCP_CHUNK: usize = 20_000;
-/// For address resolution at the start, and for packets still on their way at the end.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// Address resolution and TCP handshakes may take this long at the start.
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+/// Packets that are still on their way at the end get this long to arrive.
 const LINGER: Duration = Duration::from_millis(300);
 
-/// nix has no wrapper for this, and its macro expands to a call of getsockopt.
+/// nix has no wrapper for IPV6_MTU, and its macro expands to a call of getsockopt.
 #[allow(unsafe_code)]
 mod option {
     use nix::{getsockopt_impl, libc, sockopt_impl};
@@ -38,7 +39,7 @@ pub struct Flow<'a> {
 }
 
 impl<'a> Flow<'a> {
-    /// Both directions, in both families.
+    /// Returns a flow for each direction and address family.
     pub fn between(a: &'a Host, b: &'a Host) -> impl Iterator<Item = Self> {
         let towards = |from: &'a Host, to: &'a Host| {
             to.addresses.map(|address| Self { from: &from.namespace, to: &to.namespace, address })
@@ -47,11 +48,26 @@ impl<'a> Flow<'a> {
     }
 }
 
+impl Lab {
+    /// The flows go both ways round a ring of nodes: between hosts, between pods, and between host and pod.
+    pub fn flows(&self) -> Vec<Flow<'_>> {
+        let mut pairs = Vec::new();
+        for (node, next) in self.nodes.iter().zip(self.nodes.iter().cycle().skip(1)) {
+            pairs.push((&node.host, &next.host));
+            if let Some((pod, far)) = node.pods.first().zip(next.pods.first()) {
+                pairs.extend([(&pod.host, &far.host), (&node.host, &far.host)]);
+                pairs.extend(node.pods.get(1).map(|near| (&pod.host, &near.host)));
+            }
+        }
+        pairs.into_iter().flat_map(|(a, b)| Flow::between(a, b)).collect()
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Counts {
     pub sent: u64,
     pub lost: u64,
-    /// Not sent: the path MTU fell between the sender's asking and its sending, and its kernel said so.
+    /// The kernel refused to send these, because the path MTU fell just after the sender had asked for it.
     pub refused: u64,
     pub largest: usize,
     pub longest_tcp_gap: Duration,
@@ -75,7 +91,7 @@ impl Datagrams {
         Ok(Self { to: receiver.local_addr()?, sender, receiver, received: 0 })
     }
 
-    /// The size of the IP packet, which cannot be fragmented.
+    /// Sends one IP packet that cannot be fragmented, and returns its size.
     fn send(&self, buffer: &[u8]) -> io::Result<usize> {
         // Connecting again looks the route up again. Otherwise the MTU would be that of the last send.
         self.sender.connect(self.to)?;
@@ -89,7 +105,7 @@ impl Datagrams {
 
     fn receive(&mut self, buffer: &mut [u8]) {
         while let Ok(length) = self.receiver.recv(buffer) {
-            // One of the small ones from before the counting may come late.
+            // A small datagram from address resolution may come late, and must not be counted.
             self.received += u64::from(length > size_of::<u32>());
         }
     }
@@ -104,8 +120,9 @@ struct Stream {
 impl Stream {
     fn open(flow: &Flow) -> Result<Self> {
         let listener = netns::within(flow.to, || Ok(TcpListener::bind((flow.address, 0))?))?;
-        let sender =
-            netns::within(flow.from, || Ok(TcpStream::connect_timeout(&listener.local_addr()?, PATIENCE)?))?;
+        let sender = netns::within(flow.from, || {
+            Ok(TcpStream::connect_timeout(&listener.local_addr()?, START_TIMEOUT)?)
+        })?;
         let (receiver, _) = listener.accept()?;
         sender.set_nodelay(true)?;
         sender.set_nonblocking(true)?;
@@ -113,7 +130,7 @@ impl Stream {
         Ok(Self { sender, receiver, last_heard: Instant::now() })
     }
 
-    /// How long the receiver had then gone without data.
+    /// Sends and receives once, and returns how long the receiver had gone without data.
     fn pump(&mut self, buffer: &mut [u8]) -> Result<Duration> {
         match self.sender.write(&buffer[..TCP_CHUNK]) {
             Err(error) if error.kind() != ErrorKind::WouldBlock => {
@@ -162,7 +179,7 @@ fn resolve_addresses(flows: &mut [Datagrams]) -> Result<()> {
         let mut round = 0;
         // Only the latest try counts, since that shows that nothing is queued any more.
         loop {
-            ensure!(started.elapsed() < PATIENCE, "no datagram gets through to {}", flow.to);
+            ensure!(started.elapsed() < START_TIMEOUT, "no datagram gets through to {}", flow.to);
             round += 1;
             match flow.sender.send_to(&u32::to_ne_bytes(round), flow.to) {
                 Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error.into()),

@@ -1,0 +1,21 @@
+//! A session holds the user's context, with which every view reads and acts.
+
+use std::sync::Arc;
+
+use sluice_api::admin::ContextView;
+use sluice_api::trust::Role;
+use sluice_client::Client;
+
+pub struct Session {
+    pub client: Client,
+    pub context: ContextView,
+}
+
+impl Session {
+    /// The role only decides which buttons are shown, since the coordinator checks every request.
+    pub fn is_admin(&self) -> bool {
+        self.context.role == Role::Admin
+    }
+}
+
+pub type Shared = axum::extract::State<Arc<Session>>;
