@@ -8,7 +8,6 @@ use sluice_api::kinds::pids::request::{
 };
 use sluice_api::kinds::pids::{KubeletConfig, PidLimit};
 use sluice_api::name::{ClusterName, ConfigName, PoolName};
-use sluice_api::pacing::Pacing;
 use sluice_client::Client;
 use sluice_node::facts::{ceilings, pods_have};
 use sluice_node::output::{ask, fields, is_yes, node_in, note, or_dash, table, warn_of};
@@ -85,14 +84,8 @@ pub struct Set {
 
 #[derive(Args)]
 pub struct RolloutFlags {
-    /// Also drain and reboot each node, so that its kubelet loads the limit
-    #[arg(long)]
-    reboot: bool,
-    /// Go on even if a running pod already uses more
-    #[arg(long)]
-    force: bool,
     #[command(flatten)]
-    pacing: Pacing,
+    options: RolloutOptions,
     #[command(flatten)]
     start: StartFlags,
 }
@@ -143,7 +136,7 @@ impl Set {
         let Self { config, mut pod_pids_limit, allow_high_limit, pools, all_workers, interactive, flags } =
             self;
         let pools = if all_workers { Some(Vec::new()) } else { pools };
-        let has_other_work = verb == ConfigVerb::Edit && (pools.is_some() || flags.reboot);
+        let has_other_work = verb == ConfigVerb::Edit && (pools.is_some() || flags.options.reboot);
         if pod_pids_limit.is_none() && (interactive || !has_other_work) {
             let answer = ask("Pod PID limit (4096 to 16384):", "Give --pod-pids-limit.")?;
             pod_pids_limit = Some(answer.parse().map_err(|error: String| anyhow!(error))?);
@@ -160,9 +153,9 @@ impl Set {
 
 impl RolloutFlags {
     async fn run(self, mut request: KubeletConfigRequest, client: &Client, global: &Global) -> Result<Exit> {
-        let Self { reboot, force, pacing, start } = self;
-        let asks = (reboot || request.verb == ConfigVerb::Delete) && !start.yes && !start.dry_run;
-        request.options = RolloutOptions { reboot, force, pacing, dry_run: start.dry_run || asks };
+        let Self { options, start } = self;
+        let asks = (options.reboot || request.verb == ConfigVerb::Delete) && !start.yes && !start.dry_run;
+        request.options = RolloutOptions { dry_run: start.dry_run || asks, ..options };
         let mut reply = client.change(&request).await?;
         warn_of(&reply.plan.warnings);
         if asks {

@@ -1,5 +1,6 @@
 //! Asking for a pod PID limit, and its plan.
 
+use clap::Args;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -33,13 +34,19 @@ pub struct KubeletConfigRequest {
     pub options: RolloutOptions,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema, Args)]
 #[serde(default, deny_unknown_fields)]
 pub struct RolloutOptions {
+    /// Also drain and reboot each node, so that its kubelet loads the limit
+    #[arg(long)]
     pub reboot: bool,
+    /// Go on even if a running pod already uses more
+    #[arg(long)]
     pub force: bool,
+    #[command(flatten)]
     #[serde(skip_serializing_if = "Pacing::is_usual")]
     pub pacing: Pacing,
+    #[arg(skip)]
     pub dry_run: bool,
 }
 
