@@ -41,7 +41,9 @@ install -d %{buildroot}/etc/sluice/agent.toml.d %{buildroot}/usr/share/doc/sluic
 cp -r README.md CHANGELOG.md docs examples %{buildroot}/usr/share/doc/sluice
 %if %{with node}
 ./sluice man pages
-install -D -m 0644 -t %{buildroot}/usr/share/man/man1 pages/sluice-{agent,status,uninstall,early-boot,trial,upgrade*}.1
+for command in agent status uninstall early-boot trial upgrade; do
+  install -D -m 0644 -t %{buildroot}/usr/share/man/man1 pages/sluice-$command*.1
+done
 %else
 ./sluice man %{buildroot}/usr/share/man/man1
 completions() { ./sluice completions $1 >$1.txt && install -D -m 0644 $1.txt %{buildroot}/usr/share/$2; }
