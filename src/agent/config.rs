@@ -1,18 +1,21 @@
-//! `agent.toml`, and the drop-ins in `agent.toml.d` beside it.
+//! Reads `agent.toml`, and the drop-ins in `agent.toml.d` beside it.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use serde::Deserialize;
 use sluice_api::name::{ClusterName, Labels, NodeName};
 use sluice_client::{AGENT_SOCKET, Endpoint};
-use sluice_executors::mtu::NetworkConfig;
+use sluice_executors::journal::Journal;
+use sluice_executors::{Environment, Executors, NetworkConfig};
 use sluice_os::{document, file};
 
 pub const DEFAULT_PATH: &str = "/etc/sluice/agent.toml";
 
 #[derive(Debug)]
 pub struct Config {
+    pub path: PathBuf,
     pub coordinators: Vec<Endpoint>,
     pub ca_file: PathBuf,
     pub join_token_file: Option<PathBuf>,
@@ -25,7 +28,7 @@ pub struct Config {
     pub network: NetworkConfig,
 }
 
-/// One file. Each is parsed by itself, so that an error can name its file and line.
+/// Each file is parsed into its own fragment, so that an error can name its file and line.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Fragment {
@@ -60,9 +63,19 @@ impl Config {
         Ok(config)
     }
 
-    /// For uninstalling. Deleting the MachineConfig takes the usual file with it, and leaves the drop-ins.
+    /// Does not insist on the default file, since deleting the MachineConfig removes it and leaves the drop-ins.
     pub fn load_what_is_left(path: &Path) -> Result<Self> {
         Self::merge(path, path != Path::new(DEFAULT_PATH) || path.try_exists()?)
+    }
+
+    pub fn executors(&self, journal: Arc<Journal>) -> Executors {
+        Executors::new(&Environment {
+            config_path: self.path.clone(),
+            root: self.root.clone(),
+            state_dir: self.state_dir.clone(),
+            network: self.network.clone(),
+            journal,
+        })
     }
 
     /// A later file wins key by key, and labels add up.
@@ -79,6 +92,7 @@ impl Config {
             files.iter().try_fold(Labels::default(), |labels, file| labels.edited(&file.labels, &[]));
         let root: PathBuf = last!(root).unwrap_or("/".into());
         Ok(Self {
+            path: path.into(),
             coordinators: last!(coordinators).unwrap_or_default(),
             ca_file: last!(ca_file).unwrap_or(path.with_file_name("ca.crt")),
             join_token_file: last!(join_token_file),
@@ -98,7 +112,7 @@ impl Config {
     }
 }
 
-/// Hidden files are editors' leavings.
+/// Hidden files are skipped, because editors leave them behind.
 fn drop_ins(dir: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = file::list(dir)?;
     paths.retain(|path| {

@@ -1,4 +1,4 @@
-//! The node's name, key and certificate, in one file so that they can never disagree.
+//! Keeps the node's name, key and certificate in one file, so that they can never disagree.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,8 @@ use sluice_api::name::NodeId;
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_api::trust::Fingerprint;
 use sluice_client::{Credentials, new_key};
-use sluice_host::kubelet;
+use sluice_executors::journal::IDENTITY_FILE;
+use sluice_host::{certificate, kubelet};
 use sluice_os::{document, file};
 
 use crate::config::Config;
@@ -18,7 +19,7 @@ use crate::config::Config;
 const VERSION: u32 = 1;
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Stored {
+struct IdentityRecord {
     version: u32,
     key: String,
     enrolment: Option<Enrolment>,
@@ -34,7 +35,7 @@ struct Enrolment {
     renew_at: Timestamp,
 }
 
-fn read(path: &Path) -> Result<Option<Stored>> {
+fn read(path: &Path) -> Result<Option<IdentityRecord>> {
     document::read_versioned(path, VERSION)
 }
 
@@ -42,17 +43,17 @@ pub struct Identity {
     path: PathBuf,
     node: NodeId,
     key: KeyPair,
-    stored: Stored,
+    stored: IdentityRecord,
 }
 
 impl Identity {
     /// The first start makes the key. Once enrolled the name is kept, whatever becomes of the host name.
     pub fn open(config: &Config) -> Result<Self> {
-        let path = config.state_dir.join("identity.json");
+        let path = config.state_dir.join(IDENTITY_FILE);
         let stored = match read(&path)? {
             Some(stored) => stored,
             None => {
-                let stored = Stored {
+                let stored = IdentityRecord {
                     version: VERSION,
                     key: new_key()?.serialize_pem(),
                     enrolment: None,
@@ -99,13 +100,13 @@ impl Identity {
         Ok(CertificateParams::default().serialize_request(&self.key)?.pem()?)
     }
 
-    /// It is renewed half way through its life.
+    /// Stores the certificate, which is due for renewal half way through its life.
     pub fn accept(&mut self, certificate: String) -> Result<()> {
-        let unreadable = "the coordinator sent an unreadable certificate";
-        let (_, pem) = x509_parser::pem::parse_x509_pem(certificate.as_bytes()).context(unreadable)?;
-        let expires_at = pem.parse_x509().context(unreadable)?.validity().not_after.timestamp();
+        let parsed =
+            certificate::read(&certificate).context("the coordinator sent an unreadable certificate")?;
+        let expires_at = parsed.expires_at.as_second();
         let now = Timestamp::now().as_second();
-        // If this clock says that it has expired already, renewing at once would not help.
+        // If this node's clock says that the new certificate has expired, renewing at once would not help.
         let renew_at =
             Timestamp::from_second(if expires_at > now { now.midpoint(expires_at) } else { now + 3600 })?;
         self.stored.enrolment = Some(Enrolment { node: self.node.clone(), certificate, renew_at });
@@ -124,12 +125,12 @@ impl Identity {
         if self.stored.revoked { Err(Refusal::new(RefusalKind::Forbidden, error(), hint())) } else { Ok(()) }
     }
 
-    pub fn note_revocation(&mut self) {
+    pub fn record_revocation(&mut self) {
         self.stored.revoked = true;
         self.save();
     }
 
-    /// The identity works from memory, and the coordinator can always say the same again.
+    /// A failure is only logged: the agent goes on from memory, and the coordinator can repeat what it said.
     fn save(&self) {
         let text = serde_json::to_vec_pretty(&self.stored).map_err(Into::into);
         if let Err(error) = text.and_then(|text| file::replace(&self.path, &text, file::SECRET)) {

@@ -1,4 +1,4 @@
-//! The read-only status socket: `GET /v1/status` and `GET /metrics`.
+//! Serves the read-only status socket: `GET /v1/status` and `GET /metrics`.
 
 use std::fs::{self, Permissions};
 use std::io::ErrorKind;
@@ -6,21 +6,24 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
-use axum::routing::get;
-use axum::{Json, Router};
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use hyper::body::Incoming;
+use hyper::header::{ALLOW, CONTENT_LENGTH, CONTENT_TYPE};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
 use prometheus_client::registry::Registry;
 use sluice_api::status::{AgentStatus, StepView};
+use sluice_executors::{Freshness, register_gauge};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::UnixListener;
 
-use crate::Agent;
+use crate::state::Agent;
+
+const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub fn bind(path: &Path) -> Result<UnixListener> {
     let bind = || -> Result<UnixListener> {
@@ -34,7 +37,7 @@ pub fn bind(path: &Path) -> Result<UnixListener> {
                 fs::remove_file(path)?;
             }
         }
-        // Nobody can connect until the mode is right.
+        // The socket listens only after its mode is set, so nobody can connect before then.
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         socket.bind(&SockAddr::unix(path)?)?;
         fs::set_permissions(path, Permissions::from_mode(0o660))?;
@@ -46,16 +49,41 @@ pub fn bind(path: &Path) -> Result<UnixListener> {
 }
 
 pub async fn serve(listener: UnixListener, agent: Arc<Agent>) -> Result<()> {
-    let router =
-        Router::new().route("/v1/status", get(status)).route("/metrics", get(metrics)).with_state(agent);
-    axum::serve(listener, router).await.context("the status socket failed")
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // The agent may have run out of file descriptors, and must go on with its work.
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            continue;
+        };
+        let agent = agent.clone();
+        let service = service_fn(move |request| respond(agent.clone(), request));
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+    }
 }
 
-async fn status(State(agent): State<Arc<Agent>>) -> Json<AgentStatus> {
-    agent.pids.forget_usage().await;
-    let facts = agent.facts(agent.network.facts().await).await;
+/// hyper leaves out the body in its answer to HEAD.
+async fn respond(agent: Arc<Agent>, request: Request<Incoming>) -> hyper::http::Result<Response<String>> {
+    let empty = |status| Response::builder().status(status).header(CONTENT_LENGTH, 0);
+    let (content_type, body) = match (request.uri().path(), request.method()) {
+        ("/v1/status", &Method::GET | &Method::HEAD) => {
+            ("application/json", serde_json::to_string(&status(&agent).await).ok())
+        }
+        ("/metrics", &Method::GET | &Method::HEAD) => (OPENMETRICS, metrics(&agent).await.ok()),
+        ("/v1/status" | "/metrics", _) => {
+            return empty(StatusCode::METHOD_NOT_ALLOWED).header(ALLOW, "GET,HEAD").body(String::new());
+        }
+        _ => return empty(StatusCode::NOT_FOUND).body(String::new()),
+    };
+    match body {
+        Some(body) => Response::builder().header(CONTENT_TYPE, content_type).body(body),
+        None => empty(StatusCode::INTERNAL_SERVER_ERROR).body(String::new()),
+    }
+}
+
+async fn status(agent: &Agent) -> AgentStatus {
+    let facts = agent.facts(Freshness::Fresh).await;
     let (entry, connection) = (agent.journal.read(), agent.connection.borrow().clone());
-    Json(AgentStatus {
+    AgentStatus {
         cluster: agent.node.cluster.clone(),
         node: agent.node.name.clone(),
         fingerprint: agent.fingerprint,
@@ -69,51 +97,19 @@ async fn status(State(agent): State<Arc<Agent>>) -> Json<AgentStatus> {
             state: step.state,
         }),
         facts,
-    })
+    }
 }
 
-async fn metrics(agent: State<Arc<Agent>>) -> Result<impl IntoResponse, StatusCode> {
-    let Json(status) = status(agent).await;
-    let network = &status.facts.network;
+async fn metrics(agent: &Agent) -> Result<String, std::fmt::Error> {
+    let status = status(agent).await;
     let mut registry = Registry::with_prefix("sluice");
-    let mut flag = |name, help, on: bool| registry.register(name, help, ConstGauge::new(i64::from(on)));
-    flag("agent_enrolled", "Whether the coordinator has enrolled this node", status.enrolled);
-    flag("agent_connected", "Whether the last exchange with the coordinator worked", status.connected);
-    flag("mtu_clamped", "Whether senders are clamped for an MTU change", !network.clamp.is_empty());
-    flag(
-        "mtu_drifted",
-        "Whether a link or a pod has left the MTU of the last change",
-        !network.drift().is_empty(),
-    );
-
-    let upgrade = &status.facts.upgrade;
-    flag(
-        "upgrade_failed",
-        "Whether the last stage of an upgrade failed or fell back",
-        upgrade.state.is_failed(),
-    );
-    if let Some(at) = upgrade.rollback_expires_at {
-        let help = "When the old stateroot's certificates make a rollback expire";
-        registry.register("upgrade_rollback_expiry_timestamp_seconds", help, ConstGauge::new(at.as_second()));
+    for (name, help, is_on) in [
+        ("agent_enrolled", "Whether the coordinator has enrolled this node", status.enrolled),
+        ("agent_connected", "Whether the last exchange with the coordinator worked", status.connected),
+    ] {
+        register_gauge(&mut registry, name, help, is_on);
     }
-    let state = Family::<[(&str, String); 1], Gauge>::default();
-    state.get_or_create(&[("state", upgrade.state.to_string())]).set(1);
-    registry.register("upgrade_state", "How far an upgrade has got", state);
-
-    let (links, pods) = <(Family<[(&str, String); 1], Gauge>, Family<[(&str, u32); 1], Gauge>)>::default();
-    for link in &network.interfaces {
-        links.get_or_create(&[("interface", link.name.escape_default().to_string())]).set(link.mtu.into());
-    }
-    for group in &network.pods {
-        pods.get_or_create(&[("mtu", group.mtu)]).set(group.count.try_into().unwrap_or(i64::MAX));
-    }
-    registry.register("interface_mtu_bytes", "The MTU of each link that a change would move", links);
-    registry.register("pods", "Pods on this node's overlay, by MTU", pods);
-
-    crate::pids_metrics::register(&mut registry, &status.facts.pids);
-
+    agent.executors.metrics(&status.facts, &mut registry);
     let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &registry)
-        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
-    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
+    prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
 }

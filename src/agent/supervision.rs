@@ -3,16 +3,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use sluice_api::protocol::StepState;
 use sluice_executors::journal::Entry;
 use sluice_host::service;
 use tokio::time::sleep;
 
-use crate::Agent;
-use crate::uplink::Connection;
+use crate::state::{Agent, ConnectionStatus};
 
-/// It shares a thread with the agent's work, so work that blocks also starves the watchdog.
-/// The agent is ready without a coordinator: it has undo timers to run.
+/// This task shares a thread with the agent's work, so work that blocks also starves the watchdog. It reports readiness
+/// without waiting for a coordinator, because the agent has undo timers to run.
 pub async fn run(agent: &Agent) -> Result<()> {
     let interval = service::watchdog().map_or(Duration::MAX, |limit| limit / 3);
     let (mut connection, mut journal) = (agent.connection.subscribe(), agent.journal.watch());
@@ -29,13 +27,13 @@ pub async fn run(agent: &Agent) -> Result<()> {
     }
 }
 
-fn describe(connection: &Connection, entry: &Entry) -> String {
+fn describe(connection: &ConnectionStatus, entry: &Entry) -> String {
     let uplink = match &connection.problem {
         Some(problem) => problem,
         None if connection.connected => "connected",
         None => "connecting",
     };
-    match entry.step.as_ref().filter(|step| matches!(step.state, StepState::Running | StepState::Armed)) {
+    match entry.step.as_ref().filter(|_| entry.is_in_step()) {
         Some(step) => format!("in step \"{}\" of rollout {}; {uplink}", step.order.step, step.order.rollout),
         None => uplink.into(),
     }

@@ -7,19 +7,13 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
-use sluice_api::kinds::pids::check::pods_over;
-use sluice_api::protocol::StepState;
-use sluice_api::refusal::some_of;
-use sluice_executors::journal::Journal;
-use sluice_executors::mtu;
-use sluice_executors::pids::steps::NodePids;
+use sluice_executors::journal::{self, Journal};
+use sluice_executors::{Executors, MID_ROLLOUT, UninstallPlan};
 use sluice_host::install;
 use sluice_host::service::systemctl;
 use sluice_os::file;
 
 use crate::config::{Config, DEFAULT_PATH};
-
-const STATE_FILES: [&str; 4] = ["journal.json", "journal.json.new", "identity.json", "identity.json.new"];
 
 #[derive(Debug, Default, Serialize)]
 pub struct Summary {
@@ -30,16 +24,15 @@ pub struct Summary {
 }
 
 pub struct Uninstall {
-    config_path: PathBuf,
     config: Config,
     force: bool,
 }
 
 impl Uninstall {
-    /// Refuses, unless forced, what would come back by itself, or harm a rollout or a pod.
+    /// Unless forced, this refuses if a MachineConfig would bring the agent back, or if a rollout or a pod would be
+    /// harmed.
     pub async fn prepare(config_path: &Path, force: bool) -> Result<Self> {
-        let this =
-            Self { config_path: config_path.into(), config: Config::load_what_is_left(config_path)?, force };
+        let this = Self { config: Config::load_what_is_left(config_path)?, force };
         ensure!(
             !this.is_the_service() || nix::unistd::geteuid().is_root(),
             "only root can uninstall the agent\n  Run it with sudo."
@@ -55,7 +48,7 @@ impl Uninstall {
 
     /// An agent with another configuration was started by hand, and the units and the binary are not its own.
     fn is_the_service(&self) -> bool {
-        self.config_path == Path::new(DEFAULT_PATH)
+        self.config.path == Path::new(DEFAULT_PATH)
     }
 
     fn has_machineconfig(&self) -> bool {
@@ -68,75 +61,40 @@ impl Uninstall {
         install::UNITS.into_iter().filter(move |_| has_units).map(|(name, _)| name)
     }
 
-    fn journal(&self) -> Result<Arc<Journal>> {
-        Journal::open(&self.config.state_dir).map(Arc::new)
+    /// Also says whether the journal could be read. The journal is read afresh, as the agent may still be writing it.
+    fn executors(&self) -> (Executors, bool) {
+        let journal = Journal::open(&self.config.state_dir).ok();
+        let is_readable = journal.is_some();
+        let journal = journal.unwrap_or_else(|| Journal::empty(&self.config.state_dir));
+        (self.config.executors(Arc::new(journal)), is_readable)
     }
 
     async fn check_harmless(&self) -> Result<()> {
         if self.force {
             return Ok(());
         }
-        let journal = self.journal().map_err(|error| {
+        let journal = Journal::open(&self.config.state_dir).map_err(|error| {
             anyhow!("{error:#}\n  To uninstall without knowing what there is to undo, add --force.")
         })?;
-        let entry = journal.read();
-        let in_step = matches!(entry.step_state(), Some(StepState::Running | StepState::Armed));
-        ensure!(
-            !in_step && !mtu::offline::is_mid_change(&entry),
-            "this node is in the middle of a rollout\n  Let it finish, or abort it: `sluice rollout list` shows which. \
-             --force removes any clamp now, and the node can then lose packets."
-        );
-        let upgrade = sluice_executors::upgrade::facts(&self.config.root).state;
-        ensure!(
-            upgrade == sluice_api::kinds::upgrade::UpgradeState::Idle,
-            "this node's upgrade is {}\n  End it with `sluice upgrade finalize` or `abort`, or add --force.",
-            upgrade.in_words()
-        );
-        if entry.pids.is_some() {
-            let facts = NodePids::new(self.config.root.clone(), journal).facts().await;
-            let over = facts.platform.map(|limit| pods_over(&facts, limit)).unwrap_or_default();
-            ensure!(
-                over.is_empty(),
-                "pods use more PIDs than the platform's limit, to which they would return: {}\n  \
-                 They could then start no process or thread. Move them first, or add --force.",
-                some_of(over)
-            );
-        }
-        Ok(())
+        ensure!(!journal.read().is_in_step(), MID_ROLLOUT);
+        self.config.executors(Arc::new(journal)).check_uninstall().await
     }
 
-    /// What `run` would do.
+    /// Says what `run` would do.
     pub fn plan(&self) -> Summary {
-        let mut plan = Summary { removed: self.files(), ..Summary::default() };
-        match self.journal().map(|journal| journal.read()) {
-            Ok(entry) => {
-                if mtu::offline::is_mid_change(&entry) {
-                    plan.undone.push("The clamp of an unfinished MTU change.".into());
-                }
-                if entry.mtu.is_some() {
-                    plan.left.push("Links' MTUs, as they are now.".into());
-                }
-                if entry.pids.is_some() {
-                    plan.undone.push("The pod PID limit, in the kubelet's files and on running pods.".into());
-                    plan.left.push(
-                        "The PID limit that the running kubelet has loaded. New pods get it until the kubelet restarts."
-                            .into(),
-                    );
-                }
-            }
-            Err(_) => plan.left.push(
-                "Whatever the unreadable journal recorded: a clamp, until a reboot, and the kubelet's drop-in \
-                 zz-sluice-pids.conf."
-                    .into(),
-            ),
+        let (executors, is_readable) = self.executors();
+        let UninstallPlan { undone, left } = executors.plan_uninstall();
+        let mut plan = Summary { undone, removed: self.files(), left, failures: Vec::new() };
+        if !is_readable {
+            plan.left.push(journal::LEFT_IF_UNREADABLE.into());
         }
         plan.left.push("This node's enrolment. Revoke it with `sluice node remove`.".into());
         if self.has_machineconfig() {
             plan.left.push(
                 "The MachineConfig's files and units, which install the agent again at the next boot.".into(),
             );
-        } else if self.config_path.exists() {
-            plan.left.push(format!("{}, and the files that it names.", self.config_path.display()));
+        } else if self.config.path.exists() {
+            plan.left.push(format!("{}, and the files that it names.", self.config.path.display()));
         }
         if self.is_the_service() && Path::new(install::PACKAGED_BINARY).exists() {
             plan.left.push(format!("{} and its units. Remove their package.", install::PACKAGED_BINARY));
@@ -146,7 +104,13 @@ impl Uninstall {
 
     fn files(&self) -> Vec<PathBuf> {
         let Config { state_dir, socket, .. } = &self.config;
-        let mut files: Vec<PathBuf> = STATE_FILES.iter().map(|name| state_dir.join(name)).collect();
+        // If the folder cannot be listed, it cannot be removed either, and the summary says so.
+        let records = journal::kind_record_names(state_dir).unwrap_or_default();
+        let names =
+            [journal::FILE, journal::IDENTITY_FILE].into_iter().chain(records.iter().map(String::as_str));
+        let paths = names.map(|name| state_dir.join(name));
+        let mut files: Vec<PathBuf> =
+            paths.flat_map(|path| [path.clone(), path.with_added_extension("new")]).collect();
         if socket.symlink_metadata().is_ok_and(|found| found.file_type().is_socket()) {
             files.push(socket.clone());
         }
@@ -158,11 +122,11 @@ impl Uninstall {
         files
     }
 
-    /// An error means that nothing has changed. Later failures are collected.
+    /// An error means that nothing has changed. Failures after the agent has stopped are collected in the summary.
     pub async fn run(self) -> Result<Summary> {
         let were_active: Vec<&str> =
             self.units().filter(|unit| systemctl(&["is-active", unit]).is_ok()).collect();
-        let _lock = match self.take_over().await {
+        let _lock = match self.stop_agent().await {
             Ok(lock) => lock,
             Err(refusal) => {
                 were_active.iter().rev().try_for_each(|unit| systemctl(&["start", "--no-block", unit]))?;
@@ -170,7 +134,8 @@ impl Uninstall {
             }
         };
         let mut summary = self.plan();
-        summary.failures = self.undo().await;
+        let (executors, _) = self.executors();
+        summary.failures = executors.uninstall().await.iter().map(|error| format!("{error:#}")).collect();
         if !summary.failures.is_empty() {
             summary.undone.clear();
             if !self.force {
@@ -189,27 +154,14 @@ impl Uninstall {
     }
 
     /// Stops the agent, and returns the lock that it held.
-    async fn take_over(&self) -> Result<Option<fs::File>> {
-        // As patterns, since naming a unit that is not installed is an error.
+    async fn stop_agent(&self) -> Result<Option<fs::File>> {
+        // Units are given as patterns, since naming one that is not installed is an error.
         self.units().try_for_each(|unit| systemctl(&["stop", &format!("{unit}*")]))?;
         let dir = &self.config.state_dir;
         let lock = dir.exists().then(|| file::lock_dir(dir)).transpose()?;
-        // An order may have arrived since the first look.
+        // An order may have arrived since `prepare` checked.
         self.check_harmless().await?;
         Ok(lock)
-    }
-
-    /// Takes away what only a running agent would ever have taken away, and returns the failures.
-    async fn undo(&self) -> Vec<String> {
-        // The plan has said what an unreadable journal leaves.
-        let Ok(journal) = self.journal() else { return Vec::new() };
-        // One entry for each kind of change.
-        let parts = [
-            ("the clamp", mtu::offline::abandon(&self.config.network, &journal).await),
-            ("the pod PID limit", NodePids::new(self.config.root.clone(), journal).abandon().await),
-        ];
-        let failed = parts.into_iter().filter_map(|(part, result)| Some((part, result.err()?)));
-        failed.map(|(part, error)| format!("cannot undo {part}: {error:#}")).collect()
     }
 
     fn remove_files(&self, summary: &mut Summary) {

@@ -1,4 +1,4 @@
-//! The agent's side of the conversation: enrol, report, and write what comes back into the journal.
+//! Talks to the coordinator: it enrols, reports, and writes the orders that come back into the journal.
 
 use std::mem::discriminant;
 use std::time::{Duration, Instant};
@@ -6,39 +6,22 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use nix::time::{ClockId, clock_gettime};
-use sluice_api::kinds::mtu::{NetworkFacts, PerNetwork};
 use sluice_api::protocol::{EnrolReply, EnrolRequest, LONGEST_REST, Order, Report, StepState, SyncRequest};
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_client::Client;
 use sluice_client::backoff::{Backoff, QUICK_STEP};
+use sluice_executors::Freshness;
 use sluice_executors::journal::{Entry, StepRecord};
 use sluice_host::{kubelet, memory};
 use sluice_openshift::{access, node};
 use sluice_os::document;
 use tokio::time::{sleep, timeout};
 
-use crate::Agent;
 use crate::config::Config;
 use crate::identity::Identity;
+use crate::state::{Agent, ConnectionStatus};
 
 const REPUBLISH: Duration = Duration::from_mins(1);
-/// The kernel makes a few changes with no event.
-const SURVEY_LIFE: Duration = Duration::from_mins(5);
-
-#[derive(Debug, Clone, Default)]
-pub struct Connection {
-    pub enrolled: bool,
-    pub connected: bool,
-    pub problem: Option<String>,
-}
-
-/// The network as it was last read, and how things stood just before.
-struct LastSurvey {
-    at: Instant,
-    events: u64,
-    step: Option<StepRecord>,
-    facts: NetworkFacts,
-}
 
 pub struct Uplink<'a> {
     agent: &'a Agent,
@@ -49,9 +32,7 @@ pub struct Uplink<'a> {
     /// The coordinator has refused the certificate, whatever this node's clock makes of it.
     must_enrol: bool,
     published_at: Option<Instant>,
-    survey: Option<LastSurvey>,
-    /// That of the last MTU change when the connection was made.
-    clamp: Option<PerNetwork<u32>>,
+    must_reconnect: bool,
     session: u32,
     sequence: u64,
 }
@@ -73,8 +54,7 @@ impl<'a> Uplink<'a> {
             client,
             must_enrol: false,
             published_at: None,
-            survey: None,
-            clamp: None,
+            must_reconnect: false,
             session: fastrand::u32(..),
             sequence: 0,
         })
@@ -82,7 +62,7 @@ impl<'a> Uplink<'a> {
 
     pub async fn run(mut self) -> Result<()> {
         let mut journal = self.agent.journal.watch();
-        let mut outage = Backoff::default();
+        let mut backoff = Backoff::default();
         loop {
             let entry = journal.borrow_and_update().clone();
             let is_stale = |now: &Entry| now.step != entry.step;
@@ -92,12 +72,12 @@ impl<'a> Uplink<'a> {
                 result = self.exchange(&entry) => result,
                 _ = journal.wait_for(is_stale) => continue,
             };
-            self.note(&result);
+            self.record_status(&result);
             let Ok(rest) = result else {
-                sleep(outage.pause(entry.step_state() == Some(&StepState::Armed))).await;
+                sleep(backoff.pause(entry.step_state() == Some(&StepState::Armed))).await;
                 continue;
             };
-            outage.end();
+            backoff.end();
             let is_over = |now: &Entry| now.step_state() != Some(&StepState::Running);
             drop(match rest {
                 Some(rest) => timeout(rest.min(LONGEST_REST), journal.wait_for(is_stale)).await,
@@ -107,11 +87,11 @@ impl<'a> Uplink<'a> {
     }
 
     /// Logs a change in the connection once, not at every try.
-    fn note<T>(&mut self, result: &Result<T>) {
+    fn record_status<T>(&mut self, result: &Result<T>) {
         let error = result.as_ref().err();
         let refusal = error.and_then(|error| error.downcast_ref::<Refusal>());
         self.must_enrol |= refusal.is_some_and(|refusal| refusal.kind == RefusalKind::Unauthenticated);
-        let now = Connection {
+        let now = ConnectionStatus {
             enrolled: self.identity.credentials().is_some()
                 && refusal.is_none_or(|it| it.kind != RefusalKind::Forbidden),
             connected: result.is_ok(),
@@ -125,39 +105,32 @@ impl<'a> Uplink<'a> {
         }
     }
 
-    /// Gives the time to stay away for, if the coordinator is short of connections.
+    /// Sends one report and acts on the reply. A coordinator that is short of connections names a time to stay away.
     async fn exchange(&mut self, entry: &Entry) -> Result<Option<Duration>> {
         self.identity.check_not_revoked()?;
         if self.must_enrol || self.identity.is_due() {
             self.enrol().await?;
         }
-        // A connection that was opened before a decrease would invite segments that no longer fit.
-        let clamp = entry.mtu.as_ref().map(|change| change.clamp.clone());
-        if clamp != self.clamp && entry.step_state() != Some(&StepState::Running) {
-            self.client =
-                Client::new(self.config.coordinators.clone(), &self.ca, self.identity.credentials())?;
-            self.clamp = clamp;
+        // A running step may not have made its change to the network yet.
+        if entry.step_state() != Some(&StepState::Running) {
+            self.must_reconnect |= self.agent.executors.needs_reconnect();
+            if self.must_reconnect {
+                self.reconnect()?;
+            }
         }
         self.sequence += 1;
         let step = entry.step_state().cloned();
         let wait = self.agent.connection.borrow().connected && step != Some(StepState::Armed);
-        let facts = self.agent.facts(self.network_facts(entry).await).await;
+        let facts = self.agent.facts(Freshness::Cached).await;
         let note = entry.step.as_ref().and_then(|step| step.note.clone());
         let report = Report { generation: entry.generation(), step, note, facts: facts.into() };
         let request =
             SyncRequest { session: self.session, sequence: self.sequence, wait, can_rest: true, report };
         memory::release();
         let sent_at = uptime()?;
-        let reply = self.client.sync(&request).await.inspect_err(|error| self.note_revocation(error))?;
+        let reply = self.client.sync(&request).await.inspect_err(|error| self.record_revocation(error))?;
 
-        if reply.report_now {
-            self.survey = None;
-            self.agent.pids.forget_usage().await;
-        }
-        if reply.forget_mtu {
-            self.agent.journal.update(Entry::forget_mtu)?;
-            self.survey = None;
-        }
+        self.agent.executors.on_reply(&reply).await?;
         if let Some(generation) = reply.acknowledged {
             self.agent.journal.update(|entry| {
                 // If the timer fired first, the links are back and the step has failed.
@@ -170,39 +143,30 @@ impl<'a> Uplink<'a> {
             Some(order) if uptime()? - sent_at > reply.start_within => {
                 bail!("order {} came too late to start", order.generation)
             }
-            Some(order) => self.take(order).map(|()| None),
+            Some(order) => self.accept_order(order).map(|()| None),
             None => Ok(reply.come_back_in),
         }
     }
 
     /// An enrolled key is forbidden to report or to renew only when it has been revoked.
-    fn note_revocation(&mut self, error: &anyhow::Error) {
+    fn record_revocation(&mut self, error: &anyhow::Error) {
         if error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.kind == RefusalKind::Forbidden) {
-            self.identity.note_revocation();
+            self.identity.record_revocation();
         }
     }
 
-    /// Reading every pod's link is most of an idle agent's work, so a quiet network is not read for each report.
-    async fn network_facts(&mut self, entry: &Entry) -> NetworkFacts {
-        let (at, events) = (Instant::now(), self.agent.network.events());
-        let holds = |last: &LastSurvey| {
-            at - last.at < SURVEY_LIFE && last.events == events && last.step == entry.step
-        };
-        let survey = match self.survey.take().filter(holds) {
-            Some(last) => last,
-            None => {
-                LastSurvey { at, events, step: entry.step.clone(), facts: self.agent.network.facts().await }
-            }
-        };
-        self.survey.insert(survey).facts.clone()
+    fn reconnect(&mut self) -> Result<()> {
+        self.client = Client::new(self.config.coordinators.clone(), &self.ca, self.identity.credentials())?;
+        self.must_reconnect = false;
+        Ok(())
     }
 
     /// The order is journalled, with its timer, before the worker can see it and before the next report.
-    fn take(&self, order: Order) -> Result<()> {
+    fn accept_order(&self, order: Order) -> Result<()> {
         let entry = self.agent.journal.read();
         let is_same_kind =
             |step: &StepRecord| discriminant(&step.order.action) == discriminant(&order.action);
-        let is_busy = matches!(entry.step_state(), Some(StepState::Running | StepState::Armed))
+        let is_busy = entry.is_in_step()
             && !(order.action.interrupts() && entry.step.as_ref().is_some_and(is_same_kind));
         if order.generation <= entry.generation() || is_busy {
             bail!("refused order {}, having already taken order {}", order.generation, entry.generation());
@@ -226,7 +190,7 @@ impl<'a> Uplink<'a> {
     }
 
     async fn enrol(&mut self) -> Result<()> {
-        // Read each time, so that a token can be supplied or corrected without a restart.
+        // The token is read each time, so that it can be supplied or corrected without a restart.
         let is_renewal = self.identity.credentials().is_some() && !self.must_enrol;
         let token_file = self.config.join_token_file.as_deref().filter(|_| !is_renewal);
         let token = token_file.map(document::read_if_present).transpose()?.flatten();
@@ -238,7 +202,7 @@ impl<'a> Uplink<'a> {
         };
         let reply = self.client.enrol(&request).await;
         if let Some(error) = reply.as_ref().err().filter(|_| is_renewal) {
-            self.note_revocation(error);
+            self.record_revocation(error);
         }
         // A token that has expired must not keep the cluster from vouching for the key.
         if request.token.is_some() && reply.as_ref().is_err_and(anyhow::Error::is::<Refusal>) {
@@ -257,13 +221,13 @@ impl<'a> Uplink<'a> {
             }
         };
         self.identity.accept(certificate)?;
-        self.client = Client::new(self.config.coordinators.clone(), &self.ca, self.identity.credentials())?;
+        self.reconnect()?;
         self.must_enrol = false;
         Ok(())
     }
 }
 
-/// Unlike the usual monotonic clock, this one runs on while a virtual machine is suspended.
+/// Unlike the usual monotonic clock, the boot clock runs on while a virtual machine is suspended.
 fn uptime() -> Result<Duration> {
     Ok(clock_gettime(ClockId::CLOCK_BOOTTIME)?.into())
 }

@@ -2,25 +2,22 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use jiff::Timestamp;
-use sluice_api::kinds::Action;
 use sluice_api::protocol::{Order, StepState};
 use sluice_executors::journal::{Entry, StepRecord};
 use tokio::time::{Instant, timeout_at};
 
-use crate::{Agent, upgrades};
+use crate::state::Agent;
 
-/// An agent that was down, or still in the step, when its timer ran out may yet find the coordinator there.
+/// An agent that was down or busy when its undo timer ran out gets this long to reach the coordinator.
 const GRACE: Duration = Duration::from_secs(5);
 
 pub async fn run(agent: &Agent) -> Result<()> {
     let mut journal = agent.journal.watch();
-    upgrades::settle(&agent.config_path, &agent.root).await;
+    agent.executors.recover().await;
     loop {
-        let is_open =
-            |entry: &Entry| matches!(entry.step_state(), Some(StepState::Running | StepState::Armed));
-        let step = journal.wait_for(is_open).await?.step.clone();
+        let step = journal.wait_for(Entry::is_in_step).await?.step.clone();
         let Some(StepRecord { order, state, revert_at, reverting, .. }) = step else { continue };
         let revert_at =
             revert_at.zip(order.revert_after).map(|(at, whole)| Instant::now() + time_left(at, whole));
@@ -29,9 +26,9 @@ pub async fn run(agent: &Agent) -> Result<()> {
             tracing::info!("rollout {}: starting step \"{}\"", order.rollout, order.step);
             let outcome = tokio::select! {
                 biased;
-                // A rollback or an abort has taken its place.
+                // A rollback or an abort has replaced this order.
                 _ = journal.wait_for(|entry| entry.generation() != order.generation) => continue,
-                outcome = perform(agent, &order) => outcome,
+                outcome = agent.executors.run(&agent.node, &order) => outcome,
             };
             let outcome = match outcome {
                 StepState::Done if revert_at.is_some() => StepState::Armed,
@@ -55,7 +52,7 @@ pub async fn run(agent: &Agent) -> Result<()> {
             )
             .await,
         );
-        // There is no await between this look and the write, so an acknowledgement is wholly before or wholly after.
+        // No `await` separates this check from the write, so an acknowledgement cannot come between them.
         if is_armed(&agent.journal.read()) {
             agent.journal.update_regardless(Entry::begin_revert);
         }
@@ -70,35 +67,15 @@ pub async fn run(agent: &Agent) -> Result<()> {
     }
 }
 
-/// Bounded on both sides, since the clock may have been set across a reboot.
+/// The result is bounded on both sides, since the clock may have been set across a reboot.
 fn time_left(revert_at: Timestamp, whole: Duration) -> Duration {
     let left: Duration = Timestamp::now().duration_until(revert_at).try_into().unwrap_or_default();
     left.max(GRACE).min(whole)
 }
 
-async fn perform(agent: &Agent, order: &Order) -> StepState {
-    match &order.action {
-        Action::Mtu(action) => agent.network.run(order, action).await,
-        Action::Pids(action) => agent.pids.run(&agent.node, order, action).await,
-        Action::Upgrade(action) => {
-            match upgrades::run(&agent.config_path, action, Some(order.generation)).await {
-                Ok(()) => StepState::Done,
-                Err(error) => StepState::Failed { reason: format!("{error:#}") },
-            }
-        }
-        Action::Unknown(unknown) => StepState::Rejected {
-            reason: format!("agent {} cannot read {unknown}; upgrade it", env!("CARGO_PKG_VERSION")),
-        },
-    }
-}
-
-/// Says how it went.
+/// Undoes the step, and describes the outcome for the report.
 async fn revert(agent: &Agent, order: &Order) -> String {
-    let result = match &order.action {
-        Action::Mtu(action) => agent.network.restore(order, action).await,
-        _ => Err(anyhow!("only the coordinator can take back this kind")),
-    };
-    match result {
+    match agent.executors.revert(order).await {
         Ok(()) => "the node undid the step by itself".into(),
         Err(error) => format!("the node could not undo the step: {error:#}"),
     }

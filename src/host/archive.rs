@@ -1,5 +1,5 @@
-//! Unpacks a gzipped tarball. Sluice inflates it and vets each member; the host's tar writes the files, since
-//! that is what knows SELinux labels, extended attributes and ACLs.
+//! Unpacks a gzipped tarball. Sluice inflates it and checks each member. The host's tar writes the files, since it
+//! knows SELinux labels, extended attributes and ACLs.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -20,16 +20,16 @@ use crate::program;
 
 const BLOCK: usize = 512;
 const CHUNK: usize = 128 << 10;
-/// Of one member's headers, which hold its name and its attributes.
+/// This limits the size of one member's headers, which hold its name and its attributes.
 const MAX_HELD: usize = 8 << 20;
 
-/// Keeps what is read, so that tar sees nothing that has not been vetted.
-struct Tap<'a, R> {
+/// Holds back what is read, so that tar sees nothing that has not been checked.
+struct RecordingReader<'a, R> {
     source: R,
     held: &'a RefCell<Vec<u8>>,
 }
 
-impl<R: Read> Read for Tap<'_, R> {
+impl<R: Read> Read for RecordingReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.source.read(buffer)?;
         let mut held = self.held.borrow_mut();
@@ -42,19 +42,19 @@ impl<R: Read> Read for Tap<'_, R> {
     }
 }
 
-/// Which folders are symbolic links, as the archive leaves them. Hashes keep it small for any archive.
-struct Links<'a> {
+/// Tracks which folders the archive leaves as symbolic links. It stores hashes, to stay small for any archive.
+struct Symlinks<'a> {
     into: &'a Path,
     hasher: RandomState,
     known: HashMap<u64, bool>,
 }
 
-impl Links<'_> {
+impl Symlinks<'_> {
     fn is_link(&mut self, path: &Path) -> bool {
         *self.known.entry(self.hasher.hash_one(path)).or_insert_with(|| self.into.join(path).is_symlink())
     }
 
-    fn vet(&mut self, path: &Path) -> Result<PathBuf> {
+    fn check(&mut self, path: &Path) -> Result<PathBuf> {
         let path = file::safe_relative(path)?;
         for dir in path.ancestors().skip(1).filter(|dir| !dir.as_os_str().is_empty()) {
             ensure!(!self.is_link(dir), "the path {path:?} escapes the stateroot through the link {dir:?}");
@@ -67,8 +67,8 @@ impl Links<'_> {
 pub fn unpack(tar: &Path, archive: &Path, into: &Path, wanted: impl Fn(&Path) -> Result<bool>) -> Result<()> {
     let unpack = || {
         let source = File::open(archive)?;
-        // A file, since tar would stop once a pipe was full of warnings.
-        let mut complaints = File::from(memfd_create("tar", MFdFlags::MFD_CLOEXEC)?);
+        // Warnings go to a file, since tar would block once a pipe was full of them.
+        let mut stderr_file = File::from(memfd_create("tar", MFdFlags::MFD_CLOEXEC)?);
         let mut child = Command::new(tar)
             .args([
                 "--extract",
@@ -82,18 +82,18 @@ pub fn unpack(tar: &Path, archive: &Path, into: &Path, wanted: impl Fn(&Path) ->
             .current_dir(into)
             .env_remove("TAR_OPTIONS")
             .stdin(Stdio::piped())
-            .stderr(complaints.try_clone()?)
+            .stderr(stderr_file.try_clone()?)
             .spawn()
             .context("cannot run tar")?;
         let input = child.stdin.take().context("tar has no input")?;
-        // Only for speed.
+        // A larger pipe is only faster, so a failure is ignored.
         fcntl(&input, FcntlArg::F_SETPIPE_SZ(1 << 20)).ok();
         let fed = feed(source, BufWriter::with_capacity(CHUNK, input), into, wanted);
         let status = child.wait()?;
         let mut stderr = Vec::new();
-        complaints.rewind()?;
-        // The first complaint is the cause.
-        BufReader::new(complaints).read_until(b'\n', &mut stderr)?;
+        stderr_file.rewind()?;
+        // The first line of tar's errors names the cause.
+        BufReader::new(stderr_file).read_until(b'\n', &mut stderr)?;
         let tar_gave_up = |error: &anyhow::Error| {
             error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
         };
@@ -101,7 +101,7 @@ pub fn unpack(tar: &Path, archive: &Path, into: &Path, wanted: impl Fn(&Path) ->
             Err(error) if !tar_gave_up(&error) => Err(error),
             // tar only warns when it cannot set a label or an attribute.
             Ok(()) if status.success() && stderr.is_empty() => Ok(()),
-            _ => bail!("{}", program::last_words(&Output { status, stdout: Vec::new(), stderr })),
+            _ => bail!("{}", program::failure_message(&Output { status, stdout: Vec::new(), stderr })),
         }
     };
     unpack().with_context(|| format!("cannot unpack {}", archive.file_name().unwrap_or_default().display()))
@@ -117,16 +117,16 @@ fn feed(
     let held = RefCell::new(Vec::new());
     let inflated =
         BufReader::with_capacity(CHUNK, MultiGzDecoder::new(BufReader::with_capacity(CHUNK, source)));
-    let mut archive = tar::Archive::new(Tap { source: inflated, held: &held });
-    let mut links = Links { into, hasher: RandomState::new(), known: HashMap::new() };
+    let mut archive = tar::Archive::new(RecordingReader { source: inflated, held: &held });
+    let mut links = Symlinks { into, hasher: RandomState::new(), known: HashMap::new() };
     let mut buffer = vec![0; CHUNK];
     for member in archive.entries()? {
         let mut member = member.context(DAMAGED)?;
-        let (path, kind) = (links.vet(&member.path()?)?, member.header().entry_type());
+        let (path, kind) = (links.check(&member.path()?)?, member.header().entry_type());
         let (mut is_wanted, mut is_link) = (wanted(&path)?, kind == EntryType::Symlink);
-        // A hard link is whatever its source is.
+        // A hard link to a symbolic link is a symbolic link too.
         if kind == EntryType::Link {
-            let source = links.vet(&member.link_name()?.unwrap_or_default())?;
+            let source = links.check(&member.link_name()?.unwrap_or_default())?;
             is_wanted &= wanted(&source)?;
             is_link = links.is_link(&source);
         }
@@ -153,7 +153,7 @@ fn feed(
         tar.write_all(&[0; BLOCK][..sent.next_multiple_of(BLOCK) - sent])?;
     }
     ensure!(held.borrow().len() >= BLOCK, DAMAGED);
-    // gzip's checksum comes last.
+    // The rest is read because gzip's checksum comes last.
     io::copy(&mut archive.into_inner().source, &mut io::sink()).context(DAMAGED)?;
     tar.write_all(&[0; 2 * BLOCK])?;
     Ok(tar.flush()?)

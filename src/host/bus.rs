@@ -1,4 +1,4 @@
-//! The system bus.
+//! Connects to the D-Bus system bus, and reads properties on it.
 
 use std::path::Path;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! The little that Sluice reads from a cluster's certificates.
+//! Reads the name and the expiry of a certificate.
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -9,7 +9,7 @@ pub struct Certificate {
     pub expires_at: Timestamp,
 }
 
-/// The first certificate in PEM text, which may hold a key too.
+/// Reads the first certificate in PEM text, which may hold a key too.
 pub fn read(text: &str) -> Result<Certificate> {
     let pem =
         Pem::iter_from_buffer(text.as_bytes()).map_while(Result::ok).find(|pem| pem.label == "CERTIFICATE");

@@ -1,4 +1,4 @@
-//! Pods' cgroups, as the kubelet's systemd driver lays them out, on cgroup v1 and v2.
+//! Reads pods' cgroups, as the kubelet's systemd driver lays them out on cgroup v1 and v2.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -13,10 +13,10 @@ use sluice_api::kinds::pids::PidsMax;
 
 const QOS_SLICES: [&str; 3] = ["", "kubepods-burstable.slice", "kubepods-besteffort.slice"];
 
-/// Where the pids controller is mounted.
+/// This is the folder where the pids controller is mounted.
 pub struct Hierarchy(PathBuf);
 
-/// It can vanish at any moment, and then every reading is `None`.
+/// A cgroup can vanish at any moment, and then every reading is `None`.
 pub struct Cgroup(pub PathBuf);
 
 impl Hierarchy {
@@ -80,7 +80,7 @@ impl Cgroup {
     }
 }
 
-/// Hears of new pods, and of writes to a pod's limit: the kubelet sets it a moment after it makes the cgroup.
+/// Watches for new pods and for writes to a pod's limit, which the kubelet sets a moment after it makes the cgroup.
 pub struct PodWatch {
     events: EventStream<Vec<u8>>,
     watched: BTreeMap<PathBuf, WatchDescriptor>,

@@ -1,5 +1,5 @@
-//! Copying between folders that their users may change meanwhile. No link is followed, so that root cannot be led
-//! to read or write anywhere else.
+//! Copies between folders that their users may change meanwhile. No link is followed, so that root cannot be led to
+//! read or write anywhere else.
 
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, OpenOptions};
@@ -12,14 +12,14 @@ use nix::fcntl::OFlag;
 use rustix::fs::{XattrFlags, fgetxattr, flistxattr, fremovexattr, fsetxattr, fstatvfs, ioctl_ficlone};
 use rustix::io::Errno;
 
-/// The name that an entry has until it is whole.
+/// An entry has this name until it is complete.
 pub const STAGED: &str = ".sluice-staged";
-/// The kernel's limit, for one extended attribute and for the list of their names.
+/// The kernel limits one extended attribute, and the list of their names, to this size.
 const XATTR_MAX: usize = 64 << 10;
 /// A copy leaves this much of the disk to the running system.
 const SPARE_BYTES: u64 = 100 << 20;
 
-/// An open folder. It stays the same one, whatever is renamed above it.
+/// An open folder stays the same folder, whatever is renamed above it.
 pub struct Folder(File);
 
 fn open(path: &Path, flags: OFlag) -> io::Result<File> {
@@ -31,7 +31,7 @@ impl Folder {
         open(path, OFlag::O_DIRECTORY).map(Self)
     }
 
-    /// The path of one of its entries, for as long as it is open.
+    /// Returns a path to one of the folder's entries, which is valid for as long as the folder is open.
     pub fn entry(&self, name: impl AsRef<OsStr>) -> PathBuf {
         Path::new("/proc/self/fd").join(self.0.as_raw_fd().to_string()).join(name.as_ref())
     }
@@ -57,7 +57,7 @@ impl Folder {
     pub fn add_copy(&self, name: &OsStr, source: &Path) -> io::Result<()> {
         // A named pipe that has taken the file's place must not hold up the opening.
         let mut source = open(source, OFlag::O_NONBLOCK)?;
-        // Read first, so that a write during the copy leaves the two with different times.
+        // The metadata is read first, so that a write during the copy leaves the two files with different times.
         let found = source.metadata()?;
         self.add(name, |staged| {
             let mut copy = OpenOptions::new().write(true).create_new(true).mode(0o600).open(staged)?;
@@ -76,17 +76,17 @@ impl Folder {
     /// The entry appears whole or not at all.
     fn add(&self, name: &OsStr, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
         let staged = self.entry(STAGED);
-        // There is one only after a crash or a failure. If it stays, making the next one fails.
+        // A staged entry is left only by a crash or a failure. If it cannot be removed, making the next one fails.
         let clear = || drop(fs::remove_file(&staged).or_else(|_| fs::remove_dir(&staged)));
         clear();
         make(&staged).and_then(|()| fs::rename(&staged, self.entry(name))).inspect_err(|_| clear())
     }
 }
 
-/// The owner, the mode and the extended attributes, which hold ACLs and the SELinux label too.
+/// Copies the owner, the mode and the extended attributes, which include ACLs and the SELinux label.
 fn copy_attributes(from: &File, to: &File) -> io::Result<()> {
     let found = from.metadata()?;
-    // First, since a change of owner clears capabilities and the set-user-ID bit.
+    // The owner is set first, since a change of owner clears capabilities and the set-user-ID bit.
     fchown(to, Some(found.uid()), Some(found.gid()))?;
     for inherited in ["system.posix_acl_access", "system.posix_acl_default"] {
         match fremovexattr(to, inherited) {

@@ -1,4 +1,4 @@
-//! Booting an entry once, under a static GRUB configuration that sources `user.cfg` and has no boot counter.
+//! Boots an entry once, under a static GRUB configuration that sources `user.cfg` and has no boot counter.
 
 use std::fs::{self, OpenOptions};
 use std::io::ErrorKind;
@@ -11,10 +11,10 @@ use sluice_os::{document, file};
 
 use crate::mounts;
 
-/// A kernel argument that GRUB expands to the trial's arguments on a trial boot, and to nothing otherwise.
+/// GRUB expands this kernel argument to the trial's arguments on a trial boot, and to nothing otherwise.
 pub const TRIAL_VARIABLE: &str = "$sluice_trial";
 
-/// Under the root.
+/// This path is relative to the host's root.
 pub const USER_CFG: &str = "boot/grub2/user.cfg";
 
 const ENTRY: &str = "sluice_entry=";
@@ -84,7 +84,7 @@ impl Grub<'_> {
         Ok(body.trim_end_matches('#').lines().map(Into::into).collect())
     }
 
-    /// In place, because GRUB does not replay the file system's journal and would miss a rename.
+    /// The block is written in place, because GRUB does not replay the file system's journal and would miss a rename.
     fn set_variables(&self, own: &[String]) -> Result<()> {
         let mut lines = self.variables()?;
         lines.retain(|line| !is_own(line));
@@ -119,8 +119,8 @@ impl Grub<'_> {
         }
     }
 
-    /// The next boot alone takes the entry. By title, since a stale index would boot some other system.
-    /// Later boots take `home` while an entry has that title, and otherwise the first.
+    /// Only the next boot takes the entry, which is named by title since a stale index would boot some other system.
+    /// Later boots take `home` while an entry has that title, and otherwise the first entry.
     pub fn arm(&self, title: &str, arguments: &str, home: &str) -> Result<()> {
         self.check()?;
         ensure!(
@@ -139,7 +139,7 @@ impl Grub<'_> {
         })
     }
 
-    /// Whether GRUB has yet to take the entry.
+    /// Says whether GRUB has yet to boot the armed entry.
     pub fn is_armed(&self) -> Result<bool> {
         Ok(self
             .variables()?

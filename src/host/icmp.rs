@@ -1,4 +1,4 @@
-//! ICMP echo of an exact size, never fragmented on the way out, whatever the route's MTU says.
+//! Sends ICMP echoes of an exact size, which are never fragmented on the way out, whatever the route's MTU says.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
@@ -11,7 +11,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use self::option::{Ipv4Discover, Ipv6Discover};
 
-/// nix has no wrappers for these two, and its macro expands to a call of setsockopt.
+/// nix has no wrappers for these two socket options, and its macro expands to an unsafe call of setsockopt.
 #[allow(unsafe_code)]
 mod option {
     use super::{libc, setsockopt_impl, sockopt_impl};
@@ -28,7 +28,7 @@ pub fn set_mtu_discovery(socket: &impl std::os::fd::AsFd, family_of: IpAddr, mod
     }?)
 }
 
-/// The smallest echo that both families can send.
+/// Both families can send an echo of this size.
 pub const SMALLEST: u32 = 64;
 
 pub struct Pinger {
@@ -48,10 +48,11 @@ impl Pinger {
         Ok(Self { socket, to })
     }
 
-    /// The round trip of one packet of `size` bytes, IP header included, if it is answered within `patience`.
+    /// Times the round trip of one packet of `size` bytes, IP header included, if it is answered within `patience`.
     pub fn echo(&self, size: u32, patience: Duration) -> io::Result<Option<Duration>> {
         let (ip_header, request, reply) = if self.to.is_ipv4() { (20, 8, 0) } else { (40, 128, 129) };
-        // Identifier and sequence together, so that a late answer to another size is never taken for this one.
+        // A random tag fills the identifier and the sequence, so that a late answer to another size is never taken for
+        // this one.
         let tag = fastrand::u32(..).to_be_bytes();
         let mut packet = vec![0; size.max(SMALLEST) as usize - ip_header];
         packet[0] = request;
@@ -64,7 +65,7 @@ impl Pinger {
         let sent_at = Instant::now();
         let left = || patience.checked_sub(sent_at.elapsed()).filter(|left| left.as_millis() > 0);
         if self.socket.send(&packet).is_err() {
-            // Too large for the local link, or no route just now: this size does not pass.
+            // The packet is too large for the local link or has no route just now, so this size does not pass.
             std::thread::sleep(patience);
         }
         let mut head = [0; 68];

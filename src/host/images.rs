@@ -1,4 +1,4 @@
-//! Container images, through the host's podman and skopeo. They know its mirrors and its signature policy.
+//! Handles container images through the host's podman and skopeo, which know its mirrors and its signature policy.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use sluice_os::document;
 
 use crate::program;
 
-/// Asking again would get the same answer.
+/// These errors are not retried, since asking again would get the same answer.
 const FINAL: [&str; 7] = [
     "manifest unknown",
     "name unknown",
@@ -26,20 +26,20 @@ const FINAL: [&str; 7] = [
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Remote {
+pub struct RemoteImage {
     pub digest: String,
     pub architecture: String,
     pub labels: Option<BTreeMap<String, String>>,
-    layers_data: Vec<Layer>,
+    layers_data: Vec<ImageLayer>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Layer {
+struct ImageLayer {
     size: u64,
 }
 
-impl Remote {
+impl RemoteImage {
     pub fn size(&self) -> u64 {
         self.layers_data.iter().fold(0, |sum, layer| sum.saturating_add(layer.size))
     }
@@ -52,7 +52,7 @@ pub struct Images {
 }
 
 impl Images {
-    /// With the node's pull secret and the cluster's proxy.
+    /// Uses the node's pull secret and the cluster's proxy.
     pub fn of(root: &Path) -> Result<Self> {
         let proxy = document::read_if_present(&root.join("etc/mco/proxy.env"))?.unwrap_or_default();
         let proxy =
@@ -76,7 +76,7 @@ impl Images {
         ask.retry(pauses).when(|error| !FINAL.iter().any(|it| error.to_string().contains(it))).call()
     }
 
-    pub fn inspect(&self, image: &ImageRef) -> Result<Remote> {
+    pub fn inspect(&self, image: &ImageRef) -> Result<RemoteImage> {
         let read = || {
             anyhow::Ok(serde_json::from_str(&self.ask_registry(
                 "skopeo",
@@ -87,7 +87,7 @@ impl Images {
         read().with_context(|| format!("cannot look at {image}"))
     }
 
-    /// A tag is pulled again, since it may have moved, but a copy that is here will do if that fails.
+    /// A tag is pulled again, since it may have moved, but a local copy will do if the pull fails.
     pub fn fetch(&self, image: &ImageRef) -> Result<()> {
         let is_here = is_here(image);
         if is_here && image.digest().is_some() {
@@ -108,7 +108,7 @@ pub fn is_here(image: &ImageRef) -> bool {
     podman(&["exists"], image).is_ok()
 }
 
-/// In the host's mount namespace, as CRI-O requires.
+/// The image is mounted in the host's mount namespace, as CRI-O requires.
 pub fn mount(image: &ImageRef) -> Result<PathBuf> {
     Ok(podman(&["mount"], image)?.trim().into())
 }

@@ -1,11 +1,11 @@
-//! Where Sluice's own files and units are on a node.
+//! Names Sluice's own files and units on a node.
 
-/// Where the units in `systemd/` expect the binary.
+/// The units in `systemd/` expect the binary here.
 pub const PACKAGED_BINARY: &str = "/usr/bin/sluice";
 /// On RHCOS /usr is read-only. This folder is not, and systemd may run what is in it.
 pub const BINARY: &str = "/usr/local/bin/sluice";
 pub const STATE_DIR: &str = "/var/lib/sluice-install";
-/// All that `systemd/sluice-install` makes. The state folder is last, as it marks the binary as the installer's.
+/// `systemd/sluice-install` makes these paths. The state folder is last, as it marks the binary as the installer's.
 pub const CREATED: [&str; 5] = [
     BINARY,
     "/usr/local/bin/.sluice.new",
@@ -20,7 +20,7 @@ pub const SETTINGS: &str = "/etc/sluice/install.env";
 pub const SCRIPT: &str = "/usr/local/bin/sluice-install";
 
 pub const INSTALL_UNIT: &str = "sluice-install.service";
-/// In the order in which to stop them: each can start those after it.
+/// The units must be stopped in this order, since each can start those after it.
 pub const UNITS: [(&str, &str); 4] = [
     (INSTALL_UNIT, include_str!("../../systemd/sluice-install.service")),
     ("sluice-agent.socket", include_str!("../../systemd/sluice-agent.socket")),

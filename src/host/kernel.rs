@@ -1,4 +1,4 @@
-//! What the running kernel says about itself.
+//! Reads the kernel's arguments and the ages of processes.
 
 use std::path::Path;
 use std::time::Duration;
@@ -17,15 +17,15 @@ pub fn split_arguments(line: &str) -> impl Iterator<Item = &str> {
     line.split(ends_argument).filter(|it| !it.is_empty())
 }
 
-/// How long init has been running. Unlike the uptime, that is this boot's age in a container too.
+/// Returns how long init has been running. Unlike the uptime, that is this boot's age in a container too.
 pub fn boot_age(root: &Path) -> Result<Duration> {
     age_of(&root.join("proc/1"))
 }
 
-/// Given the process's folder in /proc.
-pub fn age_of(process: &Path) -> Result<Duration> {
+/// `process` is the process's folder in /proc.
+pub(crate) fn age_of(process: &Path) -> Result<Duration> {
     let stat = document::read_text(&process.join("stat"))?;
-    // The 22nd field, in hundredths of a second. The second is a name, which may have spaces.
+    // The 22nd field is the start time, in hundredths of a second. The second field is a name, which may have spaces.
     let started =
         stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19)?.parse::<u64>().ok());
     let started = Duration::from_millis(started.context("a process has no start time")? * 10);

@@ -1,4 +1,4 @@
-//! What the kubelet's files say about this node.
+//! Reads the names of this node and its cluster from the kubelet's files.
 
 use std::path::Path;
 
@@ -19,11 +19,11 @@ struct Kubeconfig {
 
 #[derive(Deserialize)]
 struct NamedCluster {
-    cluster: Cluster,
+    cluster: ClusterEndpoint,
 }
 
 #[derive(Deserialize)]
-struct Cluster {
+struct ClusterEndpoint {
     server: String,
 }
 
@@ -38,7 +38,7 @@ pub fn cluster_name(root: &Path) -> Result<Option<ClusterName>> {
     Ok(config.clusters.first().and_then(|entry| ClusterName::of_api_server(&entry.cluster.server)))
 }
 
-/// The name in the kubelet's client certificate, which is the one that the cluster knows.
+/// Reads the name from the kubelet's client certificate, since that is the name that the cluster knows.
 pub fn node_name(root: &Path) -> Result<Option<NodeName>> {
     let path = root.join(CERTIFICATE);
     let Some(text) = document::read_if_present(&path)? else {

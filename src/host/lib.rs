@@ -1,7 +1,7 @@
-//! Thin adapters over the machine that Sluice runs on.
+//! Holds thin adapters over the machine that Sluice runs on.
 
 pub mod archive;
-pub mod bus;
+mod bus;
 pub mod certificate;
 pub mod cgroups;
 pub mod folder;
@@ -17,6 +17,7 @@ pub mod monitor;
 pub mod mounts;
 pub mod netlink;
 pub mod netns;
+pub mod netns_finder;
 pub mod network_manager;
 pub mod origin;
 pub mod ostree;

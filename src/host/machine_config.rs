@@ -1,4 +1,4 @@
-//! The rendered MachineConfig that a system has.
+//! Reads the rendered MachineConfig that a system has.
 
 use std::path::{Path, PathBuf};
 
@@ -8,15 +8,15 @@ use sluice_os::document::read_json;
 
 use crate::kernel;
 
-/// The few fields that matter, of a rendered MachineConfig.
+/// Only the fields that Sluice uses are read.
 #[derive(Default, Deserialize)]
 pub struct MachineConfig {
-    spec: Spec,
+    spec: MachineConfigSpec,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
+struct MachineConfigSpec {
     kernel_arguments: Option<Vec<String>>,
     fips: bool,
     config: Option<Ignition>,
@@ -25,28 +25,28 @@ struct Spec {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Ignition {
-    storage: Owned,
-    systemd: Owned,
+    storage: IgnitionSection,
+    systemd: IgnitionSection,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Owned {
+struct IgnitionSection {
     #[serde(alias = "units")]
-    files: Option<Vec<Named>>,
+    files: Option<Vec<IgnitionEntry>>,
 }
 
 #[derive(Deserialize)]
-struct Named {
+struct IgnitionEntry {
     #[serde(alias = "name")]
     path: String,
-    dropins: Option<Vec<Named>>,
+    dropins: Option<Vec<IgnitionEntry>>,
 }
 
 impl MachineConfig {
     pub const PATH: &str = "etc/machine-config-daemon/currentconfig";
 
-    /// That of the system whose /etc is in `dir`. One with no Machine Config Operator has an empty one.
+    /// Reads the MachineConfig of the system whose /etc is in `dir`. It is empty without a Machine Config Operator.
     pub fn current(dir: &Path) -> Result<Self> {
         let path = dir.join(Self::PATH);
         if path.try_exists()? { read_json(&path) } else { Ok(Self::default()) }
@@ -67,7 +67,7 @@ impl MachineConfig {
             .collect()
     }
 
-    /// Relative to the root.
+    /// Lists the files and units that the MachineConfig writes, relative to the root.
     pub fn owned_paths(&self) -> Vec<PathBuf> {
         let Some(Ignition { storage, systemd }) = &self.spec.config else { return Vec::new() };
         let files = storage.files.iter().flatten().map(|it| it.path.trim_start_matches('/').into());

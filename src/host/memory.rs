@@ -1,4 +1,4 @@
-//! The process's own memory.
+//! Keeps the process's resident memory small.
 
 /// Gives the kernel back what a burst of work has left free in the heap. glibc would keep it.
 pub fn release() {

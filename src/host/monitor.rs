@@ -1,4 +1,4 @@
-//! Hears of changes to links, addresses, routes and rules, here and in every pod, on one socket.
+//! Watches links, addresses, routes and rules, on the host and in every pod, through one socket.
 
 use std::collections::BTreeSet;
 use std::io::{self, IoSliceMut};
@@ -11,9 +11,9 @@ use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use rtnetlink::sys::{Socket, protocols::NETLINK_ROUTE};
 use tokio::io::{Interest, unix::AsyncFd};
 
-/// Where something changed. What changed is not read: the reader looks at the real state afresh.
+/// This says only where something changed, since the reader then looks at the real state afresh.
 #[derive(Debug, Default)]
-pub struct Changes {
+pub struct NetworkEvents {
     pub host: bool,
     pub namespaces: BTreeSet<i32>,
     /// Events were lost, so anything may have changed.
@@ -49,7 +49,7 @@ impl Monitor {
     }
 
     /// Waits for an event, then adds to `changes` all that are queued.
-    pub async fn wait(&self, changes: &mut Changes) -> io::Result<()> {
+    pub async fn wait(&self, changes: &mut NetworkEvents) -> io::Result<()> {
         let mut ready = self.0.readable().await?;
         let mut control = nix::cmsg_space!(i32);
         loop {

@@ -1,4 +1,4 @@
-//! Writing to file systems that the host keeps read-only, their free space, and where a path really is.
+//! Writes to file systems that the host keeps read-only, and reads their free space and where a path really is.
 
 use std::fs::{self, File, OpenOptions};
 use std::os::fd::AsRawFd;
@@ -24,7 +24,7 @@ pub fn writable<T: Send>(root: &Path, work: impl FnOnce() -> Result<T> + Send) -
         unshare(CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
         change(Path::new("/"), MsFlags::MS_REC | MsFlags::MS_SLAVE)?;
         for dir in &dirs {
-            // The mount first, and its file system only if that is read-only too.
+            // The mount is remounted first, and its file system only if that is read-only too.
             for flags in [MsFlags::MS_REMOUNT | MsFlags::MS_BIND, MsFlags::MS_REMOUNT] {
                 if is_read_only(dir) {
                     change(dir, flags).with_context(|| format!("cannot make {} writable", dir.display()))?;
@@ -42,13 +42,13 @@ pub fn flush(dir: &Path) -> Result<()> {
     flush().with_context(|| format!("cannot flush {}", dir.display()))
 }
 
-/// Free bytes, and the file system's size.
+/// Returns the free bytes and the size of the file system.
 pub fn space(dir: &Path) -> Result<(u64, u64)> {
     let found = statvfs(dir).with_context(|| format!("cannot read the free space of {}", dir.display()))?;
     Ok((found.blocks_available() * found.fragment_size(), found.blocks() * found.fragment_size()))
 }
 
-/// A place in a file system. It is the same through every link and bind mount that leads there.
+/// A location in a file system is the same through every link and bind mount that leads there.
 pub struct Location {
     device: String,
     path: PathBuf,
@@ -77,7 +77,7 @@ impl Location {
     }
 }
 
-/// A path as mountinfo writes it.
+/// Decodes a path as mountinfo writes it.
 fn unescape(field: &str) -> PathBuf {
     field.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\").into()
 }

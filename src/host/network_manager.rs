@@ -1,4 +1,4 @@
-//! NetworkManager's profiles, over the system bus. Nothing here activates a connection.
+//! Edits NetworkManager's profiles over the system bus. Nothing here activates a connection.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -29,10 +29,10 @@ pub struct Profile {
     path: OwnedObjectPath,
     settings: Settings,
     pub uuid: String,
-    /// With 0, it states none.
+    /// A profile that states no MTU has 0.
     pub mtu: u32,
     pub file: PathBuf,
-    /// NetworkManager made it up for a NIC that had none, and will again at each boot.
+    /// NetworkManager generated the profile for a NIC that had none, and will do so again at each boot.
     pub is_generated: bool,
 }
 
@@ -47,7 +47,8 @@ fn value<T: TryFrom<OwnedVariant>>(settings: &Settings, group: &str, key: &str) 
     settings.get(group)?.get(key)?.try_clone().ok()?.try_into().ok()
 }
 
-/// Some values come in two forms. Sent back, the older would win, and it lacks such things as a route's table.
+/// Some settings come in an old and a new form. The old is dropped, since it would win and lacks such things as a
+/// route's table.
 fn with_mtu(mut settings: Settings, mtu: u32) -> Settings {
     for group in settings.values_mut() {
         for (old, new) in [("addresses", "address-data"), ("routes", "route-data"), ("dns", "dns-data")] {
@@ -61,7 +62,7 @@ fn with_mtu(mut settings: Settings, mtu: u32) -> Settings {
 }
 
 impl NetworkManager {
-    /// `None` on a host that does not use it. It is never started for the asking.
+    /// A host that does not use NetworkManager gives `None`. Connecting never starts NetworkManager.
     pub async fn connect(root: &Path) -> Result<Option<Self>> {
         if root.join(ENABLED).symlink_metadata().is_err() {
             return Ok(None);
@@ -89,7 +90,7 @@ impl NetworkManager {
         bus::property(&self.0, NAME, object, interface, name).await
     }
 
-    /// The device that is this kernel link. An Open vSwitch bridge or port of the same name is not.
+    /// Finds the device of this kernel link, and skips an Open vSwitch bridge or port of the same name.
     async fn device(&self, link: &str) -> Result<Option<OwnedObjectPath>> {
         const OVS_PORT_AND_BRIDGE: [u32; 2] = [25, 26];
         let devices: Vec<OwnedObjectPath> =
@@ -106,7 +107,7 @@ impl NetworkManager {
         Ok(None)
     }
 
-    /// Those that are for this link and no other, active or not.
+    /// Lists the profiles that are for this link and no other, active or not.
     pub async fn profiles_of(&self, link: &str) -> Result<Vec<Profile>> {
         let available: Vec<OwnedObjectPath> = match self.device(link).await? {
             Some(device) => self.get(device.as_str(), "Device", "AvailableConnections").await?,
@@ -127,7 +128,7 @@ impl NetworkManager {
             }
             let flags: u32 = self.get(path.as_str(), "Settings.Connection", "Flags").await?;
             let file: String = self.get(path.as_str(), "Settings.Connection", "Filename").await?;
-            // Editing one that only mirrors someone else's link would have NetworkManager take that link over.
+            // Editing a profile that only mirrors an external link would make NetworkManager take that link over.
             if flags & EXTERNAL == 0 {
                 let (mtu, is_generated) =
                     (value(&settings, WIRED, "mtu").unwrap_or(0), flags & GENERATED != 0);
@@ -137,7 +138,7 @@ impl NetworkManager {
         Ok(profiles)
     }
 
-    /// For the next Reapply or boot. The running connection is left as it is.
+    /// The saved MTU takes effect at the next Reapply or boot. The running connection is left as it is.
     pub async fn save_mtu(&self, profile: Profile, mtu: u32, storage: Storage) -> Result<()> {
         let options = HashMap::<String, OwnedVariant>::new();
         let arguments = (with_mtu(profile.settings, mtu), storage as u32 | NO_REAPPLY, options);

@@ -1,4 +1,4 @@
-//! ostree's deployments, read from the boot entries and changed with the host's own `ostree`.
+//! Reads ostree's deployments from the boot entries, and changes them with the host's own `ostree`.
 
 use std::fmt;
 use std::fs;
@@ -12,11 +12,11 @@ use sluice_os::{document, file};
 
 use crate::{kernel, mounts, program};
 
-/// Indexes shift with every change, so a deployment is only ever remembered by this.
+/// A deployment is remembered by stateroot and ID, since ostree's indexes shift with every change.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Deployment {
     pub stateroot: String,
-    /// `COMMIT.SERIAL`.
+    /// The ID has the form `COMMIT.SERIAL`.
     pub id: String,
 }
 
@@ -30,7 +30,7 @@ pub struct BootEntry {
     pub deployment: Deployment,
     pub title: String,
     pub arguments: Vec<String>,
-    /// The kernel and the initial file systems.
+    /// These files are the kernel and its initramfs images.
     pub files: Vec<PathBuf>,
 }
 
@@ -53,7 +53,7 @@ impl Ostree<'_> {
         self.dir(deployment).with_added_extension("origin")
     }
 
-    /// In ostree's order, so the default is first.
+    /// The entries are in ostree's order, so the default is first.
     pub fn entries(&self) -> Result<Vec<BootEntry>> {
         let dir = self.0.join("boot/loader/entries");
         let mut entries = Vec::new();
@@ -99,7 +99,7 @@ impl Ostree<'_> {
         booted.context("this node is not running an ostree deployment")
     }
 
-    /// The one that would boot first.
+    /// Returns the entry of this stateroot that would boot first.
     pub fn first_in(&self, stateroot: &str) -> Result<BootEntry> {
         let found = self.entries()?.into_iter().find(|entry| entry.deployment.stateroot == stateroot);
         found.with_context(|| format!("the stateroot {stateroot} has no deployment"))
@@ -156,7 +156,7 @@ impl Ostree<'_> {
         self.admin(&["undeploy", &self.index(deployment)?])
     }
 
-    /// rpm-ostree prunes its own, and knows whether the running system has come to need one.
+    /// Refs are left to rpm-ostree where it exists, since it knows whether the running system has come to need one.
     pub fn delete_refs(&self, refs: &[String]) -> Result<()> {
         if !refs.is_empty() && !self.has_rpm_ostree() {
             let arguments: Vec<&str> =
@@ -170,11 +170,11 @@ impl Ostree<'_> {
         self.0.join("usr/bin/rpm-ostree").exists()
     }
 
-    /// For a stateroot with no deployment left.
+    /// The stateroot must have no deployment left.
     pub fn delete_stateroot(&self, stateroot: &str) -> Result<()> {
-        // This takes its objects, and a deployment that a crash left with no boot entry.
+        // The cleanup removes the stateroot's objects, and any deployment that a crash left with no boot entry.
         self.admin(&["cleanup"])?;
-        // It leaves the stateroot's copy of a kernel that another has too, and /boot has room for only three.
+        // The cleanup leaves the stateroot's copy of a kernel that another has too, and /boot has room for only three.
         let mut paths = file::list(&self.0.join("boot/ostree"))?;
         paths.retain(|path| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();

@@ -1,4 +1,4 @@
-//! The ovnkube process of this node. It reads its MTUs only when it starts, and the kubelet starts it again.
+//! Finds and stops this node's ovnkube. It reads its MTUs only when it starts, and the kubelet starts it again.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -25,7 +25,7 @@ pub struct Ovnkube {
 }
 
 impl Ovnkube {
-    /// It must be root's and on the host's network, so that no ordinary pod can pose as it.
+    /// The process must be root's and on the host's network, so that no ordinary pod can pose as ovnkube.
     pub fn find() -> Option<Self> {
         let namespace = |process: &Path| fs::read_link(process.join("ns/net")).ok();
         let own = namespace(Path::new("/proc/self"))?;
@@ -43,7 +43,7 @@ impl Ovnkube {
         })
     }
 
-    /// As the kubelet has last written it, which the process may not have read.
+    /// Reads the configuration as the kubelet last wrote it, which the process may not have read.
     pub fn config(&self) -> Result<OvnkubeConfig> {
         OvnkubeConfig::parse(&document::read_text(&self.config)?)
             .context("ovnkube's configuration states no MTU")
@@ -54,7 +54,7 @@ impl Ovnkube {
         Ok(self.config.metadata()?.modified()? + SLACK < started_at)
     }
 
-    /// It begins to serve pods once it has set the node up.
+    /// ovnkube begins to serve pods once it has set the node up.
     pub fn is_serving(root: &Path) -> bool {
         UnixStream::connect(root.join(CNI_SOCKET)).is_ok()
     }

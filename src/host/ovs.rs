@@ -1,4 +1,4 @@
-//! Open vSwitch, through the host's own `ovs-vsctl`.
+//! Reads and changes Open vSwitch through the host's own `ovs-vsctl`.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -8,12 +8,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
-use serde_json::Value;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::de::StrRead;
 use sluice_os::document;
 
 use crate::program;
 
-/// The links by which the kernel's datapath and the one in user space show themselves.
+/// One of these links exists if the kernel's datapath or the one in user space is in use.
 pub const DATAPATHS: [&str; 2] = ["ovs-system", "ovs-netdev"];
 pub const GENEVE_PORT: u16 = 6081;
 const RUN: &str = "run/openvswitch";
@@ -22,7 +23,7 @@ const RUN: &str = "run/openvswitch";
 pub struct Interface {
     pub name: String,
     pub bridge: String,
-    /// Empty for a link of the kernel's own.
+    /// The type is empty for an ordinary kernel link.
     pub kind: String,
     pub mtu_request: Option<u64>,
     pub external_ids: BTreeMap<String, String>,
@@ -34,7 +35,7 @@ impl Interface {
         ["", "system"].contains(&self.kind.as_str())
     }
 
-    /// Open vSwitch would undo a change made by netlink.
+    /// Says whether Open vSwitch would undo an MTU that was set through netlink.
     pub fn owns_mtu(&self) -> bool {
         self.kind == "internal" || self.mtu_request.is_some()
     }
@@ -53,31 +54,50 @@ impl Interface {
     }
 }
 
-/// The database at one moment.
+/// This is Open vSwitch's database at one moment.
 #[derive(Debug, Default)]
 pub struct Switch {
     run_dir: PathBuf,
     pub interfaces: Vec<Interface>,
-    /// Where OVN's tunnels start.
+    /// OVN's tunnels start from this address.
     pub encap_ip: Option<IpAddr>,
 }
 
 #[derive(Deserialize)]
-struct Table {
-    data: Vec<Vec<Value>>,
+struct Table<Row> {
+    data: Vec<Row>,
 }
+
+/// OVSDB writes a UUID as `["uuid", ID]`, a map as `["map", PAIRS]` and a set as `["set", ELEMENTS]`.
+#[derive(Deserialize)]
+struct Tagged<T>(IgnoredAny, T);
+
+type Uuid = Tagged<String>;
+type Pairs = Tagged<Vec<(String, String)>>;
 
 /// A set of one is written as its element.
-fn set(cell: &Value) -> &[Value] {
-    cell[1].as_array().filter(|_| cell[0] == "set").map_or(std::slice::from_ref(cell), Vec::as_slice)
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum OvsdbSet<T> {
+    Many(Tagged<Vec<T>>),
+    One(T),
 }
 
-fn text(cell: &Value) -> String {
-    cell.as_str().or(cell[1].as_str()).unwrap_or_default().into()
+impl<T> OvsdbSet<T> {
+    fn elements(&self) -> &[T] {
+        match self {
+            Self::Many(Tagged(_, all)) => all,
+            Self::One(only) => std::slice::from_ref(only),
+        }
+    }
 }
 
-fn map(cell: &Value) -> BTreeMap<String, String> {
-    cell[1].as_array().into_iter().flatten().map(|pair| (text(&pair[0]), text(&pair[1]))).collect()
+/// ovs-vsctl prints one JSON document for each table.
+fn next_table<Row: DeserializeOwned>(printed: &mut serde_json::Deserializer<StrRead>) -> Result<Vec<Row>> {
+    match Table::deserialize(printed) {
+        Err(error) if error.is_eof() => bail!("ovs-vsctl printed too little"),
+        table => Ok(table?.data),
+    }
 }
 
 async fn vsctl(run_dir: &Path, arguments: &[&str]) -> Result<String> {
@@ -97,28 +117,36 @@ impl Switch {
         let run_dir = root.join(RUN);
         let printed = vsctl(&run_dir, &Vec::from_iter(QUERY.split_whitespace())).await;
         let printed = printed.context("Open vSwitch's ovsdb-server does not answer")?;
-        let tables =
-            serde_json::Deserializer::from_str(&printed).into_iter().collect::<Result<Vec<Table>, _>>()?;
-        let [bridges, ports, interfaces, own] = &tables[..] else { bail!("ovs-vsctl printed too little") };
-        let parents = |table: &Table| -> BTreeMap<String, String> {
-            let rows = table.data.iter().filter_map(|row| row.first().zip(row.get(1)));
-            rows.flat_map(|(parent, children)| set(children).iter().map(|it| (text(it), text(parent))))
-                .collect()
-        };
-        let (bridge_of, port_of) = (parents(bridges), parents(ports));
-        let interfaces = interfaces.data.iter().filter_map(|row| {
-            let [id, name, kind, request, external_ids, options] = &row[..] else { return None };
+        Self::parse(run_dir, &printed)
+    }
+
+    fn parse(run_dir: PathBuf, printed: &str) -> Result<Self> {
+        let printed = &mut serde_json::Deserializer::from_str(printed);
+        let bridges: Vec<(String, OvsdbSet<Uuid>)> = next_table(printed)?;
+        let ports: Vec<(Uuid, OvsdbSet<Uuid>)> = next_table(printed)?;
+        let interfaces: Vec<(Uuid, String, String, OvsdbSet<u64>, Pairs, Pairs)> = next_table(printed)?;
+        let own: Vec<(Pairs,)> = next_table(printed)?;
+
+        let (mut bridge_of, mut port_of) = (BTreeMap::new(), BTreeMap::new());
+        for (bridge, ports) in &bridges {
+            bridge_of.extend(ports.elements().iter().map(|Tagged(_, port)| (port, bridge)));
+        }
+        for (Tagged(_, port), interfaces) in &ports {
+            port_of.extend(interfaces.elements().iter().map(|Tagged(_, interface)| (interface, port)));
+        }
+        let interfaces = interfaces.into_iter().filter_map(|row| {
+            let (Tagged(_, id), name, kind, mtu_request, Tagged(_, external_ids), Tagged(_, options)) = row;
             Some(Interface {
-                name: text(name),
-                bridge: bridge_of.get(port_of.get(&text(id))?)?.clone(),
-                kind: text(kind),
-                mtu_request: request.as_u64(),
-                external_ids: map(external_ids),
-                options: map(options),
+                name,
+                bridge: bridge_of.get(port_of.get(&id)?)?.to_string(),
+                kind,
+                mtu_request: mtu_request.elements().first().copied(),
+                external_ids: external_ids.into_iter().collect(),
+                options: options.into_iter().collect(),
             })
         });
-        let encap = own.data.iter().flatten().find_map(|ids| map(ids).remove("ovn-encap-ip"));
-        let encap_ip = encap.and_then(|ips| ips.split(',').next()?.trim().parse().ok());
+        let encap = own.into_iter().flat_map(|(Tagged(_, ids),)| ids).find(|(key, _)| key == "ovn-encap-ip");
+        let encap_ip = encap.and_then(|(_, ips)| ips.split(',').next()?.trim().parse().ok());
         Ok(Self { run_dir, interfaces: interfaces.collect(), encap_ip })
     }
 
@@ -126,7 +154,7 @@ impl Switch {
         self.interfaces.iter().find(|interface| interface.name == name)
     }
 
-    /// The database answers even while nothing acts on it.
+    /// The database answers even while ovs-vswitchd is down, so that daemon is checked separately.
     pub fn check_running(&self) -> Result<()> {
         let connect = || {
             let pid = document::read_text(&self.run_dir.join("ovs-vswitchd.pid"))?;
@@ -139,4 +167,18 @@ impl Switch {
     pub async fn request_mtu(&self, name: &str, mtu: u32) -> Result<()> {
         vsctl(&self.run_dir, &["--", "set", "Interface", name, &format!("mtu_request={mtu}")]).await.map(drop)
     }
+}
+
+#[test]
+fn sets_of_none_one_and_many_are_read() {
+    let printed = r#"{"data":[["br-ex",["set",[["uuid","p1"],["uuid","p2"]]]]],"headings":["name","ports"]}
+        {"data":[[["uuid","p1"],["uuid","i1"]],[["uuid","p2"],["uuid","i2"]]]}
+        {"data":[[["uuid","i1"],"br-ex","internal",9000,["map",[]],["map",[]]],
+                 [["uuid","i2"],"tunnel","geneve",["set",[]],["map",[]],["map",[["dst_port","7000"]]]]]}
+        {"data":[[["map",[["ovn-encap-ip","192.0.2.1, 192.0.2.2"]]]]]}"#;
+    let switch = Switch::parse(PathBuf::new(), printed).unwrap();
+    let found = switch.interfaces.iter().map(|it| (it.bridge.as_str(), it.mtu_request, it.tunnel_port()));
+    assert_eq!(Vec::from_iter(found), [("br-ex", Some(9000), None), ("br-ex", None, Some(7000))]);
+    assert_eq!(switch.encap_ip, "192.0.2.1".parse().ok());
+    assert!(Switch::parse(PathBuf::new(), printed.lines().next().unwrap()).is_err());
 }

@@ -1,4 +1,4 @@
-//! The host's own programs, by argument list.
+//! Runs the host's own programs by argument list, never through a shell.
 
 use std::process::{Command, Output, Stdio};
 use std::sync::LazyLock;
@@ -6,18 +6,18 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, anyhow};
 use regex::Regex;
 
-/// Gives what it printed. An error has the program's own last words, and none of its arguments.
+/// Returns the program's output. An error quotes the last lines that it printed, and none of its arguments.
 pub fn run(command: &mut Command) -> Result<String> {
     let name = command.get_program().to_string_lossy().into_owned();
     let output = command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {name}"))?;
     match output.status.success() {
         true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        false => Err(anyhow!("{name}: {}", last_words(&output))),
+        false => Err(anyhow!("{name}: {}", failure_message(&output))),
     }
 }
 
-/// A URL's user and query are cut, since proxies and signed redirects put credentials there.
-pub fn last_words(output: &Output) -> String {
+/// Returns the last lines printed. URLs lose their user and query, where proxies and signed redirects put credentials.
+pub fn failure_message(output: &Output) -> String {
     static CREDENTIALS: LazyLock<Option<Regex>> =
         LazyLock::new(|| Regex::new(r#"(://)(?:[^/ ]+@)?([^ ?"]*)(?:\?[^ "]*)?"#).ok());
     let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };

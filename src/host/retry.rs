@@ -1,4 +1,4 @@
-//! Waiting for the host to get somewhere.
+//! Retries until the host reaches a state.
 
 use std::time::Duration;
 

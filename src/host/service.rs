@@ -1,4 +1,4 @@
-//! Sluice as a systemd service. Run by hand, it finds none of this and needs none of it.
+//! Lets Sluice run as a systemd service. A process that is run by hand needs none of this.
 
 use std::process::Command;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use listenfd::ListenFd;
 use sd_notify::NotifyState;
 use tokio::net::UnixListener;
 
-/// The socket of a `.socket` unit. This edits the environment, so call it before any thread starts.
+/// Adopts the socket of a `.socket` unit. This edits the environment, so call it before any thread starts.
 pub fn passed_socket() -> Result<Option<UnixListener>> {
     let adopt = |socket: std::os::unix::net::UnixListener| {
         socket.set_nonblocking(true)?;
@@ -18,13 +18,13 @@ pub fn passed_socket() -> Result<Option<UnixListener>> {
     socket.context("cannot use the socket that systemd passed")
 }
 
-/// A child of a service inherits the variable, so it counts only if it names this standard error.
+/// A child of a service inherits `JOURNAL_STREAM`, so it counts only if it names this process's standard error.
 pub fn logs_to_journald() -> bool {
     let own = nix::sys::stat::fstat(std::io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));
     std::env::var("JOURNAL_STREAM").is_ok_and(|stream| own == Ok(stream))
 }
 
-/// How long systemd waits for a sign of life.
+/// Returns how long systemd's watchdog waits for a sign of life.
 pub fn watchdog() -> Option<Duration> {
     sd_notify::watchdog_enabled()
 }
@@ -38,7 +38,7 @@ pub fn report(status: &str) -> Result<()> {
         .context("cannot report to systemd")
 }
 
-/// For Sluice's own units. Unlike a call on the bus, it waits for the job, and reloads after disabling.
+/// Unlike a call on the bus, systemctl waits for the job, and reloads after disabling a unit.
 pub fn systemctl(arguments: &[&str]) -> Result<()> {
     let failed = || format!("`systemctl {}` failed", arguments.join(" "));
     crate::program::run(Command::new("systemctl").args(arguments)).map(drop).with_context(failed)

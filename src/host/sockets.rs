@@ -1,4 +1,4 @@
-//! Open TCP connections, through the host's own `ss`.
+//! Lists open TCP connections through the host's own `ss`.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -10,14 +10,14 @@ use sluice_os::file;
 use crate::program;
 
 #[derive(Debug, PartialEq)]
-pub struct Connection {
+pub struct TcpConnection {
     pub peer: SocketAddr,
-    /// The largest packet that the peer was told it may send.
-    pub invites: u32,
+    /// The peer was told that it may send packets of this size.
+    pub advertised_mtu: u32,
 }
 
-/// In the namespace of the calling thread, less this process's own.
-pub fn established() -> Result<Vec<Connection>> {
+/// Lists the connections in the calling thread's namespace, except this process's own.
+pub fn established() -> Result<Vec<TcpConnection>> {
     let printed = program::run(Command::new("ss").args(["-tineHO", "state", "established"]))?;
     let own: Vec<PathBuf> =
         file::list(Path::new("/proc/self/fd"))?.iter().flat_map(|fd| fd.read_link()).collect();
@@ -28,12 +28,12 @@ pub fn established() -> Result<Vec<Connection>> {
     Ok(printed.lines().filter(|line| !is_own(line)).filter_map(parse).collect())
 }
 
-fn parse(line: &str) -> Option<Connection> {
+fn parse(line: &str) -> Option<TcpConnection> {
     let mut peer: SocketAddr = line.split_whitespace().nth(3)?.parse().ok()?;
     peer.set_ip(peer.ip().to_canonical());
     let segment: u32 = line.split_whitespace().find_map(|word| word.strip_prefix("advmss:"))?.parse().ok()?;
     let timestamps = if line.contains(" ts ") { 12 } else { 0 };
-    Some(Connection { peer, invites: segment + timestamps + if peer.is_ipv4() { 40 } else { 60 } })
+    Some(TcpConnection { peer, advertised_mtu: segment + timestamps + if peer.is_ipv4() { 40 } else { 60 } })
 }
 
 #[cfg(test)]
@@ -48,7 +48,7 @@ mod tests {
             ("[2001:db8::9]:3260", " ts sack advmss:8928 cwnd:10", "[2001:db8::9]:3260"),
         ] {
             let found = parse(&format!("0  0  192.0.2.1:40000  {peer}\t{details}"));
-            assert_eq!(found, Some(Connection { peer: expected.parse().unwrap(), invites: 9000 }));
+            assert_eq!(found, Some(TcpConnection { peer: expected.parse().unwrap(), advertised_mtu: 9000 }));
         }
     }
 }

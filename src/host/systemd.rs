@@ -1,4 +1,4 @@
-//! systemd and logind, over the system bus.
+//! Talks to systemd and logind over the system bus.
 
 use std::path::Path;
 use std::time::Duration;
@@ -19,7 +19,7 @@ const IN_PROGRESS: &str = "org.freedesktop.login1.OperationInProgress";
 
 pub struct Systemd(Connection);
 
-/// What came of asking for a reboot, short of a refusal.
+/// A request to reboot that is not refused has one of these outcomes.
 #[derive(Debug, PartialEq)]
 pub enum Reboot {
     Accepted,
@@ -40,7 +40,7 @@ pub struct Service {
     pub command: ExecStart,
     pub state: String,
     pub main_pid: u32,
-    /// Microseconds since boot, of the latest main process.
+    /// The times are those of the latest main process, in microseconds since boot.
     pub started_at: u64,
     pub exited_at: u64,
 }
@@ -83,13 +83,13 @@ impl Systemd {
         })
     }
 
-    /// Its SubState, and how often systemd has restarted it. A service that does not exist is "dead".
-    pub async fn standing(&self, name: &str) -> Result<(String, u32)> {
+    /// Returns a service's SubState, and how often systemd has restarted it. A service that does not exist is "dead".
+    pub async fn state_and_restarts(&self, name: &str) -> Result<(String, u32)> {
         let unit: OwnedObjectPath = self.call("LoadUnit", &name).await?.body().deserialize()?;
         Ok((self.get(&unit, "Unit", "SubState").await?, self.get(&unit, "Service", "NRestarts").await?))
     }
 
-    /// Until the unit goes away or the node reboots. `u64::MAX` is no limit.
+    /// The limit lasts until the unit goes away or the node reboots. `u64::MAX` is no limit.
     pub async fn set_tasks_max(&self, unit: &str, limit: u64) -> Result<()> {
         self.call("SetUnitProperties", &(unit, true, vec![("TasksMax", Variant::from(limit))]))
             .await
@@ -100,13 +100,13 @@ impl Systemd {
         self.call("Reload", &()).await.map(drop)
     }
 
-    /// For a unit that systemd has given up restarting.
-    pub async fn revive(&self, unit: &str) -> Result<()> {
+    /// Starts a unit that systemd has given up restarting.
+    pub async fn reset_and_start(&self, unit: &str) -> Result<()> {
         self.call("ResetFailedUnit", &unit).await?;
         self.call("StartUnit", &(unit, "replace")).await.map(drop)
     }
 
-    /// Through logind, so that the kubelet gets its time to stop pods.
+    /// The reboot goes through logind, so that the kubelet gets its time to stop pods.
     pub async fn reboot(&self) -> Result<Reboot> {
         let (logind, manager) = (Some("org.freedesktop.login1"), Some("org.freedesktop.login1.Manager"));
         let Err(error) =
@@ -117,7 +117,7 @@ impl Systemd {
         match &error {
             zbus::Error::InputOutput(_) => (),
             zbus::Error::FDO(error) if matches!(**error, zbus::fdo::Error::NoReply(_)) => (),
-            // An earlier request, which waits for the kubelet.
+            // An earlier request to reboot is still waiting for the kubelet.
             zbus::Error::MethodError(name, ..) if name.as_str() == IN_PROGRESS => (),
             _ => return Err(error).context("logind refused to reboot"),
         }
@@ -127,7 +127,7 @@ impl Systemd {
 }
 
 impl ExecStart {
-    /// As the value of an `ExecStart=` line that gives the same command.
+    /// Formats the command as the value of an `ExecStart=` line.
     pub fn to_line(&self) -> String {
         let quote = |word: &str| {
             format!(

@@ -1,38 +1,49 @@
-//! The node's durable record: the last order, how far it got, and what undoes it.
+//! The journal durably records the last order, how far it got, and what undoes it.
+//!
+//! The MTU and PID records are fields of the journal. A further kind of change keeps a file of its own, which
+//! [`RecordFile::of_kind`] opens.
 
+pub(crate) mod mtu;
+pub(crate) mod pids;
+mod record_file;
 pub mod upgrade;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sluice_api::kinds::mtu::{Interface, Mtu, Network, PerNetwork};
-use sluice_api::kinds::pids::{PidLimit, PidsMax};
-use sluice_api::name::RolloutId;
+use sluice_api::kinds::mtu::{Mtu, Network, PerNetwork};
 use sluice_api::protocol::{Order, StepState};
-use sluice_os::{document, file};
-use tokio::sync::watch;
 
-/// Format 1 is valid as it is. The number keeps out an agent that would move a whole stack as one link.
+use self::mtu::{ClampState, MtuRecord};
+use self::pids::PidsRecord;
+pub use self::record_file::{RecordFile, kind_record_names};
+
+pub const FILE: &str = "journal.json";
+/// The agent keeps its name and key in this file, beside the journal.
+pub const IDENTITY_FILE: &str = "identity.json";
+/// Uninstalling says this of a journal that it cannot read.
+pub const LEFT_IF_UNREADABLE: &str = "Whatever the unreadable journal recorded: a clamp, until a reboot, and the \
+                                      kubelet's drop-in zz-sluice-pids.conf.";
+
+/// Format 1 reads unchanged. The higher number keeps out older agents, which would move a whole stack as one link.
 const VERSION: u32 = 2;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
-    version: u32,
     pub step: Option<StepRecord>,
-    /// The last MTU change. It outlives its release, because an abort may still come.
-    pub mtu: Option<MtuRecord>,
-    /// The one before it that left the machine MTU, until another leaves one.
+    /// The last MTU change stays here after its release, because an abort may still come.
+    pub(crate) mtu: Option<MtuRecord>,
+    /// An earlier change stays here for as long as it is the last to have set the machine MTU.
     #[serde(default)]
-    pub earlier_mtu: Option<MtuRecord>,
-    /// The overlay MTU that a finished change left, for pods born after it.
-    pub pod_mtu: Option<u32>,
-    /// Kept until the kubelet and every pod are back at the platform's limit.
-    pub pids: Option<PidsRecord>,
-    /// The generation of the last order to reboot, and the boot in which it was carried out.
-    pub reboot: Option<(u64, String)>,
+    pub(crate) earlier_mtu: Option<MtuRecord>,
+    /// New pods get this overlay MTU, which a finished change left.
+    pub(crate) pod_mtu: Option<u32>,
+    /// This record is kept until the kubelet and every pod are back at the platform's limit.
+    pub(crate) pids: Option<PidsRecord>,
+    /// This holds the generation of the last order to reboot, and the ID of the boot that asked for the reboot.
+    pub(crate) reboot: Option<(u64, String)>,
 }
 
 impl Entry {
@@ -44,21 +55,31 @@ impl Entry {
         self.step.as_ref().map(|step| &step.state)
     }
 
-    /// The finished change whose machine MTU the node is to keep.
-    pub fn kept_mtu(&self) -> Option<&MtuRecord> {
+    /// Says whether a step is running, or is waiting for the coordinator to acknowledge it.
+    pub fn is_in_step(&self) -> bool {
+        matches!(self.step_state(), Some(StepState::Running | StepState::Armed))
+    }
+
+    /// Returns the MTU change whose clamp has not been released yet.
+    pub(crate) fn open_mtu(&self) -> Option<&MtuRecord> {
+        self.mtu.as_ref().filter(|change| change.clamp_state != ClampState::Released)
+    }
+
+    /// Returns the finished change whose machine MTU the node is to keep.
+    pub(crate) fn kept_mtu(&self) -> Option<&MtuRecord> {
         self.mtu.iter().chain(&self.earlier_mtu).find(|change| change.left().contains_key(&Network::Machine))
     }
 
-    /// What finished changes have left. Nothing is, while one is under way.
-    pub fn mtu_left(&self) -> PerNetwork<Mtu> {
-        let Some(last) = self.mtu.as_ref().filter(|it| it.stage == Stage::Released) else {
+    /// Returns the MTUs that finished changes have left. There are none while a change is under way.
+    pub(crate) fn mtu_left(&self) -> PerNetwork<Mtu> {
+        let Some(last) = self.mtu.as_ref().filter(|it| it.clamp_state == ClampState::Released) else {
             return PerNetwork::new();
         };
         let machine = self.kept_mtu().and_then(|it| it.left().remove_entry(&Network::Machine));
         last.left().into_iter().chain(machine).collect()
     }
 
-    pub fn forget_mtu(&mut self) {
+    pub(crate) fn forget_mtu(&mut self) {
         self.earlier_mtu = None;
         self.mtu.iter_mut().for_each(|change| change.is_forgotten = true);
     }
@@ -67,14 +88,14 @@ impl Entry {
         self.step.as_ref().is_some_and(|step| step.reverting && step.state == StepState::Running)
     }
 
-    /// From here on no acknowledgement counts, and a crash resumes the undo.
+    /// Once the undo has begun, no acknowledgement counts, and a crash resumes the undo.
     pub fn begin_revert(&mut self) {
         if let Some(step) = &mut self.step {
             (step.state, step.reverting) = (StepState::Running, true);
         }
     }
 
-    /// Any state but these two stops the undo timer.
+    /// Any state but `Running` and `Armed` stops the undo timer.
     pub fn set_step_state(&mut self, state: StepState) {
         if let Some(step) = &mut self.step {
             step.revert_at.take_if(|_| !matches!(state, StepState::Running | StepState::Armed));
@@ -88,178 +109,28 @@ pub struct StepRecord {
     pub order: Order,
     pub state: StepState,
     pub revert_at: Option<Timestamp>,
-    /// The timer has fired, and what is running is the step's undo.
+    /// The undo timer has fired, so what is running is the step's undo.
     pub reverting: bool,
     #[serde(default)]
     pub note: Option<String>,
 }
 
-/// The state that the network is to be in, written before anything is touched.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct MtuRecord {
-    pub rollout: RolloutId,
-    pub to: PerNetwork<Mtu>,
-    pub clamp: PerNetwork<u32>,
-    pub stage: Stage,
-    pub links: Links,
-    /// Set once the overlay has moved apart from the machine's links.
-    #[serde(default)]
-    pub overlay_links: Option<Links>,
-    pub original: Original,
-    /// The change is over, and its sizes are no longer the cluster's setting.
-    #[serde(default)]
-    pub is_forgotten: bool,
-}
-
-impl MtuRecord {
-    pub fn links_of(&self, network: Network) -> Links {
-        self.overlay_links.filter(|_| network == Network::Overlay).unwrap_or(self.links)
-    }
-
-    pub fn set_links(&mut self, network: Network, links: Links) {
-        self.overlay_links = Some(self.links_of(Network::Overlay));
-        match network {
-            Network::Machine => self.links = links,
-            Network::Overlay => self.overlay_links = Some(links),
-        }
-    }
-
-    /// What a finished change has left for the node to keep.
-    pub fn left(&self) -> PerNetwork<Mtu> {
-        let mut left = self.to.clone();
-        left.retain(|on, _| {
-            self.stage == Stage::Released && !self.is_forgotten && self.links_of(*on) == Links::Resized
-        });
-        left
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Stage {
-    Clamped,
-    Releasing,
-    Released,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Links {
-    Untouched,
-    Resized,
-    Restored,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Original {
-    pub interfaces: Vec<Interface>,
-    /// What most pods had.
-    pub pods: Option<u32>,
-    /// The others, by the name of their veth on the host.
-    pub odd_pods: BTreeMap<String, u32>,
-    /// The entry's `pod_mtu` before this change.
-    pub pod_mtu: Option<u32>,
-    /// The host's other links that sit on those of the change.
-    #[serde(default)]
-    pub siblings: BTreeMap<String, u32>,
-    /// NetworkManager's profiles for all of these, by UUID. An MTU of 0 is none.
-    #[serde(default)]
-    pub profiles: BTreeMap<String, u32>,
-    /// The NICs that had a carrier.
-    #[serde(default)]
-    pub live: BTreeSet<String>,
-    #[serde(default)]
-    pub is_ovn: bool,
-    /// The machine MTUs from before earlier changes. A host that was told of none of them boots with the first.
-    #[serde(default)]
-    pub older_sizes: BTreeSet<u32>,
-}
-
-impl Original {
-    /// The link with the node's address.
-    pub fn top(&self) -> Option<&Interface> {
-        self.interfaces.iter().rfind(|link| link.layer.network() == Network::Machine)
-    }
-
-    pub fn past_sizes(&self) -> BTreeSet<u32> {
-        self.older_sizes.iter().copied().chain(self.top().map(|link| link.mtu)).collect()
-    }
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct PidsRecord {
-    /// Absent for the platform's own.
-    pub limit: Option<PidLimit>,
-    /// What the kubelet's files are to say. It differs from `limit` if the kubelet would not start with that.
-    pub for_kubelet: Option<PidLimit>,
-    /// The last limit that the kubelet did start with.
-    pub proven: Option<PidLimit>,
-    pub run: Option<KubeletRun>,
-    /// The limit that all pods were set to after the kubelet had loaded it.
-    pub swept: Option<PidsMax>,
-    /// Set from the order until `limit` has been read back from the kubelet's unit and from the pods.
-    #[serde(default)]
-    pub pending: Option<PendingLimit>,
-}
-
-impl PidsRecord {
-    /// The last limit that was read back.
-    pub fn applied(&self) -> Option<PidLimit> {
-        self.pending.map_or(self.limit, |pending| pending.previous)
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct PendingLimit {
-    pub previous: Option<PidLimit>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct KubeletRun {
-    pub boot_id: String,
-    pub started_at: u64,
-    pub loaded: PidsMax,
-}
-
-pub struct Journal {
-    path: PathBuf,
-    entry: watch::Sender<Entry>,
-}
+pub type Journal = RecordFile<Entry>;
 
 impl Journal {
     pub fn open(state_dir: &Path) -> Result<Self> {
-        let path = state_dir.join("journal.json");
-        let entry = document::read_versioned(&path, VERSION)?.unwrap_or_default();
-        Ok(Self { path, entry: watch::Sender::new(entry) })
+        Self::load(state_dir.join(FILE), VERSION)
     }
 
-    pub fn read(&self) -> Entry {
-        self.entry.borrow().clone()
+    /// Stands in for a journal that cannot be read, so that kinds with records of their own can still be uninstalled.
+    pub fn empty(state_dir: &Path) -> Self {
+        Self::new(state_dir.join(FILE), VERSION, Entry::default())
     }
+}
 
-    pub fn watch(&self) -> watch::Receiver<Entry> {
-        self.entry.subscribe()
-    }
-
-    /// The change is on disk before anyone can see it. On an error nothing has changed.
-    pub fn update(&self, change: impl FnOnce(&mut Entry)) -> Result<()> {
-        let mut entry = self.read();
-        change(&mut entry);
-        if entry != *self.entry.borrow() {
-            entry.version = VERSION;
-            file::replace(&self.path, &serde_json::to_vec_pretty(&entry)?, file::SECRET)?;
-            self.entry.send_replace(entry);
-        }
-        Ok(())
-    }
-
-    /// For a change that a full disk must not stop, and that a restart would arrive at again.
-    pub fn update_regardless(&self, change: impl Fn(&mut Entry)) {
-        if let Err(error) = self.update(&change) {
-            tracing::error!("{error:#}; going on from memory");
-            self.entry.send_modify(change);
-        }
-    }
+/// Names the files that the agent may keep in its state folder. An upgrade carries them, and uninstalling removes them.
+pub fn state_files(state_dir: &Path) -> Result<impl Iterator<Item = String> + use<>> {
+    Ok([IDENTITY_FILE, FILE].map(String::from).into_iter().chain(kind_record_names(state_dir)?))
 }
 
 #[cfg(test)]
@@ -284,7 +155,13 @@ mod tests {
     #[test]
     fn every_released_format_opens_whole_and_a_newer_one_is_left_untouched() {
         use sluice_formats::assert_opens;
-        assert_opens("journal", "journal.json", |dir| Ok(Journal::open(dir)?.read()));
+        use sluice_os::document::read_json;
+        assert_opens("journal", "journal.json", |dir| {
+            let mut loaded = serde_json::to_value(Journal::open(dir)?.read())?;
+            // The version belongs to the file, and is not a field of the entry.
+            loaded["version"] = read_json::<serde_json::Value>(&dir.join(FILE))?["version"].take();
+            Ok(loaded)
+        });
         assert_opens("upgrade", "sysroot/ostree/sluice/upgrade.json", |root| {
             upgrade::UpgradeJournal(root).read()
         });

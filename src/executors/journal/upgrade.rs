@@ -1,4 +1,4 @@
-//! The upgrade's record. It is on the physical root, where both stateroots see it and no rollback loses it.
+//! Keeps the upgrade's record on the physical root, where both stateroots see it and no rollback loses it.
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
@@ -31,7 +31,7 @@ pub struct Record {
     pub is_built: bool,
     pub has_fallback: bool,
     pub trial: Option<Trial>,
-    /// While cleaning: that the old stateroot goes, and not the new.
+    /// If this is set, cleaning deletes the old stateroot and not the new.
     pub keeps_new: bool,
     pub progress: Option<String>,
     pub reason: Option<String>,
@@ -47,32 +47,32 @@ pub struct Made {
     pub stateroot: Option<String>,
     pub refs: Vec<String>,
     pub backups: Vec<String>,
-    /// Objects labelled for a backup, each as its collection and name.
+    /// These objects were labelled for a backup. Each is given as its collection and name.
     pub labelled: Vec<(String, String)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Trial {
-    /// The generation of the order that began it. The same order never begins a second.
+    /// The order of this generation began the trial, and never begins a second one.
     pub order: Option<u64>,
     pub begun_at: Timestamp,
     pub terms: TrialTerms,
-    /// What a rollback returns to.
+    /// A rollback returns to this deployment.
     pub old: Deployment,
-    /// All of the old stateroot's deployments, which finalize deletes.
+    /// Finalizing deletes all these deployments of the old stateroot.
     pub old_deployments: Vec<Deployment>,
     pub rollback_expires_at: Option<Timestamp>,
     pub cluster_id: String,
     pub has_agent: bool,
-    /// The old stateroot's boot that asked for it.
+    /// The trial was armed in this boot of the old stateroot.
     pub armed_in: String,
-    /// The boots in which the supervisor has started.
+    /// The supervisor has started in these boots.
     pub boots: Vec<String>,
     pub further_trials: u8,
     /// This boot has proved healthy, and has been held up only for want of a coordinator.
     #[serde(default)]
     pub awaits_coordinator: bool,
-    /// With no coordinator to order it, how long the node soaks before it finalizes.
+    /// With no coordinator to order it, the node finalizes by itself after soaking for this long.
     #[serde(with = "humantime_serde")]
     pub finalize_after: Option<Duration>,
 }
@@ -80,7 +80,7 @@ pub struct Trial {
 pub struct UpgradeJournal<'a>(pub &'a Path);
 
 impl UpgradeJournal<'_> {
-    /// Not beside `ostree`, since RHCOS makes the physical root's own folder immutable.
+    /// The folder is inside `ostree`, since RHCOS makes the physical root's own folder immutable.
     pub fn dir(&self) -> PathBuf {
         self.0.join("sysroot/ostree/sluice")
     }
@@ -89,7 +89,8 @@ impl UpgradeJournal<'_> {
         Ok(document::read_versioned(&self.dir().join("upgrade.json"), VERSION)?.unwrap_or_default())
     }
 
-    /// On a full disk it takes the room that was set aside, which also lets the agent take the order to clean up.
+    /// On a full disk the write takes the room that was set aside, which also lets the agent take the order to clean
+    /// up.
     pub fn write(&self, record: &Record) -> Result<()> {
         let text = serde_json::to_vec_pretty(&Record { version: VERSION, ..record.clone() })?;
         self.put("upgrade.json", &text).or_else(|_| {
@@ -106,7 +107,7 @@ impl UpgradeJournal<'_> {
         mounts::writable(self.0, || file::replace(&self.dir().join(name), contents, file::SECRET))
     }
 
-    /// Children inherit it, so that a tar or an ostree that outlives its parent keeps the next stage out.
+    /// Child processes inherit the lock, so that a tar or an ostree that outlives its parent keeps the next stage out.
     pub fn lock(&self) -> Result<File> {
         let dir = self.dir();
         if !dir.exists() {

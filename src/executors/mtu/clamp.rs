@@ -1,5 +1,5 @@
-//! The sender-only clamp of one namespace: a copy of the main routing table with smaller MTUs,
-//! used only for packets that start here.
+//! Clamps the senders of one namespace, through a copy of the main routing table with smaller MTUs that only locally
+//! sent packets use.
 //!
 //! An MTU on the main table's routes would also stop forwarded and tunnelled packets,
 //! and so drop the traffic of senders that are not yet, or no longer, clamped.
@@ -18,17 +18,17 @@ use rtnetlink::packet_core::{Emitable, NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE
 use sluice_host::netlink::{self, FAMILIES, MAIN_TABLE, Netlink};
 
 pub const TABLE: u32 = 7443;
-/// Marks the routes and rules as Sluice's own.
+/// This protocol number marks routes and rules as Sluice's own.
 const PROTOCOL: RouteProtocol = RouteProtocol::Other(74);
-/// The last place before the main table, so that every other rule keeps its say.
+/// The rule comes just before the main table's, so that every other rule still applies first.
 const PRIORITY: u32 = 32765;
 const LOCK_MTU: u32 = 1 << 2;
 
 #[derive(Debug, Default)]
 pub struct Clamp {
-    /// The largest packet to send, by link index. With none, there is no clamp.
+    /// This holds the largest packet that may be sent, by link index. An empty map removes the clamp.
     pub limits: BTreeMap<u32, u32>,
-    /// Tunnel packets start here too, but carry other senders' packets.
+    /// These UDP ports are not clamped, because tunnel packets are sent locally but carry other senders' packets.
     pub exempt_ports: BTreeSet<u16>,
 }
 
@@ -44,7 +44,7 @@ impl Clamp {
         bail!("routing table {TABLE} does not read back as it was written")
     }
 
-    /// Whether anything had to change.
+    /// Says whether anything had to change.
     async fn pass(&self, namespace: &Netlink) -> Result<bool> {
         let routes = namespace.routes().await?;
         let wanted = self.routes_for(&routes);
@@ -53,7 +53,7 @@ impl Clamp {
         let (missing, stale) = (difference(&wanted, &present), difference(&present, &wanted));
         let rules = namespace.rules().await?;
 
-        // A rule leads only to a whole table: it comes after the routes, and goes before them.
+        // A rule must lead only to a complete table, so it is added after the routes and deleted before them.
         let mut changed = !(missing.is_empty() && stale.is_empty());
         if wanted.is_empty() {
             changed |= self.set_rules(namespace, &rules, &wanted).await?;
@@ -194,13 +194,13 @@ pub async fn forget_ipv6_path_mtus(namespace: &Netlink) -> Result<()> {
     Ok(())
 }
 
-/// The same for IPv4, in the namespace of the calling thread.
+/// Forgets learned IPv4 path MTUs, in the namespace of the calling thread.
 pub fn forget_ipv4_path_mtus() -> Result<()> {
     std::fs::write("/proc/sys/net/ipv4/route/flush", "1").context("cannot flush the IPv4 route cache")
 }
 
 async fn add(namespace: &Netlink, route: &RouteMessage) -> io::Result<()> {
-    // Never a replace: for IPv6 that ignores the device, and can destroy another link's route.
+    // This never replaces, since an IPv6 replace ignores the device and can destroy another link's route.
     namespace.change(Message::NewRoute(route.clone()), NLM_F_CREATE | NLM_F_APPEND).await
 }
 
@@ -221,7 +221,7 @@ fn is_ours(route: &RouteMessage) -> bool {
 
 fn limit_size(route: &mut RouteMessage, limit: u32) {
     let ipv6 = route.header.address_family == AddressFamily::Inet6;
-    // Unlocked, an IPv6 clamp rises with its link. Locked, an IPv4 clamp clears TCP's don't-fragment bit.
+    // An unlocked IPv6 clamp would rise with its link, but a locked IPv4 clamp would clear TCP's don't-fragment bit.
     let (mut mtu, mut lock, mut kept) = (limit, if ipv6 { LOCK_MTU } else { 0 }, Vec::new());
     for metric in netlink::metrics_of(route) {
         match metric {
@@ -238,8 +238,8 @@ fn limit_size(route: &mut RouteMessage, limit: u32) {
     route.attributes.push(RouteAttribute::Metrics(kept));
 }
 
-/// A dumped route as it can be sent into the clamp's table, in a form that is the same when read back.
-/// IPv6 keeps each next hop as a route of its own, so there may be several.
+/// Rewrites a dumped route for the clamp's table, in a form that reads back unchanged. IPv6 keeps each next hop as a
+/// route of its own, so there may be several.
 fn normalise(route: &RouteMessage) -> Vec<RouteMessage> {
     use RouteAttribute as A;
     let mut base = route.clone();
@@ -309,7 +309,7 @@ fn exempt_port(rule: &RuleMessage) -> Option<u16> {
     })
 }
 
-/// The exemption of one UDP port, or with none the clamp itself.
+/// Builds the rule that exempts one UDP port or, given no port, the rule of the clamp itself.
 fn rule(family: AddressFamily, exempt_port: Option<u16>) -> RuleMessage {
     let mut rule = RuleMessage::default();
     rule.header.family = family;

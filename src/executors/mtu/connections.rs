@@ -1,5 +1,5 @@
-//! Connections to hosts outside the cluster that were opened at the large size. No clamp reaches those hosts,
-//! so they go on sending large segments until the connection ends.
+//! Finds connections to hosts outside the cluster that were opened at the large size. No clamp reaches those hosts, so
+//! they go on sending large segments until the connection ends.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -11,24 +11,26 @@ use netlink_packet_route::route::RouteMessage;
 use sluice_api::kinds::mtu::{Mtu, MtuAction, Network};
 use sluice_api::refusal::some_of;
 use sluice_host::netlink::{self, Netlink};
-use sluice_host::netns::{self, Finder};
-use sluice_host::sockets::{self, Connection};
+use sluice_host::netns;
+use sluice_host::netns_finder::NamespaceFinder;
+use sluice_host::sockets::{self, TcpConnection};
 use tokio::time::{Instant, sleep};
 
 use super::clamp;
-use super::survey::{NetworkConfig, Survey};
+use super::survey::Survey;
+use crate::environment::NetworkConfig;
 
-const ROUND: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_secs(1);
 
-/// Waits for them to end, and names those that have not.
-pub async fn outwait(
+/// Waits for the oversized connections to close, and names any that are still open when `patience` runs out.
+pub async fn wait_for_close(
     config: &NetworkConfig,
     action: &MtuAction,
     patience: Duration,
 ) -> Result<Option<String>> {
     let give_up_at = Instant::now() + patience;
     loop {
-        let large = large_ones(config, action).await?;
+        let large = oversized(config, action).await?;
         if large.is_empty() {
             return Ok(None);
         }
@@ -38,27 +40,28 @@ pub async fn outwait(
                 "connections that still use the large size may stall until reopened: {names}"
             )));
         }
-        sleep(ROUND).await;
+        sleep(POLL).await;
     }
 }
 
-/// By peer, with the host or one pod that holds such a connection.
-async fn large_ones(config: &NetworkConfig, action: &MtuAction) -> Result<BTreeMap<SocketAddr, String>> {
+/// Maps each peer of an oversized connection to the host, or to one pod, that holds the connection.
+async fn oversized(config: &NetworkConfig, action: &MtuAction) -> Result<BTreeMap<SocketAddr, String>> {
     let host = Netlink::open()?;
     let survey = Survey::take(&host, config).await?;
     let stack = survey.stack(config)?;
     let machine =
         stack.iter().rfind(|(layer, _)| layer.network() == Network::Machine).map(|(_, it)| it.index);
     let mut large = BTreeMap::new();
-    let mut note = |connections: Vec<Connection>, limit: u32, holder: &str| {
-        let is_outside = |ip| !action.inside.contains(&ip) && leaves_by(&survey, ip) == machine;
-        let found = connections.into_iter().filter(|it| it.invites > limit && is_outside(it.peer.ip()));
+    let mut note = |connections: Vec<TcpConnection>, limit: u32, holder: &str| {
+        let is_outside = |ip| !action.inside.contains(&ip) && egress_link(&survey, ip) == machine;
+        let found =
+            connections.into_iter().filter(|it| it.advertised_mtu > limit && is_outside(it.peer.ip()));
         large.extend(found.map(|it| (it.peer, holder.to_owned())));
     };
     let limit = |network| action.to.get(&network).copied().map(Mtu::get);
 
     if let Some(limit) = limit(Network::Overlay).or(limit(Network::Machine)) {
-        let mut finder = Finder::new(config.pod_namespace_dirs.clone());
+        let mut finder = NamespaceFinder::new(config.pod_namespace_dirs.clone());
         for pod in survey.pods(&stack)? {
             let Some(namespace) = finder.open(&host, pod.namespace).await else { continue };
             let read = tokio::task::spawn_blocking(move || netns::within(namespace, sockets::established));
@@ -71,8 +74,8 @@ async fn large_ones(config: &NetworkConfig, action: &MtuAction) -> Result<BTreeM
     Ok(large)
 }
 
-/// `None` for an address of this host, and for a route with an MTU of its own, as OVN's route to services has.
-fn leaves_by(survey: &Survey, to: IpAddr) -> Option<u32> {
+/// An address of this host gives `None`, and so does a route with its own MTU, such as OVN's route to services.
+fn egress_link(survey: &Survey, to: IpAddr) -> Option<u32> {
     let leads_there = |route: &&RouteMessage| match netlink::destination_of(route) {
         Some(start) => {
             IpNet::new(start, route.header.destination_prefix_length).is_ok_and(|net| net.contains(&to))

@@ -1,4 +1,4 @@
-//! What a node reports of its network.
+//! Works out what a node reports of its network.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -14,23 +14,23 @@ use sluice_host::ovnkube::Ovnkube;
 use super::clamp;
 use super::survey::{self, MANAGEMENT_PORT, Stack, Survey};
 
-/// What OpenShift reserves, since Geneve's options vary in length.
+/// OpenShift reserves this many bytes for Geneve, whose options vary in length.
 const GENEVE: u32 = 100;
 const IPSEC: u32 = 46;
 
 const KEEPS_ITS_CARRIER: [&str; 2] = ["virtio_net", "ena"];
 const RESETS: [&str; 5] = ["ice", "i40e", "ixgbe", "igb", "e1000e"];
 
-/// The rest of the pods' links.
+/// This sums up the links inside pods.
 #[derive(Default)]
-struct InPods {
+struct PodLinks {
     sizes: BTreeMap<u32, usize>,
     untouched: BTreeMap<String, usize>,
-    /// Those that sit on a link of the host, by its index.
+    /// These pod links sit on the host's link with the given index, and need that much of it.
     on_host: Vec<(u32, Floor)>,
 }
 
-impl InPods {
+impl PodLinks {
     fn add(&mut self, port: &Link, inner: &Link, all: &[Link]) {
         for mtu in BTreeSet::from([port.mtu, inner.mtu]) {
             *self.sizes.entry(mtu).or_default() += 1;
@@ -57,15 +57,15 @@ impl InPods {
 
 impl Survey {
     pub async fn facts(&self, host: &Netlink, stack: &Stack<'_>, root: &Path) -> Result<NetworkFacts> {
-        let mut in_pods = InPods::default();
+        let mut pod_links = PodLinks::default();
         for pod in self.pods(stack)? {
             // A pod that cannot be read is one being deleted.
             let Ok(links) = host.links_in(pod.namespace).await else { continue };
             if let Some(inner) = links.iter().find(|link| link.index == pod.inner_index) {
-                in_pods.add(pod.port, inner, &links);
+                pod_links.add(pod.port, inner, &links);
             }
         }
-        let InPods { sizes, mut untouched, on_host: mut needs } = in_pods;
+        let PodLinks { sizes, mut untouched, on_host: mut needs } = pod_links;
         for link in self.siblings(stack) {
             needs.extend(
                 link.parent.map(|on| (on, Floor { mtu: link.mtu, needed_by: Some(link.name.clone()) })),
@@ -104,8 +104,8 @@ impl Survey {
         })
     }
 
-    /// One address a family. One with a real subnet is preferred, since the others are VIPs that move,
-    /// or OVN's masquerade address, which every node has.
+    /// Picks one address of each family. One with a real subnet is preferred, since the others are VIPs that move, or
+    /// OVN's masquerade address, which every node has.
     fn addresses_on(&self, stack: &Stack, network: Network) -> Vec<IpAddr> {
         let links = stack.iter().rev().filter(|(layer, _)| layer.network() == network);
         let mut all: Vec<&Address> = links
@@ -140,8 +140,8 @@ impl Survey {
     }
 }
 
-/// The most that anything else needs of the link at `at`, or of a link that it carries. Room to spare beneath
-/// a VLAN is kept too, since shrinking a NIC can reset it.
+/// Returns the largest MTU that anything else needs of the link at `at`, or of a link that it carries. Room to spare
+/// beneath a VLAN is kept too, since shrinking a NIC can reset it.
 fn floor(stack: &Stack, at: usize, needs: &[(u32, Floor)]) -> Option<Floor> {
     let (layer, link) = stack.get(at)?;
     let is_above = |(on, other): &(Layer, &Link)| match on {
@@ -181,7 +181,7 @@ fn overhead(link: &Link) -> Option<u32> {
 mod tests {
     use super::*;
 
-    /// For a NIC in a bond under a VLAN under br-ex, given the bond's and the VLAN's MTU, and what sits on the bond.
+    /// Returns the floors of a NIC, a bond, a VLAN and br-ex, given the MTUs of the bond, the VLAN and a sibling.
     fn floors(lower: u32, upper: u32, sibling: Option<u32>) -> Vec<Option<u32>> {
         let nic = Link { index: 1, mtu: lower, controller: Some(2), ..Link::default() };
         let bond = Link { index: 2, mtu: lower, ..Link::default() };

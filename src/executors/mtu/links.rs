@@ -9,11 +9,11 @@ use sluice_host::retry::keep_trying;
 use tokio::time::sleep;
 
 use super::survey::Survey;
-use crate::journal::{Links, MtuRecord};
+use crate::journal::mtu::{MtuRecord, ResizeState};
 
-/// A driver may drop the carrier a moment after the change, and a bond notices at its next look.
-const TO_DROP: Duration = Duration::from_millis(500);
-const TO_RETURN: Duration = Duration::from_secs(20);
+/// A driver may drop the carrier a moment after the change, and a bond notices only at its next poll.
+const CARRIER_DROP_DELAY: Duration = Duration::from_millis(500);
+const CARRIER_TIMEOUT: Duration = Duration::from_secs(20);
 /// Losing the carrier can make a daemon undo the very change that caused it, for ever.
 const MAX_RESETS: usize = 3;
 
@@ -26,11 +26,11 @@ pub async fn set(host: &Netlink, survey: &Survey, link: &Link, mtu: u32) -> Resu
     host.check_mtu(link, mtu).await
 }
 
-/// How often each NIC has been reset for the present step.
+/// This counts how often each NIC has been reset during the current step.
 #[derive(Default)]
-pub struct Resets(BTreeMap<String, usize>);
+pub struct NicResets(BTreeMap<String, usize>);
 
-impl Resets {
+impl NicResets {
     /// A NIC that resets is changed only while the others that had a carrier have it, and is then waited for.
     pub async fn set(
         &mut self,
@@ -51,22 +51,23 @@ impl Resets {
         );
         let await_carriers = async |except: &str| {
             let all_live = async || {
-                for link in original.live.iter().filter(|it| *it != except).filter_map(|it| survey.named(it))
+                for link in
+                    original.live.iter().filter(|it| *it != except).filter_map(|it| survey.link_by_name(it))
                 {
                     ensure!(host.link(link.index, None).await?.is_live, "{} has lost its carrier", link.name);
                 }
                 Ok(())
             };
-            let waited = keep_trying(TO_RETURN, Duration::from_millis(100), all_live).await;
-            // Nothing may keep links from going back.
-            waited.or_else(|error| if change.links == Links::Restored { Ok(()) } else { Err(error) })
+            let waited = keep_trying(CARRIER_TIMEOUT, Duration::from_millis(100), all_live).await;
+            // An undo goes on even if a carrier is missing.
+            waited.or_else(|error| if change.links == ResizeState::Restored { Ok(()) } else { Err(error) })
         };
         if link.is_live {
             await_carriers(name).await?;
         }
         *count += 1;
         set(host, survey, link, mtu).await?;
-        sleep(TO_DROP).await;
+        sleep(CARRIER_DROP_DELAY).await;
         await_carriers("").await
     }
 }

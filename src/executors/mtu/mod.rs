@@ -1,17 +1,17 @@
-//! The MTU change: a pure plan, the steps that carry it out on a node, and the jobs that do so through a cluster's API.
+//! Changes the MTU of a node's links and pods, under a clamp that keeps packets small meanwhile.
 
 mod clamp;
 mod connections;
+pub mod executor;
 mod facts;
-mod keeper;
 mod links;
-pub mod offline;
+mod network;
+mod offline;
 mod owners;
 mod probe;
 mod profiles;
+mod reconciler;
 mod reload;
 mod stack;
-pub mod steps;
+mod steps;
 mod survey;
-
-pub use survey::NetworkConfig;

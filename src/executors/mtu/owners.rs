@@ -1,7 +1,7 @@
-//! What else on a node gives its links their MTU at boot: kernel arguments, and MachineConfigs' files and units.
+//! Finds what else sets the links' MTU at boot: kernel arguments, and MachineConfigs' files and units.
 
 use std::collections::BTreeSet;
-use std::fs::{self};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -13,24 +13,24 @@ use sluice_host::machine_config::MachineConfig;
 use sluice_openshift::mtu_owners::{SIZE, in_argument, in_file};
 use sluice_os::document;
 
-/// The files that the node's rendered MachineConfig has written, as paths of the host.
+/// Lists the files that the node's rendered MachineConfig has written, as paths of the host.
 pub fn machine_config_files(root: &Path) -> Result<BTreeSet<PathBuf>> {
     Ok(MachineConfig::current(root)?.owned_paths().iter().map(|path| Path::new("/").join(path)).collect())
 }
 
 /// Reading every file is too much for each report, so the answer is kept until the MachineConfig or the links change.
 #[derive(Default)]
-pub struct Owners {
-    asked: Option<(Option<SystemTime>, Vec<String>)>,
+pub struct OwnerCache {
+    key: Option<(Option<SystemTime>, Vec<String>)>,
     found: Vec<Owner>,
 }
 
-impl Owners {
+impl OwnerCache {
     pub fn of(&mut self, root: &Path, links: Vec<String>) -> Result<Vec<Owner>> {
-        let asked = (root.join(MachineConfig::PATH).metadata().and_then(|it| it.modified()).ok(), links);
-        if self.asked.as_ref() != Some(&asked) {
-            self.found = find(root, &asked.1)?;
-            self.asked = Some(asked);
+        let key = (root.join(MachineConfig::PATH).metadata().and_then(|it| it.modified()).ok(), links);
+        if self.key.as_ref() != Some(&key) {
+            self.found = find(root, &key.1)?;
+            self.key = Some(key);
         }
         Ok(self.found.clone())
     }
@@ -46,7 +46,7 @@ fn find(root: &Path, links: &[String]) -> Result<Vec<Owner>> {
     }
     let size = Regex::new(SIZE)?;
     for path in &files {
-        // A unit that is only enabled has no file, and a binary is no text.
+        // Unreadable files are skipped: a unit that is only enabled has no file, and a binary is not text.
         let on_disk = root.join(path.strip_prefix("/").unwrap_or(path));
         let is_small = on_disk.metadata().is_ok_and(|it| it.len() < 1 << 20);
         let Some(text) = is_small.then(|| fs::read_to_string(on_disk).ok()).flatten() else { continue };

@@ -12,7 +12,7 @@ use sluice_api::name::NodeName;
 use sluice_host::icmp::{Pinger, SMALLEST};
 use tokio::net::lookup_host;
 
-/// Long enough for a far site, and with the tries below for a link that renegotiates after its resize.
+/// One wait is long enough for a far site, and all the tries together outlast a link that renegotiates.
 const PATIENCE: Duration = Duration::from_millis(500);
 const TRIES_TO_REACH: usize = 20;
 const TRIES_AT_SIZE: usize = 3;
@@ -30,7 +30,7 @@ impl fmt::Display for TooLarge {
 impl std::error::Error for TooLarge {}
 
 #[derive(Debug, Clone)]
-struct Path {
+struct ProbePath {
     peer: String,
     network: Network,
     from: IpAddr,
@@ -59,7 +59,7 @@ pub async fn probe(
             for (peer, addresses) in &peers {
                 let targets = addresses.get(network).into_iter().flatten();
                 paths.extend(targets.filter(|to| to.is_ipv4() == from.is_ipv4() && *to != from).map(|to| {
-                    Path { peer: peer.clone(), network: *network, from: *from, to: *to, size: *size }
+                    ProbePath { peer: peer.clone(), network: *network, from: *from, to: *to, size: *size }
                 }));
             }
         }
@@ -77,7 +77,7 @@ pub async fn probe(
     }
 
     failed.sort_by_key(|(_, largest)| largest.is_none());
-    let Some((Path { peer, network, from, to, size }, largest)) = failed.first() else { return Ok(()) };
+    let Some((ProbePath { peer, network, from, to, size }, largest)) = failed.first() else { return Ok(()) };
     let path = format!("the {network} network path from {own} ({from}) to {peer} ({to})");
     let is_bad = |(peer, _): &(String, _)| failed.iter().any(|(path, _)| path.peer == *peer);
     let suspect = match (peers.len(), peers.iter().all(is_bad)) {
@@ -93,8 +93,8 @@ pub async fn probe(
     }
 }
 
-/// `None` when nothing passes at all.
-fn largest(path: &Path) -> io::Result<Option<u32>> {
+/// Returns the largest size that passes, or `None` if no size does.
+fn largest(path: &ProbePath) -> io::Result<Option<u32>> {
     let pinger = Pinger::open(path.from, path.to)?;
     let first_of =
         |tries, size, patience| (0..tries).find_map(|_| pinger.echo(size, patience).transpose()).transpose();

@@ -11,14 +11,14 @@ use sluice_api::kinds::mtu::{Interface, Layer, Network};
 use sluice_host::network_manager::{NetworkManager, Profile, Storage};
 
 use super::owners;
-use crate::journal::{Links, MtuRecord, Original};
+use crate::journal::mtu::{MtuRecord, OriginalNetwork, ResizeState};
 
 pub struct Profiles<'a> {
     manager: NetworkManager,
     root: &'a Path,
 }
 
-fn machine_links(original: &Original) -> impl Iterator<Item = &Interface> {
+fn machine_links(original: &OriginalNetwork) -> impl Iterator<Item = &Interface> {
     original.interfaces.iter().filter(|link| link.layer.network() == Network::Machine)
 }
 
@@ -27,7 +27,7 @@ impl<'a> Profiles<'a> {
         Ok(NetworkManager::connect(root).await?.map(|manager| Self { manager, root }))
     }
 
-    pub async fn sizes(&self, original: &Original) -> Result<BTreeMap<String, u32>> {
+    pub async fn sizes(&self, original: &OriginalNetwork) -> Result<BTreeMap<String, u32>> {
         let mut sizes = BTreeMap::new();
         for link in machine_links(original).map(|link| &link.name).chain(original.siblings.keys()) {
             sizes.extend(self.manager.profiles_of(link).await?.into_iter().map(|it| (it.uuid, it.mtu)));
@@ -36,7 +36,7 @@ impl<'a> Profiles<'a> {
     }
 
     /// A VLAN whose profile has no MTU follows its parent, so this comes before any link grows.
-    pub async fn pin_siblings(&self, original: &Original) -> Result<()> {
+    pub async fn pin_siblings(&self, original: &OriginalNetwork) -> Result<()> {
         for (name, mtu) in &original.siblings {
             let profiles = self.manager.profiles_of(name).await?;
             let is_managed = !profiles.is_empty();
@@ -48,12 +48,13 @@ impl<'a> Profiles<'a> {
         Ok(())
     }
 
-    /// Once the kernel has the sizes. Gives the links that NetworkManager will not remember at the next boot.
-    pub async fn follow(&self, change: &MtuRecord) -> Result<Vec<String>> {
+    /// Saves the sizes, which the kernel must already have. It returns the links that NetworkManager will forget at the
+    /// next boot.
+    pub async fn update(&self, change: &MtuRecord) -> Result<Vec<String>> {
         let (original, mut unsaved) = (&change.original, Vec::new());
         let Some(to) = change.to.get(&Network::Machine) else { return Ok(unsaved) };
-        let is_undo = change.links == Links::Restored;
-        // A profile that was made at a boot since has a new UUID.
+        let is_undo = change.links == ResizeState::Restored;
+        // A profile that a later boot generated has a new UUID, and so no recorded MTU.
         let earlier =
             |profile: &Profile, otherwise| original.profiles.get(&profile.uuid).copied().unwrap_or(otherwise);
         let has_bond = machine_links(original).any(|link| link.layer == Layer::Bond);
@@ -72,7 +73,7 @@ impl<'a> Profiles<'a> {
             let is_stored = self.save(name, profiles, wanted).await?;
             unsaved
                 .extend((!is_stored && !follows_bond && link.layer != Layer::Gateway).then(|| name.clone()));
-            // It works a VLAN's MTU out again whenever the parent's changes, from the running connection.
+            // NetworkManager recomputes a VLAN's MTU from the running connection whenever the parent's MTU changes.
             if link.layer == Layer::Vlan && is_managed {
                 self.reapply(name, mtu).await;
             }
@@ -84,7 +85,7 @@ impl<'a> Profiles<'a> {
         Ok(unsaved)
     }
 
-    /// Says whether one of them will be there after a reboot.
+    /// Saves the profiles, and says whether any of them will survive a reboot.
     async fn save(
         &self,
         link: &str,
@@ -113,7 +114,7 @@ impl<'a> Profiles<'a> {
         Ok(is_stored)
     }
 
-    /// It may fail, or succeed and do nothing. The keeper sets the link either way.
+    /// A Reapply may fail, or succeed and do nothing. The reconciler sets the link either way.
     async fn reapply(&self, link: &str, mtu: u32) {
         if let Err(error) = self.manager.reapply_mtu(link, mtu).await {
             tracing::info!("the running connection of {link} keeps its old MTU: {error:#}");

@@ -1,4 +1,4 @@
-//! Has ovnkube start again with the MTUs that the network operator has given it.
+//! Restarts ovnkube, so that it takes the MTUs that the network operator has given it.
 
 use std::time::Duration;
 
@@ -9,18 +9,19 @@ use sluice_host::netlink::Netlink;
 use sluice_host::ovnkube::Ovnkube;
 use sluice_host::retry::keep_trying;
 
-use super::survey::{MANAGEMENT_PORT, NetworkConfig};
+use super::survey::MANAGEMENT_PORT;
+use crate::environment::NetworkConfig;
 
 /// The kubelet brings a ConfigMap's change to a pod within a minute and a half.
-const TO_ARRIVE: Duration = Duration::from_secs(120);
-const TO_START: Duration = Duration::from_secs(150);
-const ROUND: Duration = Duration::from_millis(250);
+const CONFIG_TIMEOUT: Duration = Duration::from_secs(120);
+const START_TIMEOUT: Duration = Duration::from_secs(150);
+const POLL: Duration = Duration::from_millis(250);
 
 fn running() -> Result<Ovnkube> {
     Ovnkube::find().context("ovnkube is not running")
 }
 
-/// The running ovnkube, if its file says one of `wanted`.
+/// Returns the running ovnkube, provided that its configuration file states one of `wanted`.
 pub fn configured(wanted: &[OvnkubeConfig]) -> Result<(Ovnkube, OvnkubeConfig)> {
     let ovnkube = running()?;
     let (found, first) = (ovnkube.config()?, wanted.first().context("the step names no MTU for ovnkube")?);
@@ -40,7 +41,7 @@ pub fn check_room(facts: &NetworkFacts, config: OvnkubeConfig, machine: u32) -> 
 }
 
 pub async fn reload(config: &NetworkConfig, facts: &NetworkFacts, wanted: &[OvnkubeConfig]) -> Result<()> {
-    let (old, sizes) = keep_trying(TO_ARRIVE, ROUND, async || configured(wanted)).await?;
+    let (old, sizes) = keep_trying(CONFIG_TIMEOUT, POLL, async || configured(wanted)).await?;
     check_room(facts, sizes, facts.mtu(Network::Machine).unwrap_or_default())?;
     let stopped = (!old.has_read_its_config()?).then_some(old.pid);
     if stopped.is_some() {
@@ -55,5 +56,5 @@ pub async fn reload(config: &NetworkConfig, facts: &NetworkFacts, wanted: &[Ovnk
         ensure!(has_set_port || stopped.is_none(), "ovnkube has not given {MANAGEMENT_PORT} its MTU");
         Ok(())
     };
-    keep_trying(TO_START, ROUND, has_started).await.context("after its restart")
+    keep_trying(START_TIMEOUT, POLL, has_started).await.context("after its restart")
 }

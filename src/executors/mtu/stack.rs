@@ -8,12 +8,14 @@ use netlink_packet_route::link::InfoKind;
 use sluice_api::kinds::mtu::Layer;
 use sluice_host::netlink::{self, Link};
 
-use super::survey::{MANAGEMENT_PORT, NetworkConfig, Stack, Survey};
+use super::survey::{MANAGEMENT_PORT, Stack, Survey};
+use crate::environment::NetworkConfig;
 
 impl Survey {
     pub fn stack(&self, config: &NetworkConfig) -> Result<Stack<'_>> {
         let switch = self.switch()?;
-        let named = |name: &String| self.named(name).with_context(|| format!("there is no interface {name}"));
+        let named =
+            |name: &String| self.link_by_name(name).with_context(|| format!("there is no interface {name}"));
         let overlay = match &config.overlay_interfaces {
             Some(names) => names.iter().map(named).collect::<Result<_>>()?,
             None if switch.interface(MANAGEMENT_PORT).is_some() => vec![named(&MANAGEMENT_PORT.into())?],
@@ -24,7 +26,7 @@ impl Survey {
             None => self.detect_machine(&overlay)?,
         };
         let name = &machine.name;
-        match (switch.interface(name), machine.controller.and_then(|index| self.numbered(index))) {
+        match (switch.interface(name), machine.controller.and_then(|index| self.link_by_index(index))) {
             (Some(port), _) if port.is_system() => {
                 bail!("machine interface {name} is a port of {}", port.bridge)
             }
@@ -48,7 +50,7 @@ impl Survey {
         Ok(stack)
     }
 
-    /// The link, after all that lie beneath it.
+    /// Returns the links beneath `link`, followed by `link` itself.
     fn down_from<'a>(&'a self, link: &'a Link) -> Result<Stack<'a>> {
         let name = &link.name;
         let internal = self.switch()?.interface(name).filter(|port| port.kind == "internal");
@@ -60,7 +62,7 @@ impl Survey {
             }
             (None, Some(InfoKind::Vlan)) => {
                 let parent = link.parent.filter(|_| link.parent_namespace.is_none());
-                let parent = parent.and_then(|index| self.numbered(index));
+                let parent = parent.and_then(|index| self.link_by_index(index));
                 (Layer::Vlan, vec![parent.with_context(|| format!("VLAN {name} has its parent elsewhere"))?])
             }
             (None, Some(kind)) => {
@@ -75,7 +77,7 @@ impl Survey {
         Ok(stack)
     }
 
-    /// A bridge's ways to the wire. Veths and taps count only where it has no other.
+    /// Returns the ports by which a bridge reaches the wire. Veths and taps count only if it has no other.
     fn uplinks(&self, bridge: &str) -> Result<Vec<&Link>> {
         let ports =
             || self.switch().into_iter().flat_map(|it| &it.interfaces).filter(|it| it.bridge == bridge);
@@ -88,7 +90,7 @@ impl Survey {
                 port.name
             );
         }
-        let links = ports().filter(|port| port.is_system()).filter_map(|port| self.named(&port.name));
+        let links = ports().filter(|port| port.is_system()).filter_map(|port| self.link_by_name(&port.name));
         let (virtual_ones, mut uplinks): (Vec<_>, Vec<_>) =
             links.partition(|link| matches!(link.kind, Some(InfoKind::Veth | InfoKind::Tun)));
         if uplinks.is_empty() && virtual_ones.len() == 1 {
@@ -112,7 +114,7 @@ impl Survey {
             [only] => only,
             [a, b, ..] => bail!("both {} and {} are tunnels; set network.overlay_interfaces", a.name, b.name),
         };
-        if let Some(controller) = tunnel.controller.and_then(|index| self.numbered(index)) {
+        if let Some(controller) = tunnel.controller.and_then(|index| self.link_by_index(index)) {
             let (tunnel_name, name) = (&tunnel.name, &controller.name);
             ensure!(
                 controller.kind == Some(InfoKind::Bridge),
@@ -120,7 +122,7 @@ impl Survey {
             );
             return Ok(vec![tunnel, controller]);
         }
-        // A routed overlay: the pods' bridge has the subnet most like those that lie beyond the tunnel.
+        // In a routed overlay, the pods' bridge has the subnet most like those that lie beyond the tunnel.
         let beyond =
             self.main_routes().filter(|route| netlink::links_of(route).any(|link| link == tunnel.index));
         let beyond: Vec<IpAddr> = beyond.filter_map(netlink::destination_of).collect();
@@ -141,7 +143,7 @@ impl Survey {
         }
     }
 
-    /// The link that carries the tunnel, else that of the best default route, else the only one with an address.
+    /// Picks the link that carries the tunnel, else that of the best default route, else the only one with an address.
     fn detect_machine(&self, overlay: &[&Link]) -> Result<&Link> {
         let holder =
             |ip: Option<IpAddr>| self.addresses.iter().find(|it| Some(it.ip) == ip).map(|it| it.link);
@@ -156,7 +158,7 @@ impl Survey {
         let mut addressed: BTreeSet<u32> = self.addresses.iter().map(|address| address.link).collect();
         addressed.retain(|index| overlay.iter().all(|link| link.index != *index));
         let only = addressed.first().copied().filter(|_| addressed.len() == 1);
-        let found = under_tunnel.or(by_default).or(only).and_then(|index| self.numbered(index));
+        let found = under_tunnel.or(by_default).or(only).and_then(|index| self.link_by_index(index));
         found.context("the machine interface is not evident; set network.machine_interface")
     }
 }

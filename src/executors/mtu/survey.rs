@@ -1,46 +1,20 @@
-//! The host's network at one moment, as the kernel and Open vSwitch show it.
+//! Reads the host's network at one moment, as the kernel and Open vSwitch show it.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use netlink_packet_route::link::InfoKind;
 use netlink_packet_route::route::RouteMessage;
-use sluice_api::kinds::mtu::{Interface, Layer, Network};
+use sluice_api::kinds::mtu::{Layer, Network};
 use sluice_host::netlink::{self, Address, Link, MAIN_TABLE, Netlink};
 use sluice_host::ovs::{self, DATAPATHS, Switch};
 
-/// The host's port on OVN-Kubernetes' default network.
+use crate::environment::NetworkConfig;
+
+/// This link is the host's port on OVN-Kubernetes' default network.
 pub const MANAGEMENT_PORT: &str = "ovn-k8s-mp0";
 
-/// An interface that is left out is detected.
-#[derive(Debug, Clone)]
-pub struct NetworkConfig {
-    pub root: PathBuf,
-    pub machine_interface: Option<String>,
-    pub overlay_interfaces: Option<Vec<String>>,
-    /// Where the container runtime pins pods' network namespaces.
-    pub pod_namespace_dirs: Vec<PathBuf>,
-}
-
-impl NetworkConfig {
-    /// Keeps to the interfaces that a change began with, however routes move meanwhile.
-    pub(super) fn pinned_to(&self, interfaces: &[Interface]) -> Self {
-        let names = |network| {
-            interfaces
-                .iter()
-                .filter(move |link| link.layer.network() == network)
-                .map(|link| link.name.clone())
-        };
-        Self {
-            machine_interface: names(Network::Machine).next_back(),
-            overlay_interfaces: Some(names(Network::Overlay).collect()),
-            ..self.clone()
-        }
-    }
-}
-
-/// A veth from the overlay's bridge into another namespace.
+/// A pod is seen as a veth from the overlay's bridge into another namespace.
 pub struct Pod<'a> {
     pub port: &'a Link,
     pub namespace: i32,
@@ -51,11 +25,11 @@ pub struct Survey {
     pub links: Vec<Link>,
     pub addresses: Vec<Address>,
     pub routes: Vec<RouteMessage>,
-    /// Empty on a host with no bridge of Open vSwitch. Without an answer from it, the host can still be clamped.
+    /// A host with no Open vSwitch has an empty switch. An error is kept for later, since the clamp can do without it.
     switch: Result<Switch>,
 }
 
-/// The links that an MTU change moves, from the wire up.
+/// A stack holds the links that an MTU change moves, from the wire up.
 pub type Stack<'a> = Vec<(Layer, &'a Link)>;
 
 /// A port of a secondary or user-defined network names its network.
@@ -78,11 +52,11 @@ impl Survey {
         self.switch.as_ref().map_err(|error| anyhow!("{error:#}"))
     }
 
-    pub fn named(&self, name: &str) -> Option<&Link> {
+    pub fn link_by_name(&self, name: &str) -> Option<&Link> {
         self.links.iter().find(|link| link.name == name)
     }
 
-    pub fn numbered(&self, index: u32) -> Option<&Link> {
+    pub fn link_by_index(&self, index: u32) -> Option<&Link> {
         self.links.iter().find(|link| link.index == index)
     }
 
@@ -90,14 +64,14 @@ impl Survey {
         self.routes.iter().filter(|route| netlink::table_of(route) == MAIN_TABLE)
     }
 
-    /// The UDP ports of every tunnel here, the overlay's or not.
+    /// Returns the UDP port of every tunnel on the host, whether or not it is the overlay's.
     pub fn tunnel_ports(&self) -> BTreeSet<u16> {
         let of_switch =
             self.switch.iter().flat_map(|it| &it.interfaces).filter_map(ovs::Interface::tunnel_port);
         self.links.iter().filter_map(|link| Some(link.tunnel.as_ref()?.port)).chain(of_switch).collect()
     }
 
-    /// VLANs and the like that sit on a machine link of the stack, and are no part of it.
+    /// Returns the VLANs and similar links that sit on a machine link of the stack, and are not in the stack.
     pub fn siblings<'a>(&'a self, stack: &Stack) -> impl Iterator<Item = &'a Link> {
         let has =
             |index: u32| stack.iter().any(|(on, it)| on.network() == Network::Machine && it.index == index);

@@ -1,4 +1,4 @@
-//! Where this kubelet reads podPidsLimit, and Sluice's own file there. kubelet.conf is only ever read.
+//! Finds where the kubelet reads podPidsLimit, and keeps Sluice's drop-in there. It never writes kubelet.conf.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -13,20 +13,20 @@ use sluice_os::{document, file};
 pub const UNIT: &str = "kubelet.service";
 /// Both kinds of drop-in apply in name order, and the last wins.
 const DROP_IN: &str = "zz-sluice-pids.conf";
-/// Under /run, so that no copy of an old command line outlives a boot.
+/// The unit's override is under /run, so that no copy of an old command line outlives a boot.
 const OVERRIDES: &str = "run/systemd/system/kubelet.service.d";
 const FLAG: &str = "--pod-max-pids";
-/// In microseconds. A kubelet that exits sooner never got going.
+/// A kubelet that exits within this many microseconds has failed to start.
 const SHORT_LIFE: u64 = 30_000_000;
 
 pub struct Kubelet<'a> {
     root: &'a Path,
     service: Service,
-    /// The unit's own command, without Sluice's flag.
+    /// This is the unit's own command, without Sluice's flag.
     command: ExecStart,
 }
 
-/// The value of the last `--name=value` or `--name value`.
+/// Returns the value of the last `--name=value` or `--name value`.
 fn flag<'a>(arguments: &'a [String], name: &str) -> Option<&'a str> {
     arguments.iter().enumerate().rev().find_map(|(at, argument)| match argument.strip_prefix(name)? {
         "" => arguments.get(at + 1).map(String::as_str),
@@ -59,11 +59,11 @@ impl<'a> Kubelet<'a> {
             .map(|dir| self.within_root(dir))
     }
 
-    /// What a kubelet started now with these arguments would take.
+    /// Returns the limit that a kubelet would load if it started now with these arguments.
     fn limit_with(&self, arguments: &[String], counts: impl Fn(&Path) -> bool) -> Result<PidsMax> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
-        struct Config {
+        struct KubeletConfiguration {
             pod_pids_limit: Option<i64>,
         }
         if let Some(value) = flag(arguments, FLAG) {
@@ -86,7 +86,7 @@ impl<'a> Kubelet<'a> {
             .chain(drop_ins)
             .filter(|path| counts(path))
         {
-            let config: Config = serde_saphyr::from_str(&document::read_text(&path)?)
+            let config: KubeletConfiguration = serde_saphyr::from_str(&document::read_text(&path)?)
                 .map_err(|_| anyhow!("{} is not a kubelet configuration", path.display()))?;
             limit = config.pod_pids_limit.map_or(limit, PidsMax::from);
         }
@@ -101,13 +101,15 @@ impl<'a> Kubelet<'a> {
         self.service.state == "running"
     }
 
-    /// Tells one start of the kubelet from another within a boot. One that is not yet ready may have read its files.
-    pub fn run(&self) -> Option<u64> {
+    /// The time tells one start of the kubelet from another within a boot. A kubelet that is still starting counts,
+    /// since it may have read its files.
+    pub fn started_at(&self) -> Option<u64> {
         let is_starting = self.service.state.starts_with("start") && self.service.main_pid != 0;
         (self.is_running() || is_starting).then_some(self.service.started_at)
     }
 
-    /// What the running kubelet has loaded, provided that its files are as they were when it started.
+    /// Returns the limit that the running kubelet has loaded, provided that its files have not changed since it
+    /// started.
     pub fn loaded_limit(&self) -> Result<PidsMax> {
         let line = document::read_text(&self.root.join(format!("proc/{}/cmdline", self.service.main_pid)))?;
         let arguments: Vec<String> = line.split('\0').map(String::from).collect();
@@ -115,14 +117,14 @@ impl<'a> Kubelet<'a> {
         self.limit_with(&arguments, |_| true)
     }
 
-    /// The start that has just failed, if that is how things stand.
+    /// If the kubelet has just failed to start, this returns the time of that start.
     pub fn failed_start(&self) -> Option<u64> {
         let Service { state, started_at, exited_at, .. } = &self.service;
         let was_short = exited_at.checked_sub(*started_at).is_some_and(|life| life < SHORT_LIFE);
-        ((state.starts_with("auto-restart") || self.is_given_up()) && was_short).then_some(*started_at)
+        ((state.starts_with("auto-restart") || self.has_failed()) && was_short).then_some(*started_at)
     }
 
-    pub fn is_given_up(&self) -> bool {
+    pub fn has_failed(&self) -> bool {
         self.service.state == "failed"
     }
 
@@ -154,7 +156,8 @@ impl<'a> Kubelet<'a> {
         let expected = &command.as_ref().unwrap_or(&self.command).arguments;
         let is_changed = match &command {
             Some(command) => put(&overrides, Some(text(command)))?,
-            // Emptied first and removed after the reload, so that a crash in between cannot pass the flag off as the unit's own.
+            // The override is emptied now and removed after the reload, so that a crash in between cannot make Sluice's
+            // flag look like the unit's own.
             None if *expected != self.service.command.arguments => put(&overrides, Some(String::new()))?,
             None => false,
         };
@@ -177,7 +180,8 @@ impl<'a> Kubelet<'a> {
     }
 }
 
-/// Writes or removes Sluice's drop-in, and says whether it wrote. Half of one would stop the kubelet, so it appears whole.
+/// Writes or removes Sluice's drop-in, and says whether it wrote. The write is atomic, since half a file would stop the
+/// kubelet.
 fn put(dir: &Path, text: Option<String>) -> Result<bool> {
     let path = dir.join(DROP_IN);
     match text {

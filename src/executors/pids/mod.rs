@@ -1,5 +1,6 @@
-//! The pod PID limit: a pure plan for the coordinator, and the steps that carry it out on a node.
+//! Changes the pod PID limit of a node's kubelet and of its running pods.
 
+pub mod executor;
 mod kubelet;
 mod pods;
-pub mod steps;
+mod reconciler;

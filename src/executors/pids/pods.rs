@@ -1,4 +1,4 @@
-//! Running pods: how many PIDs they use, and setting their limit.
+//! Reads how many PIDs the running pods use, and sets their limit.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -14,12 +14,12 @@ use sluice_os::document;
 use tokio::time::{Instant, sleep};
 
 const BUSIEST: usize = 10;
-/// Calls in flight. The bus allows a connection 128.
+/// At most this many calls are in flight, since the bus allows a connection only 128.
 const AT_ONCE: usize = 64;
 /// systemd answers first, and writes the cgroup a moment later.
 const READ_BACK: Duration = Duration::from_secs(5);
 
-/// Through systemd, which would undo a write to `pids.max` at its next reload.
+/// The limit is set through systemd, which would undo a direct write to `pids.max` at its next reload.
 pub async fn set_limit(root: &Path, limit: PidsMax) -> Result<()> {
     let differs = |pod: &Cgroup| pod.limit().is_some_and(|found| found != limit);
     let mut pods = Hierarchy::of(root).pods();
@@ -85,7 +85,7 @@ pub fn usage(root: &Path) -> PidsUsage {
     usage
 }
 
-/// By uid, from the kubelet's log folders, which are called NAMESPACE_NAME_UID.
+/// Maps pods' UIDs to their names, using the kubelet's log folders, which are called NAMESPACE_NAME_UID.
 fn pod_names(root: &Path) -> BTreeMap<String, String> {
     let folders = std::fs::read_dir(root.join("var/log/pods")).into_iter().flatten().flatten();
     let named = folders.filter_map(|folder| {
@@ -96,7 +96,7 @@ fn pod_names(root: &Path) -> BTreeMap<String, String> {
     named.collect()
 }
 
-/// The last file that sets it wins. Files that CRI-O could not read either are passed over.
+/// The last file that sets `pids_limit` wins. Files that CRI-O could not read either are skipped.
 fn crio_limit(root: &Path) -> Option<PidsMax> {
     let drop_ins =
         walkdir::WalkDir::new(root.join("etc/crio/crio.conf.d")).sort_by_file_name().into_iter().flatten();

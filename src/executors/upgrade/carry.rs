@@ -14,10 +14,10 @@ use sluice_os::file;
 use super::Machine;
 use super::session::Session;
 use super::tree::{Tree, own_path};
+use crate::journal::state_files;
 
 pub const AGENT_UNIT: &str = "sluice-agent.service";
 const CONFIG_DIR: &str = "etc/sluice";
-const STATE: [&str; 2] = ["identity.json", "journal.json"];
 /// It sorts before any drop-in of the user's, so those still win.
 const DISPLACED_CONFIG: &str = "etc/sluice/agent.toml.d/00-before-upgrade.toml";
 const ENABLED: [(&str, &str); 3] = [
@@ -117,7 +117,8 @@ pub fn install(machine: &Machine, tree: &Tree, binary: &[u8]) -> Result<()> {
     let stale = file::list(&tree.locate(&drop_ins)?)?
         .into_iter()
         .filter_map(|it| Some(drop_ins.join(it.file_name()?)));
-    let stale = stale.chain(STATE.map(|name| Path::new("var/lib/sluice").join(name)));
+    let state_dir = Path::new("var/lib/sluice");
+    let stale = stale.chain(state_files(&tree.locate(state_dir)?)?.map(|name| state_dir.join(name)));
     stale.filter(|path| !owned.contains(path)).try_for_each(|path| tree.remove(path))?;
 
     for Carried { path, contents, mode } in configuration(machine, tree)? {
@@ -133,12 +134,8 @@ pub fn install(machine: &Machine, tree: &Tree, binary: &[u8]) -> Result<()> {
 
 /// The key, and the journal with the order in flight, which the agent there goes on with.
 pub fn copy_state(machine: &Machine, tree: &Tree) -> Result<()> {
-    let present = machine
-        .agent
-        .iter()
-        .flat_map(|agent| STATE.map(|name| agent.state_dir.join(name)))
-        .filter(|it| it.exists());
-    for path in present {
+    let Some(AgentFiles { state_dir, .. }) = &machine.agent else { return Ok(()) };
+    for path in state_files(state_dir)?.map(|name| state_dir.join(name)).filter(|it| it.exists()) {
         let Carried { path, contents, .. } = load(&machine.root, &path)?;
         tree.make_dir(path.parent().unwrap_or(&path), file::SECRET)?;
         // Whole or not at all, since the stateroot may be one that a power cut would boot.

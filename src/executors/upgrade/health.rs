@@ -83,7 +83,7 @@ pub async fn programs(root: &Path) -> Result<()> {
         ensure!(
             output.status.success(),
             "the check {name} failed: {}",
-            super::masked(&program::last_words(&output))?
+            super::masked(&program::failure_message(&output))?
         );
     }
     Ok(())

@@ -4,6 +4,7 @@ mod backups;
 mod carry;
 mod cleanup;
 mod coordinators;
+pub mod executor;
 mod fallback;
 mod handoff;
 mod health;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use sluice_api::kinds::upgrade::Target;
-use sluice_host::images::Remote;
+use sluice_host::images::RemoteImage;
 use sluice_host::machine_config::MachineConfig;
 use sluice_os::{document, file};
 
@@ -44,7 +44,7 @@ struct Trust {
 }
 
 /// Checks what is known before the download, and returns the seed's description if a label has it.
-pub fn check_labels(remote: &Remote) -> Result<Option<Info>> {
+pub fn check_labels(remote: &RemoteImage) -> Result<Option<Info>> {
     let label = |name| remote.labels.as_ref()?.get(name);
     match label(FORMAT_LABEL) {
         Some(format) => {

@@ -184,7 +184,7 @@ async fn observe(
     let root = &machine.root;
     let systemd = Systemd::connect(root).await?;
     let is_configuring = root.join(handoff::CLUSTER).exists();
-    let (state, restarts) = systemd.standing(FIRST_BOOT_UNIT).await?;
+    let (state, restarts) = systemd.state_and_restarts(FIRST_BOOT_UNIT).await?;
     // Once the certificates are made, it fails and restarts as a matter of course until operators' webhooks are up.
     let is_stuck = restarts >= MAX_RESTARTS && !root.join(RECERT_DONE).exists();
     if is_configuring && (state == "failed" || is_stuck) {
@@ -194,7 +194,7 @@ async fn observe(
     }
     ensure!(!is_configuring, "the first boot's configuration has not finished");
     if trial.has_agent {
-        let (state, restarts) = systemd.standing(AGENT_UNIT).await?;
+        let (state, restarts) = systemd.state_and_restarts(AGENT_UNIT).await?;
         let has_crashed = std::mem::replace(&mut agent.restarts, restarts) != restarts;
         if (has_crashed || state != "running") && restarts >= MAX_RESTARTS || state == "failed" {
             return Ok(Standing::Failed("the agent keeps crashing".into()));

@@ -1,4 +1,4 @@
-//! Links, addresses, routes and rules of one network namespace, through rtnetlink.
+//! Reads and changes the links, addresses, routes and rules of one network namespace, through rtnetlink.
 
 mod paced;
 
@@ -34,15 +34,15 @@ pub struct Link {
     pub name: String,
     pub mtu: u32,
     pub max_mtu: Option<u32>,
-    /// Absent for real hardware.
+    /// Real hardware has no kind.
     pub kind: Option<InfoKind>,
     pub controller: Option<u32>,
-    /// The link beneath it, or a veth's other end.
+    /// The parent is the link beneath this one, or a veth's other end.
     pub parent: Option<u32>,
-    /// Set when `parent` is in another namespace.
+    /// This is set when `parent` is in another namespace.
     pub parent_namespace: Option<i32>,
     pub tunnel: Option<Tunnel>,
-    /// It is up with a carrier, and its bond agrees.
+    /// The link is up with a carrier, and any bond that it is in agrees.
     pub is_live: bool,
     pub is_backup: bool,
 }
@@ -136,7 +136,7 @@ impl Netlink {
         self.get_links(0, Some(namespace), NLM_F_DUMP).await
     }
 
-    /// One link, here or in the namespace with the given id.
+    /// Reads one link, in this namespace or in the one with the given id.
     pub async fn link(&self, index: u32, namespace: Option<i32>) -> io::Result<Link> {
         self.get_links(index, namespace, 0).await?.pop().ok_or(io::ErrorKind::NotFound.into())
     }
@@ -158,7 +158,7 @@ impl Netlink {
         Ok(())
     }
 
-    /// Global addresses that are ready for use.
+    /// Lists the global addresses that are ready for use.
     pub async fn addresses(&self) -> Result<Vec<Address>> {
         let pick = |message| {
             let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else { return None };
@@ -178,7 +178,7 @@ impl Netlink {
         self.request(query, NLM_F_DUMP, pick).await.context("cannot list addresses")
     }
 
-    /// The routes of every table and both families, with the kernel's cached path MTUs among them.
+    /// Lists the routes of every table and both families, with the kernel's cached path MTUs among them.
     pub async fn routes(&self) -> Result<Vec<RouteMessage>> {
         let pick = |message| match message {
             Message::NewRoute(route) if FAMILIES.contains(&route.header.address_family) => Some(route),
@@ -194,8 +194,8 @@ impl Netlink {
         self.request(query, NLM_F_DUMP, pick).await.context("cannot list routing rules")
     }
 
-    /// The id by which this namespace knows another, if any link leads there.
-    pub async fn namespace_id(&self, namespace: &File) -> io::Result<Option<i32>> {
+    /// Returns the id by which this namespace knows another, if any link leads there.
+    pub(crate) async fn namespace_id(&self, namespace: &File) -> io::Result<Option<i32>> {
         let mut query = NsidMessage::default();
         query.attributes.push(NsidAttribute::Fd(namespace.as_raw_fd().cast_unsigned()));
         let pick = |message| match message {
@@ -274,7 +274,7 @@ pub fn table_of(route: &RouteMessage) -> u32 {
     wide.unwrap_or(route.header.table.into())
 }
 
-/// The links that a route sends through.
+/// Lists the links that a route sends through.
 pub fn links_of(route: &RouteMessage) -> impl Iterator<Item = u32> {
     route.attributes.iter().flat_map(|attribute| match attribute {
         RouteAttribute::Oif(index) => vec![*index],
@@ -283,7 +283,7 @@ pub fn links_of(route: &RouteMessage) -> impl Iterator<Item = u32> {
     })
 }
 
-/// `None` for a default route.
+/// A default route has no destination.
 pub fn destination_of(route: &RouteMessage) -> Option<IpAddr> {
     use netlink_packet_route::route::RouteAddress::{Inet, Inet6};
     route.attributes.iter().find_map(|attribute| match attribute {

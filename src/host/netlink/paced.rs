@@ -1,4 +1,4 @@
-//! A socket that lets the reader of a dump catch up after each datagram.
+//! Lets the reader of a netlink dump catch up after each datagram.
 //!
 //! rtnetlink would parse a whole dump before handing any of it over. For a node's 250 veths that takes megabytes,
 //! which the allocator then keeps.
@@ -21,7 +21,7 @@ impl AsyncSocket for PacedSocket {
         Ok(Self { socket: TokioSocket::new(protocol)?, has_just_read: Cell::new(false) })
     }
 
-    /// The only way of reading that rtnetlink uses.
+    /// rtnetlink reads only through this method, so the others need no pacing.
     fn poll_recv_from<B: BufMut>(&self, cx: &mut Context, buffer: &mut B) -> Poll<Result<SocketAddr>> {
         // Unlike a plain wake-up, a yield puts this task behind the runtime's main future.
         if self.has_just_read.take() && pin!(tokio::task::yield_now()).poll(cx).is_pending() {

@@ -7,38 +7,41 @@ use std::fs::File;
 
 use anyhow::{Context, Result};
 use sluice_api::kinds::mtu::{Layer, Network};
-use sluice_host::monitor::Changes;
+use sluice_host::monitor::NetworkEvents;
 use sluice_host::netlink::{Link, Netlink};
-use sluice_host::netns::{self, Finder};
+use sluice_host::netns;
+use sluice_host::netns_finder::NamespaceFinder;
 use sluice_host::ovs::GENEVE_PORT;
 
 use super::clamp::{self, Clamp};
-use super::links::{self, Resets};
-use super::survey::{MANAGEMENT_PORT, NetworkConfig, Pod, Stack, Survey};
-use crate::journal::{Entry, Links, MtuRecord, Stage};
+use super::links::{self, NicResets};
+use super::survey::{MANAGEMENT_PORT, Pod, Stack, Survey};
+use crate::environment::NetworkConfig;
+use crate::journal::Entry;
+use crate::journal::mtu::{ClampState, MtuRecord, ResizeState};
 
-pub struct Keeper {
+pub struct Reconciler {
     host: Netlink,
     config: NetworkConfig,
-    finder: Finder,
-    resets: Resets,
-    /// The namespace of each pod that is as the journal wants it, by the index of its veth.
+    finder: NamespaceFinder,
+    resets: NicResets,
+    /// This maps the veth index of each pod that already matches the journal to the pod's namespace.
     done: BTreeMap<u32, i32>,
 }
 
-/// What the journal asks of the network now.
-struct Wanted<'a> {
+/// This is what the journal asks of the network now.
+struct DesiredNetwork<'a> {
     change: Option<&'a MtuRecord>,
-    newborn_mtu: Option<u32>,
+    new_pod_mtu: Option<u32>,
 }
 
-impl Wanted<'_> {
+impl DesiredNetwork<'_> {
     fn clamp(&self, network: Network) -> Option<u32> {
-        self.change.filter(|change| change.stage == Stage::Clamped)?.clamp.get(&network).copied()
+        self.change.filter(|change| change.clamp_state == ClampState::Clamped)?.clamp.get(&network).copied()
     }
 
     fn is_releasing(&self) -> bool {
-        self.change.is_some_and(|change| change.stage == Stage::Releasing)
+        self.change.is_some_and(|change| change.clamp_state == ClampState::Releasing)
     }
 
     fn mtu(&self, layer: Layer, name: &str) -> Option<u32> {
@@ -46,36 +49,42 @@ impl Wanted<'_> {
         let (to, original) = (change.to.get(&layer.network())?, &change.original);
         let before = original.interfaces.iter().find(|link| link.name == name);
         match (change.links_of(layer.network()), layer) {
-            (Links::Untouched, _) => None,
-            (Links::Resized, _) => Some(before.map_or(to.get(), |link| link.target(*to))),
-            (Links::Restored, Layer::Pod) => original.odd_pods.get(name).copied().or(original.pods),
-            (Links::Restored, _) => before.map(|link| link.mtu),
+            (ResizeState::Untouched, _) => None,
+            (ResizeState::Resized, _) => Some(before.map_or(to.get(), |link| link.target(*to))),
+            (ResizeState::Restored, Layer::Pod) => original.odd_pods.get(name).copied().or(original.pods),
+            (ResizeState::Restored, _) => before.map(|link| link.mtu),
         }
     }
 
-    /// The MTU that ovnkube gave to routes during the migration, once it is time to take that off.
+    /// Returns the MTU that ovnkube gave to routes during the migration, once it is time to remove it.
     fn route_mtu_to_lift(&self) -> Option<u32> {
         let change = self.change.filter(|change| change.original.is_ovn && self.is_releasing())?;
         Some(change.original.pods?.min(change.to.get(&Network::Overlay)?.get()))
     }
 }
 
-impl Keeper {
+impl Reconciler {
     pub fn new(config: NetworkConfig) -> Result<Self> {
-        let finder = Finder::new(config.pod_namespace_dirs.clone());
-        Ok(Self { host: Netlink::open()?, config, finder, resets: Resets::default(), done: BTreeMap::new() })
+        let finder = NamespaceFinder::new(config.pod_namespace_dirs.clone());
+        Ok(Self {
+            host: Netlink::open()?,
+            config,
+            finder,
+            resets: NicResets::default(),
+            done: BTreeMap::new(),
+        })
     }
 
     /// The next pass visits every pod.
-    pub fn start_over(&mut self) {
+    pub fn invalidate_all(&mut self) {
         self.done.clear();
-        self.resets = Resets::default();
+        self.resets = NicResets::default();
     }
 
     /// Marks the pods that need another look, and says whether a pass is needed at all.
-    pub fn note(&mut self, changes: &Changes, clamped: bool) -> bool {
+    pub fn invalidate(&mut self, changes: &NetworkEvents, clamped: bool) -> bool {
         let before = self.done.len();
-        // After a change only newborn pods are Sluice's business.
+        // Once a change is over, Sluice touches only new pods.
         if clamped {
             self.done.retain(|_, namespace| !changes.everywhere && !changes.namespaces.contains(namespace));
         }
@@ -83,8 +92,8 @@ impl Keeper {
     }
 
     /// Goes on past a pod that fails, and returns the first error.
-    pub async fn pass(&mut self, entry: &Entry) -> Result<()> {
-        let change = entry.mtu.as_ref().filter(|change| change.stage != Stage::Released);
+    pub async fn reconcile(&mut self, entry: &Entry) -> Result<()> {
+        let change = entry.open_mtu();
         if change.is_none() && entry.pod_mtu.is_none() {
             return Ok(());
         }
@@ -95,68 +104,82 @@ impl Keeper {
         };
         // If someone has changed the overlay by other means since, the old size no longer applies.
         let overlay = stack.iter().find(|(layer, _)| layer.network() == Network::Overlay);
-        let newborn_mtu = entry.pod_mtu.filter(|mtu| Some(*mtu) == overlay.map(|(_, link)| link.mtu));
-        let wanted = Wanted { change, newborn_mtu };
+        let new_pod_mtu = entry.pod_mtu.filter(|mtu| Some(*mtu) == overlay.map(|(_, link)| link.mtu));
+        let desired = DesiredNetwork { change, new_pod_mtu };
 
-        let clamped = self.clamp_host(&survey, &stack, &wanted).await;
-        let Some(change) = change else { return self.tend_pods(&survey, &stack, &wanted).await };
+        let clamped = self.clamp_host(&survey, &stack, &desired).await;
+        let Some(change) = change else { return self.reconcile_pods(&survey, &stack, &desired).await };
         let mut moves: Vec<(Layer, &Link, u32)> = stack
             .iter()
-            .filter_map(|(layer, link)| Some((*layer, *link, wanted.mtu(*layer, &link.name)?)))
+            .filter_map(|(layer, link)| Some((*layer, *link, desired.mtu(*layer, &link.name)?)))
             .collect();
         // A lower link must be able to carry the one above it at every moment, so links grow from the NIC up and
         // shrink from the pods down. But a bond would resize all its members at once, so they always go before it.
         moves.sort_by_key(|(layer, link, _)| (*layer, *layer == Layer::Nic && !link.is_backup));
         // No link grows without the clamp, but nothing may keep links from going back.
-        let may_grow = clamped.is_ok() || change.links == Links::Restored;
+        let may_grow = clamped.is_ok() || change.links == ResizeState::Restored;
         for (_, link, mtu) in moves.iter().filter(|(_, link, mtu)| may_grow && *mtu > link.mtu) {
             let set = self.resets.set(&self.host, &survey, change, link, *mtu);
             grow(set, clamp::forget_ipv4_path_mtus).await?;
         }
-        let pods = self.tend_pods(&survey, &stack, &wanted).await;
+        let pods = self.reconcile_pods(&survey, &stack, &desired).await;
         let (lower, upper) = moves.split_at(moves.partition_point(|(layer, ..)| *layer <= Layer::Bond));
         for (_, link, mtu) in upper.iter().rev().chain(lower).filter(|(_, link, mtu)| *mtu < link.mtu) {
             self.resets.set(&self.host, &survey, change, link, *mtu).await?;
         }
-        for (name, mtu) in change.original.siblings.iter().filter(|_| change.links == Links::Resized) {
-            // One that has risen with its parent.
-            let parent = |link: &Link| survey.numbered(link.parent?).map(|parent| parent.mtu);
-            if let Some(link) = survey.named(name).filter(|it| it.mtu > *mtu && parent(it) == Some(it.mtu)) {
+        for (name, mtu) in change.original.siblings.iter().filter(|_| change.links == ResizeState::Resized) {
+            // A sibling that has grown with its parent goes back to its own size.
+            let parent = |link: &Link| survey.link_by_index(link.parent?).map(|parent| parent.mtu);
+            if let Some(link) =
+                survey.link_by_name(name).filter(|it| it.mtu > *mtu && parent(it) == Some(it.mtu))
+            {
                 links::set(&self.host, &survey, link, *mtu).await?;
             }
         }
         clamped.and(pods)
     }
 
-    async fn clamp_host(&self, survey: &Survey, stack: &Stack<'_>, wanted: &Wanted<'_>) -> Result<()> {
-        let Some(change) = wanted.change else { return Ok(()) };
+    async fn clamp_host(
+        &self,
+        survey: &Survey,
+        stack: &Stack<'_>,
+        desired: &DesiredNetwork<'_>,
+    ) -> Result<()> {
+        let Some(change) = desired.change else { return Ok(()) };
         let mut exempt_ports = survey.tunnel_ports();
-        // Even while Open vSwitch does not answer.
+        // OVN's tunnel port stays exempt even while Open vSwitch does not answer.
         exempt_ports.extend(change.original.is_ovn.then_some(GENEVE_PORT));
         let limits =
-            stack.iter().filter_map(|(layer, link)| Some((link.index, wanted.clamp(layer.network())?)));
+            stack.iter().filter_map(|(layer, link)| Some((link.index, desired.clamp(layer.network())?)));
         Clamp { limits: limits.collect(), exempt_ports }.enforce(&self.host).await?;
-        if let Some((mtu, port)) = wanted.route_mtu_to_lift().zip(survey.named(MANAGEMENT_PORT)) {
+        if let Some((mtu, port)) = desired.route_mtu_to_lift().zip(survey.link_by_name(MANAGEMENT_PORT)) {
             clamp::lift_route_mtus(&self.host, port.index, mtu).await?;
         }
-        if wanted.is_releasing() {
+        if desired.is_releasing() {
             clamp::forget_ipv4_path_mtus()?;
             clamp::forget_ipv6_path_mtus(&self.host).await?;
         }
         Ok(())
     }
 
-    async fn tend_pods(&mut self, survey: &Survey, stack: &Stack<'_>, wanted: &Wanted<'_>) -> Result<()> {
+    async fn reconcile_pods(
+        &mut self,
+        survey: &Survey,
+        stack: &Stack<'_>,
+        desired: &DesiredNetwork<'_>,
+    ) -> Result<()> {
         let pods = survey.pods(stack)?;
         let was_done = std::mem::take(&mut self.done);
         let mut outcome = Ok(());
         for pod in &pods {
             let is_new = !was_done.contains_key(&pod.port.index);
-            let mtu = wanted.mtu(Layer::Pod, &pod.port.name).or(wanted.newborn_mtu.filter(|_| is_new));
+            let mtu = desired.mtu(Layer::Pod, &pod.port.name).or(desired.new_pod_mtu.filter(|_| is_new));
             let has_work = mtu.is_some_and(|mtu| mtu != pod.port.mtu)
                 || (is_new
-                    && (mtu.is_some() || wanted.is_releasing() || wanted.clamp(Network::Overlay).is_some()));
-            let result = if has_work { self.tend_pod(survey, pod, mtu, wanted).await } else { Ok(()) };
+                    && (mtu.is_some()
+                        || desired.is_releasing()
+                        || desired.clamp(Network::Overlay).is_some()));
+            let result = if has_work { self.reconcile_pod(survey, pod, mtu, desired).await } else { Ok(()) };
             if result.is_ok() {
                 self.done.insert(pod.port.index, pod.namespace);
             }
@@ -165,12 +188,12 @@ impl Keeper {
         outcome
     }
 
-    async fn tend_pod(
+    async fn reconcile_pod(
         &mut self,
         survey: &Survey,
         pod: &Pod<'_>,
         mtu: Option<u32>,
-        wanted: &Wanted<'_>,
+        desired: &DesiredNetwork<'_>,
     ) -> Result<()> {
         let Some(namespace) = self.finder.open(&self.host, pod.namespace).await else {
             tracing::info!("passing over {}: its namespace has no name and no process", pod.port.name);
@@ -178,8 +201,8 @@ impl Keeper {
         };
         let inside = Netlink::open_in(&namespace)?;
         let forget = || netns::within(&namespace, clamp::forget_ipv4_path_mtus);
-        if wanted.change.is_some() {
-            let limits = wanted.clamp(Network::Overlay).map(|limit| (pod.inner_index, limit));
+        if desired.change.is_some() {
+            let limits = desired.clamp(Network::Overlay).map(|limit| (pod.inner_index, limit));
             Clamp { limits: limits.into_iter().collect(), ..Clamp::default() }.enforce(&inside).await?;
         }
         if let Some(mtu) = mtu {
@@ -197,10 +220,10 @@ impl Keeper {
                 links::set(&self.host, survey, pod.port, mtu).await?;
             }
         }
-        if let Some(mtu) = wanted.route_mtu_to_lift() {
+        if let Some(mtu) = desired.route_mtu_to_lift() {
             clamp::lift_route_mtus(&inside, pod.inner_index, mtu).await?;
         }
-        if wanted.is_releasing() {
+        if desired.is_releasing() {
             forget()?;
             clamp::forget_ipv6_path_mtus(&inside).await?;
         }
@@ -212,20 +235,20 @@ impl Keeper {
     }
 }
 
-/// A learned IPv4 path MTU that equals its link's rises with the link, and then overrides the clamp.
-/// So they are forgotten first, and again in case one was learned in between.
+/// A learned IPv4 path MTU that equals its link's MTU rises with the link, and then overrides the clamp. So path MTUs
+/// are forgotten before the link grows, and again in case one was learned in between.
 async fn grow(set: impl Future<Output = Result<()>>, forget: impl Fn() -> Result<()>) -> Result<()> {
     forget()?;
     set.await?;
     forget()
 }
 
-/// Those of the change's links that exist now. Early in a boot the overlay may not.
+/// Returns those of the change's links that exist now. Early in a boot the overlay may not exist.
 fn present_links<'a>(survey: &'a Survey, change: &MtuRecord) -> Stack<'a> {
     change
         .original
         .interfaces
         .iter()
-        .filter_map(|link| Some((link.layer, survey.named(&link.name)?)))
+        .filter_map(|link| Some((link.layer, survey.link_by_name(&link.name)?)))
         .collect()
 }
