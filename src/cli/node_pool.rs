@@ -7,10 +7,10 @@ use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use sluice_node::output::{note, table, warn_of};
 use sluice_node::{Exit, Global};
-use sluice_node_pool::change::{Action, Change, Report, Wanted};
+use sluice_node_pool::change::{EditOutcome, EditReport, PoolChange, PoolRequest};
 use sluice_node_pool::file::PoolFile;
 use sluice_node_pool::management;
-use sluice_node_pool::status::{PoolStatus, Progress, Snapshot};
+use sluice_node_pool::status::{PoolProgress, PoolStatus, Snapshot};
 use sluice_openshift::capi::{ClusterApi, Unconfirmed};
 
 const POLL: Duration = Duration::from_secs(2);
@@ -100,8 +100,12 @@ impl Command {
                 remove_label: remove_labels,
                 cluster,
                 flags,
-            } => (Change::Set(Wanted { file: PoolFile::read(&file)?, base, remove_labels }), cluster, flags),
-            Self::Delete { name, cluster, flags } => (Change::Delete(name), cluster, flags),
+            } => (
+                PoolChange::Set(PoolRequest { file: PoolFile::read(&file)?, base, remove_labels }),
+                cluster,
+                flags,
+            ),
+            Self::Delete { name, cluster, flags } => (PoolChange::Delete(name), cluster, flags),
         };
         let api = cluster.open(global).await?;
         let report = match change.make(&api, flags.dry_run).await {
@@ -141,22 +145,22 @@ impl ClusterFlags {
 /// The change is stored by now, so no error here is a refusal. The wait outlasts an API server's outage.
 async fn follow(
     api: &ClusterApi,
-    Report { pool, action, .. }: &Report,
+    EditReport { pool, action, .. }: &EditReport,
     timeout: humantime::Duration,
 ) -> Exit {
     let poll = async {
         let mut last = String::new();
         loop {
             let progress = match Snapshot::read(api).await {
-                Ok(snapshot) if *action == Action::Deleted => snapshot.progress_of_delete(pool),
+                Ok(snapshot) if *action == EditOutcome::Deleted => snapshot.progress_of_delete(pool),
                 Ok(snapshot) => snapshot.progress_of_set(pool),
-                Err(error) => Progress::Waiting(format!("still trying: {error:#}")),
+                Err(error) => PoolProgress::Waiting(format!("still trying: {error:#}")),
             };
             match progress {
-                Progress::Done => return Ok(()),
-                Progress::Failed(why) => return Err(why.to_owned()),
-                Progress::Waiting(line) if line == last => {}
-                Progress::Waiting(line) => {
+                PoolProgress::Done => return Ok(()),
+                PoolProgress::Failed(why) => return Err(why.to_owned()),
+                PoolProgress::Waiting(line) if line == last => {}
+                PoolProgress::Waiting(line) => {
                     note(format_args!("node pool {pool}: {line}"));
                     last = line;
                 }
@@ -181,13 +185,13 @@ async fn follow(
     }
 }
 
-fn describe(Report { cluster, pool, action, dry_run, diff, .. }: &Report) -> String {
+fn describe(EditReport { cluster, pool, action, dry_run, diff, .. }: &EditReport) -> String {
     let state = match action {
-        Action::Unchanged => "unchanged",
+        EditOutcome::Unchanged => "unchanged",
         _ if *dry_run => return diff.clone(),
-        Action::Created => "created",
-        Action::Updated => "updated",
-        Action::Deleted => "being deleted",
+        EditOutcome::Created => "created",
+        EditOutcome::Updated => "updated",
+        EditOutcome::Deleted => "being deleted",
     };
     format!("node pool {pool} of cluster {cluster} is {state}")
 }

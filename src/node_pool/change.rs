@@ -1,18 +1,18 @@
-//! Reads the Cluster, edits it and writes it back, and starts again if someone else wrote first.
+//! This module reads the Cluster, edits it and writes it back, and starts again if someone else wrote first.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use backon::{ExponentialBuilder, Retryable};
 use serde::Serialize;
-use serde_json::Value;
 use similar::TextDiff;
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_openshift::capi::ClusterApi;
+use sluice_openshift::resources::cluster_api::Topology;
 
 use crate::class::Class;
 use crate::topology::{self, Edit};
-pub use crate::topology::{Action, Wanted};
+pub use crate::topology::{EditOutcome, PoolRequest};
 
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(20))
@@ -20,33 +20,33 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_max_times(20)
     .with_jitter();
 
-pub enum Change {
-    Set(Wanted),
+pub enum PoolChange {
+    Set(PoolRequest),
     Delete(String),
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct EditReport {
     pub cluster: String,
     pub namespace: String,
     pub pool: String,
-    pub action: Action,
+    pub action: EditOutcome,
     pub dry_run: bool,
     pub warnings: Vec<String>,
-    /// A unified diff of the topology as YAML.
+    /// This is a unified diff of the topology as YAML.
     pub diff: String,
 }
 
-impl Change {
+impl PoolChange {
     /// A dry run goes to the server too, so that its webhooks have their say.
-    pub async fn make(&self, api: &ClusterApi, dry_run: bool) -> Result<Report> {
+    pub async fn make(&self, api: &ClusterApi, dry_run: bool) -> Result<EditReport> {
         let is_conflict = |error: &anyhow::Error| {
             error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.kind == RefusalKind::Conflict)
         };
         (|| self.attempt(api, dry_run)).retry(BACKOFF).when(is_conflict).await
     }
 
-    async fn attempt(&self, api: &ClusterApi, dry_run: bool) -> Result<Report> {
+    async fn attempt(&self, api: &ClusterApi, dry_run: bool) -> Result<EditReport> {
         let cluster = api.cluster().await?;
         ensure!(
             !cluster.is_generated,
@@ -56,18 +56,18 @@ impl Change {
         );
         let (pool, Edit { mut topology, action, warnings }) = match self {
             Self::Set(wanted) => {
-                let (name, object) = api.class(&cluster).await?;
-                (&wanted.file.name, topology::set(&cluster.topology, &Class { name, object }, wanted)?)
+                let class = Class(api.class(&cluster.topology).await?);
+                (&wanted.file.name, topology::set(&cluster.topology, &class, wanted)?)
             }
             Self::Delete(name) => (name, topology::delete(&cluster.topology, name)?),
         };
-        if action != Action::Unchanged {
+        if action != EditOutcome::Unchanged {
             topology = api.write(&cluster, &topology, dry_run).await?.ok_or(Refusal::conflict(
                 format!("cluster {:?} changed under every attempt to write it", api.name),
                 "Nothing was changed. Run the command again.",
             ))?;
         }
-        Ok(Report {
+        Ok(EditReport {
             cluster: api.name.clone(),
             namespace: api.namespace.clone(),
             pool: pool.clone(),
@@ -79,7 +79,9 @@ impl Change {
     }
 }
 
-fn diff(before: &Value, after: &Value) -> Result<String> {
-    let (before, after) = (serde_saphyr::to_string(before)?, serde_saphyr::to_string(after)?);
+fn diff(before: &Topology, after: &Topology) -> Result<String> {
+    // A JSON value sorts its keys, as kubectl does.
+    let yaml = |topology| anyhow::Ok(serde_saphyr::to_string(&serde_json::to_value(topology)?)?);
+    let (before, after) = (yaml(before)?, yaml(after)?);
     Ok(TextDiff::from_lines(&before, &after).unified_diff().header("topology", "new topology").to_string())
 }

@@ -1,4 +1,4 @@
-//! node-pool.yml, as the Tanzu CLI defines it, and where each of its fields goes.
+//! This module reads node-pool.yml, as the Tanzu CLI defines it, and says where each of its fields goes.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
@@ -19,28 +19,28 @@ pub struct PoolFile {
     pub name: String,
     pub replicas: Option<i32>,
     pub labels: BTreeMap<String, String>,
-    /// Every other field that has a value. Only a new pool takes them.
+    /// These are all the other fields that have a value. Only a new pool takes them.
     pub fields: Vec<Field>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Field {
     pub key: &'static str,
-    pub target: Target,
+    pub destination: Destination,
     pub value: Value,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Target {
+pub enum Destination {
     Class,
     Resolver,
     FailureDomain,
     MachineType,
-    /// A variable that is a list, replaced whole.
+    /// The value replaces the whole of this variable, which is a list.
     List(&'static str),
-    /// A variable, and the path to a field inside it.
+    /// The value goes to this path inside this variable.
     Variable(&'static str, &'static [&'static str]),
-    /// Tanzu accepts it and does nothing with it. The text says what to do instead.
+    /// Tanzu accepts the field and does nothing with it. The text says what to do instead.
     Unused(&'static str),
 }
 
@@ -120,8 +120,8 @@ impl PoolFile {
         read_text(path)?.parse().with_context(|| path.display().to_string())
     }
 
-    pub fn field(&self, target: Target) -> Option<&Value> {
-        self.fields.iter().find(|field| field.target == target).map(|field| &field.value)
+    pub(crate) fn text(&self, destination: Destination) -> Option<&str> {
+        self.fields.iter().find(|field| field.destination == destination)?.value.as_str()
     }
 }
 
@@ -152,7 +152,7 @@ impl FromStr for PoolFile {
 impl Document {
     /// As in Tanzu, an empty text or a size of 0 counts as left out.
     fn fields(self) -> Vec<Field> {
-        use Target::{Class, FailureDomain, List, MachineType, Resolver, Unused, Variable};
+        use Destination::{Class, FailureDomain, List, MachineType, Resolver, Unused, Variable};
         let vsphere = self.vsphere.unwrap_or_default();
         let size = |size: Option<u32>| json!(size.and_then(NonZeroU32::new));
         let nameservers = vsphere.nameservers.filter(|servers| !servers.is_empty());
@@ -198,7 +198,7 @@ impl Document {
         ]
         .into_iter()
         .filter(|(_, _, value)| !value.is_null() && value != "")
-        .map(|(key, target, value)| Field { key, target, value })
+        .map(|(key, destination, value)| Field { key, destination, value })
         .collect()
     }
 }
@@ -231,7 +231,8 @@ impl Volume {
     }
 }
 
-/// To the API server these are only strings in a variable. A bad one would surface as a kubelet that cannot start.
+/// To the API server, labels and taints are only strings in a variable. A bad one would show only as a
+/// kubelet that cannot start.
 fn check_pair(what: &str, key: &str, value: &str) -> Result<()> {
     let is_key = match key.split_once('/') {
         Some((domain, name)) => is_dns_name(domain, 253) && is_label_value(name),
@@ -245,7 +246,7 @@ fn check_pair(what: &str, key: &str, value: &str) -> Result<()> {
     Ok(())
 }
 
-/// Classes pass these to `--node-labels`, and a kubelet exits on one that Kubernetes reserves.
+/// ClusterClasses pass labels to `--node-labels`, and a kubelet exits on one that Kubernetes reserves.
 fn check_kubelet_may_set(key: &str) -> Result<()> {
     const ALLOWED: [&str; 10] = [
         "kubernetes.io/hostname",

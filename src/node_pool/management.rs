@@ -1,4 +1,4 @@
-//! Finds the management cluster as kubectl would.
+//! This module finds the management cluster as kubectl would.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -24,7 +24,7 @@ pub async fn connect(file: Option<&Path>, context: Option<String>) -> Result<Cli
         let mut merged = Kubeconfig::default();
         for file in files {
             merged = Kubeconfig::read_from(&file).and_then(|next| merged.merge(next)).map_err(|error| {
-                // Later lines quote the file, which holds keys.
+                // The error's later lines quote the file, which holds keys.
                 let cause = error.to_string().lines().next().unwrap_or_default().to_owned();
                 anyhow!("cannot use the kubeconfig {}: {cause}", file.display())
             })?;
@@ -39,7 +39,7 @@ pub async fn connect(file: Option<&Path>, context: Option<String>) -> Result<Cli
     };
     config.read_timeout = Some(READ_TIMEOUT);
     let client = Client::try_from(config).map_err(|error| match error {
-        // Its standard output may hold a token.
+        // The plugin's standard output is left out, because it may hold a token.
         kube::Error::Auth(AuthError::AuthExecRun { cmd, out }) => {
             anyhow!("{cmd} ended with {}: {}", out.status, String::from_utf8_lossy(&out.stderr).trim())
         }

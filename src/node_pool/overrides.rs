@@ -1,23 +1,24 @@
-//! A pool's overrides of the cluster's variables. An override replaces the whole value, so it starts as a copy.
+//! This module edits a pool's overrides of the cluster's variables. An override replaces the whole value, so it
+//! starts as a copy.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use sluice_api::refusal::Refusal;
+use sluice_openshift::resources::cluster_api::{NodePool, Topology, Variable};
 
 use crate::class::Class;
-use crate::{items, named, put_named, without_named};
 
 const LABELS: &str = "nodePoolLabels";
 
 pub struct Overrides<'a> {
-    pub topology: &'a mut Value,
-    pub pool: &'a mut Value,
+    pub topology: &'a mut Topology,
+    pub pool: &'a mut NodePool,
     pub class: &'a Class,
 }
 
 impl Overrides<'_> {
-    /// `key` is the field of the file, for errors.
+    /// Sets the field at `path` inside a variable. Errors name `key`, which is the field of the file.
     pub fn set(&mut self, key: &str, variable: &str, path: &[&str], value: Value) -> Result<(), Refusal> {
         let mut whole = self.value(variable).cloned().unwrap_or_default();
         let has_parent = || path.iter().rev().skip(1).rev().try_fold(&whole, |at, key| at.get(key)).is_some();
@@ -27,7 +28,7 @@ impl Overrides<'_> {
         let mut place = &mut whole;
         for step in path {
             if !place.is_object() && !place.is_null() {
-                return Err(misshapen(variable, "an object"));
+                return Err(wrong_type(variable, "an object"));
             }
             place = &mut place[step];
         }
@@ -36,7 +37,7 @@ impl Overrides<'_> {
         Ok(())
     }
 
-    /// AWS calls it `instanceType`, and Azure `vmSize`.
+    /// AWS calls the machine type `instanceType`, and Azure `vmSize`.
     pub fn set_machine_type(&mut self, key: &str, value: Value) -> Result<(), Refusal> {
         let exists = |field: &&str| {
             self.value("worker").is_some_and(|worker| worker.get(field).is_some())
@@ -54,13 +55,14 @@ impl Overrides<'_> {
         if self.class.schema(variable).is_none() {
             return Err(self.class.lacks(key, variable));
         }
-        match named(&self.topology["variables"], variable) {
-            Some(shared) if shared["value"] == list => self.remove(variable),
+        match named(self.topology.variables(), variable) {
+            Some(shared) if shared.value.as_ref() == Some(&list) => self.remove(variable),
             Some(_) => self.put(variable, list),
             None => {
                 // Older releases of Cluster API refuse an override of a variable that the cluster does not set.
                 let default = self.default(variable).cloned().unwrap_or(json!([]));
-                put_named(&mut self.topology["variables"], json!({"name": variable, "value": default}));
+                let shared = Variable { value: Some(default), ..unset(variable) };
+                self.topology.variables.get_or_insert_default().push(shared);
                 self.put(variable, list);
             }
         }
@@ -76,7 +78,7 @@ impl Overrides<'_> {
         // Tanzu leaves a key in the list once for each time it was set. The kubelet takes the last.
         for label in self.list(LABELS)? {
             if !label["key"].is_string() {
-                return Err(misshapen(LABELS, "a list of keys and values"));
+                return Err(wrong_type(LABELS, "a list of keys and values"));
             }
             labels.retain(|earlier| earlier["key"] != label["key"]);
             labels.push(label.clone());
@@ -92,54 +94,67 @@ impl Overrides<'_> {
         if labels == before { Ok(()) } else { self.set_list("labels", LABELS, labels.into()) }
     }
 
-    /// The keys of the labels that the pool has and the cluster does not.
+    /// Returns the keys of the labels that the pool has and the cluster does not.
     pub fn own_labels(&self) -> impl Iterator<Item = &str> {
-        let shared = named(&self.topology["variables"], LABELS).map_or(&[][..], |it| items(&it["value"]));
+        let shared =
+            named(self.topology.variables(), LABELS).and_then(|it| it.value.as_ref()).map_or(&[][..], items);
         let all = self.value(LABELS).into_iter().flat_map(items);
         all.filter(|label| !shared.contains(label)).filter_map(|label| label["key"].as_str())
     }
 
-    fn entry(&self, variable: &str) -> Option<&Value> {
-        named(&self.pool["variables"]["overrides"], variable).or(named(&self.topology["variables"], variable))
+    fn entry(&self, variable: &str) -> Option<&Variable> {
+        named(self.pool.overrides(), variable).or(named(self.topology.variables(), variable))
     }
 
     fn default(&self, variable: &str) -> Option<&Value> {
-        self.class.schema(variable)?.get("default")
+        self.class.schema(variable)?.default.as_ref()
     }
 
-    /// What the pool's machines get now.
+    /// Returns the value that the pool's machines get now.
     fn value(&self, variable: &str) -> Option<&Value> {
-        let given = self.entry(variable).map(|entry| &entry["value"]).filter(|value| !value.is_null());
-        given.or(self.default(variable))
+        self.entry(variable).and_then(|entry| entry.value.as_ref()).or(self.default(variable))
     }
 
     fn list(&self, variable: &str) -> Result<&[Value], Refusal> {
         match self.value(variable) {
             None => Ok(&[]),
             Some(Value::Array(list)) => Ok(list),
-            Some(_) => Err(misshapen(variable, "a list")),
+            Some(_) => Err(wrong_type(variable, "a list")),
         }
     }
 
     fn put(&mut self, variable: &str, value: Value) {
-        // The entry may say which of several definitions it is for.
-        let mut entry = self.entry(variable).cloned().unwrap_or(json!({"name": variable}));
-        entry["value"] = value;
-        put_named(&mut self.pool["variables"]["overrides"], entry);
+        // The old entry is copied, because it may say which of several definitions it is for.
+        let entry =
+            Variable { value: Some(value), ..self.entry(variable).cloned().unwrap_or(unset(variable)) };
+        match self.pool.overrides_mut().iter_mut().find(|old| old.name == entry.name) {
+            Some(old) => *old = entry,
+            None => self.pool.overrides_mut().push(entry),
+        }
     }
 
-    /// v1beta2 refuses an empty list or object here.
     fn remove(&mut self, variable: &str) {
-        let rest = without_named(&self.pool["variables"]["overrides"], variable);
-        if !rest.is_empty() {
-            self.pool["variables"]["overrides"] = rest.into();
-        } else if let Some(pool) = self.pool.as_object_mut() {
-            pool.remove("variables");
+        self.pool.overrides_mut().retain(|entry| entry.name.as_deref() != Some(variable));
+        // v1beta2 refuses an empty list or object here.
+        if self.pool.overrides().is_empty() {
+            self.pool.variables = None;
         }
     }
 }
 
-fn misshapen(variable: &str, shape: &str) -> Refusal {
+fn named<'a>(variables: &'a [Variable], name: &str) -> Option<&'a Variable> {
+    variables.iter().find(|variable| variable.name.as_deref() == Some(name))
+}
+
+fn unset(name: &str) -> Variable {
+    Variable { name: Some(name.into()), ..Variable::default() }
+}
+
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn wrong_type(variable: &str, shape: &str) -> Refusal {
     Refusal::invalid(
         format!("the variable {variable} is not {shape}, as it is in Tanzu's classes"),
         "Change it with `kubectl edit cluster`.",

@@ -1,21 +1,18 @@
-//! How far the pools' MachineDeployments have come towards the topology.
+//! This module says how far the pools' MachineDeployments have come towards the topology.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::Serialize;
-use serde_json::Value;
-use sluice_openshift::capi::{ClusterApi, Deployment};
-
-use crate::topology::pools;
-use crate::{items, named};
+use sluice_openshift::capi::{ClusterApi, ReplicaCounts};
+use sluice_openshift::resources::cluster_api::{NodePool, Topology};
 
 #[derive(Serialize)]
 pub struct PoolStatus {
     pub name: String,
     pub namespace: String,
     pub phase: String,
-    /// What the topology asks for. A pool that is left to an autoscaler has no figure.
+    /// The topology asks for this many replicas. A pool that is left to an autoscaler has no figure.
     pub desired: Option<u64>,
     pub replicas: u64,
     pub ready: u64,
@@ -24,16 +21,16 @@ pub struct PoolStatus {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Progress {
+pub enum PoolProgress {
     Done,
     Waiting(String),
     Failed(&'static str),
 }
 
 pub struct Snapshot {
-    pub(super) topology: Value,
+    pub(super) topology: Topology,
     pub(super) unreconciled: Option<String>,
-    pub(super) deployments: BTreeMap<String, Deployment>,
+    pub(super) deployments: BTreeMap<String, ReplicaCounts>,
 }
 
 impl Snapshot {
@@ -44,54 +41,58 @@ impl Snapshot {
         Ok(Self { topology: cluster.topology, unreconciled: cluster.unreconciled, deployments })
     }
 
-    /// In the topology's order.
+    /// The pools are in the topology's order.
     pub fn pools(&self, namespace: &str) -> Vec<PoolStatus> {
-        let status = |pool: &Value| {
-            let name = pool["name"].as_str().unwrap_or_default();
-            let Deployment { phase, replicas, ready, updated, unavailable, .. } =
+        let status = |pool: &NodePool| {
+            let name = pool.name.as_deref().unwrap_or_default();
+            let ReplicaCounts { phase, replicas, ready, updated, unavailable, .. } =
                 self.deployments.get(name).cloned().unwrap_or_default();
             PoolStatus {
                 name: name.into(),
                 namespace: namespace.into(),
                 phase: phase.unwrap_or("Pending".into()),
-                desired: pool["replicas"].as_u64(),
+                desired: replicas_of(pool),
                 replicas,
                 ready,
                 updated,
                 unavailable,
             }
         };
-        items(pools(&self.topology)).iter().map(status).collect()
+        self.topology.pools().iter().map(status).collect()
     }
 
-    pub fn progress_of_set(&self, name: &str) -> Progress {
-        let Some(pool) = named(pools(&self.topology), name) else {
-            return Progress::Failed("someone has deleted it");
+    pub fn progress_of_set(&self, name: &str) -> PoolProgress {
+        let Some(pool) = self.topology.pool(name) else {
+            return PoolProgress::Failed("someone has deleted it");
         };
-        // Until then, the MachineDeployment may look settled only because nothing has reached it.
+        // Until the topology is reconciled, the MachineDeployment may look settled only because nothing has reached it.
         if let Some(why) = &self.unreconciled {
-            return Progress::Waiting(format!("waiting for the topology controller: {why}"));
+            return PoolProgress::Waiting(format!("waiting for the topology controller: {why}"));
         }
         let Some(deployment) = self.deployments.get(name) else {
-            return Progress::Waiting("waiting for its MachineDeployment".into());
+            return PoolProgress::Waiting("waiting for its MachineDeployment".into());
         };
-        let Deployment { phase, is_observed, desired, replicas, ready, updated, .. } = deployment;
-        if !is_observed || pool["replicas"].as_u64().is_some_and(|wanted| wanted != *desired) {
-            Progress::Waiting("waiting for its MachineDeployment to take up the change".into())
+        let ReplicaCounts { phase, is_observed, desired, replicas, ready, updated, .. } = deployment;
+        if !is_observed || replicas_of(pool).is_some_and(|wanted| wanted != *desired) {
+            PoolProgress::Waiting("waiting for its MachineDeployment to take up the change".into())
         } else if [replicas, ready, updated] == [desired; 3] {
-            Progress::Done
+            PoolProgress::Done
         } else if phase.as_deref() == Some("Failed") {
-            Progress::Failed("its MachineDeployment has failed")
+            PoolProgress::Failed("its MachineDeployment has failed")
         } else {
-            Progress::Waiting(format!("{ready} of {desired} ready, {updated} updated, {replicas} in all"))
+            PoolProgress::Waiting(format!("{ready} of {desired} ready, {updated} updated, {replicas} in all"))
         }
     }
 
-    pub fn progress_of_delete(&self, name: &str) -> Progress {
-        match (named(pools(&self.topology), name), self.deployments.get(name)) {
-            (Some(_), _) => Progress::Failed("someone has created it again"),
-            (None, Some(deployment)) => Progress::Waiting(format!("{} left", deployment.replicas)),
-            (None, None) => Progress::Done,
+    pub fn progress_of_delete(&self, name: &str) -> PoolProgress {
+        match (self.topology.pool(name), self.deployments.get(name)) {
+            (Some(_), _) => PoolProgress::Failed("someone has created it again"),
+            (None, Some(deployment)) => PoolProgress::Waiting(format!("{} left", deployment.replicas)),
+            (None, None) => PoolProgress::Done,
         }
     }
+}
+
+fn replicas_of(pool: &NodePool) -> Option<u64> {
+    pool.replicas?.try_into().ok()
 }

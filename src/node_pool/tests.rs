@@ -1,13 +1,14 @@
-//! The file, the edit and the progress rules, as tables.
+//! These tests cover the file, the edit and the progress rules.
 
 use serde_json::{Value, json};
-use sluice_openshift::capi::Deployment;
+use sluice_openshift::capi::ReplicaCounts;
+use sluice_openshift::resources::cluster_api::Topology;
+use sluice_openshift::resources::parse;
 
 use crate::class::Class;
 use crate::file::PoolFile;
-use crate::status::{Progress, Snapshot};
-use crate::topology::{Action, Edit, Wanted, delete, pools, set};
-use crate::{items, named};
+use crate::status::{PoolProgress, Snapshot};
+use crate::topology::{Edit, EditOutcome, PoolRequest, delete, set};
 
 const AWS: &str =
     "{worker: {instanceType: m5.large, rootVolume: 80}, nodePoolLabels: [{key: env, value: prod}]}";
@@ -22,8 +23,8 @@ fn yaml(text: &str) -> Value {
     serde_saphyr::from_str(text).unwrap()
 }
 
-/// A cluster with one pool that sets these variables, and a class that defines them.
-fn cluster(variables: &str) -> (Value, Class) {
+/// Builds a cluster that has one pool and sets these variables, and a class that defines them.
+fn cluster(variables: &str) -> (Topology, Class) {
     let variables = yaml(variables);
     let variables = variables.as_object().unwrap();
     let values: Vec<_> =
@@ -31,19 +32,20 @@ fn cluster(variables: &str) -> (Value, Class) {
     let defined: Vec<_> = variables.keys().map(|name| json!({"name": name})).collect();
     let pool = yaml("{name: md-0, class: worker, replicas: 2, failureDomain: a, future: {field: 1}}");
     let spec = json!({"variables": defined, "workers": {"machineDeployments": [{"class": "worker"}]}});
-    let class = Class { name: "test".into(), object: json!({"spec": spec}) };
-    (json!({"variables": values, "workers": {"machineDeployments": [pool]}}), class)
+    let class = Class(parse(&json!({"metadata": {"name": "test"}, "spec": spec})));
+    let topology = json!({"variables": values, "workers": {"machineDeployments": [pool]}});
+    (serde_json::from_value(topology).unwrap(), class)
 }
 
-fn edit(topology: &Value, class: &Class, file: &str, base: Option<&str>) -> Result<Edit, String> {
+fn edit(topology: &Topology, class: &Class, file: &str, base: Option<&str>) -> Result<Edit, String> {
     let file = file.parse().map_err(|error| format!("{error:#}"))?;
-    let wanted = Wanted { file, base: base.map(String::from), remove_labels: Vec::new() };
+    let wanted = PoolRequest { file, base: base.map(String::from), remove_labels: Vec::new() };
     set(topology, class, &wanted).map_err(|refusal| refusal.to_string())
 }
 
-fn overrides(topology: &Value, pool: &str) -> Value {
-    let all = items(&named(pools(topology), pool).unwrap()["variables"]["overrides"]);
-    Value::Object(all.iter().map(|it| (it["name"].as_str().unwrap().into(), it["value"].clone())).collect())
+fn overrides(topology: &Topology, pool: &str) -> Value {
+    let all = topology.pool(pool).unwrap().overrides().iter().cloned();
+    Value::Object(all.map(|it| (it.name.unwrap(), it.value.unwrap())).collect())
 }
 
 #[test]
@@ -82,12 +84,12 @@ fn a_new_pool_overrides_copies_of_the_clusters_variables_and_a_repeat_changes_no
         let first = edit(&before, &class, &file, None).unwrap();
         assert_eq!(
             (first.action, overrides(&first.topology, "new")),
-            (Action::Created, yaml(expected)),
+            (EditOutcome::Created, yaml(expected)),
             "{file}"
         );
         assert_eq!(delete(&first.topology, "new").unwrap().topology, before, "{file}");
         let second = edit(&first.topology, &class, &file, None).unwrap();
-        assert_eq!((second.action, second.topology), (Action::Unchanged, first.topology), "{file}");
+        assert_eq!((second.action, second.topology), (EditOutcome::Unchanged, first.topology), "{file}");
     }
 }
 
@@ -100,19 +102,20 @@ fn a_copy_has_all_of_its_base_with_the_file_on_top() {
     let expected = "{name: copy, class: worker, replicas: 2, failureDomain: '2', future: {field: 1}, \
         metadata: {annotations: {run.tanzu.vmware.com/resolve-os-image: r}}, variables: {overrides: \
         [{name: worker, value: {machine: {numCPUs: 8, diskGiB: 99}, network: {mtu: 9000}}}]}}";
-    assert_eq!(*pools(&copy.topology), json!([pools(&big)[0], pools(&big)[1], yaml(expected)]));
+    assert_eq!(json!(copy.topology.pools()), json!([big.pools()[0], big.pools()[1], yaml(expected)]));
     assert_eq!(copy.warnings, ["vsphere.template is ignored: tkrResolver chooses the image"]);
 }
 
 #[test]
 fn an_update_changes_only_replicas_and_labels_and_names_the_rest() {
-    let (mut expected, class) = cluster(AWS);
+    let (before, class) = cluster(AWS);
     let file = "name: md-0\nreplicas: 5\nlabels: {env: test}\naz: b\ntaints: []\nnodeMachineType: x";
-    let update = edit(&expected, &class, file, None).unwrap();
+    let update = edit(&before, &class, file, None).unwrap();
+    let mut expected = json!(before);
     let pool = &mut expected["workers"]["machineDeployments"][0];
     pool["replicas"] = json!(5);
     pool["variables"] = yaml("overrides: [{name: nodePoolLabels, value: [{key: env, value: test}]}]");
-    assert_eq!((update.action, update.topology), (Action::Updated, expected));
+    assert_eq!((update.action, json!(update.topology)), (EditOutcome::Updated, expected));
     let ignored: Vec<_> = update.warnings.iter().map(|line| line.split(' ').next().unwrap()).collect();
     assert_eq!(ignored, ["az", "taints", "nodeMachineType"]);
 }
@@ -122,12 +125,13 @@ fn labels_merge_and_one_can_be_removed() {
     let (before, class) = cluster("nodePoolLabels: [{key: a, value: old}, {key: a, value: new}]");
     assert_eq!(
         edit(&before, &class, "name: md-0\nlabels: {a: new}", None).unwrap().action,
-        Action::Unchanged
+        EditOutcome::Unchanged
     );
     let one = edit(&before, &class, "name: md-0\nlabels: {b: x}", None).unwrap();
     let two = edit(&one.topology, &class, "name: md-0\nlabels: {c: x}", None).unwrap();
     assert!(two.warnings[0].contains("stay: b."), "{:?}", two.warnings);
-    let wanted = Wanted { file: "name: md-0".parse().unwrap(), base: None, remove_labels: vec!["b".into()] };
+    let wanted =
+        PoolRequest { file: "name: md-0".parse().unwrap(), base: None, remove_labels: vec!["b".into()] };
     let left = overrides(&set(&two.topology, &class, &wanted).unwrap().topology, "md-0");
     assert_eq!(left, yaml("nodePoolLabels: [{key: a, value: new}, {key: c, value: x}]"));
 }
@@ -135,15 +139,24 @@ fn labels_merge_and_one_can_be_removed() {
 #[test]
 fn a_variable_that_the_cluster_leaves_unset_starts_from_the_class() {
     let (before, mut class) = cluster(CUSTOM);
-    class.object["status"] = yaml(
+    class.0.status = parse(&yaml(
         "variables: [{name: nodePoolLabels}, {name: worker, definitions: \
          [{schema: {openAPIV3Schema: {default: {disk: 1}, properties: {vmSize: {}, disk: {}}}}}]}]",
-    );
+    ));
     let after = edit(&before, &class, &format!("{NEW}labels: {{a: b}}\nnodeMachineType: D8"), None).unwrap();
     let expected = "{nodePoolLabels: [{key: a, value: b}], worker: {disk: 1, vmSize: D8}}";
     assert_eq!(overrides(&after.topology, "new"), yaml(expected));
-    assert_eq!(after.topology["variables"], yaml("[{name: nodePoolLabels, value: []}]"));
-    assert_eq!(pools(&after.topology)[1]["replicas"], 1);
+    assert_eq!(json!(after.topology.variables), yaml("[{name: nodePoolLabels, value: []}]"));
+    assert_eq!(after.topology.pools()[1].replicas, Some(1));
+}
+
+#[test]
+fn a_topology_is_written_back_as_it_came() {
+    let topology = yaml(
+        "{version: v1, classRef: {name: c, future: 1}, variables: [{name: a, definitionFrom: x, value: {b: null}}], \
+         workers: {machinePools: [{name: p}], machineDeployments: [{name: a, metadata: {}, variables: {overrides: []}}]}}",
+    );
+    assert_eq!(json!(serde_json::from_value::<Topology>(topology.clone()).unwrap()), topology);
 }
 
 #[test]
@@ -195,24 +208,30 @@ fn a_file_means_the_same_however_it_is_typed() {
 
 #[test]
 fn a_pool_is_done_only_when_its_present_spec_is_fully_ready() {
-    let done =
-        Deployment { is_observed: true, desired: 2, replicas: 2, ready: 2, updated: 2, ..Default::default() };
-    let progress = |deployment: Deployment| {
+    let done = ReplicaCounts {
+        is_observed: true,
+        desired: 2,
+        replicas: 2,
+        ready: 2,
+        updated: 2,
+        ..Default::default()
+    };
+    let progress = |deployment: ReplicaCounts| {
         let deployments = [("md-0".into(), deployment)].into();
         Snapshot { topology: cluster(CUSTOM).0, unreconciled: None, deployments }.progress_of_set("md-0")
     };
-    assert_eq!(progress(done.clone()), Progress::Done);
+    assert_eq!(progress(done.clone()), PoolProgress::Done);
     for behind in [
-        Deployment { is_observed: false, ..done.clone() },
-        Deployment { desired: 1, replicas: 1, ready: 1, updated: 1, ..done.clone() },
-        Deployment { replicas: 3, ..done.clone() },
-        Deployment { ready: 1, ..done.clone() },
-        Deployment { updated: 1, ..done.clone() },
+        ReplicaCounts { is_observed: false, ..done.clone() },
+        ReplicaCounts { desired: 1, replicas: 1, ready: 1, updated: 1, ..done.clone() },
+        ReplicaCounts { replicas: 3, ..done.clone() },
+        ReplicaCounts { ready: 1, ..done.clone() },
+        ReplicaCounts { updated: 1, ..done.clone() },
     ] {
-        assert!(matches!(progress(behind.clone()), Progress::Waiting(_)), "{behind:?}");
+        assert!(matches!(progress(behind.clone()), PoolProgress::Waiting(_)), "{behind:?}");
     }
     assert!(matches!(
-        progress(Deployment { phase: Some("Failed".into()), ready: 0, ..done }),
-        Progress::Failed(_)
+        progress(ReplicaCounts { phase: Some("Failed".into()), ready: 0, ..done }),
+        PoolProgress::Failed(_)
     ));
 }

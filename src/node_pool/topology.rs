@@ -1,20 +1,20 @@
-//! The edit itself: from a Cluster's `spec.topology` to the new one.
+//! This module works out a Cluster's new `spec.topology` from its present one.
 
 use std::collections::BTreeSet;
 
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use sluice_api::refusal::{Refusal, some_of};
 use sluice_openshift::capi::is_dns_name;
+use sluice_openshift::resources::cluster_api::{NodePool, Topology};
 
 use crate::class::Class;
-use crate::file::{Field, PoolFile, Target};
+use crate::file::{Destination, Field, PoolFile};
 use crate::overrides::Overrides;
-use crate::{items, named, put_named, without_named};
 
 const RESOLVER: &str = "run.tanzu.vmware.com/resolve-os-image";
 
-pub struct Wanted {
+pub struct PoolRequest {
     pub file: PoolFile,
     pub base: Option<String>,
     pub remove_labels: Vec<String>,
@@ -22,113 +22,112 @@ pub struct Wanted {
 
 #[derive(Debug)]
 pub struct Edit {
-    pub topology: Value,
-    pub action: Action,
+    pub topology: Topology,
+    pub action: EditOutcome,
     pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Action {
+pub enum EditOutcome {
     Created,
     Updated,
     Unchanged,
     Deleted,
 }
 
-pub fn pools(topology: &Value) -> &Value {
-    &topology["workers"]["machineDeployments"]
-}
-
-pub fn set(before: &Value, class: &Class, wanted: &Wanted) -> Result<Edit, Refusal> {
-    let Wanted { file, base, remove_labels } = wanted;
+pub fn set(before: &Topology, class: &Class, wanted: &PoolRequest) -> Result<Edit, Refusal> {
+    let PoolRequest { file, base, remove_labels } = wanted;
     let base = base.as_deref().map(|name| find(before, name, " to use as a base")).transpose()?;
-    file.field(Target::Class).map(|worker| class.check_worker_class(worker)).transpose()?;
+    file.text(Destination::Class).map(|worker| class.check_worker_class(Some(worker))).transpose()?;
     if let Some(key) = remove_labels.iter().find(|key| file.labels.contains_key(*key)) {
         let error = format!("the label {key:?} is both set and removed");
         return Err(Refusal::invalid(error, "Take it out of the file, or out of --remove-label."));
     }
 
-    let existing = named(pools(before), &file.name);
+    let existing = before.pool(&file.name);
     let mut pool = existing.cloned().map_or_else(|| new_pool(file, base), Ok)?;
-    if let Some(replicas) = file.replicas {
-        pool["replicas"] = replicas.into();
-    }
+    pool.replicas = file.replicas.or(pool.replicas);
     let mut topology = before.clone();
     let mut overrides = Overrides { topology: &mut topology, pool: &mut pool, class };
     overrides.edit_labels(&file.labels, remove_labels)?;
     let warnings = match existing {
-        Some(_) => left_alone(wanted, &overrides),
+        Some(_) => ignored_fields(wanted, &overrides),
         None => apply(&file.fields, &mut overrides)?,
     };
     let action = match existing {
-        None => Action::Created,
-        Some(old) if *old == pool => Action::Unchanged,
-        Some(_) => Action::Updated,
+        None => EditOutcome::Created,
+        Some(old) if *old == pool => EditOutcome::Unchanged,
+        Some(_) => EditOutcome::Updated,
     };
-    put_named(&mut topology["workers"]["machineDeployments"], pool);
+    match topology.pools_mut().iter_mut().find(|old| old.name == pool.name) {
+        Some(old) => *old = pool,
+        None => topology.pools_mut().push(pool),
+    }
     Ok(Edit { topology, action, warnings })
 }
 
-pub fn delete(before: &Value, name: &str) -> Result<Edit, Refusal> {
+pub fn delete(before: &Topology, name: &str) -> Result<Edit, Refusal> {
     find(before, name, "")?;
-    let rest = without_named(pools(before), name);
-    if rest.is_empty() {
+    let mut topology = before.clone();
+    topology.pools_mut().retain(|pool| pool.name.as_deref() != Some(name));
+    if topology.pools().is_empty() {
         let error = format!("{name:?} is the cluster's last node pool");
         return Err(Refusal::invalid(error, "Create another first, or set its replicas to 0."));
     }
-    let mut topology = before.clone();
-    topology["workers"]["machineDeployments"] = rest.into();
-    Ok(Edit { topology, action: Action::Deleted, warnings: Vec::new() })
+    Ok(Edit { topology, action: EditOutcome::Deleted, warnings: Vec::new() })
 }
 
-fn find<'a>(topology: &'a Value, name: &str, purpose: &str) -> Result<&'a Value, Refusal> {
-    named(pools(topology), name).ok_or_else(|| {
-        let known = some_of(items(pools(topology)).iter().map(|pool| &pool["name"]));
+fn find<'a>(topology: &'a Topology, name: &str, purpose: &str) -> Result<&'a NodePool, Refusal> {
+    topology.pool(name).ok_or_else(|| {
+        let known = some_of(topology.pools().iter().map(|pool| json!(pool.name)));
         let hint = format!("The cluster has {}.", if known.is_empty() { "none" } else { &known });
         Refusal::invalid(format!("there is no node pool {name:?}{purpose}"), hint)
     })
 }
 
-fn new_pool(file: &PoolFile, base: Option<&Value>) -> Result<Value, Refusal> {
+fn new_pool(file: &PoolFile, base: Option<&NodePool>) -> Result<NodePool, Refusal> {
     let name = &file.name;
-    // Stricter than for a pool that exists: v1beta1 takes any label value, but v1beta2 does not.
+    // A new pool's name is checked more strictly, because v1beta1 takes any label value and v1beta2 does not.
     if !is_dns_name(name, 63) {
         let error = format!("{name:?} is not a valid name for a new pool");
         return Err(Refusal::invalid(error, "Use lower-case letters, digits and dashes."));
     }
-    if base.is_none() && [Target::Class, Target::Resolver].iter().any(|it| file.field(*it).is_none()) {
+    if base.is_none() && [Destination::Class, Destination::Resolver].iter().any(|it| file.text(*it).is_none())
+    {
         return Err(Refusal::invalid(
             format!("{name:?} is a new pool with no base, so it needs workerClass and tkrResolver"),
             "Put both in the file, or copy a pool with --base-machine-deployment.",
         ));
     }
-    let mut pool = base.cloned().unwrap_or(json!({"replicas": 1}));
-    pool["name"] = json!(name);
-    Ok(pool)
+    let pool = base.cloned().unwrap_or(NodePool { replicas: Some(1), ..NodePool::default() });
+    Ok(NodePool { name: Some(name.clone()), ..pool })
 }
 
 /// Returns a warning for each field that goes nowhere.
 fn apply(fields: &[Field], overrides: &mut Overrides) -> Result<Vec<String>, Refusal> {
     let mut warnings = Vec::new();
-    for Field { key, target, value } in fields {
-        let value = value.clone();
-        match target {
-            Target::Class => overrides.pool["class"] = value,
-            Target::Resolver => overrides.pool["metadata"]["annotations"][RESOLVER] = value,
-            Target::FailureDomain => overrides.pool["failureDomain"] = value,
-            Target::MachineType => overrides.set_machine_type(key, value)?,
-            Target::List(variable) => overrides.set_list(key, variable, value)?,
-            Target::Variable(variable, path) => overrides.set(key, variable, path, value)?,
-            Target::Unused(instead) => warnings.push(format!("{key} is ignored: {instead}")),
+    for Field { key, destination, value } in fields {
+        let (text, value) = (value.as_str().map(String::from), value.clone());
+        match destination {
+            Destination::Class => overrides.pool.class = text,
+            Destination::Resolver => {
+                let metadata = overrides.pool.metadata.get_or_insert_default();
+                metadata.annotations.get_or_insert_default().insert(RESOLVER.into(), value);
+            }
+            Destination::FailureDomain => overrides.pool.failure_domain = text,
+            Destination::MachineType => overrides.set_machine_type(key, value)?,
+            Destination::List(variable) => overrides.set_list(key, variable, value)?,
+            Destination::Variable(variable, path) => overrides.set(key, variable, path, value)?,
+            Destination::Unused(instead) => warnings.push(format!("{key} is ignored: {instead}")),
         }
     }
-    overrides.class.check_worker_class(&overrides.pool["class"])?;
+    overrides.class.check_worker_class(overrides.pool.class.as_deref())?;
     Ok(warnings)
 }
 
 /// A base is ignored rather than refused, so that the command that made a pool can be run again.
-fn left_alone(Wanted { file, base, .. }: &Wanted, overrides: &Overrides) -> Vec<String> {
+fn ignored_fields(PoolRequest { file, base, .. }: &PoolRequest, overrides: &Overrides) -> Vec<String> {
     let keys = file.fields.iter().map(|field| field.key);
     let mut warnings: Vec<String> = keys
         .chain(base.as_ref().map(|_| "--base-machine-deployment"))

@@ -1,4 +1,4 @@
-//! Credentials for a cluster: the administrator's, as the coordinator keeps them, and those on a node.
+//! This module connects to a cluster, with the credentials that the coordinator keeps or with those on a node.
 
 use std::path::Path;
 use std::time::Duration;
@@ -10,16 +10,16 @@ use kube::{Client, Config};
 use sluice_api::cluster::Access;
 use sluice_os::document;
 
-pub const TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
 pub const NODE_ADMIN: &str =
     "etc/kubernetes/static-pod-resources/kube-apiserver-certs/secrets/node-kubeconfigs/lb-ext.kubeconfig";
 
-/// The parser's own message would quote lines that may hold a key.
+/// The parser's own message is dropped, because it would quote lines that may hold a key.
 fn parse(text: &str) -> Result<Kubeconfig> {
     Kubeconfig::from_yaml(text).map_err(|_| anyhow!("it is not a kubeconfig"))
 }
 
-/// The current context alone, with the files that it names embedded. `locate` says where such a file is.
+/// Keeps only the current context, and embeds the files that it names. `locate` says where such a file is.
 fn flatten(text: &str, locate: impl Fn(&Path) -> std::path::PathBuf) -> Result<Kubeconfig> {
     let mut config = parse(text)?;
     config.contexts.retain(|context| Some(&context.name) == config.current_context.as_ref());
@@ -83,7 +83,7 @@ fn client(mut config: Config) -> Result<Client> {
     Client::try_from(config).context("the credentials are unusable")
 }
 
-/// Also returns the API's address.
+/// Returns a client and the API server's address.
 pub async fn connect(access: &Access) -> Result<(Client, String)> {
     let config = match access {
         Access::Kubeconfig { text } => resolve(parse(text)?).await?,
@@ -93,7 +93,7 @@ pub async fn connect(access: &Access) -> Result<(Client, String)> {
     Ok((client(config)?, server))
 }
 
-/// Read afresh each time, since both the kubeconfig and its certificate rotate. `None` where there is no such file.
+/// The kubeconfig is read each time, since both it and its certificate rotate. Returns `None` if it does not exist.
 pub async fn connect_from_node(root: &Path, kubeconfig: &str) -> Result<Option<Client>> {
     let path = root.join(kubeconfig);
     let Some(text) = document::read_if_present(&path)? else { return Ok(None) };
@@ -105,15 +105,15 @@ pub async fn connect_from_node(root: &Path, kubeconfig: &str) -> Result<Option<C
     client(resolve(config).await?).map(Some)
 }
 
-/// Bounds a request, and gives its error in the API server's own words.
-pub async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+/// Puts a time limit on a request, and gives its error in the API server's own words.
+pub(crate) async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     tokio::time::timeout(TIMEOUT, request)
         .await
         .map_err(|_| anyhow!("no answer in {} s", TIMEOUT.as_secs()))?
         .map_err(explain)
 }
 
-pub fn explain(error: kube::Error) -> anyhow::Error {
+pub(crate) fn explain(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) if status.code == 401 => {
             anyhow!("the credentials are wrong or have expired")

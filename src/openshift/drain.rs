@@ -1,4 +1,4 @@
-//! One round of evicting a node's pods.
+//! This module makes one attempt to evict a node's pods.
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, stream};
@@ -12,10 +12,10 @@ use sluice_api::refusal::some_of;
 use crate::access::{ask, explain};
 use crate::node::set_cordon;
 
-const AT_ONCE: usize = 8;
+const CONCURRENT_EVICTIONS: usize = 8;
 
 /// Cordons the node and evicts its pods, and succeeds once none is left. Until then the error says what is in the way.
-/// While a pod would lose something that its pool does not allow, it does neither.
+/// While a pod would lose something that its pool does not allow, it neither cordons nor evicts.
 pub async fn drain(client: &Client, node: &NodeName, pool: &Pool) -> Result<()> {
     pods_to_evict(client, node, pool).await?;
     set_cordon(client, node, true).await?;
@@ -23,7 +23,7 @@ pub async fn drain(client: &Client, node: &NodeName, pool: &Pool) -> Result<()> 
     let pods = pods_to_evict(client, node, pool).await?;
     let running = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
     let evictions: Vec<_> = running.map(|pod| evict(client, pod)).collect();
-    let results: Vec<Result<()>> = stream::iter(evictions).buffered(AT_ONCE).collect().await;
+    let results: Vec<Result<()>> = stream::iter(evictions).buffered(CONCURRENT_EVICTIONS).collect().await;
     results.into_iter().collect::<Result<()>>()?;
     if !pods.is_empty() {
         bail!("pods are still stopping: {}", some_of(pods.iter().map(full_name)));
@@ -35,7 +35,7 @@ async fn pods_to_evict(client: &Client, node: &NodeName, pool: &Pool) -> Result<
     let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
     let mut pods =
         ask(Api::<Pod>::all(client.clone()).list(&on_node)).await.context("cannot list its pods")?.items;
-    pods.retain(must_go);
+    pods.retain(needs_eviction);
     let guards = [
         (pool.eviction.force, has_no_controller as fn(&Pod) -> bool, "pods with no controller", "--force"),
         (
@@ -72,9 +72,9 @@ fn has_empty_dir(pod: &Pod) -> bool {
     pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten()).any(|volume| volume.empty_dir.is_some())
 }
 
-/// Static pods and those of DaemonSets would only come back, and finished ones use nothing.
+/// Static pods and those of DaemonSets stay, since they would only come back. Finished pods use nothing.
 /// A coordinator with a local volume could not start elsewhere, and so could never lift its own cordon.
-fn must_go(pod: &Pod) -> bool {
+fn needs_eviction(pod: &Pod) -> bool {
     let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
     !(pod.annotations().contains_key("kubernetes.io/config.mirror")
         || pod.labels().get("app.kubernetes.io/name").is_some_and(|name| name == "sluice-coordinator")
@@ -94,7 +94,7 @@ async fn evict(client: &Client, pod: &Pod) -> Result<()> {
     let evicted = match ask(async { Ok(api.evict(&pod.name_any(), &EvictParams::default()).await) }).await? {
         Ok(_) => Ok(()),
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
-        // Only the cause names the disruption budget.
+        // Only the error's cause names the disruption budget.
         Err(kube::Error::Api(status)) if status.code == 429 => {
             let cause = status.details.and_then(|details| details.causes.into_iter().next());
             Err(anyhow::anyhow!(cause.map_or(status.message, |cause| cause.message)))

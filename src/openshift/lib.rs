@@ -1,4 +1,4 @@
-//! Thin adapters over a cluster's Kubernetes API.
+//! This crate gives typed access to a cluster's Kubernetes API.
 
 pub mod access;
 pub mod capi;
@@ -7,5 +7,5 @@ pub mod mtu_owners;
 pub mod node;
 pub mod objects;
 pub mod operators;
-pub mod pools;
+pub mod resources;
 pub mod watch;

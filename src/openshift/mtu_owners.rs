@@ -1,34 +1,34 @@
-//! Finds the kernel arguments, and the files and units of MachineConfigs, that give links their MTU at boot.
+//! This module finds the kernel arguments, and the files and units of MachineConfigs, that give links their MTU at boot.
 
 use std::path::Path;
 
 use anyhow::Result;
 use regex::Regex;
-use serde_json::Value;
 use sluice_api::encoded::decode;
 use sluice_api::kinds::mtu::Owner;
 
-use crate::objects::{items, text};
+use crate::resources::machine_config::MachineConfig;
 
 pub const SIZE: &str = r"(?i)mtu(?:bytes|_request)?[^0-9a-z\n]{1,4}([0-9]{3,5})\b";
 const PROFILES: &str = "/etc/NetworkManager/system-connections";
-/// They follow the MTU that they find, or a migration.
+/// OpenShift's own scripts own no MTU. They follow the one that they find, or a migration.
 const PLATFORM: [&str; 4] =
     ["configure-ovs.sh", "nmstate-configuration.sh", "mtu-migration.sh", "mtu-migration.service"];
 
-/// Reads the owners of a node that has no agent from its pool's rendered MachineConfig. Its profiles are read on the node.
+/// Finds the owners for a node that has no agent, in its pool's rendered MachineConfig. NetworkManager's profiles
+/// are left out, because a pod reads those on the node.
 pub fn in_rendered(
-    rendered: &Value,
+    rendered: &MachineConfig,
     except: &str,
     arguments: &[String],
     links: &[String],
 ) -> Result<Vec<Owner>> {
-    let (config, size) = (&rendered["spec"]["config"], Regex::new(SIZE)?);
-    let files = items(&config["storage"]["files"])
-        .filter_map(|file| Some((text(&file["path"]), decode(text(&file["contents"]["source"]))?)))
-        .filter(|(path, _)| *path != except && !path.starts_with(PROFILES));
-    let units = items(&config["systemd"]["units"]).flat_map(|unit| items(&unit["dropins"]).chain([unit]));
-    let units = units.map(|unit| (text(&unit["name"]), text(&unit["contents"]).to_owned()));
+    let size = Regex::new(SIZE)?;
+    let files =
+        rendered.files().iter().filter(|file| file.path != except && !file.path.starts_with(PROFILES));
+    let files = files.filter_map(|file| Some((&file.path, decode(file.contents.source.as_ref()?)?)));
+    let units = rendered.units().iter().flat_map(|unit| unit.dropins.iter().chain([unit]));
+    let units = units.map(|unit| (&unit.name, unit.contents.clone()));
     let in_files =
         files.chain(units).filter_map(|(path, text)| in_file(Path::new(path), &text, links, &size));
     Ok(arguments.iter().filter_map(|it| in_argument(it, links)).chain(in_files).collect())
@@ -43,7 +43,8 @@ pub fn in_argument(argument: &str, links: &[String]) -> Option<Owner> {
     Some(Owner { what: format!("the kernel argument {argument}"), link: link.into(), mtu: Some(mtu) })
 }
 
-/// A file counts if it names a link and an MTU. A link's own profile counts without one, as it cannot be given one.
+/// A file counts if it names a link and an MTU. A link's own profile counts even with no MTU, since Sluice may not
+/// add one to it.
 pub fn in_file(path: &Path, text: &str, links: &[String], size: &Regex) -> Option<Owner> {
     if PLATFORM.iter().any(|own| path.ends_with(own)) {
         return None;

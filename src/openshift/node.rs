@@ -1,8 +1,9 @@
-//! Reading a Node, and the few things that Sluice writes to one.
+//! This module reads a Node, and makes the few changes that Sluice makes to one.
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{Event, Node};
 use kube::api::{Patch, PatchParams, PostParams};
+use kube::core::Request;
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use sluice_api::cluster::{ObservedNode, Unavailable};
@@ -12,12 +13,12 @@ use sluice_api::trust::Fingerprint;
 use crate::access::ask;
 
 const KEY: &str = "sluice/key-fingerprint";
-/// Set in the same write as the cordon, so that whose cordon it is survives any crash.
+/// This annotation is set in the same write as the cordon, so no crash can hide whose cordon it is.
 const CORDONED: &str = "sluice/cordoned";
 const MCO: &str = "machineconfiguration.openshift.io";
 
-/// All but its pools.
-pub fn see(node: &Node) -> ObservedNode {
+/// The result has no pools, since a Node alone does not say which it is in.
+pub(crate) fn observe(node: &Node) -> ObservedNode {
     let annotations = node.annotations();
     let mco = |key: &str| annotations.get(&format!("{MCO}/{key}"));
     let conditions = node.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
@@ -50,23 +51,23 @@ fn is_cordoned(node: &Node) -> bool {
     node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true)
 }
 
+/// The answer is not parsed, which keeps the large parser of a Node out of the node's program.
 async fn patch(client: &Client, name: &NodeName, patch: Value) -> Result<()> {
-    ask(Api::<Node>::all(client.clone()).patch(
+    let request = Request::new("/api/v1/nodes").patch(
         &name.to_string(),
         &PatchParams::default(),
-        &Patch::Merge(patch),
-    ))
-    .await
-    .map(drop)
+        &Patch::Merge(&patch),
+    )?;
+    ask(client.request_text(request)).await.map(drop)
 }
 
-/// A kubelet may write only its own Node, which is what makes this a proof.
+/// A kubelet may write only its own Node, so the annotation proves whose key it is.
 pub async fn publish_key(client: &Client, name: &NodeName, key: Fingerprint) -> Result<()> {
     let annotate = json!({"metadata": {"annotations": {KEY: key}}});
     patch(client, name, annotate).await.with_context(|| format!("cannot put the key on Node {name}"))
 }
 
-/// Leaves someone else's cordon as it is, either way. A Node that is gone needs neither.
+/// Someone else's cordon is neither taken over nor lifted. A Node that is gone needs no change.
 pub async fn set_cordon(client: &Client, name: &NodeName, on: bool) -> Result<()> {
     let Some(node) = ask(Api::<Node>::all(client.clone()).get_opt(&name.to_string())).await? else {
         return Ok(());
@@ -79,8 +80,8 @@ pub async fn set_cordon(client: &Client, name: &NodeName, on: bool) -> Result<()
         // The write fails if anyone has changed the Node since it was read.
         "metadata": {"resourceVersion": node.resource_version(), "annotations": {CORDONED: on.then_some("true")}},
     });
-    // The operator has taken the cordon over, and will lift it when it has finished.
-    if on || see(&node).unavailable != Some(Unavailable::Updating) {
+    // On a node that is updating, the Machine Config Operator has taken the cordon over, and will lift it itself.
+    if on || observe(&node).unavailable != Some(Unavailable::Updating) {
         change["spec"] = json!({"unschedulable": on.then_some(true)});
     }
     patch(client, name, change).await

@@ -1,16 +1,19 @@
-//! Objects of any kind, as JSON, by their path in the API.
+//! This module reads and writes a cluster's objects. Every request is made in JSON by code that is not generic, so
+//! each further kind adds little to the node's program.
 
+use std::marker::PhantomData;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::Client;
 use kube::core::Request;
 use kube::core::params::{DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::access;
+use crate::resources::{Resource, parse};
 
 /// A single-node cluster that has just booted is slow.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -18,54 +21,15 @@ const PAGE: u32 = 100;
 
 pub struct Objects(pub Client);
 
-/// The items of a JSON array. Anything else has none.
-pub fn items(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
-/// Anything but a string is empty.
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-pub fn name(object: &Value) -> &str {
-    text(&object["metadata"]["name"])
-}
-
-/// `None` where the object does not say, or says Unknown.
-pub fn condition(object: &Value, kind: &str) -> Option<bool> {
-    match text(&items(&object["status"]["conditions"]).find(|it| it["type"] == kind)?["status"]) {
-        "True" => Some(true),
-        "False" => Some(false),
-        _ => None,
-    }
-}
-
-pub fn has_condition(object: &Value, kind: &str) -> bool {
-    condition(object, kind) == Some(true)
-}
-
-/// One key of a Secret. A missing one is empty.
-pub fn secret_text(secret: &Value, key: &str) -> Result<String> {
-    let bytes = BASE64_STANDARD.decode(text(&secret["data"][key])).ok();
-    bytes
-        .and_then(|it| String::from_utf8(it).ok())
-        .with_context(|| format!("{key} of {} is not text", name(secret)))
-}
-
-/// `None` when the object or its whole kind does not exist.
-async fn ask(request: impl Future<Output = kube::Result<Value>>, path: &str) -> Result<Option<Value>> {
-    match tokio::time::timeout(TIMEOUT, request).await {
-        Ok(Ok(object)) => Ok(Some(object)),
-        Ok(Err(kube::Error::Api(status))) if status.code == 404 => Ok(None),
-        Ok(Err(error)) => Err(access::explain(error)),
-        Err(_) => Err(anyhow!("no answer in {} s", TIMEOUT.as_secs())),
-    }
-    .with_context(|| format!("the cluster's API failed at {path}"))
+/// A collection holds the objects of one kind, in one namespace or in the whole cluster.
+pub struct Collection<'a, T> {
+    client: &'a Client,
+    request: Request,
+    kind: PhantomData<fn() -> T>,
 }
 
 impl Objects {
-    /// With the kubeconfig that a control-plane node keeps for its administrator.
+    /// Connects with the kubeconfig that a control-plane node keeps for its administrator.
     pub async fn connect(root: &Path) -> Result<Self> {
         let client = access::connect_from_node(root, access::NODE_ADMIN).await?;
         client
@@ -73,87 +37,118 @@ impl Objects {
             .with_context(|| format!("there is no /{}, so this is no control-plane node", access::NODE_ADMIN))
     }
 
-    pub async fn find(&self, collection: &str, name: &str) -> Result<Option<Value>> {
-        let request = Request::new(collection).get(name, &GetParams::default())?;
-        ask(self.0.request(request), &format!("{collection}/{name}")).await
+    pub fn all<T: Resource>(&self) -> Collection<'_, T> {
+        self.collection(format!("{}/{}", T::API, T::PLURAL))
     }
 
-    pub async fn get(&self, collection: &str, name: &str) -> Result<Value> {
-        self.find(collection, name).await?.with_context(|| format!("the cluster has no {collection}/{name}"))
+    pub fn namespaced<T: Resource>(&self, namespace: &str) -> Collection<'_, T> {
+        self.collection(format!("{}/namespaces/{namespace}/{}", T::API, T::PLURAL))
     }
 
-    /// What `pick` makes of each object, a page at a time. `None` if the kind is not installed.
-    pub async fn scan_if_served<T>(
-        &self,
-        collection: &str,
-        labels: &str,
-        pick: impl Fn(Value) -> Option<T>,
-    ) -> Result<Option<Vec<T>>> {
-        let (mut picked, mut params) = (Vec::new(), ListParams::default().limit(PAGE).labels(labels));
+    /// Opens the collection at a path that a user gave, whose kind Sluice does not know.
+    pub fn untyped(&self, path: &str) -> Collection<'_, Value> {
+        self.collection(path.into())
+    }
+
+    fn collection<T>(&self, path: String) -> Collection<'_, T> {
+        Collection { client: &self.0, request: Request::new(path), kind: PhantomData }
+    }
+}
+
+impl<T: DeserializeOwned + Default> Collection<'_, T> {
+    pub async fn find(&self, name: &str) -> Result<Option<T>> {
+        let request = self.request.get(name, &GetParams::default())?;
+        Ok(send(self.client.request_text(request), &self.path_of(name)).await?.as_ref().map(parse))
+    }
+
+    pub async fn get(&self, name: &str) -> Result<T> {
+        self.find(name).await?.with_context(|| format!("the cluster has no {}", self.path_of(name)))
+    }
+
+    /// Lists the objects that match a label selector. Returns `None` if the kind is not installed.
+    pub async fn list_if_served(&self, labels: &str) -> Result<Option<Vec<T>>> {
+        let (mut objects, mut params) = (Vec::new(), ListParams::default().limit(PAGE).labels(labels));
         loop {
-            let request = Request::new(collection).list(&params)?;
-            let Some(mut page) = ask(self.0.request(request), collection).await? else { return Ok(None) };
-            let Some(Value::Array(objects)) = page.get_mut("items").map(Value::take) else {
-                bail!("the cluster's API gave no list at {collection}");
+            let Some((page, token)) = list_page(self.client, &self.request, &params).await? else {
+                return Ok(None);
             };
-            picked.extend(objects.into_iter().filter_map(&pick));
-            match text(&page["metadata"]["continue"]) {
-                "" => return Ok(Some(picked)),
-                token => params = params.continue_token(token),
+            objects.extend(page.iter().map(parse));
+            if token.is_empty() {
+                return Ok(Some(objects));
             }
+            params = params.continue_token(&token);
         }
     }
 
-    /// The same, where a kind that is not installed has no objects.
-    pub async fn scan<T>(
-        &self,
-        collection: &str,
-        labels: &str,
-        pick: impl Fn(Value) -> Option<T>,
-    ) -> Result<Vec<T>> {
-        self.scan_if_served(collection, labels, pick).await.map(Option::unwrap_or_default)
+    /// A kind that is not installed has no objects.
+    pub async fn list_labelled(&self, labels: &str) -> Result<Vec<T>> {
+        self.list_if_served(labels).await.map(Option::unwrap_or_default)
     }
 
-    pub async fn list(&self, collection: &str) -> Result<Vec<Value>> {
-        self.scan(collection, "", Some).await
+    pub async fn list(&self) -> Result<Vec<T>> {
+        self.list_labelled("").await
     }
 
-    /// For a kind that the cluster must have. Any check would hold for all of an empty list.
-    pub async fn list_required(&self, collection: &str) -> Result<Vec<Value>> {
-        let objects = self.list(collection).await?;
-        ensure!(!objects.is_empty(), "the cluster has no {collection}");
+    /// Lists a kind that the cluster must have. An empty list is an error, because it would pass any check.
+    pub async fn list_required(&self) -> Result<Vec<T>> {
+        let objects = self.list().await?;
+        ensure!(!objects.is_empty(), "the cluster has no {}", self.request.url_path);
         Ok(objects)
     }
 
-    pub async fn create(&self, collection: &str, object: &Value) -> Result<()> {
-        self.post(collection, object).await.map(drop)
+    pub async fn create(&self, object: &Value) -> Result<T> {
+        let request = self.request.create(&PostParams::default(), serde_json::to_vec(object)?)?;
+        let made = send(self.client.request_text(request), &self.request.url_path).await?;
+        made.as_ref().map(parse).with_context(|| format!("the cluster has no {}", self.request.url_path))
     }
 
-    pub async fn post(&self, collection: &str, object: &Value) -> Result<Value> {
-        let request = Request::new(collection).create(&PostParams::default(), serde_json::to_vec(object)?)?;
-        let made = ask(self.0.request(request), collection).await?;
-        made.with_context(|| format!("the cluster has no {collection}"))
+    /// Applies on the server's side, which removes the fields that `manager` gave before and now leaves out.
+    pub async fn apply(&self, name: &str, manager: &str, object: &Value) -> Result<()> {
+        let request = self.request.patch(name, &PatchParams::apply(manager), &Patch::Apply(object))?;
+        let made = send(self.client.request_text(request), &self.path_of(name)).await?;
+        made.map(drop).with_context(|| format!("the cluster has no {}", self.request.url_path))
     }
 
-    /// On the server's side, so that fields which `manager` gave before and now leaves out go away.
-    pub async fn apply(&self, collection: &str, manager: &str, object: &Value) -> Result<()> {
-        let request = Request::new(collection).patch(
-            name(object),
-            &PatchParams::apply(manager),
-            &Patch::Apply(object),
-        )?;
-        let made = ask(self.0.request(request), &format!("{collection}/{}", name(object))).await?;
-        made.map(drop).with_context(|| format!("the cluster has no {collection}"))
+    /// Sends a merge patch, and says whether the object exists.
+    pub async fn merge(&self, name: &str, patch: &Value) -> Result<bool> {
+        let request = self.request.patch(name, &PatchParams::default(), &Patch::Merge(patch))?;
+        Ok(send(self.client.request_text(request), &self.path_of(name)).await?.is_some())
     }
 
-    pub async fn delete(&self, collection: &str, name: &str) -> Result<()> {
-        let request = Request::new(collection).delete(name, &DeleteParams::default())?;
-        ask(self.0.request(request), &format!("{collection}/{name}")).await.map(drop)
+    pub async fn delete(&self, name: &str) -> Result<()> {
+        let request = self.request.delete(name, &DeleteParams::default())?;
+        send(self.client.request_text(request), &self.path_of(name)).await.map(drop)
     }
 
-    /// Says whether the object exists.
-    pub async fn merge(&self, collection: &str, name: &str, patch: Value) -> Result<bool> {
-        let request = Request::new(collection).patch(name, &PatchParams::default(), &Patch::Merge(patch))?;
-        Ok(ask(self.0.request(request), &format!("{collection}/{name}")).await?.is_some())
+    fn path_of(&self, name: &str) -> String {
+        format!("{}/{name}", self.request.url_path)
     }
+}
+
+/// Returns a page's objects, and the token of the next page, which is empty after the last.
+async fn list_page(
+    client: &Client,
+    request: &Request,
+    params: &ListParams,
+) -> Result<Option<(Vec<Value>, String)>> {
+    let path = &request.url_path;
+    let Some(mut page) = send(client.request_text(request.list(params)?), path).await? else {
+        return Ok(None);
+    };
+    let Some(Value::Array(objects)) = page.get_mut("items").map(Value::take) else {
+        bail!("the cluster's API gave no list at {path}");
+    };
+    Ok(Some((objects, page["metadata"]["continue"].as_str().unwrap_or_default().into())))
+}
+
+/// Returns `None` if the object or its whole kind does not exist. The answer is parsed here, because kube logs one
+/// that it cannot parse, and that may be a Secret.
+async fn send(request: impl Future<Output = kube::Result<String>>, path: &str) -> Result<Option<Value>> {
+    match tokio::time::timeout(TIMEOUT, request).await {
+        Ok(Ok(text)) => serde_json::from_str(&text).map(Some).map_err(Into::into),
+        Ok(Err(kube::Error::Api(status))) if status.code == 404 => Ok(None),
+        Ok(Err(error)) => Err(access::explain(error)),
+        Err(_) => Err(anyhow!("no answer in {} s", TIMEOUT.as_secs())),
+    }
+    .with_context(|| format!("the cluster's API failed at {path}"))
 }

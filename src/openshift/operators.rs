@@ -1,107 +1,77 @@
-//! Reads what OpenShift's operators have to do with an MTU change.
-
-use std::collections::BTreeMap;
+//! This module reads what OpenShift's operators have to do with an MTU change.
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::json;
 use sluice_api::kinds::mtu::Strategy;
 use sluice_api::kinds::mtu::operator::{MachinePool, NetworkOperator, Operators, Policy};
 
-use crate::objects::{Objects, condition, has_condition, items, name, text};
-use crate::pools;
+use crate::objects::Objects;
+use crate::resources::Resource;
+use crate::resources::kubernetes::{Node, SelfSubjectAccessReview};
+use crate::resources::machine_config::{
+    MIGRATION_SCRIPT, MIGRATION_UNIT, MachineConfigPool, MachineConfiguration,
+};
+use crate::resources::network::{
+    Network, NodeNetworkConfigurationPolicy, OPERATOR_NAMESPACE, OVN_NAMESPACE, SriovNetworkNodeState,
+};
 
-pub const NETWORKS: &str = "/apis/operator.openshift.io/v1/networks";
-pub const MACHINE_CONFIGURATIONS: &str = "/apis/operator.openshift.io/v1/machineconfigurations";
-pub const POOLS: &str = "/apis/machineconfiguration.openshift.io/v1/machineconfigpools";
-pub const MACHINE_CONFIGS: &str = "/apis/machineconfiguration.openshift.io/v1/machineconfigs";
-pub const NODES: &str = "/api/v1/nodes";
-pub const OVN_NAMESPACE: &str = "openshift-ovn-kubernetes";
-pub const OPERATOR_NAMESPACE: &str = "openshift-network-operator";
-const NMSTATE_POLICIES: &str = "/apis/nmstate.io/v1/nodenetworkconfigurationpolicies";
-pub const SRIOV_STATES: &str = "/apis/sriovnetwork.openshift.io/v1/sriovnetworknodestates";
-
-pub const ROLE: &str = "machineconfiguration.openshift.io/role";
-/// What the Machine Config Operator adds to every pool for as long as a migration is set.
-pub const MIGRATION_SCRIPT: &str = "/usr/local/bin/mtu-migration.sh";
-pub const MIGRATION_UNIT: &str = "mtu-migration.service";
-
-pub fn number(value: &Value) -> Option<u32> {
-    value.as_u64()?.try_into().ok()
-}
-
-pub fn labels(object: &Value) -> BTreeMap<String, String> {
-    serde_json::from_value(object["metadata"]["labels"].clone()).unwrap_or_default()
-}
-
-/// Given a network operator's spec.
-pub fn overlay_mtu(spec: &Value) -> Option<u32> {
-    number(&spec["defaultNetwork"]["ovnKubernetesConfig"]["mtu"])
-}
-
-pub fn takes_role(pool: &Value, role: &str) -> bool {
-    pools::selects(&pool["spec"]["machineConfigSelector"], &[(ROLE.into(), role.into())].into())
-}
-
-/// With `drives`, the credentials are checked for the rights that a migration by that strategy needs.
-pub async fn read(api: &Objects, drives: Option<Strategy>) -> Result<Operators> {
-    let mut network = api.find(NETWORKS, "cluster").await?.as_ref().and_then(network_operator);
+/// If Sluice is to drive a migration by `strategy`, this also reads the pools and checks the credentials' rights.
+pub async fn read(api: &Objects, strategy: Option<Strategy>) -> Result<Operators> {
+    let mut network = api.all::<Network>().find("cluster").await?.as_ref().and_then(network_operator);
     let mut operators = Operators { policies: policies(api).await?, ..Operators::default() };
-    if let Some((network, strategy)) = network.as_mut().zip(drives) {
+    if let Some((network, strategy)) = network.as_mut().zip(strategy) {
         network.obstacle = network.obstacle.take().or(missing_right(api, strategy).await?);
-        for pool in api.list(POOLS).await? {
+        for pool in api.all::<MachineConfigPool>().list().await? {
             match machine_pool(&pool) {
                 Some(pool) => operators.pools.push(pool),
-                // Taken for empty, it would get no turn of its own.
+                // A pool that was taken for empty would get no turn of its own.
                 None => drop(network.obstacle.get_or_insert_with(|| {
-                    format!("MachineConfigPool {} has yet to count its nodes", name(&pool))
+                    format!("MachineConfigPool {} has yet to count its nodes", pool.name())
                 })),
             }
         }
         operators.takes_policy =
-            api.find(MACHINE_CONFIGURATIONS, "cluster").await?.is_some_and(|it| takes_policy(&it));
+            api.all::<MachineConfiguration>().find("cluster").await?.is_some_and(|it| takes_policy(&it));
     }
     Ok(Operators { network, ..operators })
 }
 
-fn network_operator(object: &Value) -> Option<NetworkOperator> {
-    let spec = &object["spec"];
-    let ipsec = &spec["defaultNetwork"]["ovnKubernetesConfig"]["ipsecConfig"];
-    // Before it had modes, its presence meant Full.
-    let has_ipsec = ipsec.is_object() && ["", "Full"].contains(&text(&ipsec["mode"]));
+fn network_operator(Network { spec, status, .. }: &Network) -> Option<NetworkOperator> {
+    let ipsec = spec.default_network.ovn_kubernetes_config.ipsec_config.as_ref();
+    // Before IPsec had modes, the presence of its configuration meant Full.
+    let has_ipsec = ipsec.is_some_and(|it| ["", "Full"].contains(&it.mode.as_str()));
+    let is_degraded = status.conditions.status("Degraded");
     let obstacles = [
-        (!["", "Managed"].contains(&text(&spec["managementState"])), "its network operator is not Managed"),
-        (
-            spec["migration"].as_object().is_some_and(|it| !it.is_empty()),
-            "its network operator has a migration set",
-        ),
-        (has_condition(object, "Degraded"), "its network operator is Degraded"),
-        (condition(object, "Degraded").is_none(), "its network operator has not reported its health"),
+        (!["", "Managed"].contains(&spec.management_state.as_str()), "its network operator is not Managed"),
+        (spec.has_migration(), "its network operator has a migration set"),
+        (is_degraded == Some(true), "its network operator is Degraded"),
+        (is_degraded.is_none(), "its network operator has not reported its health"),
     ];
     Some(NetworkOperator {
-        mtu: overlay_mtu(spec).filter(|_| spec["defaultNetwork"]["type"] == "OVNKubernetes")?,
+        mtu: spec.overlay_mtu().filter(|_| spec.default_network.r#type == "OVNKubernetes")?,
         overhead: if has_ipsec { 146 } else { 100 },
-        has_ipv6: items(&spec["clusterNetwork"]).any(|network| text(&network["cidr"]).contains(':')),
+        has_ipv6: spec.cluster_network.iter().any(|network| network.cidr.contains(':')),
         obstacle: obstacles.iter().find(|(holds, _)| *holds).map(|(_, what)| what.to_string()),
     })
 }
 
-fn machine_pool(pool: &Value) -> Option<MachinePool> {
+fn machine_pool(pool: &MachineConfigPool) -> Option<MachinePool> {
     Some(MachinePool {
-        name: name(pool).into(),
-        nodes: number(&pool["status"]["machineCount"])? as usize,
-        is_paused: pool["spec"]["paused"] == true,
-        is_updated: pools::is_updated(pool),
-        is_degraded: has_condition(pool, "Degraded"),
+        name: pool.name().into(),
+        nodes: pool.status.machine_count? as usize,
+        is_paused: pool.spec.paused,
+        is_updated: pool.is_updated(),
+        is_degraded: pool.is_degraded(),
     })
 }
 
-/// Not where the feature is off, nor where someone has given the migration's file or unit another action.
-fn takes_policy(configuration: &Value) -> bool {
-    let policy = &configuration["spec"]["nodeDisruptionPolicy"];
-    let mut entries = items(&policy["files"]).chain(items(&policy["units"]));
-    let is_ours = |entry: &Value| entry["path"] == MIGRATION_SCRIPT || entry["name"] == MIGRATION_UNIT;
-    configuration["status"]["nodeDisruptionPolicyStatus"].is_object()
-        && entries.all(|entry| !is_ours(entry) || entry["actions"] == json!([{"type": "None"}]))
+/// A policy is of no use if the feature is off, or if someone has given the migration's file or unit another action.
+fn takes_policy(configuration: &MachineConfiguration) -> bool {
+    let policy = &configuration.spec.node_disruption_policy;
+    let rules = policy.files.iter().chain(&policy.units);
+    let mut for_migration = rules.filter(|rule| rule.path == MIGRATION_SCRIPT || rule.name == MIGRATION_UNIT);
+    configuration.status.node_disruption_policy_status.is_some()
+        && for_migration.all(|rule| rule.does_nothing())
 }
 
 async fn missing_right(api: &Objects, strategy: Strategy) -> Result<Option<String>> {
@@ -123,8 +93,7 @@ async fn missing_right(api: &Objects, strategy: Strategy) -> Result<Option<Strin
         let what =
             json!({"verb": verb, "group": group, "resource": resource, "namespace": namespace, "name": name});
         let review = json!({"spec": {"resourceAttributes": what}});
-        let answer = api.post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &review).await?;
-        if answer["status"]["allowed"] != true {
+        if !api.all::<SelfSubjectAccessReview>().create(&review).await?.status.allowed {
             return Ok(Some(format!(
                 "the coordinator may not {verb} {resource} there; rbac-mtu.yaml grants that"
             )));
@@ -135,39 +104,66 @@ async fn missing_right(api: &Objects, strategy: Strategy) -> Result<Option<Strin
 
 async fn policies(api: &Objects) -> Result<Vec<Policy>> {
     let mut policies = Vec::new();
-    let of_nmstate = api.list(NMSTATE_POLICIES).await?;
-    let nodes = match of_nmstate.is_empty() {
-        true => Vec::new(),
-        false => api.scan(NODES, "", |node| Some((name(&node).to_owned(), labels(&node)))).await?,
-    };
+    let of_nmstate = api.all::<NodeNetworkConfigurationPolicy>().list().await?;
+    let nodes = if of_nmstate.is_empty() { Vec::new() } else { api.all::<Node>().list().await? };
     for policy in &of_nmstate {
-        let selector = policy["spec"]["nodeSelector"].as_object();
-        let is_selected = |labels: &BTreeMap<String, String>| {
-            selector.into_iter().flatten().all(|(key, value)| labels.get(key).is_some_and(|own| value == own))
+        let is_selected = |node: &&Node| {
+            policy.spec.node_selector.iter().all(|(key, value)| node.metadata.labels.get(key) == Some(value))
         };
-        policies.extend(items(&policy["spec"]["desiredState"]["interfaces"]).filter_map(|link| {
+        policies.extend(policy.spec.desired_state.interfaces.iter().flatten().filter_map(|link| {
             Some(Policy {
-                what: format!("NodeNetworkConfigurationPolicy {}", name(policy)),
-                link: text(&link["name"]).into(),
-                mtu: number(&link["mtu"]).or(text(&link["mtu"]).parse().ok())?,
-                nodes: nodes
-                    .iter()
-                    .filter(|(_, labels)| is_selected(labels))
-                    .map(|(node, _)| node.clone())
-                    .collect(),
+                what: format!("NodeNetworkConfigurationPolicy {}", policy.name()),
+                link: link.name.clone(),
+                mtu: link.mtu()?,
+                nodes: nodes.iter().filter(is_selected).map(|node| node.name().into()).collect(),
             })
         }));
     }
-    // A node's state is named after it, and holds what the policies' selectors come to there.
-    for state in api.list(SRIOV_STATES).await? {
-        policies.extend(items(&state["spec"]["interfaces"]).filter_map(|link| {
+    // A node's state is named after the node, and holds what the policies' selectors come to there.
+    for state in api.all::<SriovNetworkNodeState>().list().await? {
+        policies.extend(state.spec.interfaces.iter().filter_map(|link| {
+            let policy = link.vf_groups.first().map_or("", |group| &group.policy_name);
             Some(Policy {
-                what: format!("SriovNetworkNodePolicy {}", text(&link["vfGroups"][0]["policyName"])),
-                link: text(&link["name"]).into(),
-                mtu: number(&link["mtu"]).filter(|mtu| *mtu > 0)?,
-                nodes: [name(&state).into()].into(),
+                what: format!("SriovNetworkNodePolicy {policy}"),
+                link: link.name.clone(),
+                mtu: link.mtu.filter(|mtu| *mtu > 0)?,
+                nodes: [state.name().into()].into(),
             })
         }));
     }
     Ok(policies)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+    use crate::resources::parse;
+
+    #[test]
+    fn a_network_operator_can_migrate_only_if_it_says_that_it_is_well() {
+        let obstacle = |migration: Value, conditions: Value| {
+            let ovn = json!({"type": "OVNKubernetes", "ovnKubernetesConfig": {"mtu": 1400}});
+            let spec = json!({"defaultNetwork": ovn, "migration": migration});
+            let network = parse(&json!({"spec": spec, "status": {"conditions": conditions}}));
+            network_operator(&network).unwrap().obstacle.unwrap_or_default()
+        };
+        let degraded = |status| json!([{"type": "Degraded", "status": status}]);
+        assert_eq!(obstacle(json!({}), degraded("False")), "");
+        assert!(obstacle(json!({"networkType": "Other"}), degraded("False")).ends_with("a migration set"));
+        assert!(obstacle(Value::Null, degraded("True")).ends_with("is Degraded"));
+        for silent in [Value::Null, json!([]), json!([{"type": "Degraded"}]), degraded("Unknown")] {
+            assert!(obstacle(Value::Null, silent).ends_with("has not reported its health"));
+        }
+    }
+
+    #[test]
+    fn an_absent_mtu_count_or_policy_status_is_not_taken_for_a_value() {
+        let no_mtu = json!({"spec": {"defaultNetwork": {"type": "OVNKubernetes"}}});
+        assert!(network_operator(&parse(&no_mtu)).is_none());
+        assert!(machine_pool(&parse(&json!({"status": {}}))).is_none());
+        assert!(!takes_policy(&parse(&json!({"status": {}}))));
+        assert!(takes_policy(&parse(&json!({"status": {"nodeDisruptionPolicyStatus": {}}}))));
+    }
 }

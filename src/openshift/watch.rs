@@ -1,4 +1,4 @@
-//! Follows a cluster's Nodes and pools, and fails as soon as what it knows may be stale.
+//! This module follows a cluster's Nodes and pools, and fails as soon as what it knows may be stale.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,7 +14,9 @@ use sluice_api::name::{ClusterName, PoolName};
 use tokio::time::{Interval, MissedTickBehavior, timeout};
 
 use crate::access::{self, ask};
-use crate::{capi, node, pools};
+use crate::resources::machine_config::{KubeletConfig, MachineConfigPool, UPDATING, WAS_PAUSED, pools_of};
+use crate::resources::parse_dynamic;
+use crate::{capi, node};
 
 /// A watch that has been cut off says nothing, so the API is also asked at intervals.
 const HEARTBEAT: Duration = Duration::from_secs(3);
@@ -22,7 +24,7 @@ const HEARTBEAT: Duration = Duration::from_secs(3);
 const WATCH_SECONDS: u32 = 10;
 const FIRST_LIST: Duration = Duration::from_secs(20);
 
-/// What is known of one kind of object. A new listing takes the old one's place only when it is whole.
+/// A cache holds the objects of one kind. A new listing takes the old one's place only when it is whole.
 struct Cache<T> {
     items: Option<BTreeMap<String, T>>,
     listing: BTreeMap<String, T>,
@@ -45,7 +47,7 @@ impl<T> Cache<T> {
     }
 }
 
-enum News {
+enum WatchEvent {
     Node(Box<Event<Node>>),
     Pool(Box<Event<DynamicObject>>),
     KubeletConfig(Box<Event<DynamicObject>>),
@@ -56,13 +58,13 @@ pub struct Watch {
     pub server: String,
     record: ClusterRecord,
     management: Option<Client>,
-    news: SelectAll<BoxStream<'static, watcher::Result<News>>>,
+    events: SelectAll<BoxStream<'static, watcher::Result<WatchEvent>>>,
     heartbeat: Interval,
-    is_openshift: [bool; 2],
-    /// Each with all of its labels.
+    served_kinds: [bool; 2],
+    /// Each node comes with all of its labels, because pools may select by one that Sluice does not keep.
     nodes: Cache<(ObservedNode, BTreeMap<String, String>)>,
-    pools: Cache<DynamicObject>,
-    kubelet_configs: Cache<DynamicObject>,
+    pools: Cache<MachineConfigPool>,
+    kubelet_configs: Cache<KubeletConfig>,
     node_pools: capi::NodePools,
 }
 
@@ -73,7 +75,7 @@ fn operator_apis(client: &Client) -> [Api<DynamicObject>; 2] {
     })
 }
 
-/// Hosted control planes and plain Kubernetes have neither kind.
+/// Hosted control planes and plain Kubernetes have neither MachineConfigPools nor KubeletConfigs.
 async fn are_served(client: &Client) -> Result<[bool; 2]> {
     let mut served = [false; 2];
     for (api, served) in operator_apis(client).iter().zip(&mut served) {
@@ -92,15 +94,16 @@ impl Watch {
     /// Returns once everything has been listed.
     pub async fn open(record: &ClusterRecord) -> Result<(Self, Observation)> {
         let (client, server) = access::connect(&record.access).await?;
-        let is_openshift = are_served(&client).await?;
+        let served_kinds = are_served(&client).await?;
         let config = || watcher::Config::default().timeout(WATCH_SECONDS);
         let nodes = watcher::watcher(Api::<Node>::all(client.clone()), config());
-        let mut news = stream::select_all([nodes.map(|event| event.map(|it| News::Node(it.into()))).boxed()]);
-        let kinds: [fn(_) -> News; 2] = [News::Pool, News::KubeletConfig];
+        let mut events =
+            stream::select_all([nodes.map(|event| event.map(|it| WatchEvent::Node(it.into()))).boxed()]);
+        let kinds: [fn(_) -> WatchEvent; 2] = [WatchEvent::Pool, WatchEvent::KubeletConfig];
         for ((api, wrap), _) in
-            operator_apis(&client).into_iter().zip(kinds).zip(is_openshift).filter(|(_, served)| *served)
+            operator_apis(&client).into_iter().zip(kinds).zip(served_kinds).filter(|(_, served)| *served)
         {
-            news.push(
+            events.push(
                 watcher::watcher(api, config()).map(move |event| event.map(|it| wrap(it.into()))).boxed(),
             );
         }
@@ -115,12 +118,12 @@ impl Watch {
             server,
             record: record.clone(),
             management,
-            news,
+            events,
             heartbeat,
-            is_openshift,
+            served_kinds,
             nodes: Cache::new(true),
-            pools: Cache::new(is_openshift[0]),
-            kubelet_configs: Cache::new(is_openshift[1]),
+            pools: Cache::new(served_kinds[0]),
+            kubelet_configs: Cache::new(served_kinds[1]),
             node_pools: Default::default(),
         };
         watch.read_node_pools().await?;
@@ -128,21 +131,21 @@ impl Watch {
         Ok((watch, first))
     }
 
-    /// The cluster after the next change or heartbeat. After an error, open a new watch.
+    /// Returns the cluster as it is after the next change or heartbeat. After an error, the caller must open a new watch.
     pub async fn next(&mut self) -> Result<Observation> {
         loop {
             tokio::select! {
-                news = self.news.next() => match news.context("the watch ended")? {
-                    Ok(News::Node(event)) => self.nodes.apply(*event, |it| (node::see(&it), it.labels().clone())),
-                    Ok(News::Pool(event)) => self.pools.apply(*event, |it| it),
-                    Ok(News::KubeletConfig(event)) => self.kubelet_configs.apply(*event, |it| it),
+                event = self.events.next() => match event.context("the watch ended")? {
+                    Ok(WatchEvent::Node(event)) => self.nodes.apply(*event, |it| (node::observe(&it), it.labels().clone())),
+                    Ok(WatchEvent::Pool(event)) => self.pools.apply(*event, |it| parse_dynamic(&it)),
+                    Ok(WatchEvent::KubeletConfig(event)) => self.kubelet_configs.apply(*event, |it| parse_dynamic(&it)),
                     Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) | watcher::Error::WatchFailed(error)) => {
                         return Err(access::explain(error));
                     }
                     Err(error) => return Err(anyhow!("{error}")),
                 },
                 _ = self.heartbeat.tick() => {
-                    if are_served(&self.client).await? != self.is_openshift {
+                    if are_served(&self.client).await? != self.served_kinds {
                         bail!("its MachineConfigPool API has come or gone");
                     }
                     self.read_node_pools().await?;
@@ -178,32 +181,28 @@ impl Watch {
             }));
         } else {
             seen.pools.extend(pools.iter().filter_map(|(name, pool)| {
-                let hold = pool.annotations().get(pools::HOLD);
-                // During its turn, a pause is someone else's again.
-                let is_ours = hold.is_some() && !pool.annotations().contains_key(pools::TURN);
-                let (max_unavailable, paused) =
-                    (Some(pools::max_unavailable(pool)), pool.data["spec"]["paused"] == true && !is_ours);
+                let is_held = pool.metadata.annotations.contains_key(WAS_PAUSED);
+                // While Sluice lets a pool update, a pause on it is someone else's.
+                let is_paused_by_sluice = is_held && !pool.metadata.annotations.contains_key(UPDATING);
                 Some(ObservedPool {
                     name: pool_name(cluster, name)?,
-                    max_unavailable,
-                    paused,
-                    is_held: hold.is_some(),
+                    max_unavailable: Some(pool.max_unavailable()),
+                    paused: pool.spec.paused && !is_paused_by_sluice,
+                    is_held,
                 })
             }));
         }
         for (name, (node, labels)) in nodes {
             let own = match self.management {
                 Some(_) => self.node_pools.of_node.get(name).cloned().into_iter().collect(),
-                None => pools::pools_of(labels, pools.values()),
+                None => pools_of(labels, pools.values()),
             };
             let pools = own.iter().filter_map(|pool| pool_name(cluster, pool)).collect();
             seen.nodes.extend(name.parse().ok().map(|name| (name, ObservedNode { pools, ..node.clone() })));
         }
-        for (name, config) in
-            configs.iter().filter(|(_, it)| !it.data["spec"]["kubeletConfig"]["podPidsLimit"].is_null())
+        for (name, config) in configs.iter().filter(|(_, it)| it.spec.kubelet_config.pod_pids_limit.is_some())
         {
-            let selector = &config.data["spec"]["machineConfigPoolSelector"];
-            let covered = pools.iter().filter(|(_, pool)| pools::selects(selector, pool.labels()));
+            let covered = pools.iter().filter(|(_, pool)| config.applies_to(pool));
             seen.pid_configs
                 .push((name.clone(), covered.filter_map(|(pool, _)| pool_name(cluster, pool)).collect()));
         }

@@ -1,22 +1,24 @@
-//! Applications' backup before the switch and their restore after it, through OADP, wave by wave.
+//! This module has OADP back up applications before the switch and restore them after it, wave by wave.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use sluice_api::kinds::upgrade::ObjectRef;
-use sluice_openshift::objects::{Objects, has_condition, items, name, text};
+use sluice_openshift::objects::Objects;
+use sluice_openshift::resources::addons::{
+    Backup, BackupStorageLocation, DataProtectionApplication, DeleteBackupRequest, Restore,
+};
+use sluice_openshift::resources::kubernetes::PersistentVolume;
+use sluice_openshift::resources::{Manifest, parse};
 
 use super::manifests::{self, Waves};
+use super::report::masked;
 use super::session::Session;
-use super::volumes::VOLUMES;
 
 pub const NAMESPACE: &str = "openshift-adp";
-pub const APPLICATIONS: &str =
-    "/apis/oadp.openshift.io/v1alpha1/namespaces/openshift-adp/dataprotectionapplications";
-/// Beside the journal.
+/// This file is kept beside the journal.
 pub const RESTORES: &str = "restores.json";
-const VELERO: &str = "/apis/velero.io/v1/namespaces/openshift-adp";
 const APPLY_LABEL: &str = "lca.openshift.io/apply-label";
 const BACKUP_LABEL: &str = "lca.openshift.io/backup";
 const RETAINED: &str = "lca.openshift.io/updated-reclaim-policy";
@@ -26,7 +28,7 @@ pub struct Backups {
     restores: Waves,
 }
 
-pub enum Standing {
+pub enum PollOutcome {
     Done,
     Waiting(String),
     Failed(String),
@@ -36,19 +38,21 @@ impl Backups {
     pub async fn read(api: &Objects, maps: &[ObjectRef]) -> Result<Self> {
         let objects = manifests::read(api, maps).await?;
         let (backups, restores): (Vec<Value>, Vec<Value>) =
-            objects.into_iter().partition(|it| it["kind"] == "Backup");
+            objects.into_iter().partition(|it| parse::<Manifest>(it).kind == "Backup");
         for object in backups.iter().chain(&restores) {
-            let (kind, namespace) = (text(&object["kind"]), text(&object["metadata"]["namespace"]));
-            let what = format!("the {kind} {:?} in the OADP content", name(object));
-            ensure!(matches!(kind, "Backup" | "Restore"), "{what} is neither a Backup nor a Restore");
-            ensure!(["", NAMESPACE].contains(&namespace), "{what} is not in the namespace {NAMESPACE}");
+            let Manifest { kind, metadata, spec, .. } = parse(object);
+            let what = format!("the {kind} {:?} in the OADP content", metadata.name);
+            ensure!(kind == "Backup" || kind == "Restore", "{what} is neither a Backup nor a Restore");
             ensure!(
-                format!("{NAMESPACE}/{}", name(object)).parse::<ObjectRef>().is_ok(),
+                ["", NAMESPACE].contains(&&*metadata.namespace),
+                "{what} is not in the namespace {NAMESPACE}"
+            );
+            ensure!(
+                format!("{NAMESPACE}/{}", metadata.name).parse::<ObjectRef>().is_ok(),
                 "{what} has no valid name"
             );
             ensure!(object["spec"].is_object(), "{what} has no spec");
-            let is_backed =
-                kind == "Backup" || backups.iter().any(|it| object["spec"]["backupName"] == name(it));
+            let is_backed = kind == "Backup" || backups.iter().any(|it| spec.backup_name == name_of(it));
             ensure!(is_backed, "{what} names no Backup that is there too");
             labelled_objects(object).with_context(|| format!("cannot use {what}"))?;
         }
@@ -66,12 +70,13 @@ impl Backups {
     pub async fn take(mut self, session: &mut Session<'_>, api: &Objects) -> Result<()> {
         // Each attempt has names of its own, so that it can never restore another's or another cluster's data.
         let trial = session.trial()?;
-        let (suffix, patience) =
+        let (suffix, timeout) =
             (format!("{:.8}-{}", trial.cluster_id, trial.begun_at.as_second()), trial.terms.timeout);
-        let rename = |name: &mut Value| *name = format!("{}-{suffix}", text(name)).into();
+        let rename =
+            |name: &mut Value| *name = format!("{}-{suffix}", name.as_str().unwrap_or_default()).into();
         let mut labels = Vec::new();
         for backup in self.backups.iter_mut().flatten() {
-            let (objects, label) = (labelled_objects(backup)?, json!({BACKUP_LABEL: name(backup)}));
+            let (objects, label) = (labelled_objects(backup)?, json!({BACKUP_LABEL: name_of(backup)}));
             if !objects.is_empty() {
                 backup["spec"]["labelSelector"] = json!({"matchLabels": label});
             }
@@ -88,11 +93,12 @@ impl Backups {
         }
 
         let made = &mut session.record.made;
-        add_new(&mut made.backups, self.backups.iter().flatten().map(|it| name(it).into()));
+        add_new(&mut made.backups, self.backups.iter().flatten().map(name_of));
         add_new(&mut made.labelled, labels.iter().map(|(object, _)| object.clone()));
         session.begin("backing up")?;
         for ((collection, name), label) in labels {
-            let exists = api.merge(&collection, &name, json!({"metadata": {"labels": label}})).await?;
+            let exists =
+                api.untyped(&collection).merge(&name, &json!({"metadata": {"labels": label}})).await?;
             ensure!(exists, "a Backup lists {collection}/{name}, which does not exist");
         }
         retain_volumes(api, true).await?;
@@ -100,18 +106,22 @@ impl Backups {
         loop {
             match advance(api, &self.backups)
                 .await
-                .unwrap_or_else(|error| Standing::Waiting(format!("{error:#}")))
+                .unwrap_or_else(|error| PollOutcome::Waiting(format!("{error:#}")))
             {
-                Standing::Done => return Ok(()),
-                Standing::Failed(reason) => bail!(reason),
-                Standing::Waiting(what) if started.elapsed() > patience => {
+                PollOutcome::Done => return Ok(()),
+                PollOutcome::Failed(reason) => bail!(reason),
+                PollOutcome::Waiting(what) if started.elapsed() > timeout => {
                     bail!("the backups took too long: {what}")
                 }
-                Standing::Waiting(what) => session.show(what),
+                PollOutcome::Waiting(what) => session.show(what),
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
+}
+
+fn name_of(manifest: &Value) -> String {
+    parse::<Manifest>(manifest).metadata.name
 }
 
 fn add_new<T: Ord>(list: &mut Vec<T>, more: impl Iterator<Item = T>) {
@@ -120,9 +130,10 @@ fn add_new<T: Ord>(list: &mut Vec<T>, more: impl Iterator<Item = T>) {
     list.dedup();
 }
 
-/// The collection and name of each `[GROUP/]VERSION/RESOURCE/[NAMESPACE/]NAME` that a Backup lists.
+/// Returns the collection and name of each `[GROUP/]VERSION/RESOURCE/[NAMESPACE/]NAME` that a Backup lists.
 fn labelled_objects(backup: &Value) -> Result<Vec<(String, String)>> {
-    let listed = text(&backup["metadata"]["annotations"][APPLY_LABEL]).split(',').map(str::trim);
+    let Manifest { metadata, .. } = parse(backup);
+    let listed = metadata.annotations[APPLY_LABEL].as_str().unwrap_or_default().split(',').map(str::trim);
     let locate = |item: &str| {
         let parts: Vec<&str> = item.split('/').collect();
         let is_plain = |part: &&str| {
@@ -148,91 +159,94 @@ fn labelled_objects(backup: &Value) -> Result<Vec<(String, String)>> {
 }
 
 pub async fn check_ready(api: &Objects) -> Result<()> {
-    let applications = api.list(APPLICATIONS).await?;
-    let is_reconciled = matches!(&applications[..], [only] if has_condition(only, "Reconciled"));
+    let applications = api.namespaced::<DataProtectionApplication>(NAMESPACE).list().await?;
+    let is_reconciled = matches!(&applications[..], [only] if only.status.conditions.is_true("Reconciled"));
     ensure!(is_reconciled, "OADP does not have one reconciled DataProtectionApplication in {NAMESPACE}");
-    let locations = api.list(&format!("{VELERO}/backupstoragelocations")).await?;
-    let is_available =
-        !locations.is_empty() && locations.iter().all(|it| it["status"]["phase"] == "Available");
+    let locations = api.namespaced::<BackupStorageLocation>(NAMESPACE).list().await?;
+    let is_available = !locations.is_empty() && locations.iter().all(|it| it.status.phase == "Available");
     ensure!(is_available, "OADP's backup storage is not available");
     Ok(())
 }
 
 /// Creates what is missing of the first wave that is not complete.
-pub async fn advance(api: &Objects, waves: &Waves) -> Result<Standing> {
-    let backups = format!("{VELERO}/backups");
+pub async fn advance(api: &Objects, waves: &Waves) -> Result<PollOutcome> {
+    let (backups, restores) = (api.namespaced::<Backup>(NAMESPACE), api.namespaced::<Restore>(NAMESPACE));
     for wave in waves {
         let mut waiting = None;
         for object in wave {
-            let (kind, name) = (text(&object["kind"]), name(object));
-            let collection = format!("{VELERO}/{}s", kind.to_lowercase());
-            let found = api.find(&collection, name).await?;
-            // Velero has to find a backup in its storage before it can restore from it.
-            if found.is_none()
-                && (kind == "Backup"
-                    || api.find(&backups, text(&object["spec"]["backupName"])).await?.is_some())
-            {
-                api.create(&collection, object).await?;
+            let Manifest { kind, metadata, spec, .. } = parse(object);
+            let (name, is_backup) = (&metadata.name, kind == "Backup");
+            let status = match is_backup {
+                true => backups.find(name).await?.map(|it| it.status),
+                false => restores.find(name).await?.map(|it| it.status),
+            };
+            if status.is_none() {
+                if is_backup {
+                    backups.create(object).await?;
+                } else if backups.find(&spec.backup_name).await?.is_some() {
+                    // Velero has to find a backup in its storage before it can restore from it.
+                    restores.create(object).await?;
+                }
             }
-            let status = &found.unwrap_or_default()["status"];
-            match text(&status["phase"]) {
+            let status = status.unwrap_or_default();
+            match status.phase.as_str() {
                 "Completed" => (),
                 phase @ ("Failed" | "PartiallyFailed" | "FailedValidation") => {
-                    let causes = items(&status["validationErrors"]).chain(status.get("failureReason"));
-                    let causes: String = causes.map(|cause| format!(": {}", text(cause))).collect();
-                    return Ok(Standing::Failed(format!(
+                    let causes = status.validation_errors.iter().chain(&status.failure_reason);
+                    let causes: String = causes.map(|cause| format!(": {cause}")).collect();
+                    return Ok(PollOutcome::Failed(format!(
                         "the {kind} {name} ended as {phase}{}",
-                        super::masked(&causes)?
+                        masked(&causes)?
                     )));
                 }
                 _ => waiting = Some(format!("the {kind} {name} is not complete")),
             }
         }
         if let Some(what) = waiting {
-            return Ok(Standing::Waiting(what));
+            return Ok(PollOutcome::Waiting(what));
         }
     }
-    Ok(Standing::Done)
+    Ok(PollOutcome::Done)
 }
 
 /// LVM Storage would delete a restored volume in the moment before its claim is restored too.
 pub async fn retain_volumes(api: &Objects, retain: bool) -> Result<()> {
-    let is_due = |volume: Value| {
-        let annotations = &volume["metadata"]["annotations"];
-        let is_lvm = annotations["pv.kubernetes.io/provisioned-by"] == "topolvm.io";
-        let is_due = match retain {
-            true => is_lvm && volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete",
-            false => annotations[RETAINED] == "true",
-        };
-        is_due.then(|| name(&volume).to_owned())
+    let is_due = |PersistentVolume { metadata, spec }: &PersistentVolume| {
+        let is_lvm = metadata.annotation("pv.kubernetes.io/provisioned-by") == Some("topolvm.io");
+        match retain {
+            true => is_lvm && spec.persistent_volume_reclaim_policy == "Delete",
+            false => metadata.annotation(RETAINED) == Some("true"),
+        }
     };
     let patch = json!({
         "metadata": {"annotations": {RETAINED: retain.then_some("true")}},
         "spec": {"persistentVolumeReclaimPolicy": if retain { "Retain" } else { "Delete" }},
     });
-    for volume in api.scan(VOLUMES, "", is_due).await? {
-        api.merge(VOLUMES, &volume, patch.clone()).await?;
+    let volumes = api.all::<PersistentVolume>();
+    for volume in volumes.list().await? {
+        if is_due(&volume) {
+            volumes.merge(&volume.metadata.name, &patch).await?;
+        }
     }
     Ok(())
 }
 
-/// Has Velero delete the recorded backups, and takes back the marks that they needed.
+/// Has Velero delete the recorded backups, and removes the labels and reclaim policies that they needed.
 pub async fn discard(session: &Session<'_>) -> Result<()> {
     let api = Objects::connect(session.root).await?;
     retain_volumes(&api, false).await?;
     for (collection, name) in &session.record.made.labelled {
-        api.merge(collection, name, json!({"metadata": {"labels": {BACKUP_LABEL: null}}})).await?;
+        api.untyped(collection).merge(name, &json!({"metadata": {"labels": {BACKUP_LABEL: null}}})).await?;
     }
-    let requests = format!("{VELERO}/deletebackuprequests");
+    let (backups, requests) =
+        (api.namespaced::<Backup>(NAMESPACE), api.namespaced::<DeleteBackupRequest>(NAMESPACE));
     for name in &session.record.made.backups {
-        if api.find(&format!("{VELERO}/backups"), name).await?.is_some()
-            && api.find(&requests, name).await?.is_none()
-        {
+        if backups.find(name).await?.is_some() && requests.find(name).await?.is_none() {
             let request = json!({
                 "apiVersion": "velero.io/v1", "kind": "DeleteBackupRequest",
                 "metadata": {"name": name}, "spec": {"backupName": name},
             });
-            api.create(&requests, &request).await?;
+            requests.create(&request).await?;
         }
     }
     Ok(())

@@ -1,24 +1,23 @@
-//! Takes the agent into another stateroot: nothing carries over by itself. Its journal holds the node's settings,
-//! and its early-boot unit puts them in place before the kubelet starts.
+//! This module copies the agent into another stateroot, where nothing arrives by itself. The agent's journal holds
+//! the node's settings, and its early-boot unit puts them in place before the kubelet starts.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use sluice_client::Endpoint;
 use sluice_host::install::{BINARY, CONFIG, PACKAGED_BINARY, SETTINGS, UNITS};
 use sluice_host::machine_config::MachineConfig;
 use sluice_os::file;
 
-use super::Machine;
+use super::machine::{AgentFiles, Machine};
 use super::session::Session;
 use super::tree::{Tree, own_path};
 use crate::journal::state_files;
 
 pub const AGENT_UNIT: &str = "sluice-agent.service";
 const CONFIG_DIR: &str = "etc/sluice";
-/// It sorts before any drop-in of the user's, so those still win.
+/// This name sorts before any drop-in of the user's, so those still win.
 const DISPLACED_CONFIG: &str = "etc/sluice/agent.toml.d/00-before-upgrade.toml";
 const ENABLED: [(&str, &str); 3] = [
     (AGENT_UNIT, "multi-user.target"),
@@ -26,15 +25,7 @@ const ENABLED: [(&str, &str); 3] = [
     ("sluice-agent.socket", "sockets.target"),
 ];
 
-/// Where the running agent has its files, and whom it dials.
-pub struct AgentFiles {
-    pub coordinators: Vec<Endpoint>,
-    pub config: PathBuf,
-    pub ca_file: PathBuf,
-    pub state_dir: PathBuf,
-}
-
-fn inside(root: &Path, path: &Path) -> Result<PathBuf> {
+fn stateroot_path(root: &Path, path: &Path) -> Result<PathBuf> {
     let found = path.strip_prefix(root).map_err(Into::into).and_then(own_path);
     found.with_context(|| format!("the agent's {} cannot be carried into a new stateroot", path.display()))
 }
@@ -42,27 +33,29 @@ fn inside(root: &Path, path: &Path) -> Result<PathBuf> {
 pub fn check_paths(machine: &Machine) -> Result<()> {
     let Some(agent) = &machine.agent else { return Ok(()) };
     ensure!(
-        inside(&machine.root, &agent.config)? == own_path(Path::new(CONFIG))?,
+        stateroot_path(&machine.root, &agent.config)? == own_path(Path::new(CONFIG))?,
         "the agent would not find {} in a new stateroot\n  Move it to {CONFIG}.",
         agent.config.display()
     );
-    [&agent.ca_file, &agent.state_dir].into_iter().try_for_each(|path| inside(&machine.root, path).map(drop))
+    [&agent.ca_file, &agent.state_dir]
+        .into_iter()
+        .try_for_each(|path| stateroot_path(&machine.root, path).map(drop))
 }
 
-struct Carried {
+struct CarriedFile {
     path: PathBuf,
     contents: Vec<u8>,
     mode: u32,
 }
 
-fn load(root: &Path, path: &Path) -> Result<Carried> {
+fn load(root: &Path, path: &Path) -> Result<CarriedFile> {
     let read = || anyhow::Ok((fs::read(path)?, fs::metadata(path)?.permissions().mode() & 0o777));
     let (contents, mode) = read().with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(Carried { path: inside(root, path)?, contents, mode })
+    Ok(CarriedFile { path: stateroot_path(root, path)?, contents, mode })
 }
 
-/// The configuration, the check programs and the units. What the seed's MachineConfig owns stays as the seed has it.
-fn configuration(machine: &Machine, tree: &Tree) -> Result<Vec<Carried>> {
+/// Reads the agent's configuration, check programs and units. A file that the seed's MachineConfig owns is left out.
+fn configuration(machine: &Machine, tree: &Tree) -> Result<Vec<CarriedFile>> {
     let root = &machine.root;
     let mut dirs = vec![root.join(CONFIG_DIR)];
     let mut files = Vec::new();
@@ -70,7 +63,7 @@ fn configuration(machine: &Machine, tree: &Tree) -> Result<Vec<Carried>> {
         for (name, text) in UNITS.iter().filter(|(name, _)| ENABLED.iter().any(|(unit, _)| unit == name)) {
             let path = Path::new("etc/systemd/system").join(name);
             dirs.push(root.join(&path).with_added_extension("d"));
-            files.push(Carried {
+            files.push(CarriedFile {
                 path,
                 contents: text.replace(PACKAGED_BINARY, BINARY).into(),
                 mode: file::PUBLIC,
@@ -88,7 +81,7 @@ fn configuration(machine: &Machine, tree: &Tree) -> Result<Vec<Carried>> {
     }
 
     let owned = MachineConfig::current(&tree.deployment)?.owned_paths();
-    let ca = machine.agent.as_ref().map(|agent| inside(root, &agent.ca_file)).transpose()?;
+    let ca = machine.agent.as_ref().map(|agent| stateroot_path(root, &agent.ca_file)).transpose()?;
     let (clashing, mut free): (Vec<_>, Vec<_>) = files.into_iter().partition(|it| owned.contains(&it.path));
     for file in clashing {
         let is_same = fs::read(tree.locate(&file.path)?).is_ok_and(|seeds| seeds == file.contents);
@@ -98,13 +91,13 @@ fn configuration(machine: &Machine, tree: &Tree) -> Result<Vec<Carried>> {
              Make the seed with this fleet's MachineConfig for Sluice, or with none."
         );
         if !is_same && file.path == own_path(Path::new(CONFIG))? {
-            free.push(Carried { path: DISPLACED_CONFIG.into(), ..file });
+            free.push(CarriedFile { path: DISPLACED_CONFIG.into(), ..file });
         }
     }
     Ok(free)
 }
 
-/// So that what would stop the start stage shows at prep.
+/// Prep calls this, so that a problem shows before the start stage.
 pub fn check(session: &Session) -> Result<()> {
     let new = session.ostree.first_in(&session.target()?.stateroot())?.deployment;
     configuration(session.machine, &Tree::of(&session.ostree, &new)).map(drop)
@@ -121,7 +114,7 @@ pub fn install(machine: &Machine, tree: &Tree, binary: &[u8]) -> Result<()> {
     let stale = stale.chain(state_files(&tree.locate(state_dir)?)?.map(|name| state_dir.join(name)));
     stale.filter(|path| !owned.contains(path)).try_for_each(|path| tree.remove(path))?;
 
-    for Carried { path, contents, mode } in configuration(machine, tree)? {
+    for CarriedFile { path, contents, mode } in configuration(machine, tree)? {
         tree.make_dir(path.parent().unwrap_or(&path), file::PUBLIC)?;
         tree.put(path, &contents, mode)?;
     }
@@ -132,13 +125,13 @@ pub fn install(machine: &Machine, tree: &Tree, binary: &[u8]) -> Result<()> {
     copy_state(machine, tree)
 }
 
-/// The key, and the journal with the order in flight, which the agent there goes on with.
+/// Copies the key and the journal, so that the agent in the other stateroot can go on with the order in flight.
 pub fn copy_state(machine: &Machine, tree: &Tree) -> Result<()> {
     let Some(AgentFiles { state_dir, .. }) = &machine.agent else { return Ok(()) };
     for path in state_files(state_dir)?.map(|name| state_dir.join(name)).filter(|it| it.exists()) {
-        let Carried { path, contents, .. } = load(&machine.root, &path)?;
+        let CarriedFile { path, contents, .. } = load(&machine.root, &path)?;
         tree.make_dir(path.parent().unwrap_or(&path), file::SECRET)?;
-        // Whole or not at all, since the stateroot may be one that a power cut would boot.
+        // The write is atomic, since a power cut may boot this stateroot.
         file::replace(&tree.locate(path)?, &contents, file::SECRET)?;
     }
     Ok(())

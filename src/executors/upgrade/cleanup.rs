@@ -1,4 +1,5 @@
-//! Finalize and abort. They delete what the journal names, and never what is booted or pinned.
+//! This module carries out finalize and abort. Both delete what the journal names, and never what is booted
+//! or pinned.
 
 use anyhow::{Result, ensure};
 use sluice_api::kinds::upgrade::UpgradeState;
@@ -32,7 +33,7 @@ pub async fn finish(session: &mut Session<'_>, force: bool) -> Result<()> {
             fallback::return_to_old(session)?;
         }
         (session.record.reason, session.record.warnings) = Default::default();
-        // If the disk is too full for this, deleting the new stateroot is what mends that.
+        // An abort goes on if the disk is too full to record this, because deleting the new stateroot frees the space.
         session
             .enter(UpgradeState::Cleaning)
             .or_else(|error| if session.record.keeps_new { Err(error) } else { Ok(()) })?;
@@ -61,7 +62,7 @@ async fn discard_old(session: &mut Session<'_>) -> Result<()> {
     mounts::writable(session.root, || fallback::remove(&Tree::of(&session.ostree, &session.booted)))
 }
 
-/// The record is written only afterwards, since this may be what makes room for it.
+/// The record is written only afterwards, since the disk may be too full for it until then.
 pub async fn discard_new(session: &mut Session<'_>) -> Result<()> {
     session.record.is_built = false;
     let work = [session.journal.dir().join(stateroot::WORK), session.root.join(stateroot::OWN_TAR)];
@@ -103,7 +104,7 @@ fn delete(session: &mut Session, stateroot: &str, is_recorded: impl Fn(&Deployme
         stateroot != session.booted.stateroot,
         "the stateroot {stateroot} is running, and cannot be deleted"
     );
-    homes::rescue(session, stateroot)?;
+    homes::carry_before_deletion(session, stateroot)?;
     session.ostree.refresh_base_refs()?;
     let mut is_needed = false;
     for deployment in

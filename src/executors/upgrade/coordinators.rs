@@ -1,5 +1,5 @@
-//! Whether it is the new system's fault that its agent has no coordinator. The supervisor looks for one by itself,
-//! at the addresses and with the CA that worked in the old system.
+//! This module decides whether it is the new system's fault that its agent has no coordinator. The supervisor looks
+//! for one by itself, at the addresses and with the CA that worked in the old system.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::path::Path;
@@ -14,14 +14,14 @@ use url::Url;
 use super::session::Session;
 use crate::journal::upgrade::UpgradeJournal;
 
-/// Beside the journal.
+/// This file is kept beside the journal.
 const FILE: &str = "coordinators.json";
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Serialize, Deserialize)]
 pub struct Coordinators {
     ca: String,
-    /// Each URL, with those of its addresses that the old system had a route to.
+    /// Each URL comes with those of its addresses that the old system had a route to.
     known: Vec<(String, Vec<SocketAddr>)>,
 }
 
@@ -32,7 +32,7 @@ fn has_route(to: &SocketAddr) -> bool {
 }
 
 impl Coordinators {
-    /// In the old stateroot.
+    /// This runs in the old stateroot, before the switch.
     pub fn record(session: &Session) -> Result<()> {
         let Some(agent) = &session.machine.agent else { return Ok(()) };
         let mut known = Vec::new();
@@ -50,7 +50,7 @@ impl Coordinators {
         document::read_json(&UpgradeJournal(root).dir().join(FILE))
     }
 
-    /// The evidence that an agent's trouble lies on this node. An outage and a path that is cut further away give none.
+    /// Returns evidence that the fault lies on this node. An outage, or a path that is cut further away, gives none.
     pub async fn local_fault(&self) -> Result<Option<&'static str>> {
         let addresses: Vec<&SocketAddr> = self.known.iter().flat_map(|(_, addresses)| addresses).collect();
         if !addresses.is_empty() && !addresses.into_iter().any(has_route) {
@@ -65,7 +65,7 @@ impl Coordinators {
     async fn answers(&self, url: &str, addresses: &[SocketAddr]) -> Result<bool> {
         let url = Url::parse(url)?;
         let mut http = sluice_client::http(sluice_client::roots(&self.ca)?, None, sluice_client::TLS_13)?
-            .timeout(PATIENCE);
+            .timeout(TIMEOUT);
         if let Some(name) = url.domain().filter(|_| !addresses.is_empty()) {
             http = http.resolve_to_addrs(name, addresses);
         }

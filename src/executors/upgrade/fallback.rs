@@ -1,32 +1,27 @@
-//! The way back that needs no working system: GRUB boots the new stateroot once, and whatever goes wrong there
-//! ends in a reboot. Back in the old one, this finds out what happened.
+//! This module arms the way back that needs no working system. GRUB boots the new stateroot once, and whatever goes
+//! wrong there ends in a reboot.
 
 use std::io::Cursor;
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
 use cpio::NewcBuilder;
-use sluice_api::kinds::upgrade::{TrialTerms, UpgradeState};
+use sluice_api::kinds::upgrade::TrialTerms;
 use sluice_host::grub::Grub;
-use sluice_host::program;
 use sluice_os::file;
 
-use super::homes;
 use super::session::Session;
 use super::tree::{Tree, wants_link};
 
-/// Under the root. Once it exists, no unit here reboots the node.
+/// Once this file exists, none of the trial's units reboots the node.
 pub const PASSED: &str = "run/sluice-trial-passed";
-/// Under the root. While it exists, the supervisor alone ends the trial. systemd removes it if the supervisor dies.
+/// While this file exists, the supervisor alone ends the trial. systemd removes it if the supervisor dies.
 pub const WAITING: &str = "run/sluice-trial/waiting";
-/// Beside the journal.
-pub const LOG: &str = "failed-boot.log";
 const SUPERVISOR: &str = "usr/local/bin/sluice-trial";
 const UNIT_DIR: &str = "etc/systemd/system";
 const REBOOT: &str = "sluice-trial-reboot.service";
-/// The first two also go into the initramfs.
+/// The first two units also go into the initramfs.
 const UNITS: [(&str, &str); 4] = [
     (REBOOT, include_str!("../../../systemd/trial/sluice-trial-reboot.service")),
     ("sluice-trial-deadline@.timer", include_str!("../../../systemd/trial/sluice-trial-deadline@.timer")),
@@ -34,20 +29,19 @@ const UNITS: [(&str, &str); 4] = [
     ("sluice-trial-again.service", include_str!("../../../systemd/trial/sluice-trial-again.service")),
 ];
 const INITRD_DEADLINE: Duration = Duration::from_mins(10);
-const LOG_LINES_REPORTED: usize = 20;
 
-/// The timer is a little later than the supervisor, which can say why.
+/// The timer fires a little after the supervisor's own deadline, because only the supervisor can record a reason.
 fn deadline(terms: &TrialTerms) -> Duration {
     terms.timeout + (terms.timeout / 10).max(Duration::from_secs(20))
 }
 
-/// Each unit, and the target that wants it.
+/// Returns each unit that reboots the node, with the target that wants it.
 fn reboot_links(deadline: Duration) -> [(String, &'static str); 3] {
     let timer = format!("sluice-trial-deadline@{}.timer", deadline.as_secs());
     [(timer, "sysinit.target"), (REBOOT.into(), "emergency.target"), (REBOOT.into(), "rescue.target")]
 }
 
-/// Its units have names of their own, so that its shorter timer cannot fire in the real root.
+/// The initramfs' units have names of their own, so that their shorter timer cannot fire in the real root.
 pub fn initrd_overlay() -> Result<Vec<u8>> {
     let own = |text: &str| text.replace("sluice-trial-", "sluice-initrd-");
     let mut members =
@@ -82,7 +76,7 @@ pub fn remove(tree: &Tree) -> Result<()> {
     tree.remove(SUPERVISOR)
 }
 
-/// The next boot is a trial of the new stateroot, and the one after it is the old system.
+/// Makes the next boot a trial of the new stateroot. The boot after that starts the old system.
 pub fn arm(session: &mut Session) -> Result<()> {
     let (stateroot, trial) = (session.target()?.stateroot(), session.trial()?.clone());
     if !session.record.has_fallback {
@@ -106,78 +100,14 @@ pub fn disarm(session: &Session) -> Result<()> {
     if session.record.has_fallback { Grub(session.root).disarm() } else { Ok(()) }
 }
 
-/// Every boot from now on is the old system.
+/// Makes every later boot start the old system.
 pub fn return_to_old(session: &mut Session) -> Result<()> {
     disarm(session)?;
     let old = session.trial()?.old.clone();
-    // Back in the old stateroot, its default may have moved on, and that is not Sluice's to undo.
+    // If the old stateroot is running, someone may have made another of its deployments the default, and that stands.
     let default = session.ostree.entries()?.into_iter().next().map(|entry| entry.deployment.stateroot);
     if session.is_switched() || default.as_ref() != Some(&old.stateroot) {
         session.ostree.set_default(&old)?;
     }
     Ok(())
-}
-
-/// Notes a return to the old stateroot, however it came about.
-pub fn settle(session: &mut Session) -> Result<()> {
-    let Some(trial) = session.record.trial.clone().filter(|_| !session.is_switched()) else { return Ok(()) };
-    match session.record.state {
-        UpgradeState::OnTrial if sluice_os::boot_id(session.root)? != trial.armed_in => {
-            let was_ignored = session.record.has_fallback && Grub(session.root).is_armed()?;
-            return_to_old(session)?;
-            let reason = match (session.record.reason.take(), &session.record.progress) {
-                (Some(verdict), _) => verdict,
-                _ if was_ignored => "GRUB did not take the trial: it cannot write /boot, or did not read user.cfg".into(),
-                _ if trial.boots.len() <= trial.further_trials.into() => {
-                    "the new system never got as far as Sluice's supervisor: its kernel panicked, its boot hung or \
-                     ended in emergency mode, or the power was cut"
-                        .into()
-                }
-                (None, last) => format!(
-                    "the trial was ended by its deadline, a crash or a power cut; the last news was: {}",
-                    last.as_deref().unwrap_or("none")
-                ),
-            };
-            session.record.reason = Some(format!("rolled back: {reason}"));
-            match keep_log(session) {
-                Ok(lines) => session.record.failed_boot_log = lines,
-                Err(error) => session.warn(format!("the failed boot left no log: {error:#}")),
-            }
-            fetch_homes(session)?;
-            // A trial may have filled the disk, and the abort that mends that has to get past here.
-            session.enter(UpgradeState::FellBack).unwrap_or_else(|error| tracing::error!("{error:#}"));
-            Ok(())
-        }
-        UpgradeState::RollingBack => {
-            return_to_old(session)?;
-            fetch_homes(session)?;
-            session.enter(UpgradeState::RolledBack)
-        }
-        // Someone has gone back by hand.
-        UpgradeState::Upgraded if session.ostree.is_default(&session.booted)? => {
-            fetch_homes(session)?;
-            session.enter(UpgradeState::RolledBack)
-        }
-        _ => Ok(()),
-    }
-}
-
-fn fetch_homes(session: &mut Session) -> Result<()> {
-    session.target().map(|target| homes::catch_up(session, &target.stateroot()))
-}
-
-/// Copies the end of the failed boot's log beside the journal, and returns the part that may leave the node.
-fn keep_log(session: &Session) -> Result<Vec<String>> {
-    let dir = session.ostree.stateroot_dir(&session.target()?.stateroot()).join("var/log/journal");
-    let read = |options: &[&str]| {
-        let mut command = Command::new("journalctl");
-        program::run(
-            command.args(["--quiet", "--no-pager", "--no-hostname", "--directory"]).arg(&dir).args(options),
-        )
-    };
-    let whole = read(&["--lines=5000"])?;
-    anyhow::ensure!(!whole.is_empty(), "its journal is empty");
-    session.journal.put(LOG, whole.as_bytes())?;
-    let worst = super::masked(&read(&["--priority=warning", &format!("--lines={LOG_LINES_REPORTED}")])?)?;
-    Ok(worst.lines().take(LOG_LINES_REPORTED).map(|line| line.chars().take(300).collect()).collect())
 }

@@ -1,5 +1,5 @@
-//! What the seed's first boot needs to become this cluster. It is full of secrets, so it goes only into the new
-//! stateroot, and no error here may quote it.
+//! This module gathers what the seed's first boot needs to become this cluster. That is full of secrets, so it goes
+//! only into the new stateroot, and no error here may quote it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -8,11 +8,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use sluice_host::certificate;
-use sluice_openshift::objects::{Objects, items, name, secret_text, text};
+use sluice_openshift::objects::Objects;
+use sluice_openshift::resources::addons::{
+    CatalogSource, Certificate, DataProtectionApplication, LocalVolume,
+};
+use sluice_openshift::resources::config::{ImageTagMirrorSet, Infrastructure, InstallConfig};
+use sluice_openshift::resources::kubernetes::{ConfigMap, Secret, StorageClass};
+use sluice_openshift::resources::{Manifest, Resource, WithJson, parse};
 use sluice_os::{document, file};
 
 use super::backups;
-use super::site::{self, CONFIG, Site};
+use super::site::{self, Site};
 use super::tree::Tree;
 
 /// The first boot waits for this folder, and deletes it when it has finished.
@@ -22,13 +28,13 @@ const NETWORK: &str = "var/opt/openshift/network-configuration";
 const LVM: &str = "var/opt/openshift/lvm-configuration";
 const EXTRA: &str = "var/opt/openshift/extra-manifests";
 const OADP: &str = "var/opt/OADP";
-/// With these the seed's own monitor would roll back a healthy node, and its operator would join in.
-const DISARMED: [&str; 2] = ["var/lib/lca/autorollback_config.json", "var/lib/lca/ibu.json"];
+/// With these files the seed's own monitor would roll back a healthy node, and its operator would join in.
+const LIFECYCLE_AGENT_FILES: [&str; 2] = ["var/lib/lca/autorollback_config.json", "var/lib/lca/ibu.json"];
 
 #[derive(Default)]
 pub struct Handoff {
     files: BTreeMap<PathBuf, Vec<u8>>,
-    /// Of the objects in `manifests/`, which the seed may not have.
+    /// The objects in `manifests/` need these namespaces, which the seed may not have.
     namespaces: BTreeSet<String>,
 }
 
@@ -48,7 +54,7 @@ impl Handoff {
         if with_oadp {
             this.add_oadp(api).await?;
         }
-        // They are applied by name, so these sort first. Merged, so that one that exists keeps its labels.
+        // Files are applied in order of name, so namespaces sort first. One that exists is merged, to keep its labels.
         for namespace in std::mem::take(&mut this.namespaces) {
             let metadata =
                 json!({"name": namespace, "annotations": {"lca.openshift.io/apply-type": "merge"}});
@@ -74,7 +80,7 @@ impl Handoff {
     pub fn write(&self, tree: &Tree) -> Result<()> {
         [CLUSTER, NETWORK, LVM, EXTRA, OADP]
             .iter()
-            .chain(&DISARMED)
+            .chain(&LIFECYCLE_AGENT_FILES)
             .try_for_each(|path| tree.remove(path))?;
         tree.make_dir("var/opt", file::PUBLIC)?;
         tree.make_dir(MANIFESTS, file::SECRET)?;
@@ -86,65 +92,68 @@ impl Handoff {
     }
 
     fn add_manifest(&mut self, object: &Value) {
-        let namespace = text(&object["metadata"]["namespace"]);
-        self.namespaces.extend(Some(namespace.to_owned()).filter(|it| !it.is_empty()));
+        let Manifest { kind, metadata, .. } = parse(object);
         self.add(
-            format!("{MANIFESTS}/{}_{}_{namespace}.json", text(&object["kind"]), name(object)),
+            format!("{MANIFESTS}/{kind}_{}_{}.json", metadata.name, metadata.namespace),
             &portable(object),
         );
+        self.namespaces.extend(Some(metadata.namespace).filter(|it| !it.is_empty()));
     }
 
     /// The first boot deletes the seed's mirrors and catalogs, so those that are not handed over are gone.
     async fn add_sources(&mut self, api: &Objects, site: &Site) -> Result<()> {
-        let tags = api.list(&format!("{CONFIG}/imagetagmirrorsets")).await?;
-        let mut catalogs = api.list("/apis/operators.coreos.com/v1alpha1/catalogsources").await?;
-        // The marketplace operator makes its own again, for the new release.
+        let tags = api.all::<WithJson<ImageTagMirrorSet>>().list().await?;
+        let mut catalogs = api.all::<WithJson<CatalogSource>>().list().await?;
+        // The marketplace operator makes its own catalogs again, for the new release.
         catalogs.retain(|it| {
-            it["metadata"]["annotations"]["operatorframework.io/managed-by"] != "marketplace-operator"
+            it.fields.metadata.annotation("operatorframework.io/managed-by") != Some("marketplace-operator")
         });
-        [&site.digest_mirrors, &site.source_policies, &tags, &catalogs]
-            .into_iter()
-            .flatten()
-            .for_each(|it| self.add_manifest(it));
+        site.digest_mirrors.iter().for_each(|it| self.add_manifest(&it.json));
+        site.source_policies.iter().for_each(|it| self.add_manifest(&it.json));
+        tags.iter().for_each(|it| self.add_manifest(&it.json));
+        catalogs.iter().for_each(|it| self.add_manifest(&it.json));
         Ok(())
     }
 
     async fn add_local_volumes(&mut self, api: &Objects) -> Result<()> {
-        for volume in api.list("/apis/local.storage.openshift.io/v1/localvolumes").await? {
-            self.add_manifest(&volume);
-            for class in
-                items(&volume["spec"]["storageClassDevices"]).filter_map(|it| it["storageClassName"].as_str())
-            {
-                let class = api.find("/apis/storage.k8s.io/v1/storageclasses", class).await?;
-                class.iter().for_each(|class| self.add_manifest(class));
+        for volume in api.all::<WithJson<LocalVolume>>().list().await? {
+            self.add_manifest(&volume.json);
+            for devices in volume.fields.spec.storage_class_devices {
+                let Some(name) = devices.storage_class_name else { continue };
+                let class = api.all::<WithJson<StorageClass>>().find(&name).await?;
+                class.iter().for_each(|class| self.add_manifest(&class.json));
             }
         }
         Ok(())
     }
 
-    /// What cert-manager has issued keeps its keys.
+    /// The certificates that cert-manager has issued keep their keys.
     async fn add_certificates(&mut self, api: &Objects) -> Result<()> {
-        for issued in api.list("/apis/cert-manager.io/v1/certificates").await? {
-            let (namespace, name) =
-                (text(&issued["metadata"]["namespace"]), text(&issued["spec"]["secretName"]));
-            let Some(secret) = api.find(&site::core(namespace, "secrets"), name).await? else { continue };
-            self.add_manifest(&secret);
-            let subject = certificate::read(&secret_text(&secret, "tls.crt")?).map(|it| it.common_name);
+        for issued in api.all::<Certificate>().list().await? {
+            let (namespace, name) = (&issued.metadata.namespace, &issued.spec.secret_name);
+            let Some(secret) = api.namespaced::<WithJson<Secret>>(namespace).find(name).await? else {
+                continue;
+            };
+            self.add_manifest(&secret.json);
+            let subject = certificate::read(&secret.fields.text("tls.crt")?).map(|it| it.common_name);
             if let Some(subject) = subject.ok().filter(|it| !it.is_empty() && !it.contains('/')) {
                 let path = format!("{CLUSTER}/certmanager-crypto/CN={subject}__{namespace}_{name}.key");
-                self.files.insert(path.into(), secret_text(&secret, "tls.key")?.into());
+                self.files.insert(path.into(), secret.fields.text("tls.key")?.into());
             }
         }
         Ok(())
     }
 
     async fn add_oadp(&mut self, api: &Objects) -> Result<()> {
-        for application in api.list(backups::APPLICATIONS).await? {
-            self.add(format!("{OADP}/dpa/{}.yaml", name(&application)), &portable(&application));
-            for location in items(&application["spec"]["backupLocations"]) {
-                let name = location["velero"]["credential"]["name"].as_str().unwrap_or("cloud-credentials");
-                if let Some(secret) = api.find(&site::core(backups::NAMESPACE, "secrets"), name).await? {
-                    self.add(format!("{OADP}/secret/{name}.yaml"), &portable(&secret));
+        let applications = api.namespaced::<WithJson<DataProtectionApplication>>(backups::NAMESPACE);
+        for application in applications.list().await? {
+            self.add(format!("{OADP}/dpa/{}.yaml", application.name()), &portable(&application.json));
+            for location in application.fields.spec.backup_locations {
+                let name = location.velero.credential.name.unwrap_or("cloud-credentials".into());
+                if let Some(secret) =
+                    api.namespaced::<WithJson<Secret>>(backups::NAMESPACE).find(&name).await?
+                {
+                    self.add(format!("{OADP}/secret/{name}.yaml"), &portable(&secret.json));
                 }
             }
         }
@@ -152,7 +161,7 @@ impl Handoff {
     }
 }
 
-/// Without what ties it to this cluster's etcd. An owner that is not there would get it deleted.
+/// Removes what ties an object to this cluster's etcd. An object whose owner is missing would be deleted.
 fn portable(object: &Value) -> Value {
     let mut object = object.clone();
     if let Some(metadata) = object["metadata"].as_object_mut() {
@@ -163,12 +172,12 @@ fn portable(object: &Value) -> Value {
 }
 
 async fn required_secret(api: &Objects, namespace: &str, name: &str, key: &str) -> Result<String> {
-    let value = secret_text(&api.get(&site::core(namespace, "secrets"), name).await?, key)?;
+    let value = api.namespaced::<Secret>(namespace).get(name).await?.text(key)?;
     ensure!(!value.is_empty(), "the Secret {namespace}/{name} has no {key}");
     Ok(value)
 }
 
-/// The names, with their three s, are the lifecycle agent's.
+/// The lifecycle agent defines these field names, and it does spell `IngresssCrypto` so.
 async fn crypto(api: &Objects) -> Result<Value> {
     let signer =
         async |name| required_secret(api, "openshift-kube-apiserver-operator", name, "tls.key").await;
@@ -193,14 +202,14 @@ async fn crypto(api: &Objects) -> Result<Value> {
 }
 
 async fn reconfiguration(root: &Path, api: &Objects, site: &Site) -> Result<Value> {
-    let install = api.get(&site::core("kube-system", "configmaps"), "cluster-config-v1").await?;
-    let install_text = text(&install["data"]["install-config"]);
-    let install: Value =
-        serde_saphyr::from_str(install_text).ok().context("the cluster's install-config is not YAML")?;
-    let networks: Vec<&Value> =
-        items(&install["networking"]["machineNetwork"]).map(|it| &it["cidr"]).collect();
-    let infrastructure = api.get(&format!("{CONFIG}/infrastructures"), "cluster").await?;
-    let kubeadmin = api.find(&site::core("kube-system", "secrets"), "kubeadmin").await?.unwrap_or_default();
+    let install: ConfigMap = api.namespaced("kube-system").get("cluster-config-v1").await?;
+    let install_text = install.text("install-config");
+    let install: InstallConfig = parse(
+        &serde_saphyr::from_str(install_text).ok().context("the cluster's install-config is not YAML")?,
+    );
+    let networks: Vec<_> = install.networking.machine_network.iter().map(|it| &it.cidr).collect();
+    let infrastructure: Infrastructure = api.all().get("cluster").await?;
+    let kubeadmin: Secret = api.namespaced("kube-system").find("kubeadmin").await?.unwrap_or_default();
     let host_file = |path: &str| document::read_if_present(&root.join(path)).map(Option::unwrap_or_default);
     let mut host_keys = Vec::new();
     for path in file::list(&root.join("etc/ssh"))? {
@@ -213,22 +222,22 @@ async fn reconfiguration(root: &Path, api: &Objects, site: &Site) -> Result<Valu
     // Seeds up to 4.19 read the singular address fields, and later ones the plural.
     let mut file = json!({
         "api_version": 1,
-        "cluster_name": install["metadata"]["name"],
-        "base_domain": install["baseDomain"],
+        "cluster_name": install.metadata.name,
+        "base_domain": install.base_domain,
         "install_config": install_text,
         "cluster_id": site.cluster_id,
-        "infra_id": infrastructure["status"]["infrastructureName"],
+        "infra_id": infrastructure.status.infrastructure_name,
         "node_ip": site.addresses.first(),
         "node_ips": site.addresses,
         "machine_network": networks.first(),
         "machine_networks": networks,
-        "hostname": site::addresses_of(&site.node, "Hostname").find(|name| *name != "localhost"),
-        "node_labels": site.node["metadata"]["labels"],
+        "hostname": site.node.addresses("Hostname").into_iter().find(|name| name != "localhost"),
+        "node_labels": Some(&site.node.metadata.labels).filter(|it| !it.is_empty()),
         "release_registry": site.release_registry,
         "pull_secret": required_secret(api, "openshift-config", "pull-secret", ".dockerconfigjson").await?,
         "ssh_key": host_file("home/core/.ssh/authorized_keys.d/ignition")?,
         "server_ssh_keys": host_keys,
-        "kubeadmin_password_hash": secret_text(&kubeadmin, "kubeadmin")?,
+        "kubeadmin_password_hash": kubeadmin.text("kubeadmin")?,
         "chrony_config": host_file("etc/chrony.conf")?,
         "additionalTrustBundle": {
             "userCaBundle": site.user_ca_bundle,
@@ -237,17 +246,15 @@ async fn reconfiguration(root: &Path, api: &Objects, site: &Site) -> Result<Valu
         },
         "KubeconfigCryptoRetention": crypto(api).await?,
     });
-    for (key, part) in
-        [("proxy", "spec"), ("status_proxy", "status")].into_iter().filter(|_| site.has_proxy())
-    {
-        file[key] = ["httpProxy", "httpsProxy", "noProxy"]
-            .map(|it| (it, text(&site.proxy[part][it])))
-            .into_iter()
-            .collect();
+    if site.has_proxy() {
+        for (key, it) in [("proxy", &site.proxy.spec), ("status_proxy", &site.proxy.status)] {
+            file[key] =
+                json!({"httpProxy": it.http_proxy, "httpsProxy": it.https_proxy, "noProxy": it.no_proxy});
+        }
     }
     for key in ["cluster_name", "base_domain", "cluster_id", "infra_id", "node_ip", "hostname"] {
         ensure!(
-            !text(&file[key]).is_empty(),
+            file[key].as_str().is_some_and(|it| !it.is_empty()),
             "the cluster does not give its {key}, which the seed's first boot needs"
         );
     }

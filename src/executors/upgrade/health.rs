@@ -1,4 +1,4 @@
-//! Whether the cluster is well. Each check fails with what it is waiting for.
+//! This module checks whether the cluster is healthy. Each check fails with what it is waiting for.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -6,72 +6,75 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 use sluice_api::refusal::some_of;
 use sluice_host::program;
 use sluice_openshift::access::NODE_ADMIN;
-use sluice_openshift::objects::{Objects, condition, has_condition, name};
-use sluice_openshift::operators::{POOLS, SRIOV_STATES};
-use sluice_openshift::pools;
+use sluice_openshift::objects::Objects;
+use sluice_openshift::resources::Resource;
+use sluice_openshift::resources::addons::ClusterServiceVersion;
+use sluice_openshift::resources::config::ClusterOperator;
+use sluice_openshift::resources::kubernetes::{CertificateSigningRequest, Node};
+use sluice_openshift::resources::machine_config::MachineConfigPool;
+use sluice_openshift::resources::network::SriovNetworkNodeState;
 use sluice_os::file;
 
-use super::site::{CONFIG, NODES};
+use super::report::masked;
 
 const CHECKS: &str = "etc/sluice/upgrade-checks.d";
 const CHECK_TIMEOUT: Duration = Duration::from_mins(1);
 
-/// Returns how many there are, or `None` if the kind is not installed.
-async fn all_are(
-    api: &Objects,
-    collection: &str,
-    labels: &str,
-    what: &str,
-    is_well: fn(&Value) -> bool,
-) -> Result<Option<usize>> {
-    let judge = |it: Value| Some((is_well(&it), name(&it).to_owned()));
-    let Some(found) = api.scan_if_served(collection, labels, judge).await? else { return Ok(None) };
-    let unwell: Vec<&String> = found.iter().filter(|(is_well, _)| !is_well).map(|(_, name)| name).collect();
-    ensure!(unwell.is_empty(), "{what}: {}", some_of(unwell));
-    Ok(Some(found.len()))
-}
-
-/// What restores depend on.
-pub async fn platform(api: &Objects) -> Result<()> {
-    let operators = format!("{CONFIG}/clusteroperators");
-    let operators = all_are(api, &operators, "", "cluster operators are not settled", |it| {
-        ["Available", "Progressing", "Degraded"].map(|kind| condition(it, kind))
-            == [true, false, false].map(Some)
-    });
-    ensure!(matches!(operators.await?, Some(1..)), "there are no cluster operators");
-    let pools = all_are(api, POOLS, "", "MachineConfigPools are not ready", pools::is_ready);
-    ensure!(matches!(pools.await?, Some(1..)), "there are no MachineConfigPools");
-    let cards = all_are(api, SRIOV_STATES, "", "SR-IOV is not in sync on", |it| {
-        it["status"]["syncStatus"] == "Succeeded"
-    });
-    ensure!(cards.await? != Some(0), "SR-IOV is installed, and has no SriovNetworkNodeState");
+fn ensure_all<T: Resource>(objects: &[T], is_healthy: fn(&T) -> bool, problem: &str) -> Result<()> {
+    let unhealthy: Vec<&str> = objects.iter().filter(|it| !is_healthy(it)).map(T::name).collect();
+    ensure!(unhealthy.is_empty(), "{problem}: {}", some_of(unhealthy));
     Ok(())
 }
 
-/// What may depend on restores.
-pub async fn workloads(api: &Objects) -> Result<()> {
-    // Only some network plugins ever set NetworkUnavailable.
-    let nodes = all_are(api, NODES, "", "the node is not ready", |it| {
-        has_condition(it, "Ready") && !has_condition(it, "NetworkUnavailable")
-    });
-    ensure!(matches!(nodes.await?, Some(1..)), "the node has not registered");
-    // An operator is copied into every namespace that it serves. OLM's own package server is always one of them.
-    let operators = "/apis/operators.coreos.com/v1alpha1/clusterserviceversions";
-    let operators = all_are(api, operators, "!olm.copiedFrom", "operators are not installed", |it| {
-        it["status"]["phase"] == "Succeeded" || name(it).contains("lifecycle-agent")
-    });
-    ensure!(operators.await? != Some(0), "OLM is installed, and has no ClusterServiceVersion");
-    let requests = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
-    let is_answered = |it: &Value| has_condition(it, "Approved") || has_condition(it, "Denied");
-    let requests = all_are(api, requests, "", "certificate requests are pending", is_answered);
-    requests.await?.map(drop).context("the cluster does not list its certificate requests")
+fn check_cluster_operators(operators: &[ClusterOperator]) -> Result<()> {
+    ensure!(!operators.is_empty(), "there are no cluster operators");
+    ensure_all(operators, ClusterOperator::is_settled, "cluster operators are not settled")
 }
 
-/// The user's own. One that cannot be run fails, so that a forgotten `chmod` does not pass a broken system.
+fn check_pools(pools: &[MachineConfigPool]) -> Result<()> {
+    ensure!(!pools.is_empty(), "there are no MachineConfigPools");
+    ensure_all(pools, MachineConfigPool::is_ready, "MachineConfigPools are not ready")
+}
+
+fn check_sriov(states: &[SriovNetworkNodeState]) -> Result<()> {
+    ensure!(!states.is_empty(), "SR-IOV is installed, and has no SriovNetworkNodeState");
+    ensure_all(states, |it| it.status.sync_status == "Succeeded", "SR-IOV is not in sync on")
+}
+
+fn check_nodes(nodes: &[Node]) -> Result<()> {
+    ensure!(!nodes.is_empty(), "the node has not registered");
+    ensure_all(nodes, Node::is_ready, "the node is not ready")
+}
+
+fn check_olm(operators: &[ClusterServiceVersion]) -> Result<()> {
+    // OLM always lists its own package server.
+    ensure!(!operators.is_empty(), "OLM is installed, and has no ClusterServiceVersion");
+    let is_installed =
+        |it: &ClusterServiceVersion| it.status.phase == "Succeeded" || it.name().contains("lifecycle-agent");
+    ensure_all(operators, is_installed, "operators are not installed")
+}
+
+/// Checks what OADP's restores depend on.
+pub async fn platform(api: &Objects) -> Result<()> {
+    check_cluster_operators(&api.all().list().await?)?;
+    check_pools(&api.all().list().await?)?;
+    api.all().list_if_served("").await?.as_deref().map_or(Ok(()), check_sriov)
+}
+
+/// Checks what may depend on OADP's restores.
+pub async fn workloads(api: &Objects) -> Result<()> {
+    check_nodes(&api.all().list().await?)?;
+    // OLM copies an operator into every namespace that it serves, and only the original counts.
+    api.all().list_if_served("!olm.copiedFrom").await?.as_deref().map_or(Ok(()), check_olm)?;
+    let requests = api.all().list_if_served("").await?;
+    let requests = requests.context("the cluster does not list its certificate requests")?;
+    ensure_all(&requests, CertificateSigningRequest::is_answered, "certificate requests are pending")
+}
+
+/// Runs the user's own checks. One that cannot be run fails, so that a forgotten `chmod` passes no broken system.
 pub async fn programs(root: &Path) -> Result<()> {
     for path in check_programs(root)? {
         let name = path.file_name().unwrap_or_default().display();
@@ -83,13 +86,13 @@ pub async fn programs(root: &Path) -> Result<()> {
         ensure!(
             output.status.success(),
             "the check {name} failed: {}",
-            super::masked(&program::failure_message(&output))?
+            masked(&program::failure_message(&output))?
         );
     }
     Ok(())
 }
 
-/// Hidden files and those that end in `~` are editors' leavings.
+/// Lists the user's checks. Hidden files and those that end in `~` are skipped, since editors leave them behind.
 pub fn check_programs(root: &Path) -> Result<Vec<std::path::PathBuf>> {
     let mut paths = file::list(&root.join(CHECKS))?;
     paths.retain(|path| {
@@ -125,4 +128,52 @@ pub async fn cluster(root: &Path) -> Result<()> {
 pub async fn everything(root: &Path) -> Result<()> {
     cluster(root).await?;
     programs(root).await
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+    use sluice_openshift::resources::parse;
+
+    use super::*;
+
+    /// The check must pass the `healthy` status. It must fail an empty list, and an object that lacks any of `fields`.
+    fn needs<T: Resource>(check: fn(&[T]) -> Result<()>, healthy: Value, fields: &[&str]) {
+        let object = |name, status: &Value| {
+            parse(&json!({"metadata": {"name": name, "generation": 1}, "status": status}))
+        };
+        check(&[object("whole", &healthy)]).unwrap();
+        assert!(check(&[]).is_err());
+        for field in fields.iter().chain(&[""]) {
+            let mut status = healthy.clone();
+            status.pointer_mut(field).unwrap().take();
+            let error = check(&[object("whole", &healthy), object("silent", &status)]).expect_err(field);
+            assert!(error.to_string().ends_with(": silent"), "{field}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_cluster_operator_must_report_all_three_conditions() {
+        let conditions = [("Available", "True"), ("Progressing", "False"), ("Degraded", "False")]
+            .map(|(kind, status)| json!({"type": kind, "status": status}));
+        let fields = ["/conditions", "/conditions/0/status", "/conditions/1/status", "/conditions/2/type"];
+        needs(check_cluster_operators, json!({"conditions": conditions}), &fields);
+    }
+
+    #[test]
+    fn a_pool_must_report_its_counts_and_a_node_its_readiness() {
+        let counts = json!({"observedGeneration": 1, "machineCount": 0, "updatedMachineCount": 0, "readyMachineCount": 0});
+        needs(check_pools, counts, &["/observedGeneration", "/machineCount", "/readyMachineCount"]);
+        needs(
+            check_nodes,
+            json!({"conditions": [{"type": "Ready", "status": "True"}]}),
+            &["/conditions/0/status"],
+        );
+    }
+
+    #[test]
+    fn sriov_and_olm_must_report_success_if_they_are_installed() {
+        needs(check_sriov, json!({"syncStatus": "Succeeded"}), &["/syncStatus"]);
+        needs(check_olm, json!({"phase": "Succeeded"}), &["/phase"]);
+    }
 }

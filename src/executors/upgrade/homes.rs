@@ -1,5 +1,5 @@
-//! Home folders follow the node from one stateroot to the other. Either side can be written to after a copy, so each
-//! carry is a three-way merge against what the last one left. It deletes nothing.
+//! This module carries home folders from one stateroot to the other. Either side can be written to after a copy, so
+//! each copy is a three-way merge against what the last one left. It deletes nothing.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -22,14 +22,14 @@ use walkdir::{DirEntry, WalkDir};
 use super::session::Session;
 use super::tree::own_path;
 
-/// Under a stateroot.
+/// These paths are relative to a stateroot.
 const HOMES: [&str; 2] = ["var/home", "var/roothome"];
-/// The Machine Config Operator writes it in each system, from that system's own configuration.
+/// The Machine Config Operator writes this file in each system, from that system's own configuration.
 const MANAGED_KEYS: &str = "var/home/core/.ssh/authorized_keys.d/ignition";
-/// Beside the journal.
+/// This file is kept beside the journal.
 const BASE: &str = "homes.json";
 
-/// The mode, user, group, size and time of a file, which a copy shares. A folder has only the first three.
+/// A stamp is a file's mode, user, group, size and time, which a copy shares. A folder has only the first three.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Stamp(u32, u32, u32, u64, (i64, i64));
 
@@ -41,15 +41,15 @@ impl Stamp {
     }
 }
 
-/// Each path as it was when it was last carried, or else as the seed had it.
-type Base = BTreeMap<String, Stamp>;
+/// The merge base holds each path as it was when it was last carried, or else as the seed had it.
+type MergeBase = BTreeMap<String, Stamp>;
 
 fn key(path: &Path) -> String {
     path.as_os_str().as_bytes().escape_ascii().to_string()
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Occasion {
+enum MergeKind {
     /// The new stateroot has only the seed's files, and the node's take their place.
     FirstCopy,
     LaterCopy,
@@ -57,23 +57,23 @@ enum Occasion {
     Deletion,
 }
 
-/// For the start stage.
+/// The start stage calls this to give the new stateroot the home folders.
 pub fn copy_to(session: &mut Session, new: &Deployment) -> Result<()> {
-    let (occasion, base) = match read_base(session)? {
-        Some(base) => (Occasion::LaterCopy, base),
+    let (kind, base) = match read_base(session)? {
+        Some(base) => (MergeKind::LaterCopy, base),
         None => {
             let seeds = scan(&session.ostree.stateroot_dir(&new.stateroot))?;
-            (Occasion::FirstCopy, seeds.iter().map(|(path, stamp)| (key(path), *stamp)).collect())
+            (MergeKind::FirstCopy, seeds.iter().map(|(path, stamp)| (key(path), *stamp)).collect())
         }
     };
-    merge(session, &session.booted.stateroot.clone(), new, occasion, base)
+    merge(session, &session.booted.stateroot.clone(), new, kind, base)
 }
 
-/// After a switch either way, brings over what was written in the stateroot that has been left.
+/// Copies what was written in the stateroot that the node has `left`, after a switch in either direction.
 /// A failure must hold up neither a trial nor a rollback, and loses nothing while that stateroot is there.
 pub fn catch_up(session: &mut Session, left: &str) {
     let merged = read_base(session).and_then(|base| match base {
-        Some(base) => merge(session, left, &session.booted.clone(), Occasion::LaterCopy, base),
+        Some(base) => merge(session, left, &session.booted.clone(), MergeKind::LaterCopy, base),
         None => Ok(()),
     });
     if let Err(error) = merged {
@@ -82,19 +82,19 @@ pub fn catch_up(session: &mut Session, left: &str) {
 }
 
 /// Takes what only `stateroot` has, before it is deleted.
-pub fn rescue(session: &mut Session, stateroot: &str) -> Result<()> {
+pub fn carry_before_deletion(session: &mut Session, stateroot: &str) -> Result<()> {
     let base = read_base(session)?;
     // A new stateroot that was never given the home folders has only the seed's.
     if base.is_none() && !session.record.keeps_new {
         return Ok(());
     }
-    merge(session, stateroot, &session.booted.clone(), Occasion::Deletion, base.unwrap_or_default())?;
+    merge(session, stateroot, &session.booted.clone(), MergeKind::Deletion, base.unwrap_or_default())?;
     // The next stateroot that is built starts from its own seed.
     let spent = Some(session.journal.dir().join(BASE)).filter(|_| !session.record.keeps_new);
     mounts::writable(session.root, || spent.iter().try_for_each(|path| file::remove(path)))
 }
 
-fn read_base(session: &Session) -> Result<Option<Base>> {
+fn read_base(session: &Session) -> Result<Option<MergeBase>> {
     let path = session.journal.dir().join(BASE);
     let read =
         || anyhow::Ok(unless_gone(fs::read(&path))?.map(|it| serde_json::from_slice(&it)).transpose()?);
@@ -108,7 +108,7 @@ fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// Parents come first. What is on another file system is no part of the stateroot.
+/// Lists the home folders, parents first. What is on another file system is no part of the stateroot.
 fn scan(stateroot: &Path) -> Result<Vec<(PathBuf, Stamp)>> {
     let Some(own) = unless_gone(stateroot.metadata())? else { return Ok(Vec::new()) };
     let walk = |home| WalkDir::new(stateroot.join(home)).follow_root_links(false).same_file_system(true);
@@ -125,30 +125,29 @@ fn scan(stateroot: &Path) -> Result<Vec<(PathBuf, Stamp)>> {
     Ok(stamps)
 }
 
-fn merge(session: &mut Session, from: &str, to: &Deployment, occasion: Occasion, base: Base) -> Result<()> {
+fn merge(session: &mut Session, from: &str, to: &Deployment, kind: MergeKind, base: MergeBase) -> Result<()> {
     let owned = MachineConfig::current(&session.ostree.dir(to))?.owned_paths();
     let mut managed: Vec<PathBuf> = owned.iter().filter_map(|path| own_path(path).ok()).collect();
-    managed.extend((occasion != Occasion::FirstCopy).then(|| MANAGED_KEYS.into()));
+    managed.extend((kind != MergeKind::FirstCopy).then(|| MANAGED_KEYS.into()));
     let mut merge = Merge {
         from: session.ostree.stateroot_dir(from),
         to: session.ostree.stateroot_dir(&to.stateroot),
         suffix: format!(".{from}"),
-        occasion,
+        kind,
         base,
         conflicts: Vec::new(),
     };
     let mut changed = scan(&merge.from)?;
     changed.retain(|(path, stamp)| {
-        !managed.contains(path)
-            && (occasion == Occasion::FirstCopy || merge.base.get(&key(path)) != Some(stamp))
+        !managed.contains(path) && (kind == MergeKind::FirstCopy || merge.base.get(&key(path)) != Some(stamp))
     });
-    if changed.is_empty() && occasion != Occasion::FirstCopy {
+    if changed.is_empty() && kind != MergeKind::FirstCopy {
         return Ok(());
     }
     mounts::writable(session.root, || {
         for (path, _) in &changed {
             let carried = merge.carry(path);
-            // Its user may have deleted it meanwhile.
+            // The file's owner may have deleted it meanwhile.
             if carried.is_err() && unless_gone(merge.from.join(path).symlink_metadata())?.is_none() {
                 continue;
             }
@@ -160,8 +159,8 @@ fn merge(session: &mut Session, from: &str, to: &Deployment, occasion: Occasion,
         let paths = some_of(merge.conflicts.iter().map(|path| format!("/{}", path.display())));
         session.warn(format!("both stateroots changed {paths}; the other version's name ends in .{from}"));
     }
-    match occasion {
-        Occasion::Deletion => Ok(()),
+    match kind {
+        MergeKind::Deletion => Ok(()),
         _ => session.journal.put(BASE, &serde_json::to_vec(&merge.base)?),
     }
 }
@@ -169,10 +168,10 @@ fn merge(session: &mut Session, from: &str, to: &Deployment, occasion: Occasion,
 struct Merge {
     from: PathBuf,
     to: PathBuf,
-    /// For the name of what cannot have its own, since the other side has changed that too.
+    /// This is added to the name of a file that the other side has changed too.
     suffix: String,
-    occasion: Occasion,
-    base: Base,
+    kind: MergeKind,
+    base: MergeBase,
     conflicts: Vec<PathBuf>,
 }
 
@@ -190,10 +189,10 @@ impl Merge {
             let (from, to) = self.open(parent)?;
             let may_go =
                 |there: &Metadata| Stamp::of(there) == stamp || is_untouched(there) && !there.is_dir();
-            let (place, there) = self.place(&to, name, may_go)?;
+            let (place, there) = self.free_name(&to, name, may_go)?;
             if there.is_none_or(|there| Stamp::of(&there) != stamp) {
                 // Only a regular file can be written to, so the two sides may share any other.
-                match found.is_file() && self.occasion != Occasion::Deletion {
+                match found.is_file() && self.kind != MergeKind::Deletion {
                     true => to.add_copy(&place, &from.entry(name))?,
                     false => to.add_hard_link(&place, &from.entry(name))?,
                 }
@@ -204,12 +203,12 @@ impl Merge {
         Ok(())
     }
 
-    /// The folder on both sides. It is made where it is missing, as are those above it.
+    /// Opens the folder on both sides. It is made where it is missing, as are those above it.
     fn open(&self, folder: &Path) -> io::Result<(Folder, Folder)> {
         let (mut from, mut to) = (Folder::open(&self.from)?, Folder::open(&self.to)?);
         for name in folder {
             from = Folder::open(&from.entry(name))?;
-            let (place, there) = self.place(&to, name, Metadata::is_dir)?;
+            let (place, there) = self.free_name(&to, name, Metadata::is_dir)?;
             if there.is_none() {
                 to.add_folder(&place, &from)?;
             }
@@ -218,8 +217,8 @@ impl Merge {
         Ok((from, to))
     }
 
-    /// The first name that is free or holds something that `fits`, and what it holds.
-    fn place(
+    /// Returns the first name that is free or holds something that `fits`, and what it holds.
+    fn free_name(
         &self,
         folder: &Folder,
         name: &OsStr,
@@ -252,11 +251,11 @@ mod tests {
             from: at("old"),
             to: at("new"),
             suffix: ".old".into(),
-            occasion: Occasion::Deletion,
-            base: Base::new(),
+            kind: MergeKind::Deletion,
+            base: MergeBase::new(),
             conflicts: Vec::new(),
         };
-        // The second time is as after a crash.
+        // The second pass repeats the merge, as a restart after a crash would.
         for _ in 0..2 {
             scan(&at("old")).unwrap().iter().for_each(|(path, _)| merge.carry(path).unwrap());
         }

@@ -1,16 +1,16 @@
-//! Manifests that users keep in ConfigMaps, and the waves that they are applied in.
+//! This module reads the manifests that users keep in ConfigMaps, and sorts them into the waves that apply them.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use sluice_api::kinds::upgrade::ObjectRef;
-use sluice_openshift::objects::{Objects, name, text};
-
-use super::site;
+use sluice_openshift::objects::Objects;
+use sluice_openshift::resources::kubernetes::ConfigMap;
+use sluice_openshift::resources::{self, Manifest};
 
 const WAVE: &str = "lca.openshift.io/apply-wave";
-/// The seed decides these, and another would start a second update in the middle of the trial.
+/// The seed decides these kinds. A further object of one would start a second update in the middle of the trial.
 const REFUSED: [&str; 4] = ["MachineConfig", "Subscription", "InstallPlan", "ClusterServiceVersion"];
 
 pub type Waves = Vec<Vec<Value>>;
@@ -18,11 +18,11 @@ pub type Waves = Vec<Vec<Value>>;
 pub async fn read(api: &Objects, maps: &[ObjectRef]) -> Result<Vec<Value>> {
     let mut objects = Vec::new();
     for map in maps {
-        let found = api.get(&site::core(&map.namespace, "configmaps"), &map.name).await?;
+        let found = api.namespaced::<ConfigMap>(&map.namespace).get(&map.name).await?;
         let before = objects.len();
-        for (key, documents) in found["data"].as_object().into_iter().flatten() {
+        for (key, documents) in &found.data {
             objects.extend(
-                parse(text(documents)).with_context(|| format!("cannot use {key} in the ConfigMap {map}"))?,
+                parse(documents).with_context(|| format!("cannot use {key} in the ConfigMap {map}"))?,
             );
         }
         // An export that went wrong must not pass for an application that needs no backup.
@@ -32,9 +32,9 @@ pub async fn read(api: &Objects, maps: &[ObjectRef]) -> Result<Vec<Value>> {
 }
 
 fn parse(documents: &str) -> Result<Vec<Value>> {
-    // As kubectl does, so that a file mode of 0644 means what it says.
+    // Numbers are read as kubectl reads them, so that a file mode of 0644 is octal.
     let options = serde_saphyr::options! { legacy_octal_numbers: true };
-    // The parser's own message would quote lines that may hold a secret.
+    // The parser's own message is dropped, because it would quote lines that may hold a secret.
     let documents: Vec<Value> =
         serde_saphyr::from_multiple_with_options(documents, options).map_err(|error| {
             anyhow!(
@@ -48,32 +48,31 @@ fn parse(documents: &str) -> Result<Vec<Value>> {
     };
     let objects: Vec<Value> = documents.into_iter().filter(|it| !it.is_null()).flat_map(unlisted).collect();
     for object in &objects {
-        let is_whole = [text(&object["apiVersion"]), text(&object["kind"]), name(object)]
-            .iter()
-            .all(|it| !it.is_empty());
+        let Manifest { api_version, kind, metadata, .. } = resources::parse(object);
+        // serde would also fill a struct from a list, and a list cannot be edited as a map.
+        let is_whole = object["metadata"].is_object()
+            && [&api_version, &kind, &metadata.name].iter().all(|it| !it.is_empty());
         ensure!(is_whole, "an object lacks apiVersion, kind or metadata.name");
-        let mut maps = ["labels", "annotations"].iter().map(|key| &object["metadata"][key]);
-        ensure!(
-            maps.all(|it| it.is_null() || it.is_object()),
-            "the labels or annotations of {} are not a map",
-            name(object)
-        );
+        let are_maps =
+            [&metadata.labels, &metadata.annotations].iter().all(|it| it.is_null() || it.is_object());
+        ensure!(are_maps, "the labels or annotations of {} are not a map", metadata.name);
     }
     Ok(objects)
 }
 
-/// By number, with the objects that name no wave last.
+/// The waves are in order of their numbers, and objects that name no wave come last.
 pub fn in_waves(objects: impl IntoIterator<Item = Value>) -> Result<Waves> {
     let mut waves: BTreeMap<i64, Vec<Value>> = BTreeMap::new();
     for mut object in objects {
-        let wave = match &object["metadata"]["annotations"][WAVE] {
+        let Manifest { metadata, .. } = resources::parse(&object);
+        let wave = match &metadata.annotations[WAVE] {
             Value::Null => None,
             given => {
-                let wave = given.as_i64().or(text(given).trim().parse().ok());
-                Some(wave.with_context(|| format!("the {WAVE} of {} is not a whole number", name(&object)))?)
+                let wave = given.as_i64().or(given.as_str().and_then(|it| it.trim().parse().ok()));
+                Some(wave.with_context(|| format!("the {WAVE} of {} is not a whole number", metadata.name))?)
             }
         };
-        // The API takes only text there, and people leave out the quotes.
+        // The API takes only text in an annotation, and people leave out the quotes.
         if let Some(wave) = wave {
             object["metadata"]["annotations"][WAVE] = wave.to_string().into();
         }
@@ -82,15 +81,15 @@ pub fn in_waves(objects: impl IntoIterator<Item = Value>) -> Result<Waves> {
     Ok(waves.into_values().collect())
 }
 
-/// In the order in which the first boot is to apply them.
+/// Returns the extra manifests in the order in which the first boot is to apply them.
 pub async fn extra(api: &Objects, maps: &[ObjectRef]) -> Result<Vec<Value>> {
     let objects = read(api, maps).await?;
     for object in &objects {
-        let kind = text(&object["kind"]);
+        let Manifest { kind, metadata, .. } = resources::parse(object);
         ensure!(
-            !REFUSED.contains(&kind),
+            !REFUSED.contains(&kind.as_str()),
             "the extra manifest {} is a {kind}, which has to come with the seed",
-            name(object)
+            metadata.name
         );
     }
     Ok(in_waves(objects)?.concat())
@@ -112,7 +111,10 @@ mod tests {
             .join("---\n");
         for text in [format!("\u{feff}{}", text.replace('\n', "\r\n")), text] {
             let waves = in_waves(parse(&text).unwrap()).unwrap();
-            assert_eq!(waves.iter().map(|wave| name(&wave[0])).collect::<Vec<_>>(), ["two", "ten", "last"]);
+            assert_eq!(
+                waves.iter().map(|wave| &wave[0]["metadata"]["name"]).collect::<Vec<_>>(),
+                ["two", "ten", "last"]
+            );
             assert_eq!(waves[0][0]["metadata"]["annotations"][WAVE], "2");
         }
     }
@@ -125,6 +127,13 @@ mod tests {
             objects[0]["spec"],
             serde_json::json!({"mode": 420, "port": 644, "zero": 0, "text": "0644"})
         );
+    }
+
+    #[test]
+    fn lists_in_place_of_maps_are_refused() {
+        for text in ["[v1, Secret, {name: a}]", "{apiVersion: v1, kind: Secret, metadata: [a]}"] {
+            assert!(parse(text).unwrap_err().to_string().contains("lacks apiVersion"), "{text}");
+        }
     }
 
     #[test]

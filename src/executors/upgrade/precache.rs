@@ -1,4 +1,4 @@
-//! Pulls the images that the new release needs into the storage that both stateroots share.
+//! This module pulls the images that the new release needs into the storage that both stateroots share.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, mpsc};
@@ -7,17 +7,17 @@ use anyhow::{Result, anyhow};
 use sluice_api::kinds::upgrade::ImageRef;
 use sluice_host::images::Images;
 
-use super::seed::Info;
+use super::seed::SeedInfo;
 use super::session::Session;
 use super::site::Site;
 
 const PULLERS: usize = 10;
-/// After this many the registry is taken to be down, and the rest are not tried.
+/// After this many failures the registry is taken to be down, and the rest are not tried.
 const MAX_FAILURES: usize = 10;
 
-/// The seed's first boot moves its release to this cluster's registry in just these cases.
-pub fn localise(list: &str, seed: &Info, site: &Site) -> String {
-    let mirrored = site.mirrored();
+/// Points the seed's images at this cluster's release registry, in just the cases where its first boot will.
+pub fn rewrite_registry(list: &str, seed: &SeedInfo, site: &Site) -> String {
+    let mirrored = site.mirrored_registries();
     let moves = match mirrored.is_empty() {
         true => seed.mirror_registry_configured,
         false => !mirrored.contains(&seed.release_registry.as_str()),
@@ -38,7 +38,7 @@ pub fn parse(list: &str) -> Result<BTreeSet<ImageRef>> {
         .collect()
 }
 
-/// What is there already is not pulled, which is how it resumes.
+/// An image that is already in storage is not pulled, so a second run resumes the first.
 pub fn run(session: &mut Session, images: &BTreeSet<ImageRef>) -> Result<()> {
     // Two pulls of one image at once can corrupt it, so all names of a digest go to one puller.
     let mut groups: BTreeMap<String, Vec<&ImageRef>> = BTreeMap::new();

@@ -1,4 +1,5 @@
-//! The prep stage. All that can be checked is checked before the download, and a failure leaves only its reason.
+//! This module carries out the prep stage. It checks all that it can before the download, and a failure leaves
+//! nothing behind but its reason.
 
 use std::io::Write;
 
@@ -9,24 +10,25 @@ use sluice_host::grub::{Grub, USER_CFG};
 use sluice_host::images::{self, Images};
 use sluice_host::machine_config::MachineConfig;
 use sluice_host::mounts;
-use sluice_openshift::objects::{Objects, secret_text};
+use sluice_openshift::objects::Objects;
+use sluice_openshift::resources::kubernetes::Secret;
 use sluice_os::document;
 use tempfile::NamedTempFile;
 
 use super::backups::Backups;
 use super::seed::{self, Seed};
 use super::session::Session;
-use super::site::{self, Site};
+use super::site::Site;
 use super::{carry, cleanup, manifests, precache, stateroot, volumes};
 use crate::journal::upgrade::Record;
 
-/// Beside the journal: the seed's description, for start to check again, and the images to precache.
+/// The seed's description is kept beside the journal, for the start stage to check again.
 pub const INFO: &str = "seed.json";
 const IMAGES: &str = "containers.list";
 /// A seed's archives are about this much larger unpacked.
 const INFLATION: u64 = 3;
 
-/// With no target it repeats the last, by the same digest.
+/// With no target, this prepares the last one again, from the same digest.
 pub async fn prepare(session: &mut Session<'_>, target: Option<&Target>) -> Result<()> {
     let wanted = target.cloned().map_or_else(|| session.target(), Ok)?;
     let old = &session.record;
@@ -92,7 +94,7 @@ async fn build(session: &mut Session<'_>, target: &Target) -> Result<()> {
     let built = Seed::open(images::mount(&image)?).and_then(|seed| {
         seed.info.check(target, &site, session.root)?;
         check_fallback(session, target, &seed.config)?;
-        let list = precache::localise(&seed.images, &seed.info, &site);
+        let list = precache::rewrite_registry(&seed.images, &seed.info, &site);
         precache::parse(&list)?;
         session.journal.put(IMAGES, list.as_bytes())?;
         session.journal.put(INFO, &serde_json::to_vec(&seed.info)?)?;
@@ -184,11 +186,11 @@ fn check_space(session: &Session, seed: u64) -> Result<()> {
     Ok(())
 }
 
-/// In /run, so that a crash leaves it on no disk.
+/// The secret is written to /run, so that a crash leaves it on no disk.
 async fn pull_secret(session: &Session<'_>, api: &Objects, target: &Target) -> Result<Option<NamedTempFile>> {
     let Some(wanted) = &target.pull_secret else { return Ok(None) };
-    let secret = api.get(&site::core(&wanted.namespace, "secrets"), &wanted.name).await?;
-    let text = secret_text(&secret, ".dockerconfigjson")?;
+    let secret = api.namespaced::<Secret>(&wanted.namespace).get(&wanted.name).await?;
+    let text = secret.text(".dockerconfigjson")?;
     ensure!(!text.is_empty(), "the Secret {wanted} has no .dockerconfigjson");
     let mut file = NamedTempFile::with_prefix_in("sluice-auth-", session.root.join("run"))?;
     file.write_all(text.as_bytes()).context("cannot write the pull secret to /run")?;

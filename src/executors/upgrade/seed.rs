@@ -1,4 +1,4 @@
-//! The seed image's format, and whether a seed suits this node.
+//! This module reads a seed image, and checks that it suits this node.
 
 use std::fs;
 use std::net::IpAddr;
@@ -20,10 +20,10 @@ const FORMAT: &str = "4";
 /// A rendered MachineConfig can come near etcd's limit for an object.
 const MAX_FILE_MIB: u64 = 16;
 
-/// `manifest.json`.
+/// A seed describes its cluster in `manifest.json`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Info {
+pub struct SeedInfo {
     seed_cluster_ocp_version: String,
     node_ip: Option<String>,
     node_ips: Option<Vec<String>>,
@@ -32,19 +32,19 @@ pub struct Info {
     has_proxy: bool,
     has_fips: bool,
     #[serde(rename = "additionalTrustBundle")]
-    trust: Option<Trust>,
+    trust: Option<TrustBundle>,
     container_storage_mountpoint_target: String,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Trust {
+struct TrustBundle {
     has_user_ca_bundle: bool,
     proxy_configmap_name: String,
 }
 
 /// Checks what is known before the download, and returns the seed's description if a label has it.
-pub fn check_labels(remote: &RemoteImage) -> Result<Option<Info>> {
+pub fn check_labels(remote: &RemoteImage) -> Result<Option<SeedInfo>> {
     let label = |name| remote.labels.as_ref()?.get(name);
     match label(FORMAT_LABEL) {
         Some(format) => {
@@ -64,7 +64,7 @@ pub fn check_labels(remote: &RemoteImage) -> Result<Option<Info>> {
         .context("the seed's description is damaged")
 }
 
-impl Info {
+impl SeedInfo {
     pub fn check(&self, target: &Target, site: &Site, root: &Path) -> Result<()> {
         let (found, wanted) = (&self.seed_cluster_ocp_version, &target.version);
         ensure!(*found == wanted.to_string(), "the seed holds version {found:?}, not {wanted}");
@@ -123,14 +123,14 @@ fn check_storage(root: &Path, seeds: &str) -> Result<()> {
     Ok(())
 }
 
-/// A seed image, mounted.
+/// A seed is read from its image, which is mounted at `dir`.
 pub struct Seed {
     pub dir: PathBuf,
-    pub info: Info,
+    pub info: SeedInfo,
     pub config: MachineConfig,
     pub commit: String,
     pub origin: String,
-    /// Relative to the deployment.
+    /// These paths are relative to the deployment.
     pub deletions: Vec<PathBuf>,
     pub images: String,
 }
@@ -138,11 +138,11 @@ pub struct Seed {
 impl Seed {
     pub fn open(dir: PathBuf) -> Result<Self> {
         #[derive(Deserialize)]
-        struct Status {
-            deployments: Vec<Listed>,
+        struct RpmOstreeStatus {
+            deployments: Vec<ListedDeployment>,
         }
         #[derive(Deserialize)]
-        struct Listed {
+        struct ListedDeployment {
             id: String,
             booted: bool,
         }
@@ -154,7 +154,7 @@ impl Seed {
         let text = |name: &str| document::read_text_up_to(&path(name)?, MAX_FILE_MIB);
         ["ostree.tgz", "var.tgz", "etc.tgz"].into_iter().try_for_each(|name| path(name).map(drop))?;
 
-        let status: Status = document::read_json(&path("rpm-ostree.json")?)?;
+        let status: RpmOstreeStatus = document::read_json(&path("rpm-ostree.json")?)?;
         // A stateroot's name may have dashes of its own.
         let id = status.deployments.iter().find(|it| it.booted).and_then(|it| it.id.rsplit('-').next());
         let is_id = |(commit, serial): &(&str, &str)| is_checksum(commit) && serial.parse::<u32>().is_ok();

@@ -1,4 +1,4 @@
-//! A turn at the upgrade's record, under its lock.
+//! This module holds the upgrade's record open under its lock, and saves each change of state.
 
 use std::fs::File;
 use std::path::Path;
@@ -9,7 +9,8 @@ use sluice_api::kinds::upgrade::{Target, UpgradeFacts, UpgradeState};
 use sluice_api::refusal::Refusal;
 use sluice_host::ostree::{Deployment, Ostree};
 
-use super::{Machine, fallback};
+use super::machine::Machine;
+use super::report;
 use crate::journal::upgrade::{Record, Trial, UpgradeJournal};
 
 pub struct Session<'a> {
@@ -23,21 +24,18 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    /// The record is first brought into line with what has really booted.
-    pub fn open(machine: &'a Machine) -> Result<Self> {
+    /// The record may not match what has booted since, so stages must use `settle::open_session`.
+    pub fn open_unsettled(machine: &'a Machine) -> Result<Self> {
         let root = machine.root.as_path();
         let (ostree, journal) = (Ostree(root), UpgradeJournal(root));
         let refuse = |error: anyhow::Error, hint: &str| Refusal::conflict(format!("{error:#}"), hint);
         let booted = ostree.booted().map_err(|it| refuse(it, "Image-based upgrades need RHCOS."))?.deployment;
         let lock = journal.lock().map_err(|it| refuse(it, "Nothing was changed."))?;
-        let mut session =
-            Self { machine, root, record: journal.read()?, ostree, journal, booted, _lock: lock };
-        fallback::settle(&mut session)?;
-        Ok(session)
+        Ok(Self { machine, root, record: journal.read()?, ostree, journal, booted, _lock: lock })
     }
 
     pub fn facts(&self) -> UpgradeFacts {
-        super::facts_of(self.root, self.record.clone())
+        report::facts_of(self.root, self.record.clone())
     }
 
     pub fn target(&self) -> Result<Target> {
@@ -48,6 +46,7 @@ impl<'a> Session<'a> {
         self.record.trial.as_mut().context("the upgrade's journal holds no trial")
     }
 
+    /// Says whether the new stateroot is the one that is running.
     pub fn is_switched(&self) -> bool {
         self.record.made.stateroot.as_ref() == Some(&self.booted.stateroot)
     }
@@ -76,7 +75,7 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// For what only informs, and so must not stop the work when the disk is full.
+    /// Progress only informs, so a disk that is too full to save it does not stop the work.
     pub fn show(&mut self, progress: String) {
         if self.record.progress.as_ref() != Some(&progress) {
             tracing::info!("upgrade: {progress}");
@@ -101,7 +100,7 @@ impl<'a> Session<'a> {
     }
 }
 
-/// In tests' builds only: stops once at each step that is armed, until the test kills it or deletes `stopped`.
+/// A build for tests stops once at each step that is armed, until the test kills it or deletes `stopped`.
 pub fn fail_point(step: &str) {
     let Some(dir) = std::env::var_os("SLUICE_FAIL_POINTS").filter(|_| cfg!(feature = "rig")) else { return };
     let (dir, step) = (Path::new(&dir), step.replace([' ', '/'], "-"));

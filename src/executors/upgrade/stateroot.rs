@@ -1,4 +1,4 @@
-//! Builds the new stateroot from a mounted seed. /var is unpacked while the ostree commit is imported.
+//! This module builds the new stateroot from a mounted seed. It unpacks /var while the ostree commit is imported.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,9 +16,9 @@ use super::seed::{Seed, is_checksum};
 use super::session::Session;
 use super::tree::Tree;
 
-/// Beside the journal, and so on the repository's file system, where importing is linking.
+/// This folder is beside the journal, and so on the repository's file system, where an import only makes links.
 pub const WORK: &str = "work";
-/// Under the root. /var, unlike /sysroot, is sure to let a program change its SELinux domain.
+/// The copy of tar goes in /var, which unlike /sysroot is sure to let a program change its SELinux domain.
 pub const OWN_TAR: &str = "var/lib/sluice-tar";
 
 pub fn build(session: &mut Session, seed: &Seed, target: &Target) -> Result<()> {
@@ -38,7 +38,7 @@ pub fn build(session: &mut Session, seed: &Seed, target: &Target) -> Result<()> 
     };
     mounts::writable(root, || {
         fs::create_dir_all(work.join("repo")).with_context(|| format!("cannot make {}", work.display()))?;
-        // Apart from the stateroot, since deploying may relabel its /var.
+        // /var is unpacked outside the stateroot, since deploying may relabel the stateroot's own.
         std::thread::scope(|scope| {
             let var = scope.spawn(|| unpack("var", &work));
             let deployed = import(session, seed, &tar, &work.join("repo"))
@@ -60,7 +60,7 @@ pub fn build(session: &mut Session, seed: &Seed, target: &Target) -> Result<()> 
     })
 }
 
-/// Only this SELinux type may set labels that the running policy does not know.
+/// Returns a tar of the SELinux type `install_exec_t`, which alone may set labels that the running policy lacks.
 fn labelling_tar(root: &Path) -> Result<PathBuf> {
     if !root.join("sys/fs/selinux/enforce").exists() {
         return Ok("tar".into());
@@ -95,7 +95,7 @@ fn import(session: &mut Session, seed: &Seed, tar: &Path, staged: &Path) -> Resu
         }
     }
     session.begin("importing the commit")?;
-    // Untrusted, so that every object is checked against its name.
+    // The source is marked untrusted, so that every object is checked against its name.
     let source = staged.to_string_lossy();
     let arguments: Vec<&str> = ["pull-local", "--untrusted", "--disable-verify-bindings", &source]
         .into_iter()
@@ -136,7 +136,7 @@ fn deploy(session: &mut Session, seed: &Seed, target: &Target, work: &Path) -> R
     session.ostree.refresh_base_refs()
 }
 
-/// The node keeps what is its own, such as its root disk and console, and the seed's MachineConfig takes the place of
+/// The node keeps its own arguments, such as its root disk and console, and the seed's MachineConfig takes the place of
 /// the old one's. `ibu=` keeps older ostrees from taking two entries with one kernel for the same.
 fn kernel_arguments(
     own: &[String],

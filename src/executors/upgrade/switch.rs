@@ -1,4 +1,4 @@
-//! The two stages that reboot: start, and a rollback that is asked for.
+//! This module carries out the two stages that reboot: start, and a rollback that is asked for.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -15,24 +15,25 @@ use sluice_os::document;
 use super::backups::Backups;
 use super::coordinators::Coordinators;
 use super::handoff::Handoff;
-use super::seed::Info;
+use super::machine::Machine;
+use super::seed::SeedInfo;
 use super::session::Session;
 use super::site::Site;
 use super::tree::Tree;
-use super::{Machine, carry, fallback, health, homes, manifests, prep, volumes};
+use super::{carry, fallback, health, homes, manifests, prep, settle, volumes};
 use crate::journal::upgrade::{Record, Trial, UpgradeJournal};
 
-/// If the node is still up by then, it is not going to reboot.
-const SHUTDOWN: Duration = Duration::from_mins(20);
+/// A node that is still up this long after a request to reboot is not going to reboot.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_mins(20);
 /// The old system needs this long to boot and renew a certificate.
-const RENEWAL: Duration = Duration::from_mins(30);
+const RENEWAL_MARGIN: Duration = Duration::from_mins(30);
 
 /// Says whether the node now has to reboot.
 pub async fn start(session: &mut Session<'_>, action: &UpgradeAction, order: Option<u64>) -> Result<bool> {
     if session.is_switched() {
         return Ok(false);
     }
-    // A first boot cannot be run twice.
+    // A seed's first boot cannot be run twice, so the stateroot is built again.
     if session.record.state == UpgradeState::FellBack {
         prep::prepare(session, None).await?;
     }
@@ -41,7 +42,7 @@ pub async fn start(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
         handed.map_err(|error| session.fail(UpgradeState::StartFailed, error))?;
     }
     let armed = session.begin("arming the trial").and_then(|()| fallback::arm(session));
-    armed.map(|()| true).map_err(|error| call_off(session, error))
+    armed.map(|()| true).map_err(|error| cancel_trial(session, error))
 }
 
 async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Option<u64>) -> Result<()> {
@@ -66,10 +67,10 @@ async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
     session.record.reason = None;
     session.enter(UpgradeState::Starting)?;
 
-    // Days may have passed since prep.
+    // Prep's checks are repeated, since days may have passed.
     let api = Objects::connect(root).await?;
     let site = Site::read(&api).await?;
-    document::read_json::<Info>(&session.journal.dir().join(prep::INFO))?.check(&target, &site, root)?;
+    document::read_json::<SeedInfo>(&session.journal.dir().join(prep::INFO))?.check(&target, &site, root)?;
     prep::check_nothing_pending(session)?;
     volumes::check_none_is_left_behind(session, &api).await?;
     health::check_programs(root)?;
@@ -89,7 +90,7 @@ async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
     homes::copy_to(session, &new)?;
 
     session.begin("handing over")?;
-    // The backups and the copy may have taken long.
+    // These two checks are repeated, since the backups and the copy may have taken long.
     prep::check_nothing_pending(session)?;
     volumes::check_none_is_left_behind(session, &api).await?;
     Coordinators::record(session)?;
@@ -110,13 +111,13 @@ fn rollback_expiry(root: &Path) -> Option<Timestamp> {
     let expiry = |side| {
         let text = document::read_text(&root.join(format!("var/lib/kubelet/pki/kubelet-{side}-current.pem")))
             .ok()?;
-        certificate::read(&text).ok()?.expires_at.checked_sub(RENEWAL).ok()
+        certificate::read(&text).ok()?.expires_at.checked_sub(RENEWAL_MARGIN).ok()
     };
     ["client", "server"].into_iter().filter_map(expiry).min()
 }
 
-/// A trial that was armed and not rebooted into must not spring on some later boot.
-fn call_off(session: &mut Session, error: anyhow::Error) -> anyhow::Error {
+/// A trial that was armed and not rebooted into must not begin on some later boot.
+fn cancel_trial(session: &mut Session, error: anyhow::Error) -> anyhow::Error {
     match session.record.state {
         UpgradeState::OnTrial => match fallback::return_to_old(session) {
             Ok(()) => session.fail(UpgradeState::StartFailed, error),
@@ -155,7 +156,7 @@ pub async fn roll_back(session: &mut Session<'_>, force: bool) -> Result<bool> {
     session.enter(UpgradeState::RollingBack)?;
     session.begin("making the old stateroot the default")?;
     fallback::return_to_old(session).map_err(|error| session.fail(before, error))?;
-    fallback::settle(session)?;
+    settle::settle(session)?;
     Ok(session.is_switched())
 }
 
@@ -163,7 +164,7 @@ pub async fn reboot(session: &mut Session<'_>) -> Result<Reboot> {
     session.show("rebooting".into());
     super::session::fail_point("rebooting");
     let asked = async { Systemd::connect(session.root).await?.reboot().await }.await;
-    asked.map_err(|error| call_off(session, error))
+    asked.map_err(|error| cancel_trial(session, error))
 }
 
 /// Waits for the trial's verdict, or to be ended by the reboot.
@@ -174,10 +175,10 @@ pub async fn await_result(machine: &Machine) -> Result<Record> {
         if !matches!(record.state, UpgradeState::OnTrial | UpgradeState::RollingBack) {
             return Ok(record);
         }
-        if started.elapsed() > SHUTDOWN {
-            let mut session = Session::open(machine)?;
+        if started.elapsed() > SHUTDOWN_TIMEOUT {
+            let mut session = settle::open_session(machine)?;
             if session.record.state == UpgradeState::RollingBack || !session.is_switched() {
-                return Err(call_off(&mut session, anyhow!("the node was asked to reboot, and has not")));
+                return Err(cancel_trial(&mut session, anyhow!("the node was asked to reboot, and has not")));
             }
             // A trial can last for days, and its supervisor needs the lock.
             started = Instant::now();

@@ -1,5 +1,5 @@
-//! A system that is not running, by the paths that it will have. No link in it is followed, since one would lead
-//! into the system that is running.
+//! This module writes into a system that is not running, by the paths that it will have. It follows no link there,
+//! since a link would lead into the system that is running.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::Read;
@@ -17,7 +17,7 @@ pub struct Tree {
     pub stateroot: PathBuf,
 }
 
-/// The same place, named from /etc or /var, which are all that a stateroot has of its own.
+/// Rewrites a path to start at /etc or /var, which are all that a stateroot has of its own.
 pub fn own_path(path: &Path) -> Result<PathBuf> {
     let path = file::safe_relative(path.strip_prefix("/").unwrap_or(path))?;
     for (link, place) in [
@@ -53,7 +53,7 @@ impl Tree {
         file::remove(&self.locate(path)?)
     }
 
-    /// Folders that it has to make are as private as `mode`.
+    /// Missing folders are made as private as a file of this `mode`.
     pub fn make_dir(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
         let dir = self.locate(&path)?;
         ensure!(!dir.is_symlink(), "the path {:?} escapes the stateroot through a link", path.as_ref());
@@ -76,7 +76,7 @@ impl Tree {
         let write = || {
             fs::File::create_new(&place)?.set_permissions(Permissions::from_mode(mode))?;
             fs::write(&place, contents)?;
-            // In pieces, since one of the files is Sluice's own binary.
+            // The file is read back in pieces, since one of the files is Sluice's own binary.
             let (mut file, mut piece) = (fs::File::open(&place)?, Vec::new());
             for written in contents.chunks(PIECE).chain([&[][..]]) {
                 piece.clear();
@@ -88,14 +88,14 @@ impl Tree {
         write().with_context(|| format!("cannot write {}", place.display()))
     }
 
-    /// As `systemctl enable` would. An instance is linked to its template.
+    /// Enables a unit as `systemctl enable` would. An instance is linked to its template.
     pub fn enable(&self, unit: &str, target: &str) -> Result<()> {
         let (link, file) = wants_link(unit, target);
         symlink(file, self.clear(&link, file::PUBLIC)?).with_context(|| format!("cannot enable {unit}"))
     }
 }
 
-/// Where the link goes, and what it says.
+/// Returns the path and the contents of the link that makes `target` want `unit`.
 pub fn wants_link(unit: &str, target: &str) -> (PathBuf, String) {
     let template =
         unit.split_once('@').and_then(|(name, rest)| Some(format!("{name}@.{}", rest.rsplit_once('.')?.1)));

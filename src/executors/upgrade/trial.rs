@@ -1,5 +1,5 @@
-//! The supervisor in the new stateroot. Rolling back needs neither the agent nor the network, and if the
-//! supervisor itself fails, systemd reboots into the old stateroot.
+//! This module supervises the trial in the new stateroot. Rolling back needs neither the agent nor the network, and
+//! if the supervisor itself fails, systemd reboots into the old stateroot.
 
 use std::path::Path;
 use std::time::Duration;
@@ -11,20 +11,23 @@ use sluice_api::kinds::upgrade::UpgradeState;
 use sluice_host::kernel;
 use sluice_host::systemd::{Reboot, Systemd};
 use sluice_openshift::objects::Objects;
+use sluice_openshift::resources::config::ClusterVersion;
 use sluice_os::{document, file};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::backups::{self, Standing};
+use super::backups::{self, PollOutcome};
 use super::carry::AGENT_UNIT;
 use super::coordinators::Coordinators;
+use super::machine::Machine;
 use super::manifests::Waves;
 use super::session::Session;
-use super::{Machine, cleanup, fallback, handoff, health, homes, site};
+use super::settle::open_session;
+use super::{cleanup, fallback, handoff, health, homes};
 use crate::journal::upgrade::{Trial, UpgradeJournal};
 
 const FIRST_BOOT_UNIT: &str = "installation-configuration.service";
 const RECERT_DONE: &str = "var/opt/openshift/recert.done";
-/// systemd restarts both that unit and the agent for ever.
+/// systemd would restart the first boot's unit and the agent for ever.
 const MAX_RESTARTS: u32 = 3;
 /// An operator that is briefly progressing does not fail a soak.
 const SOAK_TOLERANCE: Duration = Duration::from_mins(5);
@@ -33,13 +36,12 @@ fn poll_interval(span: Duration) -> Duration {
     (span / 10).clamp(Duration::from_secs(1), Duration::from_secs(20))
 }
 
-/// The session, if a trial is what this boot is in.
+/// Opens a session only if this boot is a trial.
 fn on_trial(machine: &Machine) -> Result<Option<Session<'_>>> {
     if UpgradeJournal(&machine.root).read()?.state != UpgradeState::OnTrial {
         return Ok(None);
     }
-    Ok(Some(Session::open(machine)?)
-        .filter(|it| it.record.state == UpgradeState::OnTrial && it.is_switched()))
+    Ok(Some(open_session(machine)?).filter(|it| it.record.state == UpgradeState::OnTrial && it.is_switched()))
 }
 
 pub async fn supervise(machine: &Machine) -> Result<()> {
@@ -56,14 +58,14 @@ pub async fn supervise(machine: &Machine) -> Result<()> {
         drop(session);
         let verdict = match verdict {
             Some(earlier) => Err(anyhow!(earlier)),
-            // Where the new stateroot is the default, crashes bring it back too.
+            // Where the new stateroot is the default, a crash boots it again too, so boots are counted.
             None if trial.boots.len() > usize::from(trial.terms.reboots) + 1 => Err(too_many_reboots(&trial)),
-            None => judge(machine, &trial).await,
+            None => await_health(machine, &trial).await,
         };
         // A rollback may have been ordered meanwhile.
         let Some(mut session) = on_trial(machine)? else { return Ok(()) };
         if let Err(error) = verdict {
-            condemn(&mut session, &error)?;
+            fail_trial(&mut session, &error)?;
             // If this unit fails, another reboots the node without logind.
             let asked = Systemd::connect(session.root).await?.reboot().await?;
             ensure!(asked == Reboot::Accepted, "the reboot may not have begun");
@@ -90,15 +92,15 @@ fn too_many_reboots(trial: &Trial) -> anyhow::Error {
     anyhow!("the new system rebooted more often than the {} times that it may", trial.terms.reboots)
 }
 
-/// The reason is saved first: it is also what keeps the shutdown from arming a further trial.
-fn condemn(session: &mut Session, reason: &anyhow::Error) -> Result<()> {
+/// The reason is saved first, because it also keeps the shutdown from arming a further trial.
+fn fail_trial(session: &mut Session, reason: &anyhow::Error) -> Result<()> {
     tracing::error!("the trial has failed: {reason:#}");
     session.record.reason = Some(format!("{reason:#}"));
     session.begin("going back to the old stateroot")?;
     fallback::return_to_old(session)
 }
 
-/// Runs at a clean shutdown, which a first boot may well ask for.
+/// This runs at a clean shutdown, which a first boot may well ask for.
 pub fn shutting_down(machine: &Machine) -> Result<()> {
     let Some(mut session) = on_trial(machine)?.filter(|it| it.record.reason.is_none()) else { return Ok(()) };
     let trial = session.trial()?;
@@ -107,7 +109,7 @@ pub fn shutting_down(machine: &Machine) -> Result<()> {
         trial.boots.pop();
     } else if trial.further_trials >= trial.terms.reboots {
         let reason = too_many_reboots(trial);
-        return condemn(&mut session, &reason);
+        return fail_trial(&mut session, &reason);
     } else {
         trial.further_trials += 1;
     }
@@ -115,34 +117,35 @@ pub fn shutting_down(machine: &Machine) -> Result<()> {
     fallback::arm(&mut session)
 }
 
-async fn judge(machine: &Machine, trial: &Trial) -> Result<()> {
+async fn await_health(machine: &Machine, trial: &Trial) -> Result<()> {
     let restores: Waves = document::read_json(&UpgradeJournal(&machine.root).dir().join(backups::RESTORES))?;
-    // From the boot, as the fallback timer counts, so that a slow start does not let that win and lose the reason.
+    // The deadline counts from the boot, as the fallback timer does. Otherwise the timer could fire first after a
+    // slow start, and the reason would be lost.
     let left = trial.terms.timeout.saturating_sub(kernel::boot_age(&machine.root)?);
     let (terms, mut deadline) = (&trial.terms, Instant::now() + left);
     let (mut healthy_since, mut agent, mut last) =
-        (None, AgentSeen::default(), "nothing had answered".to_owned());
-    while let Ok(seen) = timeout_at(deadline, observe(machine, trial, &restores, &mut agent)).await {
-        last = match seen.unwrap_or_else(|error| Standing::Waiting(format!("{error:#}"))) {
-            Standing::Failed(reason) => bail!(reason),
-            Standing::Done
+        (None, AgentHealth::default(), "nothing had answered".to_owned());
+    while let Ok(outcome) = timeout_at(deadline, check_once(machine, trial, &restores, &mut agent)).await {
+        last = match outcome.unwrap_or_else(|error| PollOutcome::Waiting(format!("{error:#}"))) {
+            PollOutcome::Failed(reason) => bail!(reason),
+            PollOutcome::Done
                 if healthy_since.get_or_insert_with(Instant::now).elapsed() >= terms.healthy_for =>
             {
-                let Some(trouble) = &agent.trouble else { return Ok(()) };
+                let Some(problem) = &agent.problem else { return Ok(()) };
                 match Coordinators::read(&machine.root)?.local_fault().await? {
-                    Some(fault) => format!("{fault}: {trouble}"),
+                    Some(fault) => format!("{fault}: {problem}"),
                     None => {
                         // Whatever goes wrong from here on has a whole timeout to come right.
                         deadline = Instant::now() + terms.timeout;
                         await_coordinator(machine).unwrap_or_else(|error| tracing::warn!("{error:#}"));
                         format!(
-                            "healthy, and waiting for the coordinator before it becomes the default: {trouble}"
+                            "healthy, and waiting for the coordinator before it becomes the default: {problem}"
                         )
                     }
                 }
             }
-            Standing::Done => format!("healthy, but not yet for {}", format_duration(terms.healthy_for)),
-            Standing::Waiting(what) => {
+            PollOutcome::Done => format!("healthy, but not yet for {}", format_duration(terms.healthy_for)),
+            PollOutcome::Waiting(what) => {
                 healthy_since = None;
                 what
             }
@@ -167,28 +170,28 @@ fn await_coordinator(machine: &Machine) -> Result<()> {
 }
 
 #[derive(Default)]
-struct AgentSeen {
+struct AgentHealth {
     restarts: u32,
     has_connected: bool,
-    /// Why it has yet to reach the coordinator, if the trial needs it to.
-    trouble: Option<String>,
+    /// This says why the agent has yet to reach the coordinator, if the trial needs it to.
+    problem: Option<String>,
 }
 
-/// An error is something to wait for.
-async fn observe(
+/// Checks the new system once. An error only means that it is not healthy yet.
+async fn check_once(
     machine: &Machine,
     trial: &Trial,
     restores: &Waves,
-    agent: &mut AgentSeen,
-) -> Result<Standing> {
+    agent: &mut AgentHealth,
+) -> Result<PollOutcome> {
     let root = &machine.root;
     let systemd = Systemd::connect(root).await?;
     let is_configuring = root.join(handoff::CLUSTER).exists();
     let (state, restarts) = systemd.state_and_restarts(FIRST_BOOT_UNIT).await?;
-    // Once the certificates are made, it fails and restarts as a matter of course until operators' webhooks are up.
+    // Once the certificates are made, the unit routinely fails and restarts until operators' webhooks are up.
     let is_stuck = restarts >= MAX_RESTARTS && !root.join(RECERT_DONE).exists();
     if is_configuring && (state == "failed" || is_stuck) {
-        return Ok(Standing::Failed(format!(
+        return Ok(PollOutcome::Failed(format!(
             "the first boot's configuration failed; see the log of {FIRST_BOOT_UNIT}"
         )));
     }
@@ -197,41 +200,41 @@ async fn observe(
         let (state, restarts) = systemd.state_and_restarts(AGENT_UNIT).await?;
         let has_crashed = std::mem::replace(&mut agent.restarts, restarts) != restarts;
         if (has_crashed || state != "running") && restarts >= MAX_RESTARTS || state == "failed" {
-            return Ok(Standing::Failed("the agent keeps crashing".into()));
+            return Ok(PollOutcome::Failed("the agent keeps crashing".into()));
         }
         ensure!(state == "running" && !has_crashed, "the agent is not running");
     }
-    // A system that is well by its own lights and cannot be reached is as stranded as one that does not boot.
+    // A system that looks healthy and cannot be reached is as stranded as one that does not boot.
     if trial.order.is_some() && !trial.terms.allow_offline && !agent.has_connected {
         let status = sluice_client::agent_status(Path::new(sluice_client::AGENT_SOCKET)).await?;
         agent.has_connected = status.connected;
-        agent.trouble =
+        agent.problem =
             (!status.connected).then(|| status.connection_problem.unwrap_or("it is connecting".into()));
     }
 
     let api = Objects::connect(root).await?;
-    let is_itself = site::cluster_version(&api).await?["spec"]["clusterID"] == trial.cluster_id;
-    ensure!(is_itself, "the cluster does not have its own id back");
+    let cluster_id = api.all::<ClusterVersion>().get("version").await?.spec.cluster_id;
+    ensure!(cluster_id.as_ref() == Some(&trial.cluster_id), "the cluster does not have its own id back");
     health::platform(&api).await?;
     if !restores.is_empty() {
         backups::check_ready(&api).await?;
         match backups::advance(&api, restores).await? {
-            Standing::Done => backups::retain_volumes(&api, false).await?,
+            PollOutcome::Done => backups::retain_volumes(&api, false).await?,
             other => return Ok(other),
         }
     }
     health::workloads(&api).await?;
     health::programs(root).await?;
     ensure!(!sluice_host::ostree::Ostree(root).has_staged(), "a deployment is staged, and awaits its reboot");
-    Ok(Standing::Done)
+    Ok(PollOutcome::Done)
 }
 
-/// Ends when the upgrade is `span` old and the cluster is healthy. A failure rolls nothing back.
+/// Waits until the upgrade is `span` old and the cluster is healthy. A failure rolls nothing back.
 pub async fn soak(machine: &Machine, span: Duration) -> Result<()> {
     let mut healthy_at = Instant::now();
     loop {
         let health = health::everything(&machine.root).await;
-        let mut session = Session::open(machine)?;
+        let mut session = open_session(machine)?;
         let state = session.record.state;
         ensure!(state == UpgradeState::Upgraded, "the soak was ended: the node is {}", state.in_words());
         let ends_at = session.record.since.context("the journal has no time")?.checked_add(span)?;
@@ -258,7 +261,7 @@ pub async fn soak_and_finalize(machine: &Machine, span: Duration) -> Result<()> 
     if UpgradeJournal(&machine.root).read()?.state == UpgradeState::Upgraded {
         soak(machine, span).await?;
     }
-    let mut session = Session::open(machine)?;
+    let mut session = open_session(machine)?;
     ensure!(
         matches!(session.record.state, UpgradeState::Upgraded | UpgradeState::Cleaning),
         "the upgrade was rolled back"

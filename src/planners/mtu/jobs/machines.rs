@@ -1,41 +1,44 @@
-//! The machine network of a cluster with no agents: what it is, its MachineConfigs, and whether its paths work.
+//! This module inspects, configures and probes the machine network of a cluster that has no agents.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use sluice_api::kinds::mtu::operator::InspectionResult;
 use sluice_api::kinds::mtu::{HostName, Owner};
 use sluice_api::refusal::some_of;
 use sluice_api::task::{TaskOrder, TaskStatus};
 use sluice_openshift::mtu_owners;
-use sluice_openshift::objects::{Objects, items, name, text};
-use sluice_openshift::operators::{MACHINE_CONFIGS, NODES, POOLS, ROLE, labels, takes_role};
-use sluice_openshift::pools::{is_windows, pools_of};
+use sluice_openshift::objects::Objects;
+use sluice_openshift::resources::Resource;
+use sluice_openshift::resources::kubernetes::Node;
+use sluice_openshift::resources::machine_config::{MachineConfig, ROLE, is_windows, pools_of};
 
-use super::{DONE, pods, pools};
+use super::status::DONE;
+use super::{pods, pools};
 use crate::mtu::peers::neighbours;
 
 const FILE: &str = "/etc/NetworkManager/conf.d/99-sluice-mtu.conf";
-const OWN: &str = "sluice/mtu";
+const OWN_LABEL: &str = "sluice/mtu";
 
-struct Machine {
+struct LinuxNode {
     name: String,
-    /// The role of the MachineConfig that is to reach it.
+    /// A MachineConfig needs this role to reach the node.
     role: String,
     rendered: String,
     addresses: Vec<String>,
 }
 
+/// `node.py` gives this answer to `inspect`.
 #[derive(Deserialize)]
 struct Inspection {
     mtu: u32,
     uplinks: BTreeSet<String>,
     parents: BTreeMap<String, u32>,
     others: BTreeSet<String>,
-    /// Other VLANs, each with its parent and its MTU.
+    /// These are the other VLANs on the same links, each with its parent and its MTU.
     siblings: BTreeMap<String, (String, u32)>,
     arguments: Vec<String>,
     profiles: BTreeMap<String, (String, u32)>,
@@ -43,21 +46,22 @@ struct Inspection {
 }
 
 impl Inspection {
-    /// A VLAN's parent is never shrunk, as in the operator's own script.
+    /// Returns the links that are to get `mtu`. A VLAN's parent is never shrunk, as in the operator's own script.
     fn links_for(&self, mtu: u32) -> impl Iterator<Item = &String> {
         self.uplinks
             .iter()
             .chain(self.parents.iter().filter(move |(_, own)| **own < mtu).map(|(name, _)| name))
     }
 
-    /// An earlier MachineConfig of Sluice's may be all that gave a parent its size, and a sibling would rise with it.
+    /// Returns the links whose present MTU has to be written down. An earlier MachineConfig of Sluice's may be all
+    /// that gave a parent its size, and a sibling would rise with its parent.
     fn kept_at(&self, mtu: u32) -> impl Iterator<Item = (&String, u32)> {
         let parents =
             self.parents.iter().filter(move |(_, own)| **own >= mtu).map(|(name, own)| (name, *own));
         parents.chain(self.siblings.iter().map(|(name, (_, own))| (name, *own)))
     }
 
-    fn other_owner(&self, mtu: u32, rendered: &Value) -> Result<Option<String>> {
+    fn other_owner(&self, mtu: u32, rendered: &MachineConfig) -> Result<Option<String>> {
         let links: Vec<String> = self.links_for(mtu).cloned().chain(["br-ex".into()]).collect();
         let mut owners = mtu_owners::in_rendered(rendered, FILE, &self.arguments, &links)?.into_iter();
         Ok(owners.find(|owner| owner.mtu != Some(mtu)).map(|Owner { what, link, .. }| {
@@ -67,7 +71,7 @@ impl Inspection {
         }))
     }
 
-    /// `links` are those that its pool's MachineConfig would name.
+    /// Says why this node cannot take `mtu` from a MachineConfig for its pool that names `links`.
     fn obstacle(&self, mtu: u32, links: &BTreeSet<String>) -> Option<String> {
         if self.has_nmstate_bridge || self.uplinks.is_empty() {
             return Some(
@@ -87,48 +91,47 @@ impl Inspection {
         {
             return Some(format!("{name} needs MTU {needs} of {on}; lower that first"));
         }
-        let mut strays = self.others.iter().chain(self.parents.keys()).filter(|it| !own.contains(it));
-        let stray = strays.find(|link| links.contains(*link))?;
-        Some(format!("{stray} has to change on other nodes of its pool, and must not here; split the pool"))
+        let mut unchanged = self.others.iter().chain(self.parents.keys()).filter(|it| !own.contains(it));
+        let link = unchanged.find(|link| links.contains(*link))?;
+        Some(format!("{link} has to change on other nodes of its pool, and must not here; split the pool"))
     }
 }
 
-/// Sorted by role.
-async fn machines(api: &Objects) -> Result<Vec<Machine>> {
-    let pools = api.list_required(POOLS).await?;
-    let typed: Vec<_> = serde_json::from_value(pools.clone().into())?;
-    // A node that was passed over would keep its MTU, and no probe would show it.
-    let machine = |node: Value| {
-        let (node_name, own) =
-            (name(&node), pools_of(&labels(&node), typed.iter()).pop().unwrap_or_default());
-        let pool = pools.iter().find(|pool| name(pool) == own);
-        let pool = pool.with_context(|| format!("node {node_name} is in no MachineConfigPool"))?;
-        let addresses = items(&node["status"]["addresses"]).filter(|it| it["type"] == "InternalIP");
-        let addresses: Vec<String> = addresses.map(|it| text(&it["address"]).into()).collect();
-        ensure!(!addresses.is_empty(), "node {node_name} has not reported its address");
-        Ok(Machine {
-            name: node_name.into(),
-            role: if takes_role(pool, &own) { own } else { "worker".into() },
-            rendered: text(&pool["spec"]["configuration"]["name"]).into(),
+/// Returns the cluster's Linux nodes, sorted by role.
+async fn machines(api: &Objects) -> Result<Vec<LinuxNode>> {
+    let pools = pools::list(api).await?;
+    // A node that cannot be placed is an error. Passed over, it would keep its MTU, and no probe would show that.
+    let machine = |node: &Node| {
+        let (name, own) =
+            (node.name(), pools_of(&node.metadata.labels, pools.iter()).pop().unwrap_or_default());
+        let pool = pools.iter().find(|pool| pool.name() == own);
+        let pool = pool.with_context(|| format!("node {name} is in no MachineConfigPool"))?;
+        let addresses = node.addresses("InternalIP");
+        ensure!(!addresses.is_empty(), "node {name} has not reported its address");
+        Ok(LinuxNode {
+            name: name.into(),
+            role: if pool.takes_role(&own) { own } else { "worker".into() },
+            rendered: pool.spec.configuration.name.clone(),
             addresses,
         })
     };
-    let machines = api.scan(NODES, "", |node| (!is_windows(&labels(&node))).then(|| machine(node))).await?;
-    let mut machines = machines.into_iter().collect::<Result<Vec<_>>>()?;
+    let nodes = api.all::<Node>().list().await?;
+    let machines = nodes.iter().filter(|node| !is_windows(&node.metadata.labels)).map(machine);
+    let mut machines = machines.collect::<Result<Vec<_>>>()?;
     ensure!(!machines.is_empty(), "the cluster lists no nodes");
     machines.sort_by(|a, b| a.role.cmp(&b.role));
     Ok(machines)
 }
 
-fn file_in(config: &Value) -> Option<&str> {
-    let mut files = items(&config["spec"]["config"]["storage"]["files"]);
-    files.find(|file| file["path"] == FILE)?["contents"]["source"].as_str()
+fn file_in(config: &MachineConfig) -> Option<&String> {
+    config.files().iter().find(|file| file.path == FILE)?.contents.source.as_ref()
 }
 
-/// By role, what Sluice's MachineConfigs hold now.
+/// Returns the file that each role's MachineConfig of Sluice's holds now.
 async fn written(api: &Objects) -> Result<BTreeMap<String, String>> {
-    let pick = |config: Value| Some((labels(&config).remove(ROLE)?, file_in(&config)?.to_owned()));
-    Ok(api.scan(MACHINE_CONFIGS, OWN, pick).await?.into_iter().collect())
+    let entry =
+        |config: &MachineConfig| Some((config.metadata.labels.get(ROLE)?.clone(), file_in(config)?.clone()));
+    Ok(api.all().list_labelled(OWN_LABEL).await?.iter().filter_map(entry).collect())
 }
 
 pub async fn inspect(
@@ -141,7 +144,7 @@ pub async fn inspect(
     let (machines, earlier) = (machines(api).await?, written(api).await?);
     let arguments = machines.iter().map(|it| (it.name.clone(), vec!["inspect".into()])).collect();
     let mut answers = pods::run::<Inspection>(api, task_order, arguments).await?;
-    let reject = |machine: &Machine, reason| {
+    let reject = |machine: &LinuxNode, reason| {
         anyhow::Ok(TaskStatus::Rejected(machine.name.parse().map_err(anyhow::Error::msg)?, reason))
     };
     let mut all = Vec::new();
@@ -168,9 +171,9 @@ pub async fn inspect(
                 kept.and_modify(|kept| *kept = size.max(*kept)).or_insert(size);
             }
         }
-        let mut rendered = Value::Null;
+        let mut rendered = MachineConfig::default();
         for (machine, found) in &all {
-            if rendered.is_null() || name(&rendered) != machine.rendered {
+            if rendered.spec.config.is_none() || rendered.name() != machine.rendered {
                 rendered = pools::rendered(api, &machine.rendered).await?;
             }
             let obstacle = findings.links.get(&machine.role).and_then(|links| found.obstacle(mtu, links));
@@ -182,7 +185,7 @@ pub async fn inspect(
     Ok(TaskStatus::Done(Some(findings)))
 }
 
-/// The worker's sorts first, so that a custom pool's own takes its place.
+/// The worker role's MachineConfig sorts first, so that a custom pool's own takes its place.
 fn config_name(role: &str) -> String {
     format!("{}-{role}-sluice-mtu", if role == "worker" { 98 } else { 99 })
 }
@@ -209,24 +212,22 @@ pub async fn configure(
     }
     let present = written(api).await?;
     for role in present.keys().filter(|role| !wanted.contains_key(*role)) {
-        api.delete(MACHINE_CONFIGS, &config_name(role)).await?;
+        api.all::<MachineConfig>().delete(&config_name(role)).await?;
     }
     for (role, source) in wanted.iter().filter(|(role, source)| present.get(*role) != Some(source)) {
         let file = json!({"path": FILE, "mode": 0o644, "overwrite": true, "contents": {"source": source}});
         let config = json!({
             "apiVersion": "machineconfiguration.openshift.io/v1",
             "kind": "MachineConfig",
-            "metadata": {"name": config_name(role), "labels": {ROLE: role, OWN: ""}},
+            "metadata": {"name": config_name(role), "labels": {ROLE: role, OWN_LABEL: ""}},
             "spec": {"config": {"ignition": {"version": "3.2.0"}, "storage": {"files": [file]}}},
         });
-        api.apply(MACHINE_CONFIGS, pools::MANAGER, &config).await?;
+        api.all::<MachineConfig>().apply(&config_name(role), pools::FIELD_MANAGER, &config).await?;
     }
     pools::await_rendered(api, |pool, rendered| {
-        let own = wanted
-            .iter()
-            .filter(|(role, _)| takes_role(pool, role))
-            .max_by_key(|(role, _)| config_name(role));
-        file_in(rendered) == own.map(|(_, source)| source.as_str())
+        let own =
+            wanted.iter().filter(|(role, _)| pool.takes_role(role)).max_by_key(|(role, _)| config_name(role));
+        file_in(rendered) == own.map(|(_, source)| source)
     })
     .await
 }
@@ -259,6 +260,8 @@ pub async fn probe(
 
 #[cfg(test)]
 mod tests {
+    use sluice_openshift::resources::parse;
+
     use super::*;
 
     fn vlan_on_a_bond() -> Inspection {
@@ -280,7 +283,7 @@ mod tests {
             let file =
                 json!({"path": path, "contents": {"source": "data:,ip%20link%20set%20bond0%20mtu%209000"}});
             vlan_on_a_bond()
-                .other_owner(9100, &json!({"spec": {"config": {"storage": {"files": [file]}}}}))
+                .other_owner(9100, &parse(&json!({"spec": {"config": {"storage": {"files": [file]}}}})))
                 .unwrap()
         };
         assert!(owner("/usr/local/bin/jumbo").unwrap().contains("bond0 belongs to a MachineConfig's /usr"));

@@ -1,22 +1,18 @@
-//! The coordinator's part of an MTU change. A job is looked at again and again, and each time does whatever is
-//! next by the cluster's own state, so it resumes after any crash.
+//! These modules do the coordinator's part of an MTU change. A job is polled, and each time does whatever the
+//! cluster's own state calls for, so it resumes after any crash.
 
 mod machines;
 mod migration;
 mod pods;
 mod pools;
+mod status;
 
-use anyhow::Result;
 use sluice_api::kinds::Job;
 use sluice_api::kinds::mtu::operator::{Migration, MtuJob, RebootGuard};
 use sluice_api::task::{TaskOrder, TaskStatus};
 use sluice_openshift::objects::Objects;
 
-const DONE: Result<TaskStatus> = Ok(TaskStatus::Done(None));
-
-fn waiting(obstacle: impl Into<String>) -> Result<TaskStatus> {
-    Ok(TaskStatus::Waiting(obstacle.into()))
-}
+use self::status::{DONE, waiting};
 
 /// An error of the API is only something to wait out, until the task's deadline.
 pub async fn advance(api: &Objects, task_order: &TaskOrder) -> TaskStatus {
@@ -30,12 +26,12 @@ pub async fn advance(api: &Objects, task_order: &TaskOrder) -> TaskStatus {
             return TaskStatus::Failed(format!("this coordinator cannot read a task of kind {:?}", job.kind));
         }
     };
-    let news = match job {
-        MtuJob::UpdatePool { .. } if task_order.running_since.is_none() => pools::hold(api).await,
+    let status = match job {
+        MtuJob::UpdatePool { .. } if task_order.running_since.is_none() => pools::hold_all(api).await,
         _ if task_order.running_since.is_none() => waiting("it is held"),
-        MtuJob::PreventReboots { by: RebootGuard::Pause } => pools::hold(api).await,
+        MtuJob::PreventReboots { by: RebootGuard::Pause } => pools::hold_all(api).await,
         MtuJob::PreventReboots { by: RebootGuard::Policy } => pools::add_policy(api).await,
-        MtuJob::AllowReboots { by: RebootGuard::Pause } => pools::give_back(api).await,
+        MtuJob::AllowReboots { by: RebootGuard::Pause } => pools::release(api).await,
         MtuJob::AllowReboots { by: RebootGuard::Policy } => pools::remove_policy(api).await,
         MtuJob::Migrate(wanted) => {
             migration::set(api, Migration { machine: wanted.machine.or(Some(found.machine)), ..*wanted })
@@ -55,5 +51,5 @@ pub async fn advance(api: &Objects, task_order: &TaskOrder) -> TaskStatus {
         }
         MtuJob::Tidy => pods::remove_all(api).await.and(DONE),
     };
-    news.unwrap_or_else(|error| TaskStatus::Waiting(format!("{error:#}")))
+    status.unwrap_or_else(|error| TaskStatus::Waiting(format!("{error:#}")))
 }

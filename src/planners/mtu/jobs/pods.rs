@@ -1,5 +1,5 @@
-//! Runs `node.py` once on every node, for clusters that have no agents. The image is ovnkube's, which every node
-//! has already.
+//! This module runs `node.py` once on every node of a cluster that has no agents. The pods use ovnkube's image,
+//! which every node has already.
 
 use std::collections::BTreeMap;
 
@@ -8,38 +8,30 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use sluice_api::refusal::some_of;
 use sluice_api::task::TaskOrder;
-use sluice_openshift::objects::{Objects, items, name, text};
-use sluice_openshift::operators::OVN_NAMESPACE;
+use sluice_openshift::objects::Objects;
+use sluice_openshift::resources::Resource;
+use sluice_openshift::resources::kubernetes::{DaemonSet, Pod};
+use sluice_openshift::resources::network::OVN_NAMESPACE;
 
 const LABEL: &str = "sluice/task";
-const SECONDS: u32 = 180;
-
-fn collection() -> String {
-    format!("/api/v1/namespaces/{OVN_NAMESPACE}/pods")
-}
+const DEADLINE_SECONDS: u32 = 180;
 
 pub async fn remove_all(api: &Objects) -> Result<()> {
-    for pod in api.scan(&collection(), LABEL, Some).await? {
-        api.delete(&collection(), name(&pod)).await?;
+    let pods = api.namespaced::<Pod>(OVN_NAMESPACE);
+    for pod in pods.list_labelled(LABEL).await? {
+        pods.delete(pod.name()).await?;
     }
     Ok(())
 }
 
-async fn image(api: &Objects) -> Result<Value> {
-    let sets = format!("/apis/apps/v1/namespaces/{OVN_NAMESPACE}/daemonsets");
-    let set = api.get(&sets, "ovnkube-node").await?;
-    let container = items(&set["spec"]["template"]["spec"]["containers"]).next();
-    container.map(|it| it["image"].clone()).context("DaemonSet ovnkube-node has no container")
-}
-
-fn pod(node: &str, run: &str, image: &Value, arguments: &[String]) -> Value {
+fn manifest(node: &str, run: &str, image: &str, arguments: &[String]) -> Value {
     let script = ["python3", "-c", include_str!("node.py")].map(String::from);
     let mounts = [("etc", "/etc"), ("ovs", "/run/openvswitch")];
     json!({
         "metadata": {"generateName": "sluice-mtu-", "labels": {LABEL: run}},
         "spec": {
             "nodeName": node, "hostNetwork": true, "dnsPolicy": "Default", "tolerations": [{"operator": "Exists"}],
-            "restartPolicy": "Never", "activeDeadlineSeconds": SECONDS, "automountServiceAccountToken": false,
+            "restartPolicy": "Never", "activeDeadlineSeconds": DEADLINE_SECONDS, "automountServiceAccountToken": false,
             "volumes": mounts.map(|(name, path)| json!({"name": name, "hostPath": {"path": path}})),
             "containers": [{
                 "name": "main", "image": image, "command": ([&script, arguments].concat()),
@@ -53,8 +45,8 @@ fn pod(node: &str, run: &str, image: &Value, arguments: &[String]) -> Value {
     })
 }
 
-/// Given each node's arguments, each node's answer or why it has none. Until all have ended, the error says who
-/// is awaited.
+/// Runs the script with each node's arguments, and returns each node's answer or why it has none. Until all pods
+/// have ended, the error names the nodes that are awaited.
 pub async fn run<T: DeserializeOwned>(
     api: &Objects,
     task_order: &TaskOrder,
@@ -62,26 +54,28 @@ pub async fn run<T: DeserializeOwned>(
 ) -> Result<BTreeMap<String, Result<T, String>>> {
     let run =
         format!("{}-{}", task_order.rollout, task_order.running_since.unwrap_or_default().as_millisecond());
-    let mut pods = BTreeMap::new();
-    for pod in api.scan(&collection(), LABEL, Some).await? {
-        match pod["metadata"]["labels"][LABEL] == run {
-            true => drop(pods.insert(text(&pod["spec"]["nodeName"]).to_owned(), pod)),
-            false => api.delete(&collection(), name(&pod)).await?,
+    let (pods, mut started) = (api.namespaced::<Pod>(OVN_NAMESPACE), BTreeMap::new());
+    for pod in pods.list_labelled(LABEL).await? {
+        match pod.metadata.labels.get(LABEL) == Some(&run) {
+            true => drop(started.insert(pod.spec.node_name, pod.status)),
+            false => pods.delete(pod.name()).await?,
         }
     }
-    let (image, mut answers, mut awaited) = (image(api).await?, BTreeMap::new(), Vec::new());
+    let ovnkube = api.namespaced::<DaemonSet>(OVN_NAMESPACE).get("ovnkube-node").await?;
+    let image = ovnkube.spec.first_image().context("DaemonSet ovnkube-node has no container")?;
+    let (mut answers, mut awaited) = (BTreeMap::new(), Vec::new());
     for (node, arguments) in arguments {
-        let Some(status) = pods.get(&node).map(|pod| &pod["status"]) else {
-            api.create(&collection(), &pod(&node, &run, &image, &arguments)).await?;
+        let Some(status) = started.get(&node) else {
+            pods.create(&manifest(&node, &run, image, &arguments)).await?;
             awaited.push(node);
             continue;
         };
-        let said = text(&status["containerStatuses"][0]["state"]["terminated"]["message"]);
-        let last_words = said.lines().next_back().unwrap_or(text(&status["message"]));
-        match text(&status["phase"]) {
+        let message = status.container_statuses.first().map_or("", |it| &it.state.terminated.message);
+        let last_line = message.lines().next_back().unwrap_or(&status.message);
+        match status.phase.as_str() {
             phase @ ("Succeeded" | "Failed") => {
-                let answer = serde_json::from_str(said).ok().filter(|_| phase == "Succeeded");
-                answers.insert(node, answer.ok_or_else(|| format!("its pod failed: {last_words}")));
+                let answer = serde_json::from_str(message).ok().filter(|_| phase == "Succeeded");
+                answers.insert(node, answer.ok_or_else(|| format!("its pod failed: {last_line}")));
             }
             _ => awaited.push(node),
         }

@@ -1,4 +1,4 @@
-//! Keeps the Machine Config Operator from rebooting nodes, or lets it do so in one pool.
+//! This module keeps the Machine Config Operator from rebooting nodes, or lets it do so in one pool.
 
 use std::collections::BTreeSet;
 
@@ -6,121 +6,122 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use sluice_api::refusal::some_of;
 use sluice_api::task::TaskStatus;
-use sluice_openshift::objects::{Objects, has_condition, items, name, text};
-use sluice_openshift::operators::{
-    MACHINE_CONFIGS, MACHINE_CONFIGURATIONS, MIGRATION_SCRIPT, MIGRATION_UNIT, NODES, POOLS,
+use sluice_openshift::objects::Objects;
+use sluice_openshift::resources::Resource;
+use sluice_openshift::resources::kubernetes::Node;
+use sluice_openshift::resources::machine_config::{
+    IgnitionUnit, MIGRATION_SCRIPT, MIGRATION_UNIT, MachineConfig, MachineConfigPool, MachineConfiguration,
+    UPDATING, WAS_PAUSED,
 };
-use sluice_openshift::pools::{HOLD, Status, TURN, is_ready, is_updated};
 
-use super::{DONE, waiting};
+use super::status::{DONE, waiting};
 
-pub const MANAGER: &str = "sluice-mtu";
+pub const FIELD_MANAGER: &str = "sluice-mtu";
 
-fn annotation<'a>(object: &'a Value, key: &str) -> Option<&'a str> {
-    object["metadata"]["annotations"][key].as_str()
+pub async fn list(api: &Objects) -> Result<Vec<MachineConfigPool>> {
+    api.all().list_required().await
 }
 
 /// The write fails if anyone has changed the pool since it was read.
-async fn set_pause(api: &Objects, pool: &Value, paused: bool, annotations: Value) -> Result<()> {
-    let metadata =
-        json!({"resourceVersion": pool["metadata"]["resourceVersion"], "annotations": annotations});
-    api.merge(POOLS, name(pool), json!({"metadata": metadata, "spec": {"paused": paused}})).await.map(drop)
+async fn set_pause(api: &Objects, pool: &MachineConfigPool, paused: bool, annotations: Value) -> Result<()> {
+    let metadata = json!({"resourceVersion": pool.metadata.resource_version, "annotations": annotations});
+    let patch = json!({"metadata": metadata, "spec": {"paused": paused}});
+    api.all::<MachineConfigPool>().merge(pool.name(), &patch).await.map(drop)
 }
 
-async fn hold_one(api: &Objects, pool: &Value) -> Result<()> {
-    let (is_paused, before) = (pool["spec"]["paused"] == true, annotation(pool, HOLD));
-    if is_paused && before.is_some() && annotation(pool, TURN).is_none() {
+async fn hold(api: &Objects, pool: &MachineConfigPool) -> Result<()> {
+    let (is_paused, before) = (pool.spec.paused, pool.metadata.annotation(WAS_PAUSED));
+    if is_paused && before.is_some() && pool.metadata.annotation(UPDATING).is_none() {
         return Ok(());
     }
-    set_pause(api, pool, true, json!({HOLD: before.map_or(is_paused.to_string(), String::from), TURN: null}))
-        .await
+    let was_paused = before.map_or(is_paused.to_string(), String::from);
+    set_pause(api, pool, true, json!({WAS_PAUSED: was_paused, UPDATING: null})).await
 }
 
-pub async fn hold(api: &Objects) -> Result<TaskStatus> {
-    for pool in api.list_required(POOLS).await? {
-        hold_one(api, &pool).await?;
+pub async fn hold_all(api: &Objects) -> Result<TaskStatus> {
+    for pool in list(api).await? {
+        hold(api, &pool).await?;
     }
     DONE
 }
 
-/// After a skipped task, pools that were given back together would reboot together.
+/// After a skipped task, pools that were released together would reboot together.
 pub async fn expect_updated(api: &Objects) -> Result<TaskStatus> {
-    let mut behind = api.list_required(POOLS).await?;
-    behind.retain(|pool| annotation(pool, HOLD) == Some("false") && !is_updated(pool));
-    if behind.iter().any(|pool| Status::of(pool).is_none()) {
+    let mut behind = list(api).await?;
+    behind.retain(|pool| pool.metadata.annotation(WAS_PAUSED) == Some("false") && !pool.is_updated());
+    if !behind.iter().all(MachineConfigPool::has_current_status) {
         return waiting("the Machine Config Operator has yet to look at every pool");
     }
     if behind.len() < 2 {
         return DONE;
     }
-    let names = some_of(behind.iter().map(name));
+    let names = some_of(behind.iter().map(Resource::name));
     Ok(TaskStatus::Failed(format!("{names} would update together; unpause them yourself, one at a time")))
 }
 
-pub async fn give_back(api: &Objects) -> Result<TaskStatus> {
-    if let news @ TaskStatus::Waiting(_) = await_rendered(api, |_, it| migration_unit(it).is_none()).await? {
-        return Ok(news);
+pub async fn release(api: &Objects) -> Result<TaskStatus> {
+    if let progress @ TaskStatus::Waiting(_) =
+        await_rendered(api, |_, it| migration_unit(it).is_none()).await?
+    {
+        return Ok(progress);
     }
-    for pool in api.list_required(POOLS).await? {
-        if let Some(before) = annotation(&pool, HOLD) {
-            set_pause(api, &pool, before == "true", json!({HOLD: null, TURN: null})).await?;
+    for pool in list(api).await? {
+        if let Some(before) = pool.metadata.annotation(WAS_PAUSED) {
+            set_pause(api, &pool, before == "true", json!({WAS_PAUSED: null, UPDATING: null})).await?;
         }
     }
     DONE
 }
 
-/// Each node's name, with the rendered configs that it has and is to have.
+/// Returns each node's name, with the names of its current and its desired rendered MachineConfig.
 async fn node_configs(api: &Objects) -> Result<Vec<(String, [String; 2])>> {
-    let config = |node: &Value, which| {
-        annotation(node, &format!("machineconfiguration.openshift.io/{which}Config"))
-            .unwrap_or_default()
-            .to_owned()
+    let config = |node: &Node, which| {
+        let key = format!("machineconfiguration.openshift.io/{which}Config");
+        node.metadata.annotation(&key).unwrap_or_default().to_owned()
     };
-    let both = |node: Value| Some((name(&node).into(), ["current", "desired"].map(|it| config(&node, it))));
-    let nodes = api.scan(NODES, "", both).await?;
+    let nodes = api.all::<Node>().list().await?;
     ensure!(!nodes.is_empty(), "the cluster lists no nodes");
-    Ok(nodes)
+    Ok(nodes
+        .iter()
+        .map(|node| (node.name().into(), ["current", "desired"].map(|it| config(node, it))))
+        .collect())
 }
 
 pub async fn update(api: &Objects, own: &str, is_undo: bool) -> Result<TaskStatus> {
-    let (pool, others): (Vec<Value>, Vec<Value>) =
-        api.list_required(POOLS).await?.into_iter().partition(|it| name(it) == own);
+    let (pool, others): (Vec<_>, Vec<_>) = list(api).await?.into_iter().partition(|it| it.name() == own);
     for other in &others {
-        hold_one(api, other).await?;
+        hold(api, other).await?;
     }
     let Some(pool) = pool.first() else { return DONE };
-    let status = &pool["status"];
-    // Going back may be what mends it.
-    if has_condition(pool, "Degraded") && !is_undo {
-        let said =
-            items(&status["conditions"]).filter(|it| it["status"] == "True").map(|it| text(&it["message"]));
-        let said = said.max_by_key(|message| message.len()).unwrap_or_default();
-        return Ok(TaskStatus::Failed(format!("MachineConfigPool {own} is Degraded: {said}")));
+    // An undo goes on in a Degraded pool, because going back may be what mends it.
+    if pool.is_degraded() && !is_undo {
+        let messages =
+            pool.status.conditions.0.iter().filter(|it| it.status == "True").map(|it| &*it.message);
+        let longest = messages.max_by_key(|message| message.len()).unwrap_or_default();
+        return Ok(TaskStatus::Failed(format!("MachineConfigPool {own} is Degraded: {longest}")));
     }
-    if is_updated(pool) && is_ready(pool) {
-        return hold_one(api, pool).await.and(DONE);
+    if pool.is_updated() && pool.is_ready() {
+        return hold(api, pool).await.and(DONE);
     }
-    if pool["spec"]["paused"] == true && annotation(pool, TURN).is_none() {
-        // A pause stops no node that has begun, as one of another pool may have before an abort.
-        let theirs = |config: &str| others.iter().any(|it| is_rendered_for(config, name(it)));
+    if pool.spec.paused && pool.metadata.annotation(UPDATING).is_none() {
+        // A pause does not stop a node that has begun to update, as another pool's may have before an abort.
+        let is_of_other_pool = |config: &str| others.iter().any(|it| is_rendered_for(config, it.name()));
         let mut busy = node_configs(api).await?;
-        busy.retain(|(_, [current, desired])| current != desired && theirs(desired));
+        busy.retain(|(_, [current, desired])| current != desired && is_of_other_pool(desired));
         if !busy.is_empty() {
             return waiting(format!(
                 "other pools are still updating {}",
                 some_of(busy.iter().map(|it| &it.0))
             ));
         }
-        hold_one(api, pool).await?;
-        set_pause(api, &api.get(POOLS, own).await?, false, json!({TURN: "true"})).await?;
+        hold(api, pool).await?;
+        set_pause(api, &api.all().get(own).await?, false, json!({UPDATING: "true"})).await?;
     }
-    waiting(format!(
-        "{} of {} nodes are updated and ready",
-        status["readyMachineCount"], status["machineCount"]
-    ))
+    let (ready, all) = (json!(pool.status.ready_machine_count), json!(pool.status.machine_count));
+    waiting(format!("{ready} of {all} nodes are updated and ready"))
 }
 
-/// Its name is `rendered-POOL-HASH`.
+/// A rendered MachineConfig is named `rendered-POOL-HASH`.
 fn is_rendered_for(config: &str, pool: &str) -> bool {
     config
         .strip_prefix("rendered-")
@@ -128,30 +129,31 @@ fn is_rendered_for(config: &str, pool: &str) -> bool {
         .is_some_and(|(own, _)| own == pool)
 }
 
-/// One that cannot be read must not pass for one with no migration, or with no file of Sluice's.
-pub async fn rendered(api: &Objects, name: &str) -> Result<Value> {
-    let rendered = api.get(MACHINE_CONFIGS, name).await?;
-    ensure!(rendered["spec"]["config"].is_object(), "MachineConfig {name} holds no configuration");
+/// A MachineConfig that cannot be read must not pass for one with no migration, or with no file of Sluice's.
+pub async fn rendered(api: &Objects, name: &str) -> Result<MachineConfig> {
+    let rendered: MachineConfig = api.all().get(name).await?;
+    ensure!(rendered.spec.config.is_some(), "MachineConfig {name} holds no configuration");
     Ok(rendered)
 }
 
-pub fn migration_unit(rendered: &Value) -> Option<&Value> {
-    items(&rendered["spec"]["config"]["systemd"]["units"]).find(|unit| unit["name"] == MIGRATION_UNIT)
+pub fn migration_unit(rendered: &MachineConfig) -> Option<&IgnitionUnit> {
+    rendered.units().iter().find(|unit| unit.name == MIGRATION_UNIT)
 }
 
-/// The overlay MTU that a migration's unit leads to.
-pub fn target_of(unit: &Value) -> Option<u32> {
-    text(&unit["contents"])
-        .lines()
-        .find_map(|line| line.strip_prefix("Environment=CNI_TARGET_MTU=")?.parse().ok())
+/// Returns the overlay MTU that a migration's unit leads to.
+pub fn target_mtu(unit: &IgnitionUnit) -> Option<u32> {
+    unit.contents.lines().find_map(|line| line.strip_prefix("Environment=CNI_TARGET_MTU=")?.parse().ok())
 }
 
-/// A paused pool is rendered too.
-pub async fn await_rendered(api: &Objects, is_right: impl Fn(&Value, &Value) -> bool) -> Result<TaskStatus> {
-    for pool in api.list_required(POOLS).await? {
-        let rendered = rendered(api, text(&pool["spec"]["configuration"]["name"])).await?;
+/// Waits until every pool's rendered MachineConfig `is_right`. The operator renders one for a paused pool too.
+pub async fn await_rendered(
+    api: &Objects,
+    is_right: impl Fn(&MachineConfigPool, &MachineConfig) -> bool,
+) -> Result<TaskStatus> {
+    for pool in list(api).await? {
+        let rendered = rendered(api, &pool.spec.configuration.name).await?;
         if !is_right(&pool, &rendered) {
-            return waiting(format!("the Machine Config Operator has yet to render pool {}", name(&pool)));
+            return waiting(format!("the Machine Config Operator has yet to render pool {}", pool.name()));
         }
     }
     DONE
@@ -160,10 +162,10 @@ pub async fn await_rendered(api: &Objects, is_right: impl Fn(&Value, &Value) -> 
 async fn apply_policy(api: &Objects, spec: Value) -> Result<()> {
     let kind = "MachineConfiguration";
     let object = json!({"apiVersion": "operator.openshift.io/v1", "kind": kind, "metadata": {"name": "cluster"}, "spec": spec});
-    api.apply(MACHINE_CONFIGURATIONS, MANAGER, &object).await
+    api.all::<MachineConfiguration>().apply("cluster", FIELD_MANAGER, &object).await
 }
 
-/// Nodes go by the status, which the operator fills in.
+/// The policy counts only once the operator has copied it into the status, which is what nodes read.
 pub async fn add_policy(api: &Objects) -> Result<TaskStatus> {
     let none = json!([{"type": "None"}]);
     let (file, unit) = (
@@ -171,9 +173,11 @@ pub async fn add_policy(api: &Objects) -> Result<TaskStatus> {
         json!({"name": MIGRATION_UNIT, "actions": none}),
     );
     apply_policy(api, json!({"nodeDisruptionPolicy": {"files": [file], "units": [unit]}})).await?;
-    let stored = api.get(MACHINE_CONFIGURATIONS, "cluster").await?;
-    let active = &stored["status"]["nodeDisruptionPolicyStatus"]["clusterPolicies"];
-    match items(&active["files"]).any(|it| *it == file) && items(&active["units"]).any(|it| *it == unit) {
+    let stored: MachineConfiguration = api.all().get("cluster").await?;
+    let active = stored.status.node_disruption_policy_status.unwrap_or_default().cluster_policies;
+    let has_file = active.files.iter().any(|rule| rule.path == MIGRATION_SCRIPT && rule.does_nothing());
+    let has_unit = active.units.iter().any(|rule| rule.name == MIGRATION_UNIT && rule.does_nothing());
+    match has_file && has_unit {
         true => DONE,
         false => waiting("the Machine Config Operator has yet to take up the nodeDisruptionPolicy"),
     }

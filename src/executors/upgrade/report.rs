@@ -1,0 +1,51 @@
+//! This module builds what the node reports about its upgrade.
+
+use std::path::Path;
+
+use anyhow::Result;
+use sluice_api::kinds::upgrade::{UpgradeFacts, UpgradeState};
+use sluice_host::ostree::Ostree;
+use sluice_rules::{Masks, Rules};
+
+use crate::journal::upgrade::{Record, UpgradeJournal};
+
+/// An error in reading the journal becomes the reason, since a report must go out regardless.
+pub fn facts(root: &Path) -> UpgradeFacts {
+    match UpgradeJournal(root).read() {
+        Ok(record) => facts_of(root, record),
+        Err(error) => UpgradeFacts {
+            state: UpgradeState::Unknown,
+            reason: Some(format!("{error:#}")),
+            ..Default::default()
+        },
+    }
+}
+
+pub fn facts_of(root: &Path, record: Record) -> UpgradeFacts {
+    let can_roll_back = matches!(record.state, UpgradeState::OnTrial | UpgradeState::Upgraded);
+    UpgradeFacts {
+        stage: record.state.stage(),
+        state: record.state,
+        since: record.since,
+        booted: Ostree(root).booted().ok().map(|entry| entry.deployment.stateroot),
+        old: record.trial.as_ref().map(|trial| trial.old.stateroot.clone()),
+        target: record.target,
+        pinned_image: record.pinned_image,
+        progress: record.progress,
+        reason: record.reason,
+        failed_boot_log: record.failed_boot_log,
+        rollback_expires_at: record.trial.filter(|_| can_roll_back).and_then(|it| it.rollback_expires_at),
+        warnings: record.warnings,
+    }
+}
+
+/// Says whether the last boot may have ended a stage that the record still shows as under way.
+pub fn is_unsettled(facts: &UpgradeFacts) -> bool {
+    matches!(facts.state, UpgradeState::OnTrial | UpgradeState::Upgraded | UpgradeState::RollingBack)
+        && facts.booted != facts.target.as_ref().map(|target| target.stateroot())
+}
+
+/// Masks the secrets in another program's output, so that it can be logged and reported.
+pub fn masked(text: &str) -> Result<String> {
+    Ok(Masks::new(&Rules::load(&[])?).text(text))
+}
