@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use sluice_executors::journal::Journal;
-use sluice_host::{origin, service};
+use sluice_host::{host_facts, service};
 use sluice_os::{file, signal};
 use tokio::sync::watch;
 
@@ -37,7 +37,7 @@ pub async fn run(config_path: &Path) -> Result<()> {
         node: identity.node().clone(),
         fingerprint: identity.fingerprint(),
         boot_id: sluice_os::boot_id(Path::new("/"))?,
-        host: origin::facts(&config.root),
+        host: host_facts::read(&config.root),
         executors: config.executors(journal.clone()),
         journal,
         connection: watch::Sender::default(),

@@ -4,7 +4,7 @@
 pub fn release() {
     #[cfg(target_env = "gnu")]
     #[allow(unsafe_code)]
-    // SAFETY: it takes no pointer, and touches only memory that is free.
+    // SAFETY: malloc_trim takes no pointer, and touches only memory that is free.
     unsafe {
         nix::libc::malloc_trim(0);
     }

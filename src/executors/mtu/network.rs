@@ -83,8 +83,8 @@ impl NodeNetwork {
             match self.open_change() {
                 Some(change) => {
                     for link in &mut facts.interfaces {
-                        // During a change the links' MTUs say nothing of what each must keep, so the recorded floor is
-                        // used.
+                        // Links differ half way through a change, so each keeps the floor that was recorded at the
+                        // start.
                         let before = change.original.interfaces.iter().find(|it| it.name == link.name);
                         link.floor = before.and_then(|it| it.floor.clone());
                     }

@@ -17,7 +17,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 const TRIES_TO_REACH: usize = 20;
 const TRIES_AT_SIZE: usize = 3;
 
-/// Small packets pass and large ones do not. Silence at every size says nothing about the MTU.
+/// This error means that small packets pass and large ones do not. Silence at every size says nothing about the MTU.
 #[derive(Debug)]
 pub struct TooLarge(String);
 

@@ -75,7 +75,7 @@ impl Reconciler {
         })
     }
 
-    /// The next pass visits every pod.
+    /// Makes the next pass visit every pod.
     pub fn invalidate_all(&mut self) {
         self.done.clear();
         self.resets = NicResets::default();

@@ -48,7 +48,7 @@ pub async fn set_limit(root: &Path, limit: PidsMax) -> Result<()> {
             bail!("the limit does not read back as {limit} on {}", some_of(pods.iter().map(Cgroup::unit)));
         }
         sleep(Duration::from_millis(2)).await;
-        // The kubelet may have set a newborn pod's limit after Sluice did.
+        // The kubelet may have set a new pod's limit after Sluice did.
         if let Some(pod) = pods.first().filter(|pod| differs(pod)) {
             systemd.set_tasks_max(pod.unit(), tasks_max).await?;
         }

@@ -20,7 +20,7 @@ use crate::journal::{Entry, Journal};
 const USAGE_LIFE: Duration = Duration::from_mins(5);
 /// A busy systemd must not hold up a report, which may be what stops an undo timer.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(2);
-/// Each pass reads every pod, and a node may run for months before its kubelet restarts.
+/// Passes are this far apart, since each reads every pod and a kubelet may not restart for months.
 const HEALTHY_POLL: Duration = Duration::from_secs(30);
 pub const RETRY_POLL: Duration = Duration::from_secs(1);
 
@@ -112,7 +112,7 @@ impl PidsReconciler {
         ))
     }
 
-    /// With no limit, the node returns to the platform's.
+    /// Journals the limit and puts it in force. With no limit, the node returns to the platform's.
     pub async fn apply(&self, limit: Option<PidLimit>) -> Result<()> {
         if limit.is_some() || self.journal.read().pids.is_some() {
             let _lock = self.state.lock().await;
@@ -125,8 +125,7 @@ impl PidsReconciler {
         self.reconcile().await.map(drop)
     }
 
-    /// Makes the kubelet's files and the running pods match the journal. It returns `None` if the journal holds no
-    /// limit.
+    /// Makes the kubelet's files and the running pods match the journal. With no PID record there is nothing to do.
     pub async fn reconcile(&self) -> Result<Option<ReconciledLimits>> {
         let mut state = self.state.lock().await;
         let result = self.reconcile_locked(&mut state).await;

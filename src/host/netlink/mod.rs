@@ -93,7 +93,7 @@ impl Netlink {
         &self.handle
     }
 
-    /// Picks from the replies as they come, since whole messages are large.
+    /// Keeps only what `pick` takes from each reply as it arrives, since whole messages are large.
     async fn request<T>(
         &self,
         message: Message,

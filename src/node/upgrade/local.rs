@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use sluice_api::kinds::upgrade::{UpgradeAction, UpgradeFacts, Verb};
 use sluice_api::refusal::Refusal;
 use sluice_executors::upgrade::{self, Machine};
-use sluice_host::origin;
+use sluice_host::host_facts;
 
 use crate::exit::Exit;
 use crate::facts::describe_upgrade;
@@ -27,7 +27,7 @@ pub async fn run(global: &Global, config: &Path, action: &UpgradeAction, flags: 
     let is_needed = upgrade::admit(&facts, action)?;
     if is_needed && matches!(action.verb, Verb::Prep | Verb::Run) {
         let risks = sluice_rules::fleet::born_in_risks(
-            [("this node".into(), &origin::facts(&machine.root))].into_iter(),
+            [("this node".into(), &host_facts::read(&machine.root))].into_iter(),
         );
         warn_of(&risks);
     }

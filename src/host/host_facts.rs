@@ -35,7 +35,7 @@ struct BootupdMeta {
 }
 
 /// A fact that cannot be read is logged and left out: the agent has other work to do.
-pub fn facts(root: &Path) -> HostFacts {
+pub fn read(root: &Path) -> HostFacts {
     let text = |path: &str| logged(document::read_if_present(&root.join(path)));
     let cgroups = [(2, "cgroup.controllers"), (1, "pids")];
     let cgroups = cgroups.into_iter().find(|(_, sign)| root.join("sys/fs/cgroup").join(sign).exists());
