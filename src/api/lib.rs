@@ -17,7 +17,6 @@ pub mod protocol;
 pub mod record;
 pub mod refusal;
 pub mod request;
-mod response;
 pub mod rollout;
 mod schema;
 pub mod sheet;

@@ -4,22 +4,22 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use sluice_api::admin::{ChangeReply, PoolRequest};
+use sluice_api::admin::PoolRequest;
 use sluice_api::apply::{
     Applied, ConfigSpec, Effect, ItemOutcome, Kind, Manifest, PoolSpec, RolloutBrief, VERSION,
 };
+use sluice_api::kinds::RolloutSpec;
 use sluice_api::kinds::pids::KubeletConfig;
 use sluice_api::kinds::pids::request::{ConfigVerb, KubeletConfigRequest, RolloutOptions};
-use sluice_api::kinds::{RolloutRequest, RolloutSpec};
 use sluice_api::name::{RolloutId, RolloutName};
 use sluice_api::pool::Pool;
+use sluice_api::record::Write;
 use sluice_api::refusal::Refusal;
 use sluice_api::rollout::Rollout;
-use sluice_planners::mtu::plan::Readings;
+use sluice_planners::{FileReadings, PidsPlanner, Registered, RequestVisitor};
 
 use crate::changes::Origin;
 use crate::state::State;
-use crate::store::{Record, Write};
 
 fn outcome<T: Serialize>(kind: Kind, name: String, before: Option<&T>, after: &T) -> ItemOutcome {
     let (before, after) = (before.map(|it| json!(it)), json!(after));
@@ -31,7 +31,7 @@ fn outcome<T: Serialize>(kind: Kind, name: String, before: Option<&T>, after: &T
     ItemOutcome { kind, name, effect, before, after, rollout: None, warnings: Vec::new() }
 }
 
-/// Without what a file does not say.
+/// Gives the fields of a pool that a file can set.
 fn as_declared(pool: &Pool) -> Value {
     let mut fields = json!(pool);
     if let Some(fields) = fields.as_object_mut() {
@@ -62,12 +62,31 @@ fn check(manifest: &Manifest) -> Result<(), Refusal> {
     }
 }
 
+struct StartFromFile<'a> {
+    state: &'a mut State,
+    origin: Origin<'a>,
+}
+
+impl RequestVisitor for StartFromFile<'_> {
+    /// The output is the rollout, if one was needed, and the warnings. A request that matches no node has neither.
+    type Output = Result<Option<(Option<RolloutId>, Vec<String>)>, Refusal>;
+
+    fn visit<P: Registered>(self, request: &P::Request, readings: &P::Readings) -> Self::Output {
+        let planned = self.state.plan::<P>(request, readings, self.origin)?;
+        if planned.lacks_nodes {
+            return Ok(None);
+        }
+        let mut reply = self.state.start(planned)?;
+        Ok(Some((reply.rollout.map(|it| it.id), std::mem::take(P::warnings(&mut reply.plan)))))
+    }
+}
+
 impl State {
-    /// A refusal may come after some items have been applied, so this is tried on a rehearsal first.
+    /// A refusal may come after some items have been applied, so this is tried on a copy of the state first.
     pub fn apply(
         &mut self,
         manifest: &Manifest,
-        readings: &Readings,
+        readings: &FileReadings,
         by: &str,
     ) -> Result<Vec<ItemOutcome>, Refusal> {
         check(manifest)?;
@@ -91,7 +110,7 @@ impl State {
         Ok(outcomes)
     }
 
-    fn brief_of(&self, id: RolloutId) -> Option<RolloutBrief> {
+    fn rollout_brief(&self, id: RolloutId) -> Option<RolloutBrief> {
         let view = self.gate.rollout_view(self.gate.rollout(id).ok()?);
         let nodes = view.progress.pools.iter().map(|pool| pool.nodes).sum();
         Some(RolloutBrief { id, change: view.change.to_string(), state: view.state, nodes })
@@ -124,7 +143,7 @@ impl State {
     fn apply_config(&mut self, spec: &ConfigSpec, by: &str) -> Result<ItemOutcome, Refusal> {
         let ConfigSpec { name, cluster, pod_pids_limit, allow_high_limit, reboot, force, .. } = spec.clone();
         let pools = self.gate.resolve_pools(cluster.as_ref(), &spec.pools)?;
-        let old = self.kubelet_configs.of(cluster.as_ref()).get(&name);
+        let old = self.planners.pids.configs().of(cluster.as_ref()).get(&name);
         let request = KubeletConfigRequest {
             verb: if old.is_some() { ConfigVerb::Edit } else { ConfigVerb::Create },
             cluster: cluster.clone(),
@@ -136,11 +155,11 @@ impl State {
         };
         let new = KubeletConfig { cluster, name, pod_pids_limit, pools };
         let mut outcome = outcome(Kind::Kubeletconfig, config_name(spec), old, &new);
-        let rival = self.pids_rival(&request)?;
-        outcome.rollout = rival.and_then(|id| self.brief_of(id));
-        match (outcome.effect, rival) {
+        let blocking = self.planners.pids.blocking_rollout(&self.gate, &request)?;
+        outcome.rollout = blocking.and_then(|id| self.rollout_brief(id));
+        match (outcome.effect, blocking) {
             (Effect::Unchanged, _) => (),
-            _ if self.undone_configs.get(&new.key()).is_some_and(|undone| undone.0 == new) => {
+            _ if self.planners.pids.was_undone(&new) => {
                 outcome.effect = Effect::Undone;
                 outcome
                     .warnings
@@ -148,15 +167,15 @@ impl State {
             }
             (_, Some(_)) => outcome.effect = Effect::Waiting,
             (_, None) => {
-                let reply = self.change_kubelet_config(&request, by)?;
-                outcome.rollout = reply.rollout.and_then(|started| self.brief_of(started.id));
+                let reply = self.change::<PidsPlanner>(&request, &(), Origin { by, name: None })?;
+                outcome.rollout = reply.rollout.and_then(|started| self.rollout_brief(started.id));
                 outcome.warnings = reply.plan.warnings;
             }
         }
         Ok(outcome)
     }
 
-    /// Its record is written before its rollout, so one whose rollout was lost in a crash does not count.
+    /// An `Applied` record is written before its rollout, so one whose rollout was lost in a crash does not count.
     fn last_applied(&self, name: &RolloutName) -> Option<(&Applied, Option<&Rollout>)> {
         let applied = self.applied.get(name)?;
         let Some(id) = applied.rollout else { return Some((applied, None)) };
@@ -169,7 +188,7 @@ impl State {
         spec: &RolloutSpec,
         to_come: &BTreeSet<&RolloutName>,
         earlier: &[ItemOutcome],
-        readings: &Readings,
+        readings: &FileReadings,
         by: &str,
     ) -> Result<ItemOutcome, Refusal> {
         let (name, request) = (&spec.name, spec.request()?);
@@ -188,14 +207,17 @@ impl State {
             }
             let rollout = before.and_then(|(_, rollout)| rollout);
             if is_waiting || rollout.is_some_and(|it| it.end.is_none() || it.undo.is_some()) {
-                let rollout = rollout.and_then(|it| self.brief_of(it.id));
+                let rollout = rollout.and_then(|it| self.rollout_brief(it.id));
                 return Ok(ItemOutcome { effect: Effect::Waiting, rollout, ..outcome });
             }
             follows = before.map(|(applied, _)| applied.at);
         }
         if let Some((applied, rollout)) = last {
             if outcome.effect == Effect::Unchanged && applied.follows == follows {
-                return Ok(ItemOutcome { rollout: rollout.and_then(|it| self.brief_of(it.id)), ..outcome });
+                return Ok(ItemOutcome {
+                    rollout: rollout.and_then(|it| self.rollout_brief(it.id)),
+                    ..outcome
+                });
             }
             if let Some(Rollout { id, end: None, .. }) = rollout {
                 return Err(Refusal::conflict(
@@ -208,26 +230,14 @@ impl State {
         }
 
         let (first_write, origin) = (self.writes.len(), Origin { by, name: Some(name) });
-        let (started, warnings) = match request {
-            RolloutRequest::Mtu(request) => {
-                self.set_mtu(&request, readings, origin).map(|it| (it.rollout, it.plan.warnings))?
-            }
-            RolloutRequest::Upgrade(request) => {
-                let ChangeReply { plan, rollout } = self.upgrade(&request, origin)?;
-                // A mistyped selector must not pass for a finished upgrade.
-                if plan.nodes.is_empty() && !request.failed {
-                    return Ok(ItemOutcome {
-                        effect: Effect::Waiting,
-                        warnings: vec!["its pools have no nodes".into()],
-                        ..outcome
-                    });
-                }
-                (rollout, plan.warnings)
-            }
+        let Some((started, warnings)) = readings.visit(&request, StartFromFile { state: self, origin })?
+        else {
+            let warnings = vec!["its pools have no nodes".into()];
+            return Ok(ItemOutcome { effect: Effect::Waiting, warnings, ..outcome });
         };
-        let applied = Applied { spec: spec.clone(), at: self.now, follows, rollout: started.map(|it| it.id) };
+        let applied = Applied { spec: spec.clone(), at: self.now, follows, rollout: started };
         self.writes.insert(first_write, Write::put(&applied));
-        let rollout = applied.rollout.and_then(|id| self.brief_of(id));
+        let rollout = applied.rollout.and_then(|id| self.rollout_brief(id));
         self.applied.insert(name.clone(), applied);
         Ok(ItemOutcome { rollout, warnings, ..outcome })
     }

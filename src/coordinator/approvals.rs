@@ -1,20 +1,16 @@
-//! An administrator's leave for nodes to enrol, one at a time or from an inventory.
+//! Lets an administrator approve nodes' enrolment, one at a time or from an inventory.
 
 use std::collections::BTreeSet;
 
 use sluice_api::admin::{ApproveRequest, InventoryReply};
-use sluice_api::name::{Labels, NodeId};
+use sluice_api::name::NodeId;
 use sluice_api::refusal::{Refusal, RefusalKind, some_of};
 use sluice_api::trust::{Approval, Fingerprint};
 use sluice_gate::Event;
 
 use crate::state::State;
+use crate::state::trust::merged;
 use crate::store::Write;
-
-/// An admin's labels win over those that a node gives itself.
-pub fn merged(own: &Labels, admins: &Labels) -> Result<Labels, Refusal> {
-    own.edited(admins, &[]).map_err(|error| Refusal::invalid(error, "Give fewer labels."))
-}
 
 impl State {
     /// With no fingerprint, the key is that of the one request that is waiting.
@@ -45,7 +41,7 @@ impl State {
         .map(drop)
     }
 
-    /// All or nothing. A node that is enrolled with the same key gets the labels.
+    /// Approves all of the nodes or none. A node that is enrolled with the same key gets the labels.
     pub fn approve_all(&mut self, approvals: Vec<Approval>, by: &str) -> Result<InventoryReply, Refusal> {
         let (mut nodes, mut keys, mut checked) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
         for approval in approvals {
@@ -79,7 +75,7 @@ impl State {
             match (labels, is_enrolled) {
                 (Some(labels), true) => {
                     self.decide(Event::Relabel(approval.node.clone(), labels))?;
-                    self.sessions.call_on(&approval.node);
+                    self.sessions.request_report(&approval.node);
                     reply.already_enrolled += 1;
                 }
                 (Some(labels), false) => {

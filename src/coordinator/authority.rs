@@ -17,8 +17,8 @@ use sluice_gate::after;
 use sluice_os::{document, file};
 use time::OffsetDateTime;
 
-use crate::enrolment::Caller;
 use crate::secrets::{self, Secrets};
+use crate::state::trust::Caller;
 
 /// Replacing a CA at thousands of remote sites is a greater risk than its age.
 const LONG_LIFE: Duration = Duration::from_hours(30 * 365 * 24);
@@ -48,7 +48,7 @@ pub fn caller(certificate: &[u8]) -> Option<Caller> {
     let valid_from = Timestamp::from_second(certificate.validity().not_before.timestamp()).ok()?;
     Some(Caller {
         key: Fingerprint::of(certificate.public_key().raw),
-        founded_at: is_founder.then(|| after(valid_from, BACKDATE)),
+        bootstrapped_at: is_founder.then(|| after(valid_from, BACKDATE)),
         expires_at: Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?,
     })
 }

@@ -1,4 +1,4 @@
-//! The coordinator's optional configuration file.
+//! Reads the coordinator's optional configuration file.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,7 +12,6 @@ use sluice_api::protocol::{LONG_POLL, LONGEST_REST, REPLY_TIMEOUT};
 use sluice_client::Endpoint;
 use sluice_gate::ORDER_LIFETIME;
 use sluice_os::document;
-use sluice_planners::mtu::phases::Timing;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -25,21 +24,21 @@ pub struct Config {
     pub step_deadline: Duration,
     #[serde(with = "humantime_serde")]
     pub revert_after: Duration,
-    /// The managed node that the coordinator runs on. By default, the one that shares its kernel's boot id.
+    /// The coordinator runs on this managed node. By default it is the one that shares its kernel's boot id.
     pub own_node: Option<NodeId>,
-    /// How many agents may stay connected. By default, nearly as many as the open-file limit allows.
+    /// This many agents may stay connected. By default, nearly as many may as the open-file limit allows.
     #[serde(deserialize_with = "number::lenient")]
     pub max_connections: usize,
-    /// How long the others stay away between reports.
+    /// The agents beyond `max_connections` stay away for this long between reports.
     #[serde(with = "humantime_serde")]
     pub rest_for: Duration,
     #[serde(deserialize_with = "number::lenient")]
     pub keep_rollouts: usize,
     #[serde(deserialize_with = "number::lenient")]
     pub keep_audit_entries: usize,
-    /// The other coordinators, for admin.toml.
+    /// These other coordinators are listed in admin.toml too.
     pub peers: Vec<Endpoint>,
-    /// By default the systemd credential `secrets.key`, or else that file in the state folder.
+    /// By default the key is the systemd credential `secrets.key`, or else that file in the state folder.
     pub secrets_key_file: Option<PathBuf>,
     pub etcd: Option<EtcdConfig>,
 }
@@ -53,10 +52,10 @@ pub struct EtcdConfig {
     pub key_file: PathBuf,
     #[serde(default = "usual_prefix")]
     pub prefix: String,
-    /// How long a silent coordinator stays the active one.
+    /// A silent coordinator stays the active one for this long.
     #[serde(default = "usual_lease", with = "humantime_serde")]
     pub lease: Duration,
-    /// How long old revisions are kept. A backup has this long to read one.
+    /// Old revisions are kept for this long, which is the time that a backup has to read one.
     #[serde(default = "usual_history", with = "humantime_serde")]
     pub history: Duration,
 }
@@ -140,20 +139,16 @@ impl Config {
         Ok(config)
     }
 
-    /// How long a coordinator that has just taken over waits before it calls a node offline. An agent may be
+    /// A coordinator that has just taken over waits this long before it calls a node offline. An agent may be
     /// resting, or waiting for a coordinator that has frozen.
-    pub fn time_to_gather(&self, nodes: usize) -> Duration {
+    pub fn time_to_reconnect(&self, nodes: usize) -> Duration {
         let frozen = self.etcd.as_ref().map(|_| LONG_POLL + REPLY_TIMEOUT);
         let resting = (nodes > self.idle_connections()).then_some(self.rest_for);
         self.offline_after + frozen.max(resting).unwrap_or_default()
     }
 
-    /// A tenth are kept free for nodes that are next in line.
+    /// A tenth of the connections are kept free for nodes that are next in line.
     pub fn idle_connections(&self) -> usize {
         self.max_connections - self.max_connections / 10
-    }
-
-    pub fn mtu_timing(&self) -> Timing {
-        Timing { step_deadline: self.step_deadline, revert_after: self.revert_after }
     }
 }

@@ -11,7 +11,7 @@ use sluice_client::context::{self, Context};
 use sluice_client::{Endpoint, new_key};
 
 use crate::authority::{self, Authority};
-use crate::enrolment::Caller;
+use crate::state::trust::Caller;
 
 /// The hosts by which clients are to reach the coordinator.
 pub fn advertised(given: &[String], listen: IpAddr) -> Vec<String> {

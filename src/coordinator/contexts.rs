@@ -1,4 +1,4 @@
-//! People's keys: who may read, who may change, and revocation.
+//! Issues and revokes contexts, which are people's keys, and checks their roles.
 
 use std::time::Duration;
 
@@ -10,8 +10,8 @@ use sluice_api::trust::{Approval, Fingerprint, KnownKey, Role, Token};
 use sluice_gate::after;
 
 use crate::authority::BOOTSTRAP_ADMIN;
-use crate::enrolment::Caller;
 use crate::state::State;
+use crate::state::trust::Caller;
 use crate::store::Write;
 
 const LONGEST_LIFE: Duration = Duration::from_hours(3653 * 24);
@@ -23,8 +23,9 @@ fn view(known: &KnownKey) -> ContextView {
 
 impl State {
     /// Takes in the key of a coordinator's admin.toml, unless `admin` has been revoked since that was made.
-    pub fn add_founder(&mut self, caller: Caller) {
-        let Some(made_at) = caller.founded_at.filter(|_| !self.trust.keys.contains_key(&caller.key)) else {
+    pub fn add_bootstrap_admin(&mut self, caller: Caller) {
+        let Some(made_at) = caller.bootstrapped_at.filter(|_| !self.trust.keys.contains_key(&caller.key))
+        else {
             return;
         };
         let mut revocations = self
@@ -41,10 +42,10 @@ impl State {
         self.put_key(KnownKey::new(caller.key, BOOTSTRAP_ADMIN, role));
     }
 
-    /// Gives the name to record for what the caller does.
+    /// Checks the caller's role, and gives the name under which to record what the caller does.
     pub fn require(&mut self, caller: Caller, role: Role) -> Result<String, Refusal> {
-        // A standby cannot store the key of its own.
-        self.add_founder(caller);
+        // A standby coordinator cannot store the key of its own admin.toml, so that key is taken in on first use.
+        self.add_bootstrap_admin(caller);
         self.check_caller(caller)?;
         let (error, hint) = match self.trust.keys.get(&caller.key) {
             Some(known) if known.role == Role::Admin || known.role == role => return Ok(known.name.clone()),
@@ -96,7 +97,7 @@ impl State {
         Ok(view(&known))
     }
 
-    /// Whoever held it may have issued others, so those go too, with their tokens and approvals. Each coordinator has
+    /// Whoever held the context may have issued others, so those go too, with their tokens and approvals. Each coordinator has
     /// an admin.toml of its own, and they go together.
     pub fn revoke_context(&mut self, name: &ContextName) -> Result<RevokedContext, Refusal> {
         let named = self.live_contexts().find(|known| known.name == name.to_string());

@@ -1,4 +1,4 @@
-//! The one thread that owns the state and the store. Requests that arrive together share a commit,
+//! The engine is the one thread that owns the state and the store. Requests that arrive together share a commit,
 //! and none is answered before it.
 
 use std::mem::take;
@@ -11,15 +11,15 @@ use jiff::Timestamp;
 use sluice_api::refusal::{Refusal, RefusalKind};
 use tokio::sync::oneshot;
 
-use crate::clusters::Channels;
 use crate::config::Config;
 use crate::metrics::Metrics;
 use crate::state::State;
+use crate::state::clusters::Channels;
 use crate::store::{Deposed, Store};
 
-/// Keeps the first request of a burst from waiting long for the last.
+/// This limit keeps the first request of a burst from waiting long for the last.
 const MAX_JOBS: usize = 256;
-/// Also bounds how late a deadline can be noticed after the clock is stepped.
+/// This limit also bounds how late a deadline can be noticed after the clock is stepped.
 const MAX_SLEEP: Duration = Duration::from_secs(10);
 
 /// Reading the whole store again after every failed request would leave time for nothing else.
@@ -37,7 +37,7 @@ pub fn unavailable(cause: impl std::fmt::Display) -> Refusal {
 }
 
 impl Engine {
-    /// The future ends only if the engine dies.
+    /// Starts the thread. The future that is returned ends only if the engine dies.
     pub fn start(
         mut store: Box<dyn Store>,
         config: Config,
@@ -71,7 +71,7 @@ impl Engine {
         result.await.map_err(|_| unavailable("it is stopping"))?
     }
 
-    /// For bookkeeping that nobody waits for, and that a stopping engine has no use for.
+    /// Queues bookkeeping that nobody waits for, and that a stopping engine has no use for.
     pub fn post(&self, work: impl FnOnce(&mut State) + Send + 'static) {
         drop(self.0.send(Box::new(|state| {
             work(state);

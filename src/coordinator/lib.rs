@@ -1,9 +1,7 @@
-//! The coordinator: it enrols nodes, runs the gate, and serves the API.
+//! The coordinator enrols nodes, runs the gate, and serves the API.
 
-mod api;
 mod apply;
 mod approvals;
-mod audit;
 mod authority;
 mod backend;
 pub mod backup;
@@ -12,21 +10,19 @@ mod clusters;
 mod config;
 mod contact;
 mod contexts;
+mod controllers;
 mod engine;
 mod enrolment;
-mod followers;
-mod history;
+mod exporter;
+mod http;
 mod metrics;
-mod mtu;
 mod nodes;
-mod pids;
 mod pools;
-mod reconcile;
 mod secrets;
 mod server;
-mod sessions;
 mod state;
 mod store;
+mod sync;
 mod tokens;
 
 use std::net::{SocketAddr, TcpListener};
@@ -44,9 +40,10 @@ use self::backend::Backend;
 use self::config::Config;
 use self::contact::{advertised, endpoint, server_names, write_admin_context};
 use self::engine::Engine;
-use self::enrolment::Caller;
-use self::metrics::Metrics;
+use self::exporter::Exporter;
 use self::secrets::{Encrypted, Secrets};
+use self::state::clusters::Channels;
+use self::state::trust::Caller;
 use self::store::sqlite::Sqlite;
 use self::store::{Deposed, Store};
 
@@ -66,7 +63,7 @@ pub fn run(options: Options) -> Result<()> {
     let backend = Backend::new(dir, &config)?;
     let control = &backend.runtime;
     let mut stop = Box::pin(control.block_on(async { signal::stop_requested() })?);
-    let files = server::Files::claim()?;
+    let files = server::FileLimits::claim()?;
     config.max_connections = config.max_connections.min(files.for_agents);
     let listener = server::listen(options.listen)?;
     let address = listener.local_addr()?;
@@ -87,7 +84,7 @@ pub fn run(options: Options) -> Result<()> {
         secrets: backend.secrets()?,
         tls: server::tls(&authority, server_names(advertised, address.ip())?)?,
         admin: write_admin_context(&dir.join("admin.toml"), &authority, endpoints)?,
-        metrics: Arc::default(),
+        exporter: Arc::default(),
         connections: files.for_connections,
         authority,
         config,
@@ -95,7 +92,7 @@ pub fn run(options: Options) -> Result<()> {
     if let Some(address) = options.metrics_listen {
         control.spawn(server::serve_plain(
             server::listen(address)?,
-            api::metrics_router(service.metrics.clone()),
+            http::metrics_router(service.exporter.clone()),
         ));
     }
     tracing::info!("the admin context is {}", dir.join("admin.toml").display());
@@ -111,11 +108,11 @@ pub fn run(options: Options) -> Result<()> {
             }
         });
         let Some(term) = elected? else { break };
-        let mut keeper = control.spawn(term.clone().keep());
-        let lost = async { (&mut keeper).await.unwrap_or_else(|error| Deposed(error.to_string())) };
+        let mut renewal = control.spawn(term.clone().keep());
+        let lost = async { (&mut renewal).await.unwrap_or_else(|error| Deposed(error.to_string())) };
         let ended =
             server::listen(address).and_then(|it| service.serve(Box::new(term.clone()), it, &mut stop, lost));
-        keeper.abort();
+        renewal.abort();
         control.block_on(term.resign());
         match ended {
             Err(error) if error.is::<Deposed>() => tracing::warn!("stepping down: {error:#}"),
@@ -125,19 +122,19 @@ pub fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-/// What outlasts a spell as the active coordinator.
+/// A service holds what outlasts one term as the active coordinator.
 struct Service {
     config: Config,
     secrets: Secrets,
     authority: Arc<Authority>,
     tls: TlsAcceptor,
     admin: Caller,
-    metrics: Arc<Metrics>,
+    exporter: Arc<Exporter>,
     connections: usize,
 }
 
 impl Service {
-    /// Every connection and every task that it starts ends with it.
+    /// Serves for one term. Every connection and every task that it starts ends when it returns.
     fn serve(
         &self,
         store: Box<dyn Store>,
@@ -145,25 +142,25 @@ impl Service {
         stop: impl Future<Output = ()>,
         lost: impl Future<Output = Deposed>,
     ) -> Result<()> {
-        let (channels, admin) = (clusters::Channels::default(), self.admin);
+        let (channels, admin) = (Channels::default(), self.admin);
         let store = Box::new(Encrypted { store, secrets: self.secrets.clone() });
         let (engine, crashed) =
-            Engine::start(store, self.config.clone(), channels.clone(), self.metrics.clone())?;
-        engine.post(move |state| state.add_founder(admin));
-        self.metrics.watch(Some(engine.clone()));
+            Engine::start(store, self.config.clone(), channels.clone(), self.exporter.metrics.clone())?;
+        engine.post(move |state| state.add_bootstrap_admin(admin));
+        self.exporter.set_engine(Some(engine.clone()));
         tracing::info!("listening on {}", listener.local_addr()?);
-        let router = api::router(engine.clone(), self.authority.clone(), self.metrics.clone());
+        let router = http::router(engine.clone(), self.authority.clone(), self.exporter.clone());
         let runtime = Runtime::new()?;
         let ended = runtime.block_on(async {
             tokio::select! {
                 () = stop => Ok(()),
                 deposed = lost => Err(deposed.into()),
                 error = crashed => Err(error),
-                result = followers::run(engine, channels) => result,
+                result = controllers::run(engine, channels) => result,
                 result = server::serve(listener, self.tls.clone(), router, self.connections) => result,
             }
         });
-        self.metrics.watch(None);
+        self.exporter.set_engine(None);
         runtime.shutdown_background();
         ended
     }

@@ -1,27 +1,16 @@
-//! Prometheus metrics. No label names a node, a cluster or a rollout, so their number does not grow with the fleet.
+//! Holds the histograms and counters that the engine adds to as it works.
 
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use sluice_api::admin::{PoolView, RolloutState};
-use sluice_api::node::{NodeRecord, Presence, RunState};
+use sluice_api::node::NodeRecord;
 use sluice_api::protocol::{Report, StepState};
-use sluice_api::refusal::Refusal;
-use tokio::sync::watch;
 
-use crate::engine::{Engine, unavailable};
-use crate::state::State;
-
-/// An engine that is waiting for its store must not keep a scrape from saying so.
-const PATIENCE: Duration = Duration::from_secs(3);
-
-type Labelled<M, const N: usize> = Family<[(&'static str, String); N], M>;
+pub type Labelled<M, const N: usize> = Family<[(&'static str, String); N], M>;
 
 pub struct EndedStep {
     name: String,
@@ -30,7 +19,7 @@ pub struct EndedStep {
 }
 
 impl EndedStep {
-    /// Given the record from before the report.
+    /// Gives the step that the report ends, if it ends one. The `record` is the one from before the report.
     pub fn of(record: &NodeRecord, report: &Report, now: Timestamp) -> Option<Self> {
         let order = record.order.as_ref().filter(|order| order.generation == report.generation)?;
         let succeeded = match report.step.as_ref()? {
@@ -47,7 +36,6 @@ impl EndedStep {
 }
 
 pub struct Metrics {
-    engine: watch::Sender<Option<Engine>>,
     steps: Labelled<Histogram, 2>,
     commits: Histogram,
     failed_commits: Counter,
@@ -56,7 +44,6 @@ pub struct Metrics {
 impl Default for Metrics {
     fn default() -> Self {
         Self {
-            engine: watch::Sender::new(None),
             steps: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.25, 3.0, 11))),
             commits: Histogram::new(exponential_buckets(0.001, 3.0, 9)),
             failed_commits: Counter::default(),
@@ -65,11 +52,6 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    /// A standby has no engine.
-    pub fn watch(&self, engine: Option<Engine>) {
-        self.engine.send_replace(engine);
-    }
-
     pub fn note_step(&self, step: &EndedStep) {
         let result = if step.succeeded { "succeeded" } else { "failed" };
         self.steps
@@ -82,17 +64,7 @@ impl Metrics {
         self.failed_commits.inc_by((!succeeded).into());
     }
 
-    pub async fn encode(&self) -> Result<String, Refusal> {
-        let engine = self.engine.borrow().clone();
-        let ask = async { engine?.call(|state| Ok(gauges(state))).await.ok() };
-        let fleet = tokio::time::timeout(PATIENCE, ask).await.ok().flatten();
-        let active = ConstGauge::new(i64::from(fleet.is_some()));
-        let mut registry = fleet.unwrap_or_else(|| Registry::with_prefix("sluice"));
-        registry.register(
-            "coordinator_active",
-            "Whether this coordinator is the active one, and answers",
-            active,
-        );
+    pub fn register(&self, registry: &mut Registry) {
         registry.register("step_duration_seconds", "From a step's order to its result", self.steps.clone());
         registry.register("store_commit_duration_seconds", "How long commits take", self.commits.clone());
         registry.register(
@@ -100,74 +72,5 @@ impl Metrics {
             "Commits that the store did not take",
             self.failed_commits.clone(),
         );
-        let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &registry).map_err(unavailable)?;
-        Ok(text)
     }
-}
-
-fn gauges(state: &State) -> Registry {
-    let (gate, mut registry) = (&state.gate, Registry::with_prefix("sluice"));
-    let mut count = |name, help, value: usize| registry.register(name, help, ConstGauge::new(value as f64));
-    let has_failed =
-        |record: &NodeRecord| record.runs.values().any(|it| matches!(it.state, RunState::Failed(_)));
-    count(
-        "nodes_failed",
-        "Nodes that have failed in an open rollout",
-        gate.nodes().filter(|it| has_failed(&it.record)).count(),
-    );
-    count(
-        "nodes_mtu_drifted",
-        "Nodes that are not at their cluster's MTU",
-        gate.nodes().filter(|it| state.has_drifted(it)).count(),
-    );
-    count("nodes_unconfirmed", "Nodes not heard from since a restore", gate.unconfirmed().len());
-    count(
-        "nodes_pending",
-        "Requests to enrol that wait for approval",
-        state.trust.pending(state.now).count(),
-    );
-    count(
-        "steps_in_flight",
-        "Nodes that have an order",
-        gate.nodes().filter(|it| it.record.order.is_some()).count(),
-    );
-    count("agent_connections", "Agents that keep a connection", state.sessions.connected());
-    count("agent_connections_limit", "How many may", state.config.max_connections);
-    let is_blind = |name: &&_| gate.cluster_status(name).is_some_and(|status| status.problem.is_some());
-    count(
-        "clusters_unreadable",
-        "Added clusters whose API cannot be read",
-        state.clusters.records.keys().filter(is_blind).count(),
-    );
-
-    let mut family = |name, help, label, values: Vec<(String, usize)>| {
-        let family = Labelled::<Gauge<f64, AtomicU64>, 1>::default();
-        for (key, value) in values {
-            family.get_or_create(&[(label, key)]).set(value as f64);
-        }
-        registry.register(name, help, family);
-    };
-    let presences =
-        [("online", Presence::Online), ("offline", Presence::Offline), ("unknown", Presence::Unknown)];
-    let nodes =
-        presences.map(|(name, it)| (name.into(), gate.nodes().filter(|node| node.presence == it).count()));
-    family("nodes", "Enrolled nodes", "state", nodes.into());
-    let open: Vec<RolloutState> =
-        gate.rollouts().filter(|it| it.end.is_none()).map(|it| gate.state_of(it)).collect();
-    let states = [RolloutState::Running, RolloutState::Halted, RolloutState::Undoing];
-    let rollouts = states.map(|state| (state.to_string(), open.iter().filter(|it| **it == state).count()));
-    family("rollouts", "Rollouts that have not ended", "state", rollouts.into());
-
-    // A pool that is taken from a single-node cluster would be a node's label by another name.
-    let pools: Vec<_> =
-        gate.pools().filter(|pool| pool.cluster.is_none()).map(|it| gate.pool_view(it)).collect();
-    let by_pool = |value: &dyn Fn(&PoolView) -> usize| {
-        pools.iter().map(|view| (view.pool.name.to_string(), value(view))).collect()
-    };
-    family("pool_nodes", "Nodes in each pool that was set by hand", "pool", by_pool(&|it| it.nodes));
-    family("pool_unavailable", "Those that are busy or unavailable", "pool", by_pool(&|it| it.unavailable));
-    family("pool_max_unavailable", "How many may be", "pool", by_pool(&|it| gate.slots(&it.pool.name)));
-    family("pool_paused", "Whether the pool is paused", "pool", by_pool(&|it| it.paused.into()));
-    registry
 }

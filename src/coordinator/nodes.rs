@@ -1,4 +1,4 @@
-//! Nodes as administrators name and see them, enrolled or not.
+//! Resolves the names that administrators give nodes, and makes views of nodes, enrolled or not.
 
 use std::collections::BTreeSet;
 
@@ -11,10 +11,10 @@ use sluice_gate::Node;
 
 use crate::state::State;
 
-/// Where a node comes in the list: enrolled ones, then approved, then pending.
-pub type Place = (u8, NodeId, Fingerprint);
+/// This key orders the list of nodes: enrolled ones come first, then approved ones, then pending ones.
+pub type SortKey = (u8, NodeId, Fingerprint);
 
-pub fn place(view: &NodeView) -> Place {
+pub fn sort_key(view: &NodeView) -> SortKey {
     let rank = match view.state {
         NodeState::Approved => 1,
         NodeState::Pending => 2,
@@ -24,7 +24,7 @@ pub fn place(view: &NodeView) -> Place {
 }
 
 impl State {
-    /// A name that is enrolled is never made ambiguous by a stranger's request.
+    /// A name that is enrolled is never made ambiguous by an unenrolled node's request.
     pub fn resolve(&self, name: &NodeRef) -> Result<NodeId, Refusal> {
         if let Some(cluster) = &name.cluster {
             return Ok(NodeId { cluster: cluster.clone(), name: name.name.clone() });
@@ -32,7 +32,7 @@ impl State {
         let enrolled = self.gate.nodes().map(|node| node.record.id.clone());
         let mut found: BTreeSet<NodeId> = enrolled.filter(|id| name.matches(id)).collect();
         if found.is_empty() {
-            found.extend(self.applicants().map(|view| view.id()).filter(|id| name.matches(id)));
+            found.extend(self.unenrolled().map(|view| view.id()).filter(|id| name.matches(id)));
         }
         match found.first() {
             Some(only) if found.len() == 1 => Ok(only.clone()),
@@ -48,28 +48,28 @@ impl State {
         names.iter().map(|name| self.resolve(name)).collect()
     }
 
-    /// In the order of their places. Views are made only for those past `after`, and only as they are taken.
-    pub fn node_views(&self, filter: &NodeFilter, after: Option<&Place>) -> impl Iterator<Item = NodeView> {
+    /// Lists nodes by their sort keys. Views are made only for the nodes past `after`, and only as they are taken.
+    pub fn node_views(&self, filter: &NodeFilter, after: Option<&SortKey>) -> impl Iterator<Item = NodeView> {
         let is_wanted = move |id: &NodeId, pool: Option<&PoolName>| {
             filter.cluster.iter().all(|it| *it == id.cluster) && filter.pool.iter().all(|it| Some(it) == pool)
         };
         let is_past = move |id: &NodeId| after.is_none_or(|(rank, last, _)| *rank == 0 && id > last);
         let enrolled =
             self.gate.nodes().filter(move |it| is_past(&it.record.id) && is_wanted(&it.record.id, it.pool()));
-        let applicants =
-            self.applicants().filter(move |it| Some(&place(it)) > after && is_wanted(&it.id(), None));
+        let unenrolled =
+            self.unenrolled().filter(move |it| Some(&sort_key(it)) > after && is_wanted(&it.id(), None));
         let trimmed = |view: NodeView| NodeView { facts: view.facts.filter(|_| !filter.brief), ..view };
-        enrolled.map(|node| self.enrolled_view(node)).map(trimmed).chain(applicants)
+        enrolled.map(|node| self.enrolled_view(node)).map(trimmed).chain(unenrolled)
     }
 
     pub fn node_view(&self, id: &NodeId) -> Result<NodeView, Refusal> {
         match self.gate.node(id) {
             Ok(node) => Ok(NodeView { history: node.record.history.clone(), ..self.enrolled_view(node) }),
-            Err(unknown) => self.applicants().find(|view| view.id() == *id).ok_or(unknown),
+            Err(unknown) => self.unenrolled().find(|view| view.id() == *id).ok_or(unknown),
         }
     }
 
-    fn applicants(&self) -> impl Iterator<Item = NodeView> {
+    fn unenrolled(&self) -> impl Iterator<Item = NodeView> {
         let approved = self
             .trust
             .approvals
@@ -100,12 +100,7 @@ impl State {
                     .into(),
             );
         }
-        if self.contradicts_mtu_setting(node) {
-            problems.push(
-                "it has had an MTU change that the store does not hold, so its cluster is left as it is until `sluice mtu set`"
-                    .into(),
-            );
-        }
+        problems.extend(self.planners.divergence_problems(node));
         if node.is_gone() {
             problems.push(
                 "its cluster has no such Node, so rollouts pass it by; see `sluice node remove`".into(),
@@ -116,11 +111,7 @@ impl State {
                 problems.push(format!("rollout {rollout}: {}", failure.reason()));
             }
         }
-        problems.extend(self.mtu_problem(node));
-        problems.extend(self.pids_problem(node));
-        let upgrade =
-            record.facts.as_ref().map(|facts| facts.upgrade.state).filter(|state| state.is_failed());
-        problems.extend(upgrade.map(|state| format!("its upgrade ended as \"{}\"", state.in_words())));
+        problems.extend(self.planners.problems(node));
         NodeView {
             pool: node.pool().cloned(),
             step: record.order.as_ref().map(|order| order.step.clone()),

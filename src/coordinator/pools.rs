@@ -1,4 +1,4 @@
-//! Making and changing pools.
+//! Makes and changes pools.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ impl State {
         Ok(self.gate.pool_view(&pool))
     }
 
-    /// The pool as the request would leave it.
+    /// Gives the pool as the request would leave it.
     pub fn edited_pool(&self, name: &PoolName, request: PoolRequest) -> Result<Pool, Refusal> {
         let old = self.gate.pool(name).cloned().unwrap_or(Pool::new(name.clone()));
         let seen = old.cluster.as_ref().and_then(|cluster| self.clusters.records.get(cluster));

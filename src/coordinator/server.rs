@@ -1,4 +1,4 @@
-//! The HTTPS listener. It proves which key a connection holds, and leaves what that key may do to the API.
+//! Listens for HTTPS. It proves which key a connection holds, and leaves what that key may do to the API.
 
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
@@ -24,24 +24,24 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::authority::{Authority, caller};
-use crate::enrolment::Caller;
+use crate::state::trust::Caller;
 
-/// Offered in every handshake, so it binds the agent's end too. Control packets then stay within
+/// This segment size is offered in every handshake, so it binds the agent's end too. Control packets then stay within
 /// 576 bytes over IPv4 and 596 over IPv6, and pass through any MTU black hole.
 const SEGMENT_SIZE: u32 = 536;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-/// For scrapers, which prove nothing.
+/// Scrapers of the plain metrics port prove no identity, so they get few connections.
 const PLAIN_CONNECTIONS: usize = 16;
 
-/// How the open-file limit is shared out. The rest is for the store and for clusters' APIs.
-pub struct Files {
+/// These are the shares of the open-file limit. The rest is for the store and for clusters' APIs.
+pub struct FileLimits {
     pub for_agents: usize,
-    /// The agents that stay, those that come and go, and admins.
+    /// This share covers the agents that stay, those that come and go, and admins.
     pub for_connections: usize,
 }
 
-impl Files {
+impl FileLimits {
     pub fn claim() -> Result<Self> {
         let claim = || {
             getrlimit(Resource::RLIMIT_NOFILE)
@@ -91,17 +91,18 @@ pub async fn serve(listener: TcpListener, tls: TlsAcceptor, router: Router, most
         let (tls, router) = (tls.clone(), router.clone());
         async move {
             let address = stream.peer_addr()?.ip().to_canonical();
-            // On the heap, so that thousands of open connections do not each keep room for it.
+            // The handshake is boxed, so that thousands of open connections do not each keep room for it.
             let stream = Box::pin(timeout(HANDSHAKE_TIMEOUT, tls.accept(stream))).await??;
             let caller = stream.get_ref().1.peer_certificates().and_then(|chain| caller(chain.first()?));
-            converse(stream, router, caller, Some(address)).await
+            serve_connection(stream, router, caller, Some(address)).await
         }
     })
     .await
 }
 
 pub async fn serve_plain(listener: TcpListener, router: Router) {
-    let served = accept(listener, PLAIN_CONNECTIONS, |stream| converse(stream, router.clone(), None, None));
+    let served =
+        accept(listener, PLAIN_CONNECTIONS, |stream| serve_connection(stream, router.clone(), None, None));
     served.await.unwrap_or_else(|error| tracing::error!("cannot serve metrics: {error:#}"));
 }
 
@@ -111,9 +112,9 @@ async fn accept<F: Future<Output = Result<()>> + Send + 'static>(
     most: usize,
     handle: impl Fn(TcpStream) -> F,
 ) -> Result<()> {
-    let (listener, places) = (tokio::net::TcpListener::from_std(listener)?, Arc::new(Semaphore::new(most)));
+    let (listener, permits) = (tokio::net::TcpListener::from_std(listener)?, Arc::new(Semaphore::new(most)));
     loop {
-        let place = places.clone().acquire_owned().await?;
+        let permit = permits.clone().acquire_owned().await?;
         match listener.accept().await {
             Ok((stream, peer)) => {
                 let connection = Box::pin(handle(stream));
@@ -121,7 +122,7 @@ async fn accept<F: Future<Output = Result<()>> + Send + 'static>(
                     if let Err(error) = connection.await {
                         tracing::debug!("the connection from {peer} ended: {error:#}");
                     }
-                    drop(place);
+                    drop(permit);
                 });
             }
             Err(error) => {
@@ -133,7 +134,7 @@ async fn accept<F: Future<Output = Result<()>> + Send + 'static>(
 }
 
 /// A caller with no certificate gets one request, and little time to make it.
-async fn converse(
+async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     router: Router,
     caller: Option<Caller>,
@@ -146,9 +147,9 @@ async fn converse(
         api.call(request)
     });
     let mut http = hyper::server::conn::http1::Builder::new();
-    let patience = if caller.is_some() { IDLE_TIMEOUT } else { HANDSHAKE_TIMEOUT };
+    let header_timeout = if caller.is_some() { IDLE_TIMEOUT } else { HANDSHAKE_TIMEOUT };
     http.timer(TokioTimer::new())
-        .header_read_timeout(patience)
+        .header_read_timeout(header_timeout)
         .keep_alive(caller.is_some())
         .max_buf_size(64 << 10);
     Ok(http.serve_connection(TokioIo::new(stream), service).await?)

@@ -1,4 +1,4 @@
-//! Join tokens. Each is bound, when it is made, to the clusters that it may join and the labels that it gives.
+//! Makes and spends join tokens. Each is bound, when it is made, to the clusters that it may join and the labels that it gives.
 
 use sluice_api::admin::{NewToken, TokenRequest};
 use sluice_api::name::{ClusterName, Labels, NodeId};
@@ -6,9 +6,9 @@ use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_api::trust::{Fingerprint, Token};
 use sluice_gate::after;
 
-use crate::approvals::merged;
 use crate::engine::unavailable;
 use crate::state::State;
+use crate::state::trust::merged;
 use crate::store::Write;
 
 impl State {
@@ -42,8 +42,14 @@ impl State {
             || self.trust.approvals.range(NodeId::all_in(cluster)).next().is_some()
     }
 
-    /// Gives the node's labels: the token's, and those of its Node. A refusal spends no use.
-    pub fn spend_token(&mut self, text: &str, node: &NodeId, asked: &Labels) -> Result<Labels, Refusal> {
+    /// Gives the node's labels, which are the token's and those `observed` on its Node. A refusal spends no use.
+    pub fn spend_token(
+        &mut self,
+        text: &str,
+        node: &NodeId,
+        asked: &Labels,
+        observed: &Labels,
+    ) -> Result<Labels, Refusal> {
         let cluster = &node.cluster;
         let refuse = |error: String| {
             let labels = if asked.is_empty() { String::new() } else { format!(" --label {asked}") };
@@ -71,7 +77,7 @@ impl State {
             }
             _ => (),
         }
-        let labels = merged(&token.labels, &self.labels_of_node(node))?;
+        let labels = merged(&token.labels, observed)?;
         let beyond = asked.beyond(&token.labels).beyond(&labels);
         if !beyond.is_empty() {
             return refuse(format!("the join token does not give the labels {beyond}"));

@@ -1,4 +1,4 @@
-//! The vendor's procedure, with its reboots, one MachineConfigPool at a time.
+//! Plans OpenShift's documented MTU migration, which reboots nodes, one MachineConfigPool at a time.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,15 +13,16 @@ use sluice_api::rollout::{Claim, Phase};
 use sluice_api::task::Task;
 use sluice_gate::{Gate, Proposal};
 
+use super::impact;
 use super::operator::{self, Readings};
-use super::outlook;
-use super::phases::{shield_tasks, task};
-use super::plan::{Plan, RESOURCE};
+use super::phases::{guard_tasks, task};
+use super::request::{Plan, RESOURCE, pause_before, targets};
 
-/// For a node's drain and reboot. With less of a window left, the pool is paused, so that no further node begins.
-const A_NODE: Duration = Duration::from_mins(20);
+/// A node's drain and reboot take about this long. With less of a window left, the pool is paused, so that no
+/// further node begins.
+const NODE_UPDATE_TIME: Duration = Duration::from_mins(20);
 /// A drain alone may take an hour before the operator calls it failed.
-const A_NODE_AT_MOST: Duration = Duration::from_mins(90);
+const NODE_DEADLINE: Duration = Duration::from_mins(90);
 
 pub(super) fn plan(
     gate: &Gate,
@@ -41,7 +42,7 @@ pub(super) fn plan(
     let mut view =
         MtuPlanView { cluster: Some(cluster.clone()), pools: names.clone(), ..MtuPlanView::default() };
 
-    let sizes = super::plan::targets(request);
+    let sizes = targets(request);
     let agents = gate.cluster(cluster).filter_map(super::members::network_of);
     let is_there = gate.nodes_without_agent(cluster).is_empty()
         && agents.into_iter().all(|facts| facts.settled_at(&sizes));
@@ -97,13 +98,13 @@ pub(super) fn plan(
         ..Default::default()
     };
     let proposal = Proposal {
-        pause_before: super::plan::pause_before(gate, request, &names)?,
+        pause_before: pause_before(gate, request, &names)?,
         pools: names,
-        // They take no step, but no other rollout may have them meanwhile.
+        // The nodes take no step, but no other rollout may have them meanwhile.
         nodes: gate.cluster(cluster).map(|node| node.record.id.clone()).collect(),
         ..Proposal::new(Change::Mtu(change), claim, phases, by)
     };
-    outlook::describe_phases(gate, &proposal, size, &mut view);
+    impact::describe_phases(gate, &proposal, size, &mut view);
     Ok(Plan { proposal: Some(proposal), settled: Vec::new(), view })
 }
 
@@ -120,7 +121,7 @@ fn check_request(request: &MtuRequest) -> Result<&ClusterName, Refusal> {
     request.spec.cluster.as_ref().ok_or_else(one)
 }
 
-/// Those that have nodes, by default with the control plane last.
+/// Orders the pools that have nodes. By default the control plane comes last.
 fn pool_order<'a>(
     gate: &Gate,
     request: &MtuRequest,
@@ -166,8 +167,8 @@ fn phases(
     let turns = || {
         pools.iter().map(|(name, pool)| Task {
             pool: Some(name.clone()),
-            deadline: A_NODE_AT_MOST * u32::try_from(pool.nodes).unwrap_or(1),
-            needs: A_NODE,
+            deadline: NODE_DEADLINE * u32::try_from(pool.nodes).unwrap_or(1),
+            needs: NODE_UPDATE_TIME,
             ..task("update pool", MtuJob::UpdatePool { name: pool.name.clone() })
         })
     };
@@ -176,7 +177,7 @@ fn phases(
         tasks,
         ..Phase::new(Vec::new(), undo.into())
     };
-    let [pause, give_back] = shield_tasks(RebootGuard::Pause);
+    let [pause, give_back] = guard_tasks(RebootGuard::Pause);
     let give_back = [task("check pools", MtuJob::ExpectUpdated), give_back];
     let probe = task("probe paths", MtuJob::Probe { size: machine, outside: request.spec.probe.clone() });
     let tidy = task("remove pods", MtuJob::Tidy);

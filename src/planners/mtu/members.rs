@@ -1,4 +1,4 @@
-//! Which clusters and nodes take part in an MTU change.
+//! Chooses the clusters and nodes that take part in an MTU change.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +19,7 @@ pub(super) fn network_of(node: &Node) -> Option<&NetworkFacts> {
     node.record.facts.as_ref().map(|facts| &facts.network)
 }
 
-/// The one that the request names, or else those that have a node in its pools.
+/// Gives the cluster that the request names, or else those that have a node in its pools.
 pub fn clusters(gate: &Gate, request: &MtuRequest) -> Result<BTreeSet<ClusterName>, Refusal> {
     let Some(cluster) = &request.spec.cluster else {
         let pools = gate.resolve_pools(None, &request.pools)?;
@@ -68,7 +68,7 @@ pub(super) fn resolve_skips(
 }
 
 /// A Node with no agent would neither clamp nor resize.
-fn check_no_strangers(gate: &Gate, cluster: &ClusterName, skipped: &[NodeId]) -> Result<(), Refusal> {
+fn check_all_have_agents(gate: &Gate, cluster: &ClusterName, skipped: &[NodeId]) -> Result<(), Refusal> {
     if let Some(problem) = gate.cluster_status(cluster).and_then(|status| status.problem.as_ref()) {
         return Err(Refusal::conflict(
             format!("the API of cluster \"{cluster}\" cannot be read, so its Nodes are not known: {problem}"),
@@ -77,16 +77,16 @@ fn check_no_strangers(gate: &Gate, cluster: &ClusterName, skipped: &[NodeId]) ->
             ),
         ));
     }
-    let strangers: Vec<_> = gate
+    let agentless: Vec<_> = gate
         .nodes_without_agent(cluster)
         .into_iter()
         .filter(|id| !skipped.contains(id))
         .map(|id| id.name)
         .collect();
-    match strangers.first() {
+    match agentless.first() {
         None => Ok(()),
         Some(first) => Err(Refusal::conflict(
-            format!("Nodes of cluster \"{cluster}\" have no agent: {}", some_of(&strangers)),
+            format!("Nodes of cluster \"{cluster}\" have no agent: {}", some_of(&agentless)),
             format!(
                 "Install it with `sluice machineconfig`, or accept loss for such a node with --skip {first}."
             ),
@@ -94,13 +94,13 @@ fn check_no_strangers(gate: &Gate, cluster: &ClusterName, skipped: &[NodeId]) ->
     }
 }
 
-/// Refuses a cluster that cannot change now.
+/// Gives the cluster's nodes that are not skipped, or refuses if the cluster cannot change now.
 pub(super) fn members<'a>(
     gate: &'a Gate,
     cluster: &ClusterName,
     skipped: &[NodeId],
 ) -> Result<Vec<Member<'a>>, Refusal> {
-    check_no_strangers(gate, cluster, skipped)?;
+    check_all_have_agents(gate, cluster, skipped)?;
     let (mut members, mut offline) = (Vec::new(), Vec::new());
     for node in gate.cluster(cluster).filter(|node| !skipped.contains(&node.record.id) && !node.is_gone()) {
         let id = &node.record.id;

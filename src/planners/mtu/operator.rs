@@ -1,19 +1,66 @@
-//! Whether a cluster's operators allow a change, and what they have to do for it.
+//! Reads a cluster's operators, checks that they allow a change, and says what they have to do for it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
+use sluice_api::cluster::Access;
 use sluice_api::kinds::mtu::operator::{Migration, NetworkOperator, Operators, RebootGuard};
-use sluice_api::kinds::mtu::{Mtu, Network, NetworkFacts, Owner, PerNetwork, check};
+use sluice_api::kinds::mtu::request::MtuRequest;
+use sluice_api::kinds::mtu::{Mtu, Network, NetworkFacts, Owner, PerNetwork, Strategy, check};
 use sluice_api::name::ClusterName;
 use sluice_api::refusal::Refusal;
+use sluice_gate::Gate;
+use sluice_openshift::objects::Objects;
+use sluice_openshift::{access, operators};
+use tokio::time::{Instant, timeout_at};
 
-use super::members::Member;
+use super::members::{self, Member};
 use super::phases::Ovn;
+use crate::planner::AddedClusters;
 
-/// What was read from each added cluster, or why nothing could be.
-pub type Readings = BTreeMap<ClusterName, Result<Operators, String>>;
+const READ_TIMEOUT: Duration = Duration::from_secs(15);
+const READ_AT_ONCE: usize = 32;
 
-/// The operators, if they are ready for a migration.
+#[derive(Default)]
+pub struct Readings {
+    /// These clusters have yet to be read. One with a strategy is also checked for the rights that it needs.
+    chosen: BTreeMap<ClusterName, (Access, Option<Strategy>)>,
+    /// Each added cluster that was chosen has its operators here, or the reason why they could not be read.
+    operators: BTreeMap<ClusterName, Result<Operators, String>>,
+}
+
+impl Readings {
+    /// A faulty request chooses no cluster, and its plan says what is wrong with it.
+    pub(super) fn choose(&mut self, gate: &Gate, added: &AddedClusters, request: &MtuRequest) {
+        let spec = &request.spec;
+        let migrates = spec.cluster.is_some() && (spec.overlay.is_some() || spec.strategy == Strategy::Mco);
+        for name in members::clusters(gate, request).unwrap_or_default() {
+            let Some(record) = added.get(&name) else { continue };
+            let (_, strategy) = self.chosen.entry(name).or_insert((record.access.clone(), None));
+            *strategy = strategy.or(migrates.then_some(spec.strategy));
+        }
+    }
+
+    pub(super) async fn read(&mut self) {
+        let give_up_at = Instant::now() + READ_TIMEOUT;
+        let reads =
+            std::mem::take(&mut self.chosen).into_iter().map(|(name, (credentials, strategy))| async move {
+                let read = async {
+                    operators::read(&Objects(access::connect(&credentials).await?.0), strategy).await
+                };
+                let read = match Instant::now() < give_up_at {
+                    true => timeout_at(give_up_at, read).await.ok(),
+                    false => None,
+                };
+                let late = Err("its API did not answer in time".into());
+                (name, read.map_or(late, |it| it.map_err(|error| format!("{error:#}"))))
+            });
+        self.operators = stream::iter(reads).buffer_unordered(READ_AT_ONCE).collect().await;
+    }
+}
+
+/// Gives the cluster's operators, or refuses if they are not ready for a migration.
 pub(super) fn ready<'a>(
     readings: &'a Readings,
     cluster: &ClusterName,
@@ -25,7 +72,8 @@ pub(super) fn ready<'a>(
         )
     };
     let add = format!("Run `sluice cluster add {cluster} --kubeconfig FILE`.");
-    let operators = readings.get(cluster).ok_or_else(|| refuse("the cluster has not been added", &add))?;
+    let operators =
+        readings.operators.get(cluster).ok_or_else(|| refuse("the cluster has not been added", &add))?;
     let operators = operators
         .as_ref()
         .map_err(|why| refuse(why, "Try again when its API answers, with the rights in rbac.yaml."))?;
@@ -43,7 +91,7 @@ pub(super) fn ready<'a>(
     }
 }
 
-/// The operator's own limits. A size that is not known is not checked.
+/// Applies the network operator's own limits. A size that is not known is not checked.
 pub(super) fn check_sizes(
     cluster: &ClusterName,
     network: &NetworkOperator,
@@ -67,14 +115,14 @@ pub(super) fn check_sizes(
     ))
 }
 
-/// For nodes whose cluster's operator has the MTU already.
+/// Describes the overlay change for nodes whose cluster's operator has the MTU already.
 pub(super) fn catching_up(facts: &[&NetworkFacts], to: u32) -> Ovn {
     let from = facts.iter().flat_map(|it| it.sizes(Network::Overlay)).min().unwrap_or(to);
-    Ovn { migration: Migration { from, to, machine: None }, shield: None }
+    Ovn { migration: Migration { from, to, machine: None }, guard: None }
 }
 
-/// Checks one cluster's members against its operators. Gives what an overlay change takes, and adds warnings.
-pub(super) fn consult(
+/// Checks one cluster's members against its operators. It gives what an overlay change takes, and adds warnings.
+pub(super) fn check_cluster(
     readings: &Readings,
     members: &[Member],
     to: &PerNetwork<Mtu>,
@@ -83,7 +131,7 @@ pub(super) fn consult(
 ) -> Result<Option<Ovn>, Refusal> {
     let Some(cluster) = members.first().map(|member| &member.node.record.id.cluster) else { return Ok(None) };
     let facts: Vec<&NetworkFacts> = members.iter().map(|member| member.facts).collect();
-    let operators = readings.get(cluster).and_then(|read| read.as_ref().ok());
+    let operators = readings.operators.get(cluster).and_then(|read| read.as_ref().ok());
     for Member { node, facts, .. } in members {
         let id = &node.record.id;
         let policies =
@@ -96,8 +144,11 @@ pub(super) fn consult(
         }
     }
     if operators.is_none() && to.contains_key(&Network::Machine) && facts.iter().any(|it| it.ovn.is_some()) {
-        let why =
-            readings.get(cluster).and_then(|it| it.as_ref().err()).map_or("it has not been added", |it| it);
+        let why = readings
+            .operators
+            .get(cluster)
+            .and_then(|it| it.as_ref().err())
+            .map_or("it has not been added", |it| it);
         warnings
             .push(format!("cluster \"{cluster}\" was not checked for nmstate and SR-IOV policies: {why}"));
     }
@@ -128,6 +179,6 @@ pub(super) fn consult(
         if network.mtu < overlay { machine } else { now.max(Some(network.mtu + network.overhead)) };
     Ok(Some(Ovn {
         migration: Migration { from: network.mtu, to: overlay, machine: meanwhile },
-        shield: Some(if operators.takes_policy { RebootGuard::Policy } else { RebootGuard::Pause }),
+        guard: Some(if operators.takes_policy { RebootGuard::Policy } else { RebootGuard::Pause }),
     }))
 }

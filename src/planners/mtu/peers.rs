@@ -1,4 +1,4 @@
-//! Who probes whom.
+//! Chooses which nodes probe each other.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -11,7 +11,7 @@ use sluice_gate::{Gate, Node};
 use super::members::network_of;
 use super::phases::LAST_PROBE;
 
-/// The peers for `node`'s step. A full-size probe goes only to nodes whose links are ready for it,
+/// Chooses the peers for `node`'s step. A full-size probe goes only to nodes whose links are ready for it,
 /// which after one pool means that pool and those before it.
 pub fn peers(gate: &Gate, order: &Order, node: &Node, action: &MtuAction) -> Vec<Peer> {
     if !matches!(action.step, MtuStep::Check | MtuStep::Probe) {
@@ -40,14 +40,14 @@ pub fn peers(gate: &Gate, order: &Order, node: &Node, action: &MtuAction) -> Vec
     chosen.into_iter().flatten().map(peer).collect()
 }
 
-/// The machine addresses of the node's cluster, whose senders are clamped.
-pub fn inside(gate: &Gate, node: &Node) -> BTreeSet<IpAddr> {
+/// Lists the machine addresses of the node's cluster, whose senders are clamped.
+pub fn cluster_addresses(gate: &Gate, node: &Node) -> BTreeSet<IpAddr> {
     let networks = gate.cluster(&node.record.id.cluster).filter_map(network_of);
     networks.filter_map(|facts| facts.addresses.get(&Network::Machine)).flatten().copied().collect()
 }
 
-/// Given each node's pool, sorted: the two neighbours on a ring, and one pair of nodes for each pair of pools.
-/// The relation is symmetric, so every path is probed from both ends.
+/// Takes each node's pool, sorted. A node probes its two neighbours on a ring, and one pair of nodes probes for
+/// each pair of pools. The relation is symmetric, so every path is probed from both ends.
 pub(super) fn neighbours<P: PartialEq>(pools: &[P], own: usize) -> BTreeSet<usize> {
     let count = pools.len();
     let mut chosen = BTreeSet::from([(own + 1) % count, (own + count - 1) % count]);
@@ -56,10 +56,12 @@ pub(super) fn neighbours<P: PartialEq>(pools: &[P], own: usize) -> BTreeSet<usiz
         Some(*start - pool.len()..*start)
     });
     let spans: Vec<_> = spans.collect();
-    let envoy = |from: usize, to: usize| spans[from].start + to % spans[from].len();
+    let representative = |from: usize, to: usize| spans[from].start + to % spans[from].len();
     if let Some(home) = spans.iter().position(|span| span.contains(&own)) {
         chosen.extend(
-            (0..spans.len()).filter(|other| envoy(home, *other) == own).map(|other| envoy(other, home)),
+            (0..spans.len())
+                .filter(|other| representative(home, *other) == own)
+                .map(|other| representative(other, home)),
         );
     }
     chosen.remove(&own);

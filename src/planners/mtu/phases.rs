@@ -1,5 +1,5 @@
-//! The phases of an MTU change. The same ones serve an increase and a decrease: while every sender keeps to
-//! the smaller size, links may differ in any way.
+//! Builds the phases of a live MTU change. The same ones serve an increase and a decrease: while every sender keeps
+//! to the smaller size, links may differ in any way.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,26 +11,22 @@ use sluice_api::kinds::mtu::{Mtu, MtuAction, MtuStep, Network, NetworkFacts, Per
 use sluice_api::rollout::{Barrier, Phase, Step};
 use sluice_api::task::Task;
 
+use crate::planner::Timing;
+
 pub(super) const LAST_PROBE: &str = "probe";
 
 pub(super) const RELOAD: &str = "restart ovnkube";
-/// For the kubelet to bring the new configuration, and for ovnkube to start.
+/// The kubelet has to bring the new configuration, and ovnkube has to start.
 const RELOAD_DEADLINE: Duration = Duration::from_mins(5);
 const TASK_DEADLINE: Duration = Duration::from_mins(30);
 
-/// Time for large packets sent before the clamp to leave the queues.
-const DRAIN: Duration = Duration::from_secs(1);
+/// Large packets that were sent before the clamp get this long to leave the queues.
+const QUEUE_FLUSH: Duration = Duration::from_secs(1);
 
-#[derive(Debug, Clone, Copy)]
-pub struct Timing {
-    pub step_deadline: Duration,
-    pub revert_after: Duration,
-}
-
-/// Where some nodes start from.
+/// These are the sizes that a group of nodes starts from.
 #[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Sizes {
-    /// For each network on which they all agree.
+    /// A network is listed only if all the nodes agree on its size.
     pub from: PerNetwork<u32>,
     pub clamp: PerNetwork<u32>,
 }
@@ -48,22 +44,22 @@ impl Sizes {
     }
 }
 
-/// What the phases depend on.
-pub(super) struct Shape {
-    /// What every step is told.
+/// A builder holds all that the phases depend on.
+pub(super) struct PhaseBuilder {
+    /// Each step gets its own variation of this action.
     pub action: MtuAction,
-    /// False where no node has anyone to probe before the end.
+    /// This is false where no node has anyone to probe before the end.
     pub has_peers: bool,
     pub timing: Timing,
     pub ovn: Option<Ovn>,
 }
 
-/// An overlay change on OVN-Kubernetes.
+/// This describes an overlay change on OVN-Kubernetes.
 #[derive(Clone, Copy)]
 pub(super) struct Ovn {
     pub migration: Migration,
-    /// With none, the operator has the new MTU already, and only nodes are behind.
-    pub shield: Option<RebootGuard>,
+    /// With no guard, the operator has the new MTU already, and only nodes are behind.
+    pub guard: Option<RebootGuard>,
 }
 
 pub(super) fn task(name: &str, job: MtuJob) -> Task {
@@ -77,7 +73,7 @@ pub(super) fn task(name: &str, job: MtuJob) -> Task {
     }
 }
 
-pub(super) fn shield_tasks(by: RebootGuard) -> [Task; 2] {
+pub(super) fn guard_tasks(by: RebootGuard) -> [Task; 2] {
     let (on, off) = match by {
         RebootGuard::Policy => ("add policy", "remove policy"),
         RebootGuard::Pause => ("pause pools", "restore pools"),
@@ -86,7 +82,7 @@ pub(super) fn shield_tasks(by: RebootGuard) -> [Task; 2] {
 }
 
 fn phase(name: &str, tasks: &[Task], steps: impl IntoIterator<Item = Step>) -> Phase {
-    let settle = if name == "clamp" { DRAIN } else { Duration::ZERO };
+    let settle = if name == "clamp" { QUEUE_FLUSH } else { Duration::ZERO };
     let barrier = (name != "release").then_some(Barrier { settle });
     Phase {
         name: name.into(),
@@ -96,7 +92,7 @@ fn phase(name: &str, tasks: &[Task], steps: impl IntoIterator<Item = Step>) -> P
     }
 }
 
-impl Shape {
+impl PhaseBuilder {
     fn step(&self, name: &str, step: MtuStep, only: Option<Network>) -> Step {
         let mut action = MtuAction { step, only, ..self.action.clone() };
         action.outside.retain(|_| matches!(step, MtuStep::Check | MtuStep::Probe));
@@ -114,7 +110,7 @@ impl Shape {
         }
     }
 
-    fn alone(&self, name: &str, step: MtuStep, only: Option<Network>, tasks: &[Task]) -> Phase {
+    fn single_step(&self, name: &str, step: MtuStep, only: Option<Network>, tasks: &[Task]) -> Phase {
         phase(name, tasks, [self.step(name, step, only)])
     }
 
@@ -143,17 +139,17 @@ impl Shape {
 
     pub fn phases(&self) -> Vec<Phase> {
         let (mut forward, back) = self.ovn.map_or_else(|| self.plain(), |ovn| self.through_ovnkube(ovn));
-        forward.splice(0..0, [self.check(), self.alone("clamp", MtuStep::Clamp, None, &[])]);
+        forward.splice(0..0, [self.check(), self.single_step("clamp", MtuStep::Clamp, None, &[])]);
         // A resize of the overlay alone disrupts no node, but workloads can feel it all the same.
-        let is_felt =
+        let affects_workloads =
             |phase: &Phase| phase.name == "resize" || phase.steps.iter().any(|step| step.disruptive);
-        if let Some(first) = forward.iter_mut().find(|phase| is_felt(phase)) {
+        if let Some(first) = forward.iter_mut().find(|phase| affects_workloads(phase)) {
             first.paced = true;
         }
         let steps: Vec<String> =
             forward.iter().flat_map(|it| &it.steps).map(|step| step.name.clone()).collect();
         let position = |name: &str| steps.iter().position(|own| own == name);
-        let clamp_again = ("release", self.alone("clamp", MtuStep::Clamp, None, &[]));
+        let clamp_again = ("release", self.single_step("clamp", MtuStep::Clamp, None, &[]));
         let mut back: Vec<(&str, Phase)> = [clamp_again].into_iter().chain(back).collect();
         for step in back.iter_mut().flat_map(|(_, phase)| &mut phase.steps) {
             let Action::Mtu(action) = &mut step.action else { continue };
@@ -172,7 +168,7 @@ impl Shape {
                 back.iter().filter(|(of, _)| begun.contains(*of)).map(|(_, it)| it.clone()).collect();
             if !begun.contains("migrate") {
                 phase.undo.iter_mut().for_each(|phase| phase.tasks.clear());
-            } else if self.ovn.is_some_and(|ovn| ovn.shield.is_none()) {
+            } else if self.ovn.is_some_and(|ovn| ovn.guard.is_none()) {
                 // ovnkube stays at the larger size, so br-ex must too.
                 phase.undo.retain(|phase| phase.name == "release");
             }
@@ -181,8 +177,8 @@ impl Shape {
     }
 
     fn check(&self) -> Phase {
-        let configs = self.ovn.into_iter().flat_map(|Ovn { migration, shield }| {
-            let on_the_way = shield.map(|_| [OvnkubeConfig::at(migration.from), migration.config()]);
+        let configs = self.ovn.into_iter().flat_map(|Ovn { migration, guard }| {
+            let on_the_way = guard.map(|_| [OvnkubeConfig::at(migration.from), migration.config()]);
             on_the_way.into_iter().flatten().chain([OvnkubeConfig::at(migration.to)])
         });
         phase(
@@ -192,26 +188,31 @@ impl Shape {
         )
     }
 
-    /// The phases after the clamp, and the whole way back, each part with the phase that makes it necessary.
+    /// Gives the phases after the clamp, and the whole way back. Each part of that comes with the name of the phase
+    /// that makes it necessary.
     fn plain(&self) -> (Vec<Phase>, Vec<(&'static str, Phase)>) {
-        let release = self.alone("release", MtuStep::Release, None, &[]);
+        let release = self.single_step("release", MtuStep::Release, None, &[]);
         (
-            vec![self.resize(None, &[]), self.alone(LAST_PROBE, MtuStep::Probe, None, &[]), release.clone()],
-            vec![("resize", self.alone("restore", MtuStep::Restore, None, &[])), ("clamp", release)],
+            vec![
+                self.resize(None, &[]),
+                self.single_step(LAST_PROBE, MtuStep::Probe, None, &[]),
+                release.clone(),
+            ],
+            vec![("resize", self.single_step("restore", MtuStep::Restore, None, &[])), ("clamp", release)],
         )
     }
 
     /// ovnkube needs br-ex to carry its MTU, which in a migration is the larger one. So machine links move before
     /// the migration if the overlay grows, and after it if the overlay shrinks. The way back is the mirror image.
-    fn through_ovnkube(&self, Ovn { migration, shield }: Ovn) -> (Vec<Phase>, Vec<(&'static str, Phase)>) {
+    fn through_ovnkube(&self, Ovn { migration, guard }: Ovn) -> (Vec<Phase>, Vec<(&'static str, Phase)>) {
         let (machine, overlay) = (Some(Network::Machine), Some(Network::Overlay));
         let (old, both, new) =
             (OvnkubeConfig::at(migration.from), migration.config(), OvnkubeConfig::at(migration.to));
         let (grows, has_machine) =
             (migration.from < migration.to, self.action.to.contains_key(&Network::Machine));
         let [on, off] =
-            shield.map(shield_tasks).map_or_else(Default::default, |tasks| tasks.map(|it| vec![it]));
-        let by_operator = |task: Task| Vec::from_iter(shield.map(|_| task));
+            guard.map(guard_tasks).map_or_else(Default::default, |tasks| tasks.map(|it| vec![it]));
+        let by_operator = |task: Task| Vec::from_iter(guard.map(|_| task));
         let migrate =
             |to: Migration| [on.clone(), by_operator(task("set migration", MtuJob::Migrate(to)))].concat();
         let settle = |overlay| {
@@ -219,9 +220,9 @@ impl Shape {
         };
         let resize = self.step("resize pods", MtuStep::Resize, overlay);
         let restore = self.step("restore pods", MtuStep::Restore, overlay);
-        let probe = |tasks: &[Task]| self.alone(LAST_PROBE, MtuStep::Probe, None, tasks);
-        let release = |tasks: &[Task]| self.alone("release", MtuStep::Release, None, tasks);
-        let restore_machine = |tasks: &[Task]| self.alone("restore", MtuStep::Restore, machine, tasks);
+        let probe = |tasks: &[Task]| self.single_step(LAST_PROBE, MtuStep::Probe, None, tasks);
+        let release = |tasks: &[Task]| self.single_step("release", MtuStep::Release, None, tasks);
+        let restore_machine = |tasks: &[Task]| self.single_step("restore", MtuStep::Restore, machine, tasks);
         let reload_both = self.reload(&[both, new]);
         let unwind = [
             ("finalize", phase("migrate", &migrate(migration.reversed()), [self.reload(&[both, old])])),
@@ -238,15 +239,15 @@ impl Shape {
         let (mut forward, mut back) = (Vec::new(), Vec::new());
         if grows {
             forward.extend(has_machine.then(|| self.resize(machine, &[])));
-            forward.push(self.alone("probe machine", MtuStep::Probe, machine, &[]));
+            forward.push(self.single_step("probe machine", MtuStep::Probe, machine, &[]));
             forward.extend([phase("migrate", &migrate(migration), [reload_both, resize]), probe(&[])]);
-            forward.extend(shield.map(|_| phase("finalize", &settle(migration.to), [self.reload(&[new])])));
+            forward.extend(guard.map(|_| phase("finalize", &settle(migration.to), [self.reload(&[new])])));
             forward.push(release(&off));
             back.extend(unwind);
             back.extend(has_machine.then(|| ("resize", restore_machine(&off))));
             back.push(("clamp", release(if has_machine { &[] } else { &off })));
         } else {
-            forward.extend(shield.map(|_| phase("migrate", &migrate(migration), [reload_both])));
+            forward.extend(guard.map(|_| phase("migrate", &migrate(migration), [reload_both])));
             forward.push(phase("finalize", &settle(migration.to), [self.reload(&[new]), resize]));
             forward.extend(has_machine.then(|| self.resize(machine, &off)));
             forward.extend([probe(if has_machine { &[] } else { &off }), release(&[])]);
@@ -255,7 +256,7 @@ impl Shape {
             back.push(("clamp", release(&off)));
         }
         // ovnkube cannot go back without the operator.
-        back.retain(|(of, _)| shield.is_some() || ["clamp", "resize"].contains(of));
+        back.retain(|(of, _)| guard.is_some() || ["clamp", "resize"].contains(of));
         (forward, back)
     }
 }
@@ -264,7 +265,7 @@ impl Shape {
 mod tests {
     use super::*;
 
-    /// One node, and what the operator gives its ovnkube.
+    /// This models one node, and what the operator gives its ovnkube.
     #[derive(Debug, Clone, PartialEq)]
     struct State {
         machine: u32,
@@ -272,13 +273,13 @@ mod tests {
         configured: OvnkubeConfig,
         running: OvnkubeConfig,
         is_clamped: bool,
-        is_shielded: bool,
+        is_guarded: bool,
     }
 
     impl State {
         fn at((machine, pods): (u32, u32)) -> Self {
             let config = OvnkubeConfig::at(pods);
-            Self { machine, pods, configured: config, running: config, is_clamped: false, is_shielded: false }
+            Self { machine, pods, configured: config, running: config, is_clamped: false, is_guarded: false }
         }
 
         fn check(&self) {
@@ -292,9 +293,9 @@ mod tests {
                 match task.job {
                     Job::Mtu(MtuJob::Migrate(migration)) => self.configured = migration.config(),
                     Job::Mtu(MtuJob::Settle { overlay, .. }) => self.configured = OvnkubeConfig::at(overlay),
-                    _ => self.is_shielded = matches!(task.job, Job::Mtu(MtuJob::PreventReboots { .. })),
+                    _ => self.is_guarded = matches!(task.job, Job::Mtu(MtuJob::PreventReboots { .. })),
                 }
-                assert!(self.configured == before || self.is_shielded, "{} would reboot nodes", task.name);
+                assert!(self.configured == before || self.is_guarded, "{} would reboot nodes", task.name);
                 self.check();
             }
             for step in &phase.steps {
@@ -328,14 +329,14 @@ mod tests {
                 action["to"]["machine"] = to.0.into();
             }
             let migration = Migration { from: from.1, to: to.1, machine: None };
-            let shape = Shape {
+            let builder = PhaseBuilder {
                 action: serde_json::from_value(action).unwrap(),
                 has_peers: true,
-                timing: Timing { step_deadline: DRAIN, revert_after: DRAIN },
-                ovn: Some(Ovn { migration, shield: Some(RebootGuard::Pause) }),
+                timing: Timing { step_deadline: QUEUE_FLUSH, revert_after: QUEUE_FLUSH },
+                ovn: Some(Ovn { migration, guard: Some(RebootGuard::Pause) }),
             };
             let mut state = State::at(from);
-            for phase in shape.phases() {
+            for phase in builder.phases() {
                 state.go_through(&phase, from, to);
                 let mut undone = state.clone();
                 phase.undo.iter().for_each(|back| undone.go_through(back, from, to));

@@ -1,23 +1,147 @@
-//! What a finished MTU change leaves behind, and how a late node is brought to it.
+//! Keeps the MTU that finished changes have left for each cluster.
+//!
+//! After a restore, nodes may be ahead of the store. What they have finished wins over the stored setting: it becomes
+//! the setting where they agree, and they are left as they are where they do not.
+
+use std::collections::BTreeMap;
 
 use sluice_api::kinds::Change;
 use sluice_api::kinds::mtu::{
-    Mtu, MtuAction, MtuChange, MtuSetting, MtuStep, Network, NetworkFacts, PerNetwork, Strategy, check,
-    describe,
+    Mtu, MtuChange, MtuSetting, Network, NetworkFacts, PerNetwork, Strategy, describe,
 };
 use sluice_api::name::ClusterName;
 use sluice_api::node::Presence;
-use sluice_api::rollout::{CATCH_UP, Claim, Rollout};
-use sluice_gate::{Gate, Node, Proposal};
+use sluice_api::record::Write;
+use sluice_api::rollout::Rollout;
+use sluice_gate::{Event, Gate, Node};
 
-use super::members::{Member, network_of};
-use super::phases::{Shape, Sizes, Timing};
-use super::plan::RESOURCE;
-use super::{operator, outlook};
+use super::members::network_of;
+use super::request::RESOURCE;
+use crate::planner::Update;
 
-/// The cluster's setting once `rollout` has ended, if that changes it. An undone change leaves the old sizes,
+#[derive(Clone)]
+pub struct MtuSettings(pub BTreeMap<ClusterName, MtuSetting>);
+
+impl MtuSettings {
+    pub fn of(&self, node: &Node) -> Option<&MtuSetting> {
+        self.0.get(&node.record.id.cluster)
+    }
+
+    fn put(&mut self, setting: MtuSetting) -> Write {
+        let write = Write::put(&setting);
+        self.0.insert(setting.cluster.clone(), setting);
+        write
+    }
+
+    /// Adds sizes that the cluster's nodes have reached by no rollout that this store holds.
+    pub fn extend(&mut self, cluster: &ClusterName, sizes: PerNetwork<Mtu>) -> Option<Update> {
+        let old = self.0.get(cluster);
+        let empty = MtuSetting { cluster: cluster.clone(), mtu: PerNetwork::new(), rollout: 0, force: false };
+        let mut setting = old.cloned().unwrap_or(empty);
+        setting.mtu.extend(sizes);
+        (old != Some(&setting)).then(|| Update::Store(self.put(setting)))
+    }
+
+    /// A live change leaves its sizes when it ends. Once MachineConfigs have begun to decide the MTU, no live catch-up
+    /// may, so such a change deletes the setting.
+    pub fn follow(&mut self, rollout: &Rollout, change: &MtuChange) -> Vec<Write> {
+        let has_begun = rollout.undo.is_none() && rollout.end.is_none() && rollout.tasks.reached > Some(0);
+        let follow = |cluster| match change.strategy {
+            Strategy::Mco if has_begun => {
+                self.0.remove(cluster).map(|_| Write::delete::<MtuSetting>(cluster))
+            }
+            Strategy::Live if rollout.end.is_some() => {
+                left_by(rollout, change, cluster, self.0.get(cluster)).map(|setting| self.put(setting))
+            }
+            Strategy::Mco | Strategy::Live => None,
+        };
+        rollout.claim.clusters.iter().filter_map(follow).collect()
+    }
+
+    /// Says whether a node that is in no rollout is away from its cluster's setting.
+    pub fn has_drifted(&self, node: &Node) -> bool {
+        let is_off = |(network, setting): (&NetworkFacts, &MtuSetting)| {
+            network.problem.is_none() && !network.settled_at(&setting.mtu)
+        };
+        node.record.runs.is_empty() && network_of(node).zip(self.of(node)).is_some_and(is_off)
+    }
+
+    /// Says whether the node holds on to sizes that are no longer its cluster's setting.
+    pub fn must_forget(&self, gate: &Gate, node: &Node) -> bool {
+        let (Some(network), setting) = (network_of(node), self.of(node)) else { return false };
+        // A live change leaves its setting only when it has ended everywhere.
+        let is_live =
+            |rollout: &Rollout| matches!(&rollout.change, Change::Mtu(it) if it.strategy == Strategy::Live);
+        network.left_at.iter().any(|(on, mtu)| setting.and_then(|setting| setting.mtu.get(on)) != Some(mtu))
+            && !node.record.runs.keys().any(|id| gate.rollout(*id).is_ok_and(is_live))
+            && !self.is_in_doubt(gate, &node.record.id.cluster)
+    }
+
+    /// `mtu unset` and a change by MachineConfigs give nodes no order, but they tell them to forget their sizes.
+    /// So a node that has forgotten this store's setting has had one of those from a newer store.
+    pub fn has_forgotten(&self, node: &Node, new: &NetworkFacts) -> bool {
+        let was_at_setting = network_of(node).zip(self.of(node)).is_some_and(|(old, setting)| {
+            !old.left_at.is_empty() && old.left_at.iter().all(|(on, mtu)| setting.mtu.get(on) == Some(mtu))
+        });
+        was_at_setting
+            && new.left_at.is_empty()
+            && new.clamp.is_empty()
+            && new.problem.is_none()
+            && node.record.order.is_none()
+    }
+
+    /// Says whether the node shows an MTU change, finished or not, that its cluster's setting does not.
+    pub fn is_contradicted_by(&self, node: &Node) -> bool {
+        let Some(network) = network_of(node).filter(|_| node.record.is_ahead_in(RESOURCE)) else {
+            return false;
+        };
+        let mut setting = self.of(node).map(|it| it.mtu.clone()).unwrap_or_default();
+        let has_other_sizes = network.left_at.iter().any(|(on, mtu)| setting.get(on) != Some(mtu));
+        setting.retain(|on, _| !network.left_at.contains_key(on));
+        has_other_sizes
+            || !network.links_at(&setting)
+            || !network.clamp.is_empty()
+            || node.record.in_unknown_step
+    }
+
+    /// While a cluster's setting is in doubt, none of its nodes is brought to it or told to forget its own sizes.
+    pub fn is_in_doubt(&self, gate: &Gate, cluster: &ClusterName) -> bool {
+        gate.cluster(cluster).any(|node| node.record.unconfirmed || self.is_contradicted_by(node))
+    }
+
+    /// The setting follows only a majority of the nodes, so that no single node can choose the MTU of the others.
+    pub fn reconcile(&mut self, gate: &Gate, cluster: &ClusterName) -> Vec<Update> {
+        let nodes: Vec<&Node> = gate.cluster(cluster).filter(|node| !node.is_gone()).collect();
+        let mut votes: BTreeMap<&PerNetwork<Mtu>, usize> = BTreeMap::new();
+        let voters =
+            nodes.iter().filter(|node| self.is_contradicted_by(node)).filter_map(|node| network_of(node));
+        for network in voters.filter(|network| !network.left_at.is_empty()) {
+            *votes.entry(&network.left_at).or_default() += 1;
+        }
+        let mut updates = Vec::new();
+        if let Some((sizes, _)) = votes.into_iter().find(|(_, count)| 2 * count > nodes.len()) {
+            tracing::debug!("cluster {cluster} takes its MTU setting from its nodes: {}", describe(sizes));
+            updates.extend(self.extend(cluster, sizes.clone()));
+        }
+        if nodes.iter().all(|node| node.presence == Presence::Online) && !self.is_in_doubt(gate, cluster) {
+            updates.extend(mark_reconciled(gate, cluster));
+        }
+        updates
+    }
+}
+
+/// Makes the cluster's setting hold for all of its nodes again.
+pub fn mark_reconciled(gate: &Gate, cluster: &ClusterName) -> Vec<Update> {
+    if !gate.cluster(cluster).any(|node| node.record.is_ahead_in(RESOURCE)) {
+        return Vec::new();
+    }
+    let events = gate.cluster(cluster).map(|node| Event::Reconcile(node.record.id.clone(), RESOURCE));
+    events.map(|event| Update::Decide(event.into())).collect()
+}
+
+/// Gives the cluster's setting once `rollout` has ended, if that changes it. An undone change leaves the old sizes,
 /// for the sake of a node that was skipped half way.
-pub fn left_by(
+fn left_by(
     rollout: &Rollout,
     change: &MtuChange,
     cluster: &ClusterName,
@@ -41,63 +165,4 @@ pub fn left_by(
     let force =
         change.force || before.is_some_and(|it| it.force && !change.to.contains_key(&Network::Machine));
     Some(MtuSetting { cluster: cluster.clone(), mtu, rollout: rollout.id, force })
-}
-
-/// A one-node rollout, for a node that joined, was skipped, or lost its MTU in a reboot.
-/// A node gets one for each setting and boot, so Sluice neither loops on a failure nor fights an administrator.
-pub fn catch_up(gate: &Gate, node: &Node, setting: Option<&MtuSetting>, timing: Timing) -> Option<Proposal> {
-    let (record, facts) = (&node.record, node.record.facts.as_ref()?);
-    let network = &facts.network;
-    let had_its_turn = record.last_rollouts.get(RESOURCE).is_some_and(|served| {
-        served.boot_id == facts.boot_id && setting.is_none_or(|setting| served.rollout >= setting.rollout)
-    });
-    // With no setting, the only thing to mend is a clamp that was left on.
-    let to = match setting {
-        Some(setting) => setting.mtu.clone(),
-        None => {
-            network.clamp.keys().filter_map(|on| Some((*on, network.mtu(*on)?.try_into().ok()?))).collect()
-        }
-    };
-    // Early in a boot the overlay may not exist yet, and a try now would waste the node's turn.
-    let ready = node.presence == Presence::Online
-        && network.problem.is_none()
-        && to.keys().all(|wanted| network.mtu(*wanted).is_some());
-    if had_its_turn || !ready || to.is_empty() || network.settled_at(&to) {
-        return None;
-    }
-    let Sizes { from, clamp } = Sizes::of(&[network], &to);
-    let force = setting.is_some_and(|setting| setting.force);
-    let overlay = to.get(&Network::Overlay).filter(|_| check::overlay_moves(network, &to));
-    let ovn = overlay.map(|to| operator::catching_up(&[network], to.get()));
-    let action = MtuAction { to: to.clone(), clamp, force, ..MtuAction::default() };
-    let phases = Shape { action, has_peers: true, timing, ovn }.phases();
-    let losing_network =
-        outlook::losing_network(gate, &[Member { node, pool: node.pool()?, facts: network }], &to);
-    let change =
-        MtuChange { cluster: Some(record.id.cluster.clone()), to, from, force, ..MtuChange::default() };
-    let claim = Claim { resource: RESOURCE.into(), clusters: Default::default() };
-    Some(Proposal {
-        pools: vec![node.pool()?.clone()],
-        nodes: vec![record.id.clone()],
-        losing_network,
-        ..Proposal::new(Change::Mtu(change), claim, phases, CATCH_UP)
-    })
-}
-
-/// How the node's links have left the sizes that a finished step gave them. ovnkube sets its own port by itself.
-pub fn drift(action: &MtuAction, network: &NetworkFacts) -> Option<String> {
-    let mut sizes = action.own_sizes();
-    sizes.retain(|on, _| *on == Network::Machine || network.ovn.is_none());
-    (action.step == MtuStep::Resize && !network.links_at(&sizes))
-        .then(|| format!("its links are no longer at {}", describe(&sizes)))
-}
-
-/// Whether the node holds on to sizes that are no longer its cluster's setting.
-pub fn must_forget(gate: &Gate, node: &Node, setting: Option<&MtuSetting>) -> bool {
-    let Some(left) = network_of(node).map(|facts| &facts.left_at) else { return false };
-    // A live change leaves its setting only when it has ended everywhere.
-    let is_live =
-        |rollout: &Rollout| matches!(&rollout.change, Change::Mtu(it) if it.strategy == Strategy::Live);
-    left.iter().any(|(network, mtu)| setting.and_then(|setting| setting.mtu.get(network)) != Some(mtu))
-        && !node.record.runs.keys().any(|id| gate.rollout(*id).is_ok_and(is_live))
 }

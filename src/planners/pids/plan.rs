@@ -1,11 +1,11 @@
-//! The rollouts that bring nodes to their configs.
+//! Plans the rollouts that bring nodes to their configs.
 
 use std::time::Duration;
 
 use sluice_api::kinds::pids::request::{KubeletConfigPlan, LimitChange, RolloutOptions};
 use sluice_api::kinds::pids::{PidsAction, PidsChange, PidsMax, PidsStep, check};
 use sluice_api::kinds::{Action, Change};
-use sluice_api::name::ClusterName;
+use sluice_api::name::{ClusterName, RolloutId};
 use sluice_api::node::Presence;
 use sluice_api::refusal::{Refusal, some_of};
 use sluice_api::rollout::{CATCH_UP, Claim, Phase, Step};
@@ -33,7 +33,16 @@ fn claim() -> Claim {
     Claim { resource: RESOURCE.into(), clusters: Default::default() }
 }
 
-/// The nodes that a change to a config must have to itself: its cluster's, or else those that it covers.
+/// Finds an open PID rollout that the node takes part in.
+pub fn claimant(gate: &Gate, node: &Node) -> Option<RolloutId> {
+    node.record
+        .runs
+        .keys()
+        .copied()
+        .find(|id| gate.rollout(*id).is_ok_and(|it| it.claim.resource == RESOURCE))
+}
+
+/// A change to a config must have its cluster's nodes to itself. If it has no cluster, it needs the nodes that it covers.
 pub fn scope<'a>(gate: &'a Gate, change: &PidsChange, configs: [&Configs; 2]) -> Vec<&'a Node> {
     match &change.cluster {
         Some(cluster) => gate.cluster(cluster).collect(),
@@ -46,7 +55,7 @@ fn is_touched(change: &PidsChange, configs: [&Configs; 2], node: &Node) -> bool 
     covering.any(|it| it.cluster == change.cluster && Some(&it.name) == change.config.as_ref())
 }
 
-/// The way from the configs `before` a change to those `after` it. Offline nodes catch up when they return.
+/// Plans the way from the configs `before` a change to those `after` it. Offline nodes catch up when they return.
 pub fn plan(
     gate: &Gate,
     change: PidsChange,
@@ -58,12 +67,12 @@ pub fn plan(
     let mut touched = scope(gate, &change, [before, after]);
     gate.check_claim(&claim(), touched.iter().copied())?;
     touched.retain(|node| is_touched(&change, [before, after], node));
-    let is_wide = change.cluster.is_none();
+    let spans_clusters = change.cluster.is_none();
     let mut plan = KubeletConfigPlan { reboot: options.reboot, ..Default::default() };
     let (mut nodes, mut away) = (Vec::new(), Vec::new());
     for &node in &touched {
-        let (id, limit) = (&node.record.id, after.wanted(node));
-        let name = if is_wide { id.to_string() } else { id.name.to_string() };
+        let (id, limit) = (&node.record.id, after.limit_for(node));
+        let name = if spans_clusters { id.to_string() } else { id.name.to_string() };
         let facts = node.record.facts.as_ref().filter(|_| node.presence == Presence::Online);
         let Some((facts, pool)) = facts.map(|facts| &facts.pids).zip(node.pool()) else {
             away.push((node, name));
@@ -79,7 +88,7 @@ pub fn plan(
         }
         plan.nodes.push(LimitChange {
             pool: pool.clone(),
-            cluster: is_wide.then(|| id.cluster.clone()),
+            cluster: spans_clusters.then(|| id.cluster.clone()),
             node: id.name.clone(),
             pods: facts.usage.pods,
             old_limit: facts.effective(),
@@ -90,8 +99,10 @@ pub fn plan(
     plan.warnings.truncate(10);
     // A pool that needs approval has to be part of the rollout, even if all of its nodes are away.
     let asked = gate.default_pool_order(nodes.iter().copied());
-    let is_guarded = |pool| gate.pool(pool).is_ok_and(|it| it.require_approval) && !asked.contains(pool);
-    nodes.extend(away.extract_if(.., |(node, _)| node.pool().is_some_and(is_guarded)).map(|(node, _)| node));
+    let needs_approval = |pool| gate.pool(pool).is_ok_and(|it| it.require_approval) && !asked.contains(pool);
+    nodes.extend(
+        away.extract_if(.., |(node, _)| node.pool().is_some_and(needs_approval)).map(|(node, _)| node),
+    );
     nodes.sort_by_key(|node| &node.record.id);
     if !away.is_empty() {
         plan.warnings.push(format!(
@@ -128,18 +139,18 @@ fn by_cluster<'a, 'b>(nodes: &'a [&'b Node]) -> impl Iterator<Item = (&'b Cluste
     nodes.chunk_by(|a, b| a.record.id.cluster == b.record.id.cluster).map(|it| (&it[0].record.id.cluster, it))
 }
 
-/// Its control plane is on other nodes, whether or not those have agents.
+/// Such a node has its control plane on other nodes, whether or not those have agents.
 fn is_only_a_worker(node: &Node) -> bool {
     node.record.labels.has_worker_role() && !node.record.is_control_plane()
 }
 
 /// Only a cluster of one node may reboot with no drain, since its pods have nowhere else to go.
 fn can_drain(gate: &Gate, nodes: &[&Node]) -> Result<bool, Refusal> {
-    let (seen, unseen): (Vec<_>, Vec<_>) =
+    let (added, not_added): (Vec<_>, Vec<_>) =
         by_cluster(nodes).partition(|(it, _)| gate.cluster_status(it).is_some());
     let must_drain =
-        seen.iter().any(|(it, _)| gate.cluster_status(it).is_some_and(|status| status.seen.nodes.len() > 1));
-    for (cluster, _) in &unseen {
+        added.iter().any(|(it, _)| gate.cluster_status(it).is_some_and(|status| status.seen.nodes.len() > 1));
+    for (cluster, _) in &not_added {
         let hint = format!("Run `sluice cluster add {cluster}` first, or leave out --reboot.");
         if gate.cluster(cluster).nth(1).is_some() || gate.cluster(cluster).any(is_only_a_worker) {
             return Err(Refusal::invalid(
@@ -156,10 +167,10 @@ fn can_drain(gate: &Gate, nodes: &[&Node]) -> Result<bool, Refusal> {
             ));
         }
     }
-    Ok(unseen.is_empty())
+    Ok(not_added.is_empty())
 }
 
-/// The clusters' own KubeletConfigs that set the limit on these nodes. Sluice's value silently outranks theirs.
+/// Lists the clusters' own KubeletConfigs that set the limit on these nodes. Sluice's value silently outranks theirs.
 pub fn conflicts(gate: &Gate, nodes: &[&Node]) -> Vec<String> {
     let clashing = by_cluster(nodes).flat_map(|(cluster, nodes)| {
         let configs = gate.cluster_status(cluster).into_iter().flat_map(|status| &status.seen.pid_configs);
@@ -177,13 +188,12 @@ pub fn conflicts(gate: &Gate, nodes: &[&Node]) -> Vec<String> {
         .collect()
 }
 
-/// A one-node rollout for a node that joined, returned or changed pools. It gets one for each limit and boot.
+/// Plans a rollout for one node that joined, returned or changed pools. A node gets one for each limit and boot.
 pub fn catch_up(gate: &Gate, node: &Node, configs: &Configs, deadline: Duration) -> Option<Proposal> {
-    let (facts, limit) = (node.record.facts.as_ref()?, configs.wanted(node));
-    let last = node.record.last_rollouts.get(RESOURCE).filter(|served| served.boot_id == facts.boot_id);
-    let last = last.and_then(|served| {
-        served.catch_up.as_ref().or(gate.rollout(served.rollout).ok().map(|it| &it.change))
-    });
+    let (facts, limit) = (node.record.facts.as_ref()?, configs.limit_for(node));
+    let last = node.record.last_rollouts.get(RESOURCE).filter(|last| last.boot_id == facts.boot_id);
+    let last =
+        last.and_then(|last| last.catch_up.as_ref().or(gate.rollout(last.rollout).ok().map(|it| &it.change)));
     let had_its_turn = last.is_some_and(
         |last| matches!(last, Change::Pids(change) if change.config.is_none() && change.limit == limit),
     );
@@ -199,7 +209,7 @@ pub fn catch_up(gate: &Gate, node: &Node, configs: &Configs, deadline: Duration)
         || had_its_turn
         || node.record.is_ahead_in(RESOURCE)
         || !is_placed
-        || node.record.runs.keys().any(|id| gate.rollout(*id).is_ok_and(|it| it.claim.resource == RESOURCE))
+        || claimant(gate, node).is_some()
         || gate.undecided().any(|it| matches!(&it.change, Change::Pids(change) if may_cover(change)))
     {
         return None;

@@ -7,7 +7,6 @@ mod pods;
 mod pools;
 mod status;
 
-use sluice_api::kinds::Job;
 use sluice_api::kinds::mtu::operator::{Migration, MtuJob, RebootGuard};
 use sluice_api::task::{TaskOrder, TaskStatus};
 use sluice_openshift::objects::Objects;
@@ -15,17 +14,8 @@ use sluice_openshift::objects::Objects;
 use self::status::{DONE, waiting};
 
 /// An error of the API is only something to wait out, until the task's deadline.
-pub async fn advance(api: &Objects, task_order: &TaskOrder) -> TaskStatus {
+pub async fn advance(api: &Objects, task_order: &TaskOrder, job: &MtuJob) -> TaskStatus {
     let found = &task_order.inspection;
-    let job = match &task_order.job {
-        Job::Mtu(job) => job,
-        Job::Unknown(_) if task_order.running_since.is_none() => {
-            return TaskStatus::Waiting("it is held".into());
-        }
-        Job::Unknown(job) => {
-            return TaskStatus::Failed(format!("this coordinator cannot read a task of kind {:?}", job.kind));
-        }
-    };
     let status = match job {
         MtuJob::UpdatePool { .. } if task_order.running_since.is_none() => pools::hold_all(api).await,
         _ if task_order.running_since.is_none() => waiting("it is held"),

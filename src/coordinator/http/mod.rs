@@ -1,50 +1,54 @@
-//! The routes. `docs/openapi.json` is generated from this table and from the handlers' own types.
+//! Lists the routes of the coordinator's API. `docs/openapi.json` is generated from this table, from the registered
+//! kinds of change, and from the handlers' own types.
 
 mod agents;
 mod clusters;
+mod error;
 mod extract;
 mod fleet;
+mod fresh_reports;
+mod mtu;
 #[cfg(test)]
 mod openapi;
 mod paging;
 mod people;
 mod pids;
 mod refusals;
-mod roll_call;
 mod rollouts;
 mod starts;
+mod text;
 
 use std::sync::Arc;
 
-use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use axum::{Json, Router, middleware, routing};
+use axum::http::StatusCode;
+use axum::{Router, middleware, routing};
 use sluice_api::refusal::{Refusal, RefusalKind};
+use sluice_api::request::ChangeRequest;
+use sluice_planners::{KindVisitor, Planners, Registered};
 
-use self::extract::{Body, Path, Query, User};
+use self::error::HttpError;
+use self::extract::Api;
 use crate::authority::Authority;
 use crate::engine::Engine;
-use crate::metrics::Metrics;
+use crate::exporter::Exporter;
 
-type Reply<T> = Result<Json<T>, Refusal>;
-
-#[derive(Clone)]
-struct Api {
-    engine: Engine,
-    authority: Arc<Authority>,
-    metrics: Arc<Metrics>,
-}
-
+/// Only the test builds the OpenAPI document, so the program carries no code for it.
+/// A route's operation id is the path of its handler, unless `as` gives another.
 macro_rules! routes {
-    ($($method:ident $path:literal $handler:path: $summary:literal,)*) => {
+    ($($method:ident $path:literal $handler:path $(as $id:literal)?: $summary:literal,)*) => {
         fn routes() -> Router<Api> {
             Router::new()$(.route($path, routing::$method($handler)))*
         }
 
-        #[cfg(test)]
-        fn describe(document: &mut openapi::Document) {
-            $(document.add(stringify!($method), $path, stringify!($handler), $summary, $handler);)*
+        #[test]
+        fn the_committed_openapi_document_is_current() {
+            let mut document = openapi::Document::new();
+            $(
+                let id = [$($id,)? stringify!($handler)][0].replace("::", "_");
+                document.add($path, aide::axum::routing::$method($handler), &id, $summary);
+            )*
+            Planners::visit_kinds(&mut document);
+            document.assert_is_committed();
         }
     };
 }
@@ -73,14 +77,11 @@ routes! {
     delete "/v1/pools/{pool}" fleet::delete_pool: "Delete a pool",
     post "/v1/pools/{pool}/pause" fleet::pause_pool: "Pause a pool",
     post "/v1/pools/{pool}/resume" fleet::resume_pool: "Resume a pool",
-    get "/v1/mtu" starts::mtu_settings: "List the MTUs that late nodes are brought to",
-    post "/v1/mtu" starts::set_mtu: "Plan or start an MTU change",
-    delete "/v1/mtu/{cluster}" starts::unset_mtu: "Forget a cluster's MTU",
+    get "/v1/mtu" mtu::list as "starts_mtu_settings": "List the MTUs that late nodes are brought to",
+    delete "/v1/mtu/{cluster}" mtu::unset as "starts_unset_mtu": "Forget a cluster's MTU",
     get "/v1/kubeletconfigs" pids::list: "List kubelet configs",
-    post "/v1/kubeletconfigs" pids::change: "Plan or make a change to a kubelet config",
     get "/v1/kubeletconfigs/{cluster}" pids::describe_only: "Show a cluster's only config",
     get "/v1/kubeletconfigs/{cluster}/{name}" pids::describe_named: "Show a config; the cluster is - if it has none",
-    post "/v1/upgrades" starts::upgrade: "Plan or start a stage of an upgrade",
     post "/v1/apply" starts::apply: "Plan or apply pools, kubelet configs and rollouts together",
     get "/v1/rollouts" rollouts::list: "List rollouts, oldest first",
     get "/v1/rollouts/{id}" rollouts::show: "Show a rollout, and what it is waiting for",
@@ -89,48 +90,40 @@ routes! {
     post "/v1/rollouts/{id}/abort" rollouts::abort: "Undo a rollout",
     post "/v1/rollouts/{id}/retry" rollouts::retry: "Give failed nodes their step again",
     post "/v1/rollouts/{id}/skip" rollouts::skip: "Go on without a node",
-    get "/v1/openapi.json" document: "Give this document",
-    get "/metrics" metrics: "Give Prometheus metrics",
+    get "/v1/openapi.json" text::document as "document": "Give this document",
+    get "/metrics" text::metrics as "metrics": "Give Prometheus metrics",
 }
 
-pub fn router(engine: Engine, authority: Arc<Authority>, metrics: Arc<Metrics>) -> Router {
+/// This visitor adds the route that starts each kind of change.
+struct ChangeRoutes(Router<Api>);
+
+impl KindVisitor for ChangeRoutes {
+    fn visit<P: Registered>(&mut self) {
+        let path = format!("/v1/{}", P::Request::ROUTE);
+        self.0 = std::mem::take(&mut self.0).route(&path, routing::post(starts::change::<P>));
+    }
+}
+
+pub fn router(engine: Engine, authority: Arc<Authority>, exporter: Arc<Exporter>) -> Router {
     let unknown = || {
-        Refusal::new(
+        HttpError(Refusal::new(
             RefusalKind::NotFound,
             "the coordinator has no such route",
             "It may be older than this client.",
-        )
+        ))
     };
-    let api = Api { engine, authority, metrics };
-    routes()
+    let api = Api { engine, authority, exporter };
+    let mut routes = ChangeRoutes(routes());
+    Planners::visit_kinds(&mut routes);
+    routes
+        .0
         .fallback(async move || unknown())
         .method_not_allowed_fallback(async move || (StatusCode::METHOD_NOT_ALLOWED, unknown()))
         .layer(middleware::from_fn_with_state(api.clone(), refusals::record))
         .with_state(api)
 }
 
-/// For a scraper that has no certificate.
-pub fn metrics_router(metrics: Arc<Metrics>) -> Router {
-    Router::new().route("/metrics", routing::get(async move || scrape(&metrics).await))
-}
-
-/// A body of the media type given.
-struct Text<T>(&'static str, T);
-
-impl<T: IntoResponse> IntoResponse for Text<T> {
-    fn into_response(self) -> Response {
-        ([(header::CONTENT_TYPE, self.0)], self.1).into_response()
-    }
-}
-
-async fn document(_: User) -> Result<Text<&'static str>, Refusal> {
-    Ok(Text("application/json", include_str!("../../../docs/openapi.json")))
-}
-
-async fn metrics(State(api): State<Api>, _: User) -> Result<Text<String>, Refusal> {
-    scrape(&api.metrics).await
-}
-
-async fn scrape(metrics: &Metrics) -> Result<Text<String>, Refusal> {
-    Ok(Text("application/openmetrics-text; version=1.0.0; charset=utf-8", metrics.encode().await?))
+/// This router serves a scraper that has no certificate.
+pub fn metrics_router(exporter: Arc<Exporter>) -> Router {
+    Router::new().route("/metrics", routing::get(async move || text::scrape(&exporter).await))
 }

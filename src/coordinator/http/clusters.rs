@@ -1,4 +1,4 @@
-//! Routes that add, list and remove clusters.
+//! These routes add, list and remove clusters.
 
 use axum::Json;
 use sluice_api::admin::{ClusterRequest, ClusterView};
@@ -8,10 +8,11 @@ use sluice_api::refusal::Refusal;
 use sluice_api::trust::Role;
 use sluice_openshift::watch::Watch;
 
+use super::error::Reply;
+use super::extract::{Body, Path, Query, User};
 use super::paging::{Listing, Paging};
-use super::{Body, Path, Query, Reply, User};
-use crate::audit::Deed;
 use crate::state::State;
+use crate::state::audit::AuditEvent;
 
 /// The credentials are tried before they are kept, so bad ones never replace good ones.
 pub async fn add(
@@ -19,8 +20,8 @@ pub async fn add(
     Path(name): Path<ClusterName>,
     Body(request): Body<ClusterRequest>,
 ) -> Reply<ClusterView> {
-    let deed = Deed::new("cluster add", &name);
-    user.authorise(false, &deed).await?;
+    let audit_event = AuditEvent::new("cluster add", &name);
+    user.authorise(false, &audit_event).await?;
     let (ClusterRequest { access, node_pools }, known_as) = (request, name.clone());
     let draft = move |state: &mut State, _: &str| {
         // New credentials for the cluster itself must not change where its pools come from.
@@ -43,7 +44,7 @@ pub async fn add(
         }));
         Ok(view)
     };
-    user.change(deed, add).await
+    user.change(audit_event, add).await
 }
 
 pub async fn list(user: User, paging: Query<Paging>) -> Listing<ClusterView> {
@@ -54,5 +55,5 @@ pub async fn list(user: User, paging: Query<Paging>) -> Listing<ClusterView> {
 }
 
 pub async fn remove(user: User, Path(name): Path<ClusterName>) -> Reply<ClusterView> {
-    user.change(Deed::new("cluster remove", &name), move |state, _| state.remove_cluster(&name)).await
+    user.change(AuditEvent::new("cluster remove", &name), move |state, _| state.remove_cluster(&name)).await
 }

@@ -1,5 +1,6 @@
-//! The checks that every request passes: who is asking, and the limits of size and time.
+//! These extractors make the checks that every request passes: who is asking, and the limits of size and time.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::Json;
@@ -11,32 +12,55 @@ use serde::de::DeserializeOwned;
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_api::trust::{Fingerprint, Role};
 
-use super::refusals::Intent;
-use super::{Api, Reply};
-use crate::audit::Deed;
+use super::error::{HttpError, Reply};
+use crate::authority::Authority;
 use crate::engine::Engine;
-use crate::enrolment::Caller;
+use crate::exporter::Exporter;
 use crate::state::State;
+use crate::state::audit::AuditEvent;
+use crate::state::trust::Caller;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
-/// In KiB, for an inventory or a folder of files to apply.
+/// An inventory, or a folder of files to apply, may have this many KiB.
 pub const LARGE: usize = 16 << 10;
 
-impl FromRequestParts<Api> for Caller {
-    type Rejection = Refusal;
+#[derive(Clone)]
+pub struct Api {
+    pub engine: Engine,
+    pub authority: Arc<Authority>,
+    pub exporter: Arc<Exporter>,
+}
 
-    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self, Refusal> {
+/// A handler leaves here what it was asked for, and whether that was a dry run, in case it is refused.
+#[derive(Clone, Default)]
+pub struct Intent(Arc<OnceLock<(AuditEvent, bool)>>);
+
+impl Intent {
+    pub fn set(&self, audit_event: &AuditEvent, dry_run: bool) {
+        self.0.get_or_init(|| (audit_event.clone(), dry_run));
+    }
+
+    pub fn get(&self) -> Option<&(AuditEvent, bool)> {
+        self.0.get()
+    }
+}
+
+impl FromRequestParts<Api> for Caller {
+    type Rejection = HttpError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self, HttpError> {
         parts.extensions.get::<Option<Self>>().copied().flatten().ok_or_else(|| {
             Refusal::new(
                 RefusalKind::Unauthenticated,
                 "no client certificate was given",
                 "Use a context, such as admin.toml.",
             )
+            .into()
         })
     }
 }
 
-/// A person's only way to the state. The role is checked in the same turn as the work.
+/// A `User` is a person's only way to the state. The role is checked in the same turn as the work.
 pub struct User {
     engine: Engine,
     caller: Caller,
@@ -44,16 +68,16 @@ pub struct User {
 }
 
 impl FromRequestParts<Api> for User {
-    type Rejection = Refusal;
+    type Rejection = HttpError;
 
-    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, Refusal> {
+    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, HttpError> {
         let intent = parts.extensions.get().cloned().unwrap_or_default();
         let user = Self {
             engine: api.engine.clone(),
             caller: Caller::from_request_parts(parts, api).await?,
             intent,
         };
-        // Checked here too, so that nobody else's body is ever read.
+        // The role is checked here too, so that no body is ever read from a caller who has none.
         user.read(|_| Ok(())).await.map(|_| user)
     }
 }
@@ -63,7 +87,7 @@ impl User {
         self.caller.key
     }
 
-    /// `work` also gets the caller's name.
+    /// Runs `work` if the caller has the role, and passes it the caller's name.
     pub async fn run<T: Send + 'static>(
         &self,
         role: Role,
@@ -74,6 +98,7 @@ impl User {
             .call(move |state| state.require(caller, role).and_then(|by| work(state, &by)))
             .await
             .map(Json)
+            .map_err(HttpError)
     }
 
     pub async fn read<T: Send + 'static>(
@@ -83,34 +108,34 @@ impl User {
         self.run(Role::ReadOnly, |state, _| work(state)).await
     }
 
-    /// For admins only, and on the record.
+    /// Only an admin may make a change, and it goes into the audit trail.
     pub async fn change<T: Send + 'static>(
         &self,
-        deed: Deed,
+        audit_event: AuditEvent,
         work: impl FnOnce(&mut State, &str) -> Result<T, Refusal> + Send + 'static,
     ) -> Reply<T> {
-        self.plan_or_change(false, deed, work).await
+        self.plan_or_change(false, audit_event, work).await
     }
 
-    /// For a handler that has work to do before the change itself, none of which a refused caller may cause.
-    pub async fn authorise(&self, dry_run: bool, deed: &Deed) -> Result<(), Refusal> {
-        self.plan_or_change(dry_run, deed.clone(), |_, _| Ok(())).await.map(drop)
+    /// Checks the role early, for a handler whose preparations a refused caller must not set off.
+    pub async fn authorise(&self, dry_run: bool, audit_event: &AuditEvent) -> Result<(), HttpError> {
+        self.plan_or_change(dry_run, audit_event.clone(), |_, _| Ok(())).await.map(drop)
     }
 
     /// A read-only context may ask for a dry run.
     pub async fn plan_or_change<T: Send + 'static>(
         &self,
         dry_run: bool,
-        deed: Deed,
+        audit_event: AuditEvent,
         work: impl FnOnce(&mut State, &str) -> Result<T, Refusal> + Send + 'static,
     ) -> Reply<T> {
-        self.intent.set(&deed, dry_run);
+        self.intent.set(&audit_event, dry_run);
         let role = if dry_run { Role::ReadOnly } else { Role::Admin };
-        self.run(role, |state, by| state.audited(by, deed, |state| work(state, by))).await
+        self.run(role, |state, by| state.audited(by, audit_event, |state| work(state, by))).await
     }
 }
 
-/// A JSON body of at most so many KiB.
+/// A body is JSON of at most `KIB` KiB.
 pub struct Body<T, const KIB: usize = 256>(pub T);
 
 impl<T: DeserializeOwned, const KIB: usize> FromRequest<Api> for Body<T, KIB> {
@@ -132,18 +157,18 @@ impl<T: DeserializeOwned, const KIB: usize> FromRequest<Api> for Body<T, KIB> {
     }
 }
 
-/// axum's own, with refusals in the usual form.
+/// Wraps axum's own extractors, so that their rejections are refusals in the usual form.
 macro_rules! from_url {
     ($($part:ident),*) => {$(
         pub struct $part<T>(pub T);
 
         impl<T: DeserializeOwned + Send> FromRequestParts<Api> for $part<T> {
-            type Rejection = Refusal;
+            type Rejection = HttpError;
 
-            async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, Refusal> {
+            async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, HttpError> {
                 let found = axum::extract::$part::from_request_parts(parts, api).await;
                 let refuse = |error| Refusal::invalid(error, "/v1/openapi.json says what each route takes.");
-                found.map(|it| Self(it.0)).map_err(|rejection| refuse(rejection.body_text()))
+                found.map(|it| Self(it.0)).map_err(|rejection| refuse(rejection.body_text()).into())
             }
         }
     )*};

@@ -1,4 +1,4 @@
-//! The two routes that agents use.
+//! Serves the two routes that agents use.
 
 use std::time::Duration;
 
@@ -13,15 +13,15 @@ use sluice_api::protocol::{EnrolReply, EnrolRequest, LONG_POLL, SyncReply, SyncR
 use sluice_api::refusal::Refusal;
 use tokio::time::timeout;
 
-use super::refusals::Intent;
-use super::{Api, Body, Reply};
-use crate::audit::Deed;
+use super::error::{HttpError, Reply};
+use super::extract::{Api, Body, Intent};
 use crate::authority::fingerprint;
 use crate::engine::{Engine, unavailable};
-use crate::enrolment::Caller;
-use crate::sessions::until_turn;
+use crate::state::audit::AuditEvent;
+use crate::state::sessions::until_turn;
+use crate::state::trust::Caller;
 
-/// Leaves room within the longest hold for a turn that is late.
+/// This period leaves room, within the longest poll, for a turn that is late.
 const POLL: Duration = LONG_POLL.saturating_sub(Duration::from_secs(1));
 
 pub fn requested_key(csr: &str) -> Result<PublicKey, Refusal> {
@@ -34,7 +34,7 @@ pub fn requested_key(csr: &str) -> Result<PublicKey, Refusal> {
     Ok(request.public_key)
 }
 
-/// Needs no certificate, so an expired one can be renewed. A replayed request gets only
+/// Enrolment needs no certificate, so an expired one can be renewed. A replayed request gets only
 /// a certificate for a key that the sender does not hold.
 pub async fn enrol(
     State(api): State<Api>,
@@ -43,7 +43,7 @@ pub async fn enrol(
     Body(request): Body<EnrolRequest>,
 ) -> Reply<EnrolReply> {
     let EnrolRequest { node, csr, labels, token } = request;
-    intent.set(&Deed::new("enrol", &node).with(&labels), false);
+    intent.set(&AuditEvent::new("enrol", &node).with(&labels), false);
     let key = requested_key(&csr)?;
     let (id, print) = (node.clone(), fingerprint(&key));
     let enrol = api.engine.call(move |state| {
@@ -64,7 +64,7 @@ pub async fn sync(
     State(api): State<Api>,
     caller: Caller,
     Body(request): Body<SyncRequest>,
-) -> Result<Synced, Refusal> {
+) -> Result<Synced, HttpError> {
     let (session, sequence, engine) = (request.session, request.sequence, api.engine.clone());
     let taken = api.engine.call(move |state| {
         let node = state.require_node(caller)?;
@@ -79,7 +79,7 @@ pub async fn sync(
     Ok(Synced(reply.ok().and_then(Result::ok).unwrap_or_default()))
 }
 
-/// Closes the connection of a node that is to rest.
+/// This response also closes the connection of a node that is to rest.
 pub struct Synced(SyncReply);
 
 impl IntoResponse for Synced {
@@ -88,7 +88,7 @@ impl IntoResponse for Synced {
     }
 }
 
-/// Tells the engine when a poll ends early, which it also does when the agent's connection closes.
+/// Dropping this guard tells the engine that a poll has ended early, which also happens when the agent's connection closes.
 struct OpenPoll {
     engine: Option<Engine>,
     node: NodeId,

@@ -1,4 +1,4 @@
-//! Lists in pages. A cursor is the last item's key, so changes between pages neither repeat nor hide the others.
+//! Splits lists into pages. A cursor is the last item's key, so changes between pages neither repeat nor hide the others.
 
 use std::num::NonZeroUsize;
 
@@ -11,14 +11,15 @@ use serde::{Deserialize, Serialize};
 use sluice_api::admin::NEXT_PAGE;
 use sluice_api::refusal::Refusal;
 
-use super::{Query, User};
+use super::error::HttpError;
+use super::extract::{Query, User};
 use crate::state::State;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Paging {
-    /// The most items in the page. With none, all are given.
+    /// The page has at most this many items. With no limit, it has them all.
     limit: Option<NonZeroUsize>,
-    /// The Sluice-Next header of the page before.
+    /// This is the Sluice-Next header of the page before.
     after: Option<String>,
 }
 
@@ -27,7 +28,7 @@ pub struct Page<T> {
     next: Option<String>,
 }
 
-pub type Listing<T> = Result<Page<T>, Refusal>;
+pub type Listing<T> = Result<Page<T>, HttpError>;
 
 impl Paging {
     pub fn after<K: DeserializeOwned>(&self) -> Result<Option<K>, Refusal> {
@@ -38,7 +39,7 @@ impl Paging {
         self.after.as_ref().map(|text| decode(text).ok_or_else(refusal)).transpose()
     }
 
-    /// From the items that come after the cursor.
+    /// Fills a page from the items that come after the cursor.
     pub fn fill<T, K: Serialize>(&self, mut rest: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> Page<T> {
         let items: Vec<T> = rest.by_ref().take(self.limit.map_or(usize::MAX, Into::into)).collect();
         let last = items.last().filter(|_| rest.next().is_some());
@@ -46,13 +47,13 @@ impl Paging {
         Page { items, next }
     }
 
-    /// From all items, in the order of their keys. Only those in the page are turned into views.
+    /// Cuts a page from all items, which come in the order of their keys. Only those in the page are turned into views.
     pub fn page<I, K: Ord + Serialize + DeserializeOwned, T>(
         &self,
         all: impl Iterator<Item = I>,
         key: impl Fn(&I) -> K,
         view: impl Fn(I) -> Result<T, Refusal>,
-    ) -> Listing<T> {
+    ) -> Result<Page<T>, Refusal> {
         let after = self.after::<K>()?;
         let Page { items, next } = self.fill(all.skip_while(|item| Some(key(item)) <= after), &key);
         Ok(Page { items: items.into_iter().map(view).collect::<Result<_, _>>()?, next })
@@ -63,7 +64,7 @@ impl User {
     pub async fn list<T: Send + 'static>(
         &self,
         Query(paging): Query<Paging>,
-        page: impl FnOnce(&State, &Paging) -> Listing<T> + Send + 'static,
+        page: impl FnOnce(&State, &Paging) -> Result<Page<T>, Refusal> + Send + 'static,
     ) -> Listing<T> {
         self.read(move |state| page(state, &paging)).await.map(|Json(page)| page)
     }

@@ -1,4 +1,4 @@
-//! What a dry run says that a change will cost, and what it will leave alone.
+//! Describes, for a dry run, what a change will cost and what it will leave alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -46,14 +46,14 @@ pub(super) fn describe_phases(
     }));
 }
 
-/// The NICs that will be resized, and may reset.
+/// Lists the NICs that will be resized, and that may reset.
 fn resets<'a>(member: &Member<'a>, to: &PerNetwork<Mtu>) -> impl Iterator<Item = (&'a Interface, &'a Reset)> {
     let moves =
         |link: &&Interface| to.get(&Network::Machine).is_some_and(|mtu| link.target(*mtu) != link.mtu);
     member.facts.interfaces.iter().filter(moves).filter_map(|link| Some((link, link.reset.as_ref()?)))
 }
 
-/// Those to drain before their NICs reset. Only a cluster's API can.
+/// Lists the nodes to drain before their NICs reset. Only a node of an added cluster can be drained.
 pub(super) fn losing_network(gate: &Gate, members: &[Member], to: &PerNetwork<Mtu>) -> BTreeSet<NodeId> {
     let ids =
         members.iter().filter(|member| resets(member, to).next().is_some()).map(|it| &it.node.record.id);

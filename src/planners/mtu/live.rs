@@ -1,4 +1,4 @@
-//! From a request and what the nodes report, to phases that lose no packet.
+//! Plans a live MTU change, which needs no reboot and loses no packet, from what the nodes report.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -14,31 +14,15 @@ use sluice_api::refusal::{Refusal, some_of};
 use sluice_api::rollout::Claim;
 use sluice_gate::{Gate, Node, Proposal};
 
+use super::impact;
 use super::members::{self, Member};
-pub use super::operator::Readings;
-use super::phases::{Shape, Sizes, Timing};
-use super::{mco, operator, outlook};
-
-/// No other rollout that needs the whole node may run beside an MTU change.
-pub const RESOURCE: &str = "node";
+use super::operator::{self, Readings};
+use super::phases::{PhaseBuilder, Sizes};
+use super::request::{Plan, RESOURCE, pause_before, targets};
+use crate::planner::Timing;
 
 const CONNECTION_WAIT: Duration = Duration::from_secs(30);
-const LONGEST_CONNECTION_WAIT: Duration = Duration::from_hours(1);
 const MAX_WARNINGS: usize = 10;
-const MAX_PROBES: usize = 16;
-
-pub struct Plan {
-    /// Absent when every node already has the wanted MTUs.
-    pub proposal: Option<Proposal>,
-    /// The clusters of which that is true.
-    pub settled: Vec<ClusterName>,
-    pub view: MtuPlanView,
-}
-
-pub fn targets(request: &MtuRequest) -> PerNetwork<Mtu> {
-    let asked = [(Network::Machine, request.spec.machine), (Network::Overlay, request.spec.overlay)];
-    asked.into_iter().filter_map(|(network, mtu)| Some((network, mtu?))).collect()
-}
 
 pub fn plan(
     gate: &Gate,
@@ -48,22 +32,12 @@ pub fn plan(
     by: &str,
 ) -> Result<Plan, Refusal> {
     let to = targets(request);
-    if to.is_empty() {
-        return Err(Refusal::invalid("no MTU was given", "Give --machine, --overlay or both."));
-    }
-    if request.spec.probe.len() > MAX_PROBES || request.spec.connection_wait > Some(LONGEST_CONNECTION_WAIT) {
-        let error = "there are too many hosts to probe, or the wait for connections is too long";
-        return Err(Refusal::invalid(error, format!("The limits are {MAX_PROBES} hosts and 1h.")));
-    }
-    if request.spec.strategy == Strategy::Mco {
-        return mco::plan(gate, request, readings, by);
-    }
     let clusters = members::clusters(gate, request)?;
     let mut claim = Claim { resource: RESOURCE.into(), clusters: clusters.clone() };
     gate.check_claim(&claim, clusters.iter().flat_map(|cluster| gate.cluster(cluster)))?;
     claim.clusters.clear();
     let skipped = members::resolve_skips(gate, request, &clusters)?;
-    let Chosen { members: mut all, deferred, warnings: mut left_out } = choose(gate, &clusters, &skipped)?;
+    let Selection { members: mut all, deferred, warnings: mut left_out } = choose(gate, &clusters, &skipped)?;
     let pools = pool_order(gate, request, &all)?;
     let pause_before = pause_before(gate, request, &pools)?;
     for member in &all {
@@ -71,8 +45,9 @@ pub fn plan(
         check::fits(&member.node.record.id, member.facts, &to, true)?;
     }
 
-    let (is_wide, mut ovn) = (request.spec.cluster.is_none(), None);
-    if let Some(member) = all.iter().find(|member| is_wide && check::overlay_moves(member.facts, &to)) {
+    let (spans_clusters, mut ovn) = (request.spec.cluster.is_none(), None);
+    if let Some(member) = all.iter().find(|member| spans_clusters && check::overlay_moves(member.facts, &to))
+    {
         let cluster = &member.node.record.id.cluster;
         return Err(Refusal::invalid(
             format!("cluster \"{cluster}\" runs OVN-Kubernetes, whose overlay changes one cluster at a time"),
@@ -85,7 +60,7 @@ pub fn plan(
         if facts.iter().all(|facts| facts.settled_at(&to) && !check::overlay_moves(facts, &to)) {
             settled.push(cluster.clone());
         } else {
-            ovn = operator::consult(readings, members, &to, request.spec.force, &mut left_out)?;
+            ovn = operator::check_cluster(readings, members, &to, request.spec.force, &mut left_out)?;
             groups.entry(Sizes::of(&facts, &to)).or_default().insert(cluster.clone());
             claim.clusters.insert(cluster.clone());
         }
@@ -95,7 +70,7 @@ pub fn plan(
     }
     let mut view = MtuPlanView {
         cluster: request.spec.cluster.clone(),
-        interfaces: interface_changes(&all, &pools, &to, is_wide),
+        interfaces: interface_changes(&all, &pools, &to, spans_clusters),
         pools: pools.clone(),
         warnings: left_out.into_iter().chain(skipped.iter().map(skip_warning)).collect(),
         ..MtuPlanView::default()
@@ -117,8 +92,8 @@ pub fn plan(
         force: request.spec.force,
         ..MtuAction::default()
     };
-    let has_peers = !is_wide || all.len() > claim.clusters.len() || !request.spec.probe.is_empty();
-    let phases = Shape { action, has_peers, timing, ovn }.phases();
+    let has_peers = !spans_clusters || all.len() > claim.clusters.len() || !request.spec.probe.is_empty();
+    let phases = PhaseBuilder { action, has_peers, timing, ovn }.phases();
     view.warnings.extend(warnings(gate, &all, &pools));
     let nodes =
         claim.clusters.iter().flat_map(|it| gate.cluster(it)).map(|node| node.record.id.clone()).collect();
@@ -127,7 +102,7 @@ pub fn plan(
         groups.entry(Sizes::of(&facts, &to)).or_default().insert(cluster.clone());
         claim.clusters.insert(cluster.clone());
     }
-    let groups = groups.into_iter().filter(|_| is_wide);
+    let groups = groups.into_iter().filter(|_| spans_clusters);
     let groups = groups.map(|(Sizes { from, clamp }, clusters)| MtuGroup { clusters, from, clamp }).collect();
     let change = Change::Mtu(MtuChange {
         cluster: request.spec.cluster.clone(),
@@ -137,7 +112,7 @@ pub fn plan(
         strategy: Strategy::Live,
         force: request.spec.force,
     });
-    let losing_network = outlook::losing_network(gate, &all, &to);
+    let losing_network = impact::losing_network(gate, &all, &to);
     let proposal = Proposal {
         pools,
         pause_before,
@@ -148,22 +123,9 @@ pub fn plan(
     };
     let mut sizes: BTreeMap<&PoolName, usize> = BTreeMap::new();
     all.iter().for_each(|member| *sizes.entry(member.pool).or_default() += 1);
-    outlook::describe_phases(gate, &proposal, |pool| sizes.get(pool).copied().unwrap_or(0), &mut view);
-    outlook::describe_nodes(&all, &proposal, &to, &mut view);
+    impact::describe_phases(gate, &proposal, |pool| sizes.get(pool).copied().unwrap_or(0), &mut view);
+    impact::describe_nodes(&all, &proposal, &to, &mut view);
     Ok(Plan { proposal: Some(proposal), settled, view })
-}
-
-pub(super) fn pause_before(
-    gate: &Gate,
-    request: &MtuRequest,
-    pools: &[PoolName],
-) -> Result<Vec<PoolName>, Refusal> {
-    let pause_before = gate.resolve_pools(request.spec.cluster.as_ref(), &request.spec.pause_before)?;
-    if let Some(stray) = pause_before.iter().find(|pool| !pools.contains(pool)) {
-        let error = format!("--pause-before names \"{stray}\", which is not part of this change");
-        return Err(Refusal::invalid(error, format!("Its pools are: {}.", some_of(pools))));
-    }
-    Ok(pause_before)
 }
 
 fn facts_of<'a>(members: &[Member<'a>]) -> Vec<&'a NetworkFacts> {
@@ -171,9 +133,9 @@ fn facts_of<'a>(members: &[Member<'a>]) -> Vec<&'a NetworkFacts> {
 }
 
 #[derive(Default)]
-struct Chosen<'a> {
+struct Selection<'a> {
     members: Vec<Member<'a>>,
-    /// Single nodes that are offline. They get the setting, and catch up when they return.
+    /// These nodes are offline, and alone in their clusters. They get the setting, and catch up when they return.
     deferred: Vec<&'a Node>,
     warnings: Vec<String>,
 }
@@ -183,29 +145,29 @@ fn choose<'a>(
     gate: &'a Gate,
     clusters: &BTreeSet<ClusterName>,
     skipped: &[NodeId],
-) -> Result<Chosen<'a>, Refusal> {
-    let (mut chosen, mut refusals, mut left_out) = (Chosen::default(), Vec::new(), Vec::new());
+) -> Result<Selection<'a>, Refusal> {
+    let (mut selection, mut refusals, mut left_out) = (Selection::default(), Vec::new(), Vec::new());
     for cluster in clusters {
         match (members::members(gate, cluster, skipped), members::lone_offline_node(gate, cluster, skipped)) {
-            (Ok(members), _) => chosen.members.extend(members),
+            (Ok(members), _) => selection.members.extend(members),
             (Err(refusal), lone) => {
                 left_out.extend(lone.is_none().then(|| refusal.error.clone()));
-                chosen.deferred.extend(lone);
+                selection.deferred.extend(lone);
                 refusals.push(refusal);
             }
         }
     }
-    if let Some(refusal) = refusals.into_iter().next().filter(|_| chosen.members.is_empty()) {
+    if let Some(refusal) = refusals.into_iter().next().filter(|_| selection.members.is_empty()) {
         return Err(refusal);
     }
-    let deferred = some_of(chosen.deferred.iter().map(|node| &node.record.id));
-    chosen.warnings.extend(
+    let deferred = some_of(selection.deferred.iter().map(|node| &node.record.id));
+    selection.warnings.extend(
         (!deferred.is_empty()).then(|| format!("offline, and changed after a rollout has ended: {deferred}")),
     );
-    chosen
+    selection
         .warnings
         .extend((!left_out.is_empty()).then(|| format!("some clusters are left out: {}", some_of(left_out))));
-    Ok(chosen)
+    Ok(selection)
 }
 
 fn skip_warning(node: &NodeId) -> String {
@@ -264,7 +226,7 @@ fn interface_changes(
     members: &[Member],
     pools: &[PoolName],
     to: &PerNetwork<Mtu>,
-    is_wide: bool,
+    spans_clusters: bool,
 ) -> Vec<InterfaceChange> {
     let mut changes = Vec::new();
     for Member { node, pool, facts } in
@@ -282,7 +244,7 @@ fn interface_changes(
         let pods = facts.pods.iter().map(|pods| (pods.to_string(), Layer::Pod, pods.mtu, overlay));
         changes.extend(links.chain(pods).map(|(interface, layer, old_mtu, new_mtu)| InterfaceChange {
             pool: (*pool).clone(),
-            cluster: is_wide.then(|| node.record.id.cluster.clone()),
+            cluster: spans_clusters.then(|| node.record.id.cluster.clone()),
             node: node.record.id.name.clone(),
             interface,
             layer,

@@ -1,4 +1,4 @@
-//! One task for each added cluster. It tells the engine what the API shows, drains nodes, runs rollouts'
+//! Runs one controller for each added cluster. It tells the engine what the API shows, drains nodes, runs rollouts'
 //! tasks, and records Events.
 
 use std::collections::BTreeMap;
@@ -14,13 +14,13 @@ use sluice_gate::Event;
 use sluice_openshift::objects::Objects;
 use sluice_openshift::watch::Watch;
 use sluice_openshift::{drain, node};
-use sluice_planners::mtu;
+use sluice_planners::Planners;
 use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::clusters::Channels;
 use crate::engine::Engine;
+use crate::state::clusters::Channels;
 
 const RECONNECT: Duration = Duration::from_secs(2);
 const NOTICES: usize = 1024;
@@ -36,35 +36,35 @@ pub async fn run(engine: Engine, channels: Channels) -> Result<()> {
             .for_each(|(_, (_, task))| task.abort());
         for (name, record) in records {
             running.entry(name).or_insert_with(|| {
-                let follower =
-                    Follower { record: record.clone(), engine: engine.clone(), channels: channels.clone() };
-                (record, tokio::spawn(follower.run()).abort_handle())
+                let controller =
+                    Controller { record: record.clone(), engine: engine.clone(), channels: channels.clone() };
+                (record, tokio::spawn(controller.run()).abort_handle())
             });
         }
         wanted.changed().await?;
     }
 }
 
-struct Follower {
+struct Controller {
     record: ClusterRecord,
     engine: Engine,
     channels: Channels,
 }
 
-impl Follower {
+impl Controller {
     async fn run(self) {
         loop {
             if let Err(error) = self.follow().await {
-                self.tell(Err(format!("{error:#}"))).await;
+                self.report(Err(format!("{error:#}"))).await;
             }
             sleep(RECONNECT.mul_f32(0.5 + fastrand::f32())).await;
         }
     }
 
-    /// Errors are the store's, which the engine has logged. The next heartbeat tells it again.
-    async fn tell(&self, seen: Result<Observation, String>) {
+    /// An error can only be the store's, which the engine has logged. The next heartbeat brings the same news again.
+    async fn report(&self, seen: Result<Observation, String>) {
         let record = self.record.clone();
-        drop(self.engine.call(move |state| state.see_cluster(&record, seen)).await);
+        drop(self.engine.call(move |state| state.observe_cluster(&record, seen)).await);
     }
 
     async fn follow(&self) -> Result<()> {
@@ -74,7 +74,7 @@ impl Follower {
             loop {
                 let own = seen.nodes.iter().filter(|(_, node)| node.cordoned_by_sluice);
                 cordoned.send_replace(own.map(|(name, _)| name.clone()).collect());
-                self.tell(Ok(seen)).await;
+                self.report(Ok(seen)).await;
                 seen = watch.next().await?;
             }
         };
@@ -125,11 +125,11 @@ impl Follower {
                 continue;
             };
             if self.may_act().await {
-                let news = mtu::jobs::advance(&api, &task_order).await;
-                // If it cannot be stored, the next round finds the same.
+                let news = Planners::run_task(&api, &task_order).await;
+                // If the result cannot be stored, the next round finds the same.
                 drop(self.engine.call(|state| state.decide(Event::Task(task_order.into(), news))).await);
             }
-            // A pool may take hours.
+            // The rounds slow down over time, since a pool may take hours to update.
             let pause = (since.elapsed() / 10).clamp(Duration::from_millis(200), Duration::from_secs(5));
             let has_moved = task_orders.wait_for(|all| all.get(&self.record.name) != last.as_ref());
             if let Ok(moved) = timeout(pause, has_moved).await {
@@ -138,7 +138,7 @@ impl Follower {
         }
     }
 
-    /// Not if another coordinator has taken over, nor while a restore leaves in doubt which cordons are needed.
+    /// A controller may not act if another coordinator has taken over, nor while a restore leaves in doubt which cordons are needed.
     async fn may_act(&self) -> bool {
         let ask = self.engine.call(|state| {
             state.must_fence = true;
@@ -161,7 +161,7 @@ impl Follower {
             node::set_cordon(client, &id.name, false).await
         };
         let news = Event::Drain(id, stage, result.err().map(|error| format!("{error:#}")));
-        // If it cannot be stored, the next round finds the same.
+        // If the result cannot be stored, the next round finds the same.
         drop(self.engine.call(|state| state.decide(news)).await);
     }
 

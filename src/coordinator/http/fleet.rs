@@ -1,4 +1,4 @@
-//! Routes for nodes and pools.
+//! These routes show and change nodes and pools.
 
 use sluice_api::admin::{
     ApproveRequest, ConfirmRequest, InventoryReply, LabelRequest, NodeFilter, NodeView, PauseRequest,
@@ -10,17 +10,17 @@ use sluice_api::refusal::{Refusal, some_of};
 use sluice_api::trust::Approval;
 use sluice_gate::Event;
 
-use super::extract::LARGE;
+use super::error::Reply;
+use super::extract::{Body, LARGE, Path, Query, User};
 use super::paging::{Listing, Paging};
-use super::{Body, Path, Query, Reply, User};
-use crate::audit::Deed;
-use crate::nodes::place;
+use crate::nodes::sort_key;
+use crate::state::audit::AuditEvent;
 
 const MAX_REASON: usize = 1000;
 
 pub async fn nodes(user: User, paging: Query<Paging>, Query(filter): Query<NodeFilter>) -> Listing<NodeView> {
     user.list(paging, move |state, paging| {
-        Ok(paging.fill(state.node_views(&filter, paging.after()?.as_ref()), place))
+        Ok(paging.fill(state.node_views(&filter, paging.after()?.as_ref()), sort_key))
     })
     .await
 }
@@ -34,7 +34,7 @@ pub async fn approve_node(
     Path(node): Path<NodeRef>,
     Body(request): Body<ApproveRequest>,
 ) -> Reply<NodeView> {
-    user.change(Deed::new("node approve", &node).with(&request), move |state, by| {
+    user.change(AuditEvent::new("node approve", &node).with(&request), move |state, by| {
         let id = state.resolve(&node)?;
         state.approve(&id, request, by)?;
         state.node_view(&id)
@@ -43,8 +43,9 @@ pub async fn approve_node(
 }
 
 pub async fn approve_all(user: User, Body(approvals): Body<Vec<Approval>, LARGE>) -> Reply<InventoryReply> {
-    let deed = Deed::new("node approve", some_of(approvals.iter().map(|approval| &approval.node)));
-    user.change(deed, move |state, by| state.approve_all(approvals, by)).await
+    let audit_event =
+        AuditEvent::new("node approve", some_of(approvals.iter().map(|approval| &approval.node)));
+    user.change(audit_event, move |state, by| state.approve_all(approvals, by)).await
 }
 
 pub async fn label_node(
@@ -52,19 +53,19 @@ pub async fn label_node(
     Path(node): Path<NodeRef>,
     Body(request): Body<LabelRequest>,
 ) -> Reply<NodeView> {
-    user.change(Deed::new("node label", &node).with(&request), move |state, _| {
+    user.change(AuditEvent::new("node label", &node).with(&request), move |state, _| {
         let id = state.resolve(&node)?;
         let labels = state.gate.node(&id)?.record.labels.edited(&request.set, &request.remove);
         let labels = labels.map_err(|error| Refusal::invalid(error, "Remove some first."))?;
         state.decide(Event::Relabel(id.clone(), labels))?;
-        state.sessions.call_on(&id);
+        state.sessions.request_report(&id);
         state.node_view(&id)
     })
     .await
 }
 
 pub async fn remove_node(user: User, Path(node): Path<NodeRef>) -> Reply<NodeView> {
-    user.change(Deed::new("node remove", &node), move |state, _| {
+    user.change(AuditEvent::new("node remove", &node), move |state, _| {
         let view = state.node_view(&state.resolve(&node)?)?;
         state.remove_node(&view.id())?;
         Ok(view)
@@ -74,7 +75,7 @@ pub async fn remove_node(user: User, Path(node): Path<NodeRef>) -> Reply<NodeVie
 
 pub async fn confirm_nodes(user: User, Body(request): Body<ConfirmRequest>) -> Reply<Vec<NodeId>> {
     let target = if request.nodes.is_empty() { "all".into() } else { some_of(&request.nodes) };
-    user.change(Deed::new("node confirm", target), move |state, _| {
+    user.change(AuditEvent::new("node confirm", target), move |state, _| {
         let named = state.resolve_all(&request.nodes)?;
         named.iter().try_for_each(|id| state.gate.node(id).map(drop))?;
         let nodes = state.gate.unconfirmed().filter(|id| named.is_empty() || named.contains(id));
@@ -96,14 +97,14 @@ pub async fn set_pool(
     Path(name): Path<PoolName>,
     Body(request): Body<PoolRequest>,
 ) -> Reply<PoolView> {
-    let deed = Deed::new("pool set", &name).with(&request);
-    user.change(deed, move |state, _| state.put_pool(state.edited_pool(&name, request)?)).await
+    let audit_event = AuditEvent::new("pool set", &name).with(&request);
+    user.change(audit_event, move |state, _| state.put_pool(state.edited_pool(&name, request)?)).await
 }
 
 pub async fn delete_pool(user: User, Path(name): Path<PoolName>) -> Reply<PoolView> {
-    user.change(Deed::new("pool delete", &name), move |state, _| {
+    user.change(AuditEvent::new("pool delete", &name), move |state, _| {
         let view = state.gate.pool_view(state.gate.pool(&name)?);
-        state.check_no_config_names(|pool| *pool == name)?;
+        state.planners.check_pool_removal(&|pool| *pool == name)?;
         state.decide(Event::DeletePool(name)).map(|()| view)
     })
     .await
@@ -115,9 +116,11 @@ pub async fn pause_pool(
     Body(request): Body<PauseRequest>,
 ) -> Reply<PoolView> {
     if request.reason.as_ref().is_some_and(|reason| reason.len() > MAX_REASON) {
-        return Err(Refusal::invalid(format!("the reason is longer than {MAX_REASON} bytes"), "Shorten it."));
+        return Err(
+            Refusal::invalid(format!("the reason is longer than {MAX_REASON} bytes"), "Shorten it.").into()
+        );
     }
-    user.change(Deed::new("pool pause", &name).with(&request), move |state, by| {
+    user.change(AuditEvent::new("pool pause", &name).with(&request), move |state, by| {
         let pool = state.gate.pool(&name)?.clone();
         // Pausing again with no reason must not wipe out a colleague's.
         let kept = pool.pause.clone().filter(|old| request.reason.is_none() && old.by != Pause::BY_RESTORE);
@@ -128,7 +131,9 @@ pub async fn pause_pool(
 }
 
 pub async fn resume_pool(user: User, Path(name): Path<PoolName>) -> Reply<PoolView> {
-    let deed = Deed::new("pool resume", &name);
-    user.change(deed, move |state, _| state.put_pool(Pool { pause: None, ..state.gate.pool(&name)?.clone() }))
-        .await
+    let audit_event = AuditEvent::new("pool resume", &name);
+    user.change(audit_event, move |state, _| {
+        state.put_pool(Pool { pause: None, ..state.gate.pool(&name)?.clone() })
+    })
+    .await
 }

@@ -1,4 +1,4 @@
-//! The audit trail: who changed what, and who was refused.
+//! The audit trail records who changed what, and who was refused.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -6,11 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use sluice_api::audit::AuditEntry;
 use sluice_api::name::ContextName;
-use sluice_api::refusal::Refusal;
+use sluice_api::record::Write;
 use sluice_gate::after;
-
-use crate::state::State;
-use crate::store::Write;
 
 const MAX_TEXT: usize = 1000;
 /// These bounds hold for each kind of caller.
@@ -19,7 +16,7 @@ const REFUSALS_A_MINUTE: usize = 60;
 /// A refused agent asks again every few seconds, for as long as it runs.
 const REPEAT_AFTER: Duration = Duration::from_hours(1);
 
-/// Each is bounded by itself, so that no flood of refusals pushes out a change, or a context's refusal.
+/// Each class is bounded by itself, so that no flood of refusals pushes out a change, or a context's refusal.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Class {
     Change,
@@ -40,41 +37,41 @@ impl Class {
 #[derive(Default)]
 pub struct Audit {
     pub entries: BTreeMap<u64, AuditEntry>,
-    /// Oldest first.
+    /// The ids of each class are listed oldest first.
     ids: BTreeMap<Class, VecDeque<u64>>,
-    /// How many refusals have come too fast to be stored since the last one that was.
+    /// This counts the refusals that have been left out since the last one that was stored.
     omitted: BTreeMap<Class, u64>,
 }
 
-/// Something that a caller asks for.
+/// An audit event describes what a caller asks for.
 #[derive(Clone)]
-pub struct Deed {
+pub struct AuditEvent {
     action: String,
     target: String,
     detail: String,
 }
 
-impl Deed {
+impl AuditEvent {
     pub fn new(action: impl Into<String>, target: impl ToString) -> Self {
         Self { action: action.into(), target: target.to_string(), detail: String::new() }
     }
 
-    /// The request must hold no credential.
+    /// Adds the request as detail, so the request must hold no credential.
     pub fn with(self, request: &impl serde::Serialize) -> Self {
         Self {
-            detail: serde_json::to_value(request).map(|it| terse(it).to_string()).unwrap_or_default(),
+            detail: serde_json::to_value(request).map(|it| without_nulls(it).to_string()).unwrap_or_default(),
             ..self
         }
     }
 }
 
-/// Without the fields that were left out.
-fn terse(value: serde_json::Value) -> serde_json::Value {
+/// Drops the fields that the caller left out, so that entries stay short.
+fn without_nulls(value: serde_json::Value) -> serde_json::Value {
     let serde_json::Value::Object(fields) = value else { return value };
-    fields.into_iter().filter(|(_, it)| !it.is_null()).map(|(key, it)| (key, terse(it))).collect()
+    fields.into_iter().filter(|(_, it)| !it.is_null()).map(|(key, it)| (key, without_nulls(it))).collect()
 }
 
-/// A stranger chooses some of this text, and it goes to logs and terminals.
+/// An unauthenticated caller chooses some of this text, and it goes to logs and terminals.
 fn one_short_line(text: &str) -> String {
     text[..text.floor_char_boundary(MAX_TEXT)].replace(char::is_control, " ")
 }
@@ -92,15 +89,15 @@ impl Audit {
         self.entries.insert(entry.id, entry);
     }
 
-    fn draft(&self, at: Timestamp, by: &str, deed: &Deed) -> AuditEntry {
+    pub(super) fn draft(&self, at: Timestamp, by: &str, audit_event: &AuditEvent) -> AuditEntry {
         let id = self.entries.last_key_value().map_or(1, |(last, _)| last + 1);
         let [action, target, detail] =
-            [&deed.action, &deed.target, &deed.detail].map(|it| one_short_line(it));
+            [&audit_event.action, &audit_event.target, &audit_event.detail].map(|it| one_short_line(it));
         AuditEntry { id, at, by: by.into(), action, target, detail, rollout: None, refused: None, omitted: 0 }
     }
 
     /// Adds the entry, and gives the deletions of those that it pushes out.
-    fn push(&mut self, entry: AuditEntry, keep: usize) -> Vec<Write> {
+    pub(super) fn push(&mut self, entry: AuditEntry, keep: usize) -> Vec<Write> {
         let class = Class::of(&entry);
         self.insert(entry);
         let ids = self.ids.entry(class).or_default();
@@ -111,9 +108,15 @@ impl Audit {
             .collect()
     }
 
-    /// Gives nothing to write for a repeat, or for one that comes too fast.
-    fn refuse(&mut self, now: Timestamp, by: &str, deed: &Deed, why: &str) -> Vec<Write> {
-        let mut entry = AuditEntry { refused: Some(one_short_line(why)), ..self.draft(now, by, deed) };
+    /// Records a refusal. It gives nothing to write for a repeat, or for a refusal that comes too fast.
+    pub(super) fn refuse(
+        &mut self,
+        now: Timestamp,
+        by: &str,
+        audit_event: &AuditEvent,
+        why: &str,
+    ) -> Vec<Write> {
+        let mut entry = AuditEntry { refused: Some(one_short_line(why)), ..self.draft(now, by, audit_event) };
         let class = Class::of(&entry);
         let newest_first =
             self.ids.get(&class).into_iter().flatten().rev().filter_map(|id| self.entries.get(id));
@@ -133,40 +136,14 @@ impl Audit {
     }
 }
 
-impl State {
-    /// If `work` changes anything, the deed is stored ahead of it, so that no crash leaves a change with no entry.
-    pub fn audited<T>(
-        &mut self,
-        by: &str,
-        deed: Deed,
-        work: impl FnOnce(&mut Self) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        let (first_write, next_rollout) = (self.writes.len(), self.gate.next_rollout_id());
-        let result = work(self);
-        if self.writes.len() == first_write || self.is_rehearsal {
-            return result;
-        }
-        let rollout = (self.gate.next_rollout_id() > next_rollout).then_some(next_rollout);
-        let entry = AuditEntry { rollout, ..self.audit.draft(self.now, by, &deed) };
-        tracing::info!("audit: {by}: {} {} {}", entry.action, entry.target, entry.detail);
-        self.writes.insert(first_write, Write::put(&entry));
-        self.writes.extend(self.audit.push(entry, self.config.keep_audit_entries));
-        result
-    }
-
-    pub fn audit_refusal(&mut self, by: &str, deed: &Deed, why: &str) {
-        self.writes.extend(self.audit.refuse(self.now, by, deed, why));
-    }
-}
-
 #[test]
 fn a_flood_of_refusals_is_bounded_counted_and_pushes_out_nothing_else() {
     let (mut audit, start) = (Audit::default(), Timestamp::UNIX_EPOCH);
-    audit.push(audit.draft(start, "admin", &Deed::new("pool pause", "a")), 10);
-    audit.refuse(start, "noc", &Deed::new("pool resume", "a"), "read-only");
+    audit.push(audit.draft(start, "admin", &AuditEvent::new("pool pause", "a")), 10);
+    audit.refuse(start, "noc", &AuditEvent::new("pool resume", "a"), "read-only");
     let stored = (0..6000).filter(|tick| {
         let now = after(start, Duration::from_millis(250) * *tick);
-        !audit.refuse(now, "(192.0.2.7)", &Deed::new("GET", tick), "no\ncertificate").is_empty()
+        !audit.refuse(now, "(192.0.2.7)", &AuditEvent::new("GET", tick), "no\ncertificate").is_empty()
     });
     assert_eq!(stored.count(), 25 * REFUSALS_A_MINUTE);
     let kept = Vec::from_iter(audit.entries.values());

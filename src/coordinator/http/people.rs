@@ -1,4 +1,4 @@
-//! Routes for tokens, contexts and the audit trail.
+//! These routes serve tokens, contexts and the audit trail.
 
 use axum::Json;
 use axum::extract::State;
@@ -8,14 +8,15 @@ use sluice_api::name::ContextName;
 use sluice_api::refusal::Refusal;
 
 use super::agents::requested_key;
+use super::error::Reply;
+use super::extract::{Api, Body, Path, Query, User};
 use super::paging::{Listing, Paging};
-use super::{Api, Body, Path, Query, Reply, User};
-use crate::audit::Deed;
 use crate::authority::fingerprint;
 use crate::engine::unavailable;
+use crate::state::audit::AuditEvent;
 
 pub async fn create_token(user: User, Body(request): Body<TokenRequest>) -> Reply<NewToken> {
-    user.change(Deed::new("token create", "").with(&request), move |state, by| {
+    user.change(AuditEvent::new("token create", "").with(&request), move |state, by| {
         state.create_token(&request, by)
     })
     .await
@@ -44,9 +45,10 @@ pub async fn create_context(
 ) -> Reply<NewContext> {
     let (key, name, ttl) = (requested_key(&request.csr)?, request.name.clone(), request.ttl);
     let print = fingerprint(&key);
-    let deed =
-        Deed::new("context create", &name).with(&serde_json::json!({"role": request.role, "key": print}));
-    let Json(context) = user.change(deed, move |state, by| state.create_context(&request, print, by)).await?;
+    let audit_event = AuditEvent::new("context create", &name)
+        .with(&serde_json::json!({"role": request.role, "key": print}));
+    let Json(context) =
+        user.change(audit_event, move |state, by| state.create_context(&request, print, by)).await?;
     Ok(Json(NewContext {
         context,
         certificate: api.authority.issue_context(&key, &name, ttl).map_err(unavailable)?,
@@ -54,7 +56,7 @@ pub async fn create_context(
 }
 
 pub async fn revoke_context(user: User, Path(name): Path<ContextName>) -> Reply<RevokedContext> {
-    user.change(Deed::new("context revoke", &name), move |state, _| state.revoke_context(&name)).await
+    user.change(AuditEvent::new("context revoke", &name), move |state, _| state.revoke_context(&name)).await
 }
 
 pub async fn audit(user: User, paging: Query<Paging>) -> Listing<AuditEntry> {

@@ -1,9 +1,9 @@
-//! Which nodes take part in a stage, and the rollout that takes them through it.
+//! Chooses the nodes that take part in a stage, and plans the rollout that takes them through it.
 
 use std::time::Duration;
 
 use sluice_api::kinds::upgrade::request::{PlannedNode, UpgradePlan, UpgradeRequest};
-use sluice_api::kinds::upgrade::{Transition, UpgradeAction, UpgradeFacts, UpgradeState, Verb};
+use sluice_api::kinds::upgrade::{Transition, UpgradeAction, UpgradeState, Verb};
 use sluice_api::kinds::{Action, Change};
 use sluice_api::name::NodeId;
 use sluice_api::node::RunState;
@@ -16,10 +16,10 @@ const RESOURCE: &str = "upgrade";
 /// Each prep pulls many gigabytes, often from one registry.
 const CONCURRENCY: usize = 100;
 const PREP_DEADLINE: Duration = Duration::from_hours(4);
-/// For a shutdown, the firmware and a boot, or for a clean-up.
+/// This is time enough for a shutdown, the firmware and a boot, or for a clean-up.
 const TURNAROUND: Duration = Duration::from_mins(20);
 
-/// The nodes that the request names, in the order of its pools. `named` are its nodes, resolved.
+/// Gives the nodes that the request chooses, by their pools or as `named` nodes.
 pub fn select<'a>(
     gate: &'a Gate,
     request: &UpgradeRequest,
@@ -43,7 +43,7 @@ fn state_of(node: &Node) -> UpgradeState {
     node.record.facts.as_ref().map(|facts| facts.upgrade.state).unwrap_or_default()
 }
 
-/// An open upgrade rollout that still has steps for the node.
+/// Finds an open upgrade rollout that still has steps for the node.
 fn busy_in(gate: &Gate, node: &Node) -> Option<u64> {
     let mut runs = node.record.runs.iter().filter(|(_, run)| run.state == RunState::Active);
     let is_at_work = |id: u64, position: usize| {
@@ -52,16 +52,21 @@ fn busy_in(gate: &Gate, node: &Node) -> Option<u64> {
     runs.find(|(id, run)| is_at_work(**id, run.position)).map(|(id, _)| *id)
 }
 
-enum Part {
+enum Participation {
     Takes,
     Done,
     LeftOut(String),
 }
 
-fn part_of(gate: &Gate, node: &Node, request: &UpgradeRequest, is_named: bool) -> Result<Part, Refusal> {
+fn participation(
+    gate: &Gate,
+    node: &Node,
+    request: &UpgradeRequest,
+    is_named: bool,
+) -> Result<Participation, Refusal> {
     let (verb, id) = (request.action.verb, &node.record.id);
     let Some(facts) = node.record.facts.as_ref().map(|facts| &facts.upgrade) else {
-        return Ok(Part::LeftOut("it has never reported".into()));
+        return Ok(Participation::LeftOut("it has never reported".into()));
     };
     let busy = busy_in(gate, node);
     if let Some(other) = busy.filter(|_| !verb.interrupts()) {
@@ -79,19 +84,19 @@ fn part_of(gate: &Gate, node: &Node, request: &UpgradeRequest, is_named: bool) -
         if verb == Verb::Start && facts.state.is_failed() && is_asked_for { Verb::Prep } else { verb };
     Ok(match facts.transition(first, request.action.target.as_ref()) {
         _ if facts.state.is_failed() && !is_asked_for => {
-            Part::LeftOut("it is kept for analysis; --failed takes it".into())
+            Participation::LeftOut("it is kept for analysis; --failed takes it".into())
         }
         _ if facts.state == UpgradeState::RolledBack && builds && !is_named => {
-            Part::LeftOut("only --nodes upgrades it again".into())
+            Participation::LeftOut("only --nodes upgrades it again".into())
         }
         _ if builds && gate.cluster(&id.cluster).nth(1).is_some() => {
-            Part::LeftOut("its cluster has other nodes".into())
+            Participation::LeftOut("its cluster has other nodes".into())
         }
-        Transition::Allowed => Part::Takes,
+        Transition::Allowed => Participation::Takes,
         // An abort also keeps a node that has yet to begin from beginning.
-        Transition::AlreadyThere if busy.is_some() => Part::Takes,
-        Transition::AlreadyThere => Part::Done,
-        Transition::Refused(way_out) => Part::LeftOut(way_out.into()),
+        Transition::AlreadyThere if busy.is_some() => Participation::Takes,
+        Transition::AlreadyThere => Participation::Done,
+        Transition::Refused(way_out) => Participation::LeftOut(way_out.into()),
     })
 }
 
@@ -108,13 +113,13 @@ pub fn plan(
         select(gate, request, named)?.into_iter().filter(|node| !request.failed || state_of(node).is_failed())
     {
         let (id, state) = (&node.record.id, state_of(node));
-        let left_out = match part_of(gate, node, request, named.contains(id))? {
-            Part::Takes => {
+        let left_out = match participation(gate, node, request, named.contains(id))? {
+            Participation::Takes => {
                 taken.push(node);
                 None
             }
-            Part::Done => Some("it is there already".into()),
-            Part::LeftOut(why) => {
+            Participation::Done => Some("it is there already".into()),
+            Participation::LeftOut(why) => {
                 barred.push(format!("{id} ({}: {why})", state.in_words()));
                 Some(why)
             }
@@ -155,19 +160,11 @@ pub fn plan(
     let proposal = Proposal {
         pools: plan.pools.clone(),
         nodes: taken.iter().map(|node| node.record.id.clone()).collect(),
-        // `part_of` has refused the nodes that another rollout is not yet done with.
+        // `participation` has refused the nodes that another rollout is not yet done with.
         takes_over: true,
         ..Proposal::new(Change::Upgrade(action.clone().into()), claim, phases, by)
     };
     Ok((Some(proposal), plan))
-}
-
-/// Says so if a node that has finished its start is on its way back to the old stateroot, or there already.
-pub fn drift(action: &UpgradeAction, facts: &UpgradeFacts) -> Option<String> {
-    let is_back =
-        matches!(facts.state, UpgradeState::FellBack | UpgradeState::RollingBack | UpgradeState::RolledBack);
-    (action.verb == Verb::Start && is_back)
-        .then(|| format!("its upgrade is now \"{}\"", facts.state.in_words()))
 }
 
 fn phases(request: &UpgradeRequest, has_failed_nodes: bool) -> Result<Vec<Phase>, Refusal> {
@@ -176,7 +173,7 @@ fn phases(request: &UpgradeRequest, has_failed_nodes: bool) -> Result<Vec<Phase>
         disruptive: matches!(verb, Verb::Start | Verb::Rollback),
         after_soak: verb == Verb::Finalize,
         at_once: (verb == Verb::Prep).then(|| request.concurrency.map_or(CONCURRENCY, Into::into)),
-        // One trial that fails at the last moment, and the way back.
+        // The window must have room for one trial that fails at the last moment, and for the way back.
         needs: (verb == Verb::Start).then(|| action.terms.timeout + TURNAROUND),
         ..Step::new(
             verb.to_string(),

@@ -1,14 +1,15 @@
-//! Routes that follow and steer rollouts.
+//! These routes follow and steer rollouts.
 
 use sluice_api::admin::{AbortOptions, PoolApproval, RolloutReport, RolloutView, SkipRequest};
 use sluice_api::name::{NodeId, RolloutId};
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_gate::{Event, Gate};
 
+use super::error::Reply;
+use super::extract::{Body, Path, Query, User};
 use super::paging::{Listing, Paging};
-use super::{Body, Path, Query, Reply, User};
-use crate::audit::Deed;
 use crate::state::State;
+use crate::state::audit::AuditEvent;
 
 pub async fn list(user: User, paging: Query<Paging>) -> Listing<RolloutView> {
     user.list(paging, |state, paging| {
@@ -47,10 +48,11 @@ pub async fn report(user: User, Path(id): Path<RolloutId>) -> Reply<RolloutRepor
 async fn steer(
     user: User,
     id: RolloutId,
-    deed: Deed,
+    audit_event: AuditEvent,
     event: impl FnOnce(&State, &str) -> Result<Event, Refusal> + Send + 'static,
 ) -> Reply<RolloutView> {
-    user.change(deed, move |state, by| state.decide(event(state, by)?).and_then(|()| view(state, id))).await
+    user.change(audit_event, move |state, by| state.decide(event(state, by)?).and_then(|()| view(state, id)))
+        .await
 }
 
 pub async fn approve(
@@ -58,8 +60,8 @@ pub async fn approve(
     Path(id): Path<RolloutId>,
     Body(request): Body<PoolApproval>,
 ) -> Reply<RolloutView> {
-    let deed = Deed::new("rollout approve", id).with(&request);
-    steer(user, id, deed, move |_, _| Ok(Event::Approve(id, request.pools))).await
+    let audit_event = AuditEvent::new("rollout approve", id).with(&request);
+    steer(user, id, audit_event, move |_, _| Ok(Event::Approve(id, request.pools))).await
 }
 
 pub async fn abort(
@@ -67,13 +69,15 @@ pub async fn abort(
     Path(id): Path<RolloutId>,
     Query(options): Query<AbortOptions>,
 ) -> Reply<RolloutView> {
-    let deed = Deed::new("rollout abort", id).with(&options);
-    steer(user, id, deed, move |_, by| Ok(Event::Abort { rollout: id, by: by.into(), now: options.now }))
-        .await
+    let audit_event = AuditEvent::new("rollout abort", id).with(&options);
+    steer(user, id, audit_event, move |_, by| {
+        Ok(Event::Abort { rollout: id, by: by.into(), now: options.now })
+    })
+    .await
 }
 
 pub async fn retry(user: User, Path(id): Path<RolloutId>) -> Reply<RolloutView> {
-    steer(user, id, Deed::new("rollout retry", id), move |_, _| Ok(Event::Retry(id))).await
+    steer(user, id, AuditEvent::new("rollout retry", id), move |_, _| Ok(Event::Retry(id))).await
 }
 
 pub async fn skip(
@@ -81,7 +85,7 @@ pub async fn skip(
     Path(id): Path<RolloutId>,
     Body(request): Body<SkipRequest>,
 ) -> Reply<RolloutView> {
-    steer(user, id, Deed::new("rollout skip", id).with(&request), move |state, _| {
+    steer(user, id, AuditEvent::new("rollout skip", id).with(&request), move |state, _| {
         if Gate::task_target(state.gate.rollout(id)?)
             .is_some_and(|it| it.to_string() == request.node.to_string())
             && state.gate.is_task_stuck(id)

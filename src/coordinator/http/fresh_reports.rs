@@ -1,4 +1,4 @@
-//! Having nodes report afresh, so that a plan rests on what is true now.
+//! Asks nodes to report afresh, so that a plan rests on what is true now.
 
 use std::time::Duration;
 
@@ -11,58 +11,59 @@ use sluice_api::trust::Role;
 use sluice_gate::{Event, Node};
 use tokio::time::{Instant, sleep};
 
-use super::User;
+use super::error::HttpError;
+use super::extract::User;
 use crate::state::State;
 
-/// How long the last connected nodes get to answer, once the others have.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// Well within the time that the CLI waits for an answer.
-const LONGEST: Duration = Duration::from_secs(20);
+/// The last connected nodes get this long to answer, once the others have.
+const GRACE: Duration = Duration::from_secs(5);
+/// This is well within the time that the CLI waits for an answer.
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
-/// The nodes that had their time to answer, and did not.
+/// These nodes had their time to answer, and did not.
 #[derive(Default)]
-pub struct Absentees {
+pub struct SilentNodes {
     nodes: Vec<NodeId>,
-    called_at: Timestamp,
+    asked_at: Timestamp,
 }
 
-/// It changes nothing. A node that is resting cannot be asked, and its last report stands.
-pub async fn roll_call(
+/// Asking changes nothing. A node that is resting cannot be asked, and its last report stands.
+pub async fn request_reports(
     user: &User,
-    excused: &[NodeRef],
+    skipped: &[NodeRef],
     choose: impl FnOnce(&State) -> Result<Vec<&Node>, Refusal> + Send + 'static,
-) -> Result<Absentees, Refusal> {
+) -> Result<SilentNodes, HttpError> {
     let call = user.run(Role::ReadOnly, |state, _| {
         let nodes =
             choose(state)?.into_iter().filter(|node| node.presence != Presence::Offline && !node.is_resting);
         let nodes: Vec<NodeId> = nodes.map(|node| node.record.id.clone()).collect();
-        nodes.iter().for_each(|node| state.sessions.call_on(node));
+        nodes.iter().for_each(|node| state.sessions.request_report(node));
         Ok((nodes, state.now))
     });
-    let Json((mut silent, called_at)) = call.await?;
+    let Json((mut silent, asked_at)) = call.await?;
     let (began, mut last_answer) = (Instant::now(), Instant::now());
-    while began.elapsed() < LONGEST && !silent.is_empty() {
+    while began.elapsed() < LONGEST_WAIT && !silent.is_empty() {
         sleep(Duration::from_millis(10 + silent.len() as u64 / 100)).await;
-        let (is_late, before) = (last_answer.elapsed() >= PATIENCE, silent.len());
+        let (is_late, before) = (last_answer.elapsed() >= GRACE, silent.len());
         let check = user.read(move |state| {
-            silent.retain(|node| !state.sessions.heard_since(node, called_at));
+            silent.retain(|node| !state.sessions.heard_since(node, asked_at));
             Ok(silent)
         });
         Json(silent) = check.await?;
         if is_late {
-            return Ok(Absentees { nodes: silent, called_at });
+            return Ok(SilentNodes { nodes: silent, asked_at });
         }
-        if silent.iter().all(|node| excused.iter().any(|name| name.matches(node))) {
+        if silent.iter().all(|node| skipped.iter().any(|name| name.matches(node))) {
             break;
         }
         if silent.len() < before {
             last_answer = Instant::now();
         }
     }
-    Ok(Absentees::default())
+    Ok(SilentNodes::default())
 }
 
-impl Absentees {
+impl SilentNodes {
     /// Does `work` with these nodes offline. They become so for real only if it is no dry run, and is not refused.
     pub fn plan_without<T>(
         mut self,
@@ -70,17 +71,17 @@ impl Absentees {
         dry_run: bool,
         work: impl Fn(&mut State) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        // One that is unheard since a takeover may be resting, and must keep its place in every rollout.
+        // A node that is unheard since a takeover may be resting, and must keep its place in every rollout.
         self.nodes.retain(|id| {
             state.gate.node(id).is_ok_and(|node| node.presence == Presence::Online)
-                && !state.sessions.heard_since(id, self.called_at)
+                && !state.sessions.heard_since(id, self.asked_at)
         });
         let run = |state: &mut State| {
             self.nodes.iter().try_for_each(|id| state.decide(Event::Unanswered(id.clone())))?;
             work(state)
         };
         if !self.nodes.is_empty() {
-            let planned = run(&mut state.rehearsal())?;
+            let planned = run(&mut state.dry_run_copy())?;
             if dry_run {
                 return Ok(planned);
             }

@@ -1,0 +1,25 @@
+//! These routes list and forget clusters' MTU settings.
+
+use sluice_api::kinds::mtu::MtuSetting;
+use sluice_api::name::ClusterName;
+
+use super::error::Reply;
+use super::extract::{Path, Query, User};
+use super::paging::{Listing, Paging};
+use crate::state::audit::AuditEvent;
+
+pub async fn list(user: User, paging: Query<Paging>) -> Listing<MtuSetting> {
+    user.list(paging, |state, paging| {
+        paging.page(state.planners.mtu.settings(), |it| it.cluster.clone(), |it| Ok(it.clone()))
+    })
+    .await
+}
+
+pub async fn unset(user: User, Path(cluster): Path<ClusterName>) -> Reply<MtuSetting> {
+    user.change(AuditEvent::new("mtu unset", &cluster), move |state, _| {
+        let (setting, updates) = state.planners.mtu.unset(&state.gate, &cluster)?;
+        state.wake_cluster(&cluster);
+        state.carry_out(updates, state.writes.len()).map(|()| setting)
+    })
+    .await
+}

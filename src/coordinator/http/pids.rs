@@ -1,0 +1,49 @@
+//! These routes list and describe kubelet configs.
+
+use sluice_api::kinds::pids::KubeletConfig;
+use sluice_api::kinds::pids::request::KubeletConfigView;
+use sluice_api::name::{ClusterName, ConfigName};
+use sluice_api::refusal::Refusal;
+
+use super::error::Reply;
+use super::extract::{Path, Query, User};
+use super::fresh_reports::request_reports;
+use super::paging::{Listing, Paging};
+
+pub async fn list(user: User, paging: Query<Paging>) -> Listing<KubeletConfig> {
+    user.list(paging, |state, paging| {
+        paging.page(
+            state.planners.pids.configs().all(),
+            |it| (it.cluster.clone(), it.name.clone()),
+            |it| Ok(it.clone()),
+        )
+    })
+    .await
+}
+
+async fn describe(
+    user: User,
+    cluster: Option<ClusterName>,
+    name: Option<ConfigName>,
+) -> Reply<KubeletConfigView> {
+    let config = user
+        .read(move |state| state.planners.pids.configs().find(cluster.as_ref(), name.as_ref()).cloned())
+        .await?
+        .0;
+    let asked = config.clone();
+    request_reports(&user, &[], move |state| Ok(state.planners.pids.covered_by(&state.gate, &asked))).await?;
+    user.read(move |state| Ok(state.planners.pids.view(&state.gate, &config))).await
+}
+
+pub async fn describe_only(user: User, Path(cluster): Path<ClusterName>) -> Reply<KubeletConfigView> {
+    describe(user, Some(cluster), None).await
+}
+
+pub async fn describe_named(
+    user: User,
+    Path((cluster, name)): Path<(String, ConfigName)>,
+) -> Reply<KubeletConfigView> {
+    let cluster = (cluster != KubeletConfig::EVERY_CLUSTER).then(|| cluster.parse()).transpose();
+    let hint = "Write - for a config that spans clusters.";
+    describe(user, cluster.map_err(|error: String| Refusal::invalid(error, hint))?, Some(name)).await
+}

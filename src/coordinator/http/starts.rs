@@ -1,0 +1,93 @@
+//! These routes start rollouts, each from what its nodes report and its clusters show just then.
+
+use axum::Json;
+use sluice_api::admin::ChangeReply;
+use sluice_api::apply::{ApplyRequest, Effect, ItemOutcome};
+use sluice_api::kinds::RolloutRequest;
+use sluice_api::refusal::some_of;
+use sluice_api::request::ChangeRequest;
+use sluice_api::trust::Role;
+use sluice_planners::{FileReadings, Registered, RequestSummary};
+
+use super::error::{HttpError, Reply};
+use super::extract::{Body, LARGE, User};
+use super::fresh_reports::{SilentNodes, request_reports};
+use crate::changes::Origin;
+use crate::state::audit::AuditEvent;
+
+/// Serves `POST /v1/ROUTE` for every kind of change.
+pub async fn change<P: Registered>(
+    user: User,
+    Body(request): Body<P::Request>,
+) -> Reply<ChangeReply<P::Request>> {
+    let RequestSummary { action, target, skipped, .. } = P::summarize(&request);
+    let (audit_event, dry_run) = (AuditEvent::new(action, target).with(&request), request.is_dry_run());
+    user.authorise(dry_run, &audit_event).await?;
+    let asked = request.clone();
+    let reports = request_reports(&user, skipped, move |state| {
+        let named = state.resolve_all(P::summarize(&asked).named)?;
+        P::of(&state.planners).nodes_to_ask(&state.gate, &asked, &named)
+    });
+    let (silent, readings) = tokio::try_join!(reports, read_for_request::<P>(&user, request.clone()))?;
+    user.plan_or_change(dry_run, audit_event, move |state, by| {
+        silent.plan_without(state, dry_run, |state| {
+            state.change::<P>(&request, &readings, Origin { by, name: None })
+        })
+    })
+    .await
+}
+
+async fn read_for_request<P: Registered>(user: &User, request: P::Request) -> Result<P::Readings, HttpError> {
+    let mut readings = P::Readings::default();
+    let choose = user.read(move |state| {
+        P::choose_clusters(&state.gate, &state.clusters.records, &request, &mut readings);
+        Ok(readings)
+    });
+    let Json(mut readings) = choose.await?;
+    P::read_clusters(&mut readings).await;
+    Ok(readings)
+}
+
+async fn read_for_file(user: &User, requests: Vec<RolloutRequest>) -> Result<FileReadings, HttpError> {
+    let mut readings = FileReadings::default();
+    let choose = user.read(move |state| {
+        requests.iter().for_each(|it| readings.choose_clusters(&state.gate, &state.clusters.records, it));
+        Ok(readings)
+    });
+    let Json(mut readings) = choose.await?;
+    readings.read_clusters().await;
+    Ok(readings)
+}
+
+pub async fn apply(user: User, Body(request): Body<ApplyRequest, LARGE>) -> Reply<Vec<ItemOutcome>> {
+    let (ApplyRequest { manifest, dry_run }, role) = (request, Role::ReadOnly);
+    user.authorise(dry_run, &AuditEvent::new("apply", "")).await?;
+    let asked = manifest.clone();
+    // A pipeline may apply the same files every minute, and that must not stir the fleet.
+    let Json(is_quiet) = user
+        .run(role, move |state, by| {
+            let tried = state.dry_run_copy().apply(&asked, &FileReadings::default(), by);
+            Ok(tried.is_ok_and(|all| !all.iter().any(ItemOutcome::depends_on_reports)))
+        })
+        .await?;
+    let (mut silent, mut readings) = (SilentNodes::default(), FileReadings::default());
+    if !is_quiet {
+        let requests = manifest.rollouts.iter().filter_map(|spec| spec.request().ok()).collect();
+        let reports = request_reports(&user, &[], |state| Ok(state.gate.nodes().collect()));
+        (silent, readings) = tokio::try_join!(reports, read_for_file(&user, requests))?;
+    }
+    user.run(if dry_run { role } else { Role::Admin }, move |state, by| {
+        silent.plan_without(state, dry_run, |state| {
+            let tried = state.dry_run_copy().apply(&manifest, &readings, by)?;
+            if dry_run {
+                return Ok(tried);
+            }
+            let changed = || tried.iter().filter(|it| matches!(it.effect, Effect::Created | Effect::Changed));
+            let audit_event =
+                AuditEvent::new("apply", some_of(changed().map(|it| format!("{} {}", it.kind, it.name))));
+            let audit_event = audit_event.with(&changed().map(|it| &it.after).collect::<Vec<_>>());
+            state.audited(by, audit_event, |state| state.apply(&manifest, &readings, by))
+        })
+    })
+    .await
+}

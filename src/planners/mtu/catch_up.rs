@@ -1,0 +1,54 @@
+//! Plans the rollout that brings a late node to its cluster's MTU.
+
+use sluice_api::kinds::Change;
+use sluice_api::kinds::mtu::{MtuAction, MtuChange, MtuSetting, Network, check};
+use sluice_api::node::Presence;
+use sluice_api::rollout::{CATCH_UP, Claim};
+use sluice_gate::{Gate, Node, Proposal};
+
+use super::members::Member;
+use super::phases::{PhaseBuilder, Sizes};
+use super::request::RESOURCE;
+use super::{impact, operator};
+use crate::planner::Timing;
+
+/// Plans a rollout for one node that joined, was skipped, or lost its MTU in a reboot.
+/// A node gets one for each setting and boot, so Sluice neither loops on a failure nor fights an administrator.
+pub fn plan(gate: &Gate, node: &Node, setting: Option<&MtuSetting>, timing: Timing) -> Option<Proposal> {
+    let (record, facts) = (&node.record, node.record.facts.as_ref()?);
+    let network = &facts.network;
+    let had_its_turn = record.last_rollouts.get(RESOURCE).is_some_and(|last| {
+        last.boot_id == facts.boot_id && setting.is_none_or(|setting| last.rollout >= setting.rollout)
+    });
+    // With no setting, the only thing to mend is a clamp that was left on.
+    let to = match setting {
+        Some(setting) => setting.mtu.clone(),
+        None => {
+            network.clamp.keys().filter_map(|on| Some((*on, network.mtu(*on)?.try_into().ok()?))).collect()
+        }
+    };
+    // Early in a boot the overlay may not exist yet, and a try now would waste the node's turn.
+    let ready = node.presence == Presence::Online
+        && network.problem.is_none()
+        && to.keys().all(|wanted| network.mtu(*wanted).is_some());
+    if had_its_turn || !ready || to.is_empty() || network.settled_at(&to) {
+        return None;
+    }
+    let Sizes { from, clamp } = Sizes::of(&[network], &to);
+    let force = setting.is_some_and(|setting| setting.force);
+    let overlay = to.get(&Network::Overlay).filter(|_| check::overlay_moves(network, &to));
+    let ovn = overlay.map(|to| operator::catching_up(&[network], to.get()));
+    let action = MtuAction { to: to.clone(), clamp, force, ..MtuAction::default() };
+    let phases = PhaseBuilder { action, has_peers: true, timing, ovn }.phases();
+    let losing_network =
+        impact::losing_network(gate, &[Member { node, pool: node.pool()?, facts: network }], &to);
+    let change =
+        MtuChange { cluster: Some(record.id.cluster.clone()), to, from, force, ..MtuChange::default() };
+    let claim = Claim { resource: RESOURCE.into(), clusters: Default::default() };
+    Some(Proposal {
+        pools: vec![node.pool()?.clone()],
+        nodes: vec![record.id.clone()],
+        losing_network,
+        ..Proposal::new(Change::Mtu(change), claim, phases, CATCH_UP)
+    })
+}
