@@ -1,7 +1,12 @@
-# Sourced by the scripts beside it.
-export PATH=$PATH:/usr/sbin:/sbin
+# The scripts that run tests and benchmarks source this file to install what those need.
 
-# need PROGRAM DEBIAN-PACKAGE: installs the package if the program is missing.
+# This folder holds programs and images that are too large for the checkout. Tests find it through the same variable.
+export SLUICE_RIGS=${SLUICE_RIGS:-${XDG_CACHE_HOME:-$HOME/.cache}/sluice-rigs}
+# The paths are set here, and not where each program is installed, so that installing can happen in a background job.
+export PATH=$SLUICE_RIGS/ovs/bin:$SLUICE_RIGS/debian:$PATH:/usr/sbin:/sbin:$SLUICE_RIGS/kubernetes/bin
+export OVS_SCHEMA=$SLUICE_RIGS/ovs/usr/share/openvswitch/vswitch.ovsschema
+
+# `need PROGRAM DEBIAN-PACKAGE` installs the package if the program is missing.
 need() {
   command -v "$1" >/dev/null && return
   if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
@@ -14,13 +19,9 @@ need() {
   DEBIAN_FRONTEND=noninteractive "${apt[@]}" install -y --no-install-recommends "$2" >&2
 }
 
-# Programs and images that are too large for the checkout. Tests find the folder through the same variable.
-export SLUICE_RIGS=${SLUICE_RIGS:-${XDG_CACHE_HOME:-$HOME/.cache}/sluice-rigs}
-
-# Puts etcd, kube-apiserver, kubectl and the kubelet from conda-forge on the PATH.
+# Installs etcd, kube-apiserver, kubectl and the kubelet from conda-forge.
 need_kubernetes() {
   local env=$SLUICE_RIGS/kubernetes
-  export PATH=$PATH:$env/bin
   [ -e "$env/complete" ] && return
   if ! command -v micromamba >/dev/null; then
     echo "micromamba is missing, so the tests that need kube-apiserver cannot run." >&2
@@ -31,10 +32,9 @@ need_kubernetes() {
   touch "$env/complete"
 }
 
-# unpack PROGRAM DEBIAN-PACKAGE: puts one program on the PATH. Installing its package would start a daemon.
+# `unpack PROGRAM DEBIAN-PACKAGE` takes one program out of its package, since installing the package would start a daemon.
 unpack() {
   local bin=$SLUICE_RIGS/debian scratch
-  export PATH=$bin:$PATH
   [ ! -x "$bin/$1" ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null || return 0
   [ -n "${apt_is_updated:-}" ] || apt-get -qq -o DPkg::Lock::Timeout=600 update >&2
   apt_is_updated=1
@@ -56,7 +56,8 @@ need_browser() {
   need chromedriver chromium-driver
 }
 
-# build_system NAME PACKAGES [MMDEBSTRAP OPTION]...: Debian 12, which has systemd 252 as RHEL 9 does, or else $suite.
+# `build_system NAME PACKAGES [MMDEBSTRAP OPTION]...` builds a root file system of the Debian release in $suite.
+# The default is Debian 12, which has systemd 252 as RHEL 9 does.
 # Daemons that tests need are installed in there, so that none is ever enabled on this machine.
 build_system() {
   local tree=$SLUICE_RIGS/$1 packages=systemd,systemd-sysv,dbus,iproute2,$2 check_dates=true
@@ -82,7 +83,7 @@ need_nspawn() {
       mv usr/bin/ignition-validate /usr/bin"'
 }
 
-# build_guest NAME PACKAGES [MMDEBSTRAP OPTION]...
+# `build_guest NAME PACKAGES [MMDEBSTRAP OPTION]...` builds a system, and puts a kernel for QEMU beside it.
 # The cloud kernel has NVMe and ext4 built in, so it is only unpacked, and boots with no initramfs.
 build_guest() {
   need qemu-system-x86_64 qemu-system-x86
@@ -103,18 +104,17 @@ need_guest() {
     --customize-hook='cp "$SLUICE_RIGS/kubernetes/bin/kubelet" "$1"/usr/bin'
 }
 
-# Debian 14, the first whose NetworkManager can own an Open vSwitch bridge.
+# This guest is Debian 14, the first release whose NetworkManager can own an Open vSwitch bridge.
 need_network_guest() {
   need python3 python3
   suite=forky build_guest network network-manager,network-manager-ovs,openvswitch-switch,ethtool,mount,python3-minimal,libpython3-stdlib
 }
 
-# Only unpacked, since installing it would start its daemons.
+# Open vSwitch is only unpacked, since installing it would start its daemons.
 need_ovs() {
   local tree=$SLUICE_RIGS/ovs
   need python3 python3
   need ethtool ethtool
-  export PATH=$tree/bin:$PATH OVS_SCHEMA=$tree/usr/share/openvswitch/vswitch.ovsschema
   [ ! -e "$tree/complete" ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null || return 0
   [ -n "${apt_is_updated:-}" ] || apt-get -qq -o DPkg::Lock::Timeout=600 update >&2
   apt_is_updated=1
@@ -133,7 +133,7 @@ need_ovs() {
   touch "$tree/complete"
 }
 
-# Debian 13 as an ostree commit, since its ostree has `set-default`, and the commits that seed images carry.
+# Builds Debian 13 as an ostree commit, and the commits that seed images carry. Debian 12's ostree has no `set-default`.
 need_ostree() {
   local tree=$SLUICE_RIGS/ostree script=integration/kit/ostree/commit
   need ostree ostree
@@ -150,4 +150,17 @@ need_ostree() {
   [ -e "$tree/complete" ] && ! cmp -s "$script" "$tree/committed" || return 0
   unshare --mount --net "$script" "$tree" >&2
   cp "$script" "$tree/committed"
+}
+
+# Installs everything that the suites need, except for the virtual-machine scenarios' own guests.
+need_suites() {
+  need ip iproute2
+  need nft nftables
+  need_kubernetes
+  need_fleet
+  need_browser
+  need_ovs
+  need objdump binutils
+  need_nspawn
+  need_ostree
 }

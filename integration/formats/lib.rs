@@ -1,5 +1,5 @@
-//! Holds this release to what earlier ones stored and sent. A file in `integration/formats` is never edited: a new
-//! format gets a new one.
+//! This crate holds the current code to what earlier releases stored and sent. A file in `integration/formats` is never
+//! edited: a new format gets a new file.
 
 #![allow(clippy::unwrap_used, reason = "only tests call this")]
 
@@ -14,7 +14,7 @@ fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(name)
 }
 
-/// Those of every version of a format. Each line is one document.
+/// Returns the sample documents of every version of a format. Each line of a sample file is one document.
 pub fn documents(format: &str) -> Vec<Value> {
     let files = fs::read_dir(path("")).unwrap().map(|entry| entry.unwrap().path());
     let files =
@@ -27,7 +27,7 @@ pub fn documents(format: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-/// Fields may be added, and none may be lost or changed.
+/// Asserts that `loaded` has every field of `stored`, unchanged. It may have more.
 #[track_caller]
 pub fn assert_whole(stored: &Value, loaded: &impl Serialize) {
     fn compare(stored: &Value, loaded: &Value, at: &str) {

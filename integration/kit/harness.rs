@@ -30,8 +30,17 @@ fn is_data_offered() -> bool {
     std::env::var_os("SLUICE_TEST_DATA").is_some() || data("").parent().is_some_and(|shared| shared.is_dir())
 }
 
+/// `integration/run` names in this variable the suites that it runs separately. A test's name begins with its suite.
+fn is_skipped(test: &Test) -> bool {
+    let skipped = std::env::var("SLUICE_SKIP_SUITES").unwrap_or_default();
+    skipped.split_whitespace().any(|suite| test.name.starts_with(&format!("{suite}::")))
+}
+
 /// Runs the tests. `rig` is an error if something that all of them need is missing.
 pub fn run(tests: Vec<Test>, rig: Result<(), String>) -> ExitCode {
+    if tests.iter().all(is_skipped) {
+        return ExitCode::SUCCESS;
+    }
     let path = std::env::var_os("PATH").unwrap_or_default();
     let is_installed = |program: &str| std::env::split_paths(&path).any(|dir| dir.join(program).is_file());
     let is_ci = std::env::var("CI").is_ok_and(|value| value == "true");

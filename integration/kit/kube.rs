@@ -27,7 +27,8 @@ pub struct ApiServer {
 
 fn start_daemon(hub: &File, dir: &Path, program: &str, arguments: &str) -> Process {
     let mut command = Lab::command(hub, program).unwrap();
-    command.current_dir(dir).args(arguments.split_whitespace());
+    // Collecting garbage less often saves these Go programs much of the CPU time that they take to start.
+    command.current_dir(dir).env("GOGC", "400").args(arguments.split_whitespace());
     spawn(&mut command, append_to(&dir.join(format!("{program}.log"))))
 }
 

@@ -3,7 +3,6 @@
 use std::fs;
 use std::time::Duration;
 
-use serde_json::Value;
 use sluice_test_kit::lab::Mtus;
 use sluice_test_kit::network_manager::NetworkManagerCluster;
 use sluice_test_kit::ovn::{LARGE, Operators, SMALL};

@@ -1,8 +1,6 @@
 //! These scenarios change the pod PID limit under a real kubelet.
 
-use std::path::Path;
-
-use serde_json::{Value, json};
+use serde_json::json;
 use sluice_test_kit::guest::{Guest, PROGRAMS};
 use sluice_test_kit::lab::{self, SMALL};
 use sluice_test_kit::prelude::*;
