@@ -147,7 +147,8 @@ need_ostree() {
   need_kubernetes
   suite=trixie INITRD=No build_system ostree \
     udev,kmod,zstd,acl,attr,linux-image-cloud-amd64,dracut,ostree,ostree-boot,grub-pc-bin,grub2-common,podman,crun,skopeo,docker-registry
-  [ -e "$tree/complete" ] && ! cmp -s "$script" "$tree/committed" || return 0
+  # The commits are made again whenever the script has changed, other than in its comments.
+  [ -e "$tree/complete" ] && ! cmp -s <(grep -v '^#' "$script") <(grep -sv '^#' "$tree/committed") || return 0
   unshare --mount --net "$script" "$tree" >&2
   cp "$script" "$tree/committed"
 }

@@ -1,6 +1,7 @@
 //! These tests run the shipped systemd units, with their sandboxing.
 
 use sluice_test_kit::lab::LARGE;
+use sluice_test_kit::paths::sluice;
 use sluice_test_kit::prelude::*;
 use sluice_test_kit::rootfs::AGENT;
 use sluice_test_kit::systemd::{NSPAWN, SystemdCluster};
@@ -152,6 +153,8 @@ fn a_broken_sluice_never_keeps_the_kubelet_from_starting() {
 
 fn the_coordinator_runs_as_its_own_user_and_keeps_its_state() {
     let mut cluster = SystemdCluster::with_agent();
+    // A coordinator's host has the full program in place of the node's.
+    cluster.node.write("/usr/bin/sluice", std::fs::read(sluice()).unwrap(), 0o755);
     cluster.node.write("/etc/sluice/coordinator.env", "OPTIONS=--listen 192.0.2.1:7444\n", 0o644);
     cluster.node.boot();
     let node = &cluster.node;

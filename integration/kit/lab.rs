@@ -19,7 +19,9 @@ pub const LARGE: Mtus = Mtus { machine: 9000, overlay: 8950 };
 
 /// Builds the network of a lab that keeps its files in `dir`, and starts no process. `pods` is the number on each node.
 pub fn build(dir: &Path, nodes: u8, pods: u8, mtus: Mtus) -> Lab {
-    Lab::build(&LabSpec { nodes, pods, mtus }, dir, &paths::sluice()).unwrap()
+    let mut lab = Lab::build(&LabSpec { nodes, pods, mtus }, dir, &paths::sluice()).unwrap();
+    lab.agent_program = paths::sluice_node();
+    lab
 }
 
 /// Moves the process into network and mount namespaces of its own. The result is meant for `harness::run`.

@@ -20,7 +20,7 @@ pub fn sluice() -> PathBuf {
 
 /// Returns the program that has only a node's commands. Rigs install it on their nodes as `sluice`.
 pub fn sluice_node() -> PathBuf {
-    program("sluice")
+    program("sluice-node")
 }
 
 /// Resolves a path that is relative to the top of the repository.

@@ -244,6 +244,10 @@ impl Sno {
             }
             self.reboots += usize::from(self.machine.restart_if_exited(&self.dir));
             assert!(self.reboots < 25, "the node reboots for ever");
+            // Each check starts a service in a guest, which takes emulated time away from the upgrade.
+            if self.is_guest() {
+                std::thread::sleep(Duration::from_secs(2));
+            }
             false
         });
     }
