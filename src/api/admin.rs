@@ -1,4 +1,4 @@
-//! What administrators ask of the coordinator, and what they get back.
+//! Defines what administrators ask of the coordinator, and what they get back.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +23,7 @@ use crate::summary::Summary;
 use crate::trust::{Fingerprint, Role};
 use crate::window::Window;
 
-/// The header that holds a list's cursor, while there is more.
+/// This header holds a list's cursor while more pages follow.
 pub const NEXT_PAGE: &str = "sluice-next";
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -33,10 +33,10 @@ pub struct TokenRequest {
     #[schemars(with = "DurationSchema")]
     pub ttl: Duration,
     pub uses: Option<u32>,
-    /// With none, the token enrols only the first node of a cluster that is not known.
+    /// A token with no cluster enrols only the first node of a cluster that is not known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster: Option<ClusterPattern>,
-    /// Each node that it enrols gets these, and may ask for no others.
+    /// Each node that the token enrols gets these labels, and may ask for no others.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
 }
@@ -65,9 +65,9 @@ pub struct LabelRequest {
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct InventoryReply {
-    /// They were waiting.
+    /// This many nodes were waiting, and are now enrolled.
     pub enrolled: usize,
-    /// They will be enrolled when they ask.
+    /// This many nodes will be enrolled when they ask.
     pub approved: usize,
     pub already_enrolled: usize,
 }
@@ -92,7 +92,7 @@ pub struct ClusterView {
     pub warnings: Vec<String>,
 }
 
-/// What is left out stays as it is.
+/// A field that is left out stays as it is.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PoolRequest {
@@ -123,7 +123,7 @@ pub struct ContextRequest {
     #[serde(with = "humantime_serde")]
     #[schemars(with = "DurationSchema")]
     pub ttl: Duration,
-    /// Proves that the caller holds the key. Nothing else in it is used.
+    /// The signing request proves that the caller holds the key. Nothing else in it is used.
     pub csr: String,
 }
 
@@ -138,7 +138,7 @@ pub struct NewContext {
 pub struct RevokedContext {
     #[serde(flatten)]
     pub context: ContextView,
-    /// The contexts that it had issued, directly or through others.
+    /// The revoked context had issued these, directly or through others.
     #[serde(default)]
     pub also_revoked: Vec<String>,
 }
@@ -148,7 +148,7 @@ pub struct ContextView {
     pub name: String,
     pub role: Role,
     pub fingerprint: Fingerprint,
-    /// Both are absent for a coordinator's own admin.toml.
+    /// A coordinator's own admin.toml has no issuer and no expiry.
     pub issued_by: Option<String>,
     #[schemars(with = "Option<TimestampSchema>")]
     pub expires_at: Option<Timestamp>,
@@ -157,7 +157,7 @@ pub struct ContextView {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ConfirmRequest {
-    /// With none, all that have not reported since the restore.
+    /// An empty list stands for all nodes that have not reported since the restore.
     pub nodes: Vec<NodeRef>,
 }
 
@@ -166,21 +166,21 @@ pub struct ConfirmRequest {
 pub struct NodeFilter {
     pub cluster: Option<ClusterName>,
     pub pool: Option<PoolName>,
-    /// Leave out each node's facts.
+    /// A brief list leaves out each node's facts.
     pub brief: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct AbortOptions {
-    /// Undo even outside maintenance windows.
+    /// The undo goes ahead even outside maintenance windows.
     pub now: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PoolApproval {
-    /// With none, those that are waiting now.
+    /// An empty list stands for the pools that are waiting now.
     #[serde(default)]
     pub pools: Vec<PoolName>,
 }
@@ -213,9 +213,9 @@ pub struct SkipRequest {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
-    /// It has asked to enrol, and waits for `node approve`.
+    /// The node has asked to enrol, and waits for `node approve`.
     Pending,
-    /// Its key is approved, and it has not enrolled yet.
+    /// The node's key is approved, and the node has not enrolled yet.
     Approved,
     Unknown,
     Online,
@@ -230,15 +230,15 @@ pub struct NodeView {
     pub fingerprint: Fingerprint,
     pub labels: Labels,
     pub pool: Option<PoolName>,
-    /// The step in flight.
+    /// This step is in flight on the node.
     pub step: Option<String>,
     pub rollouts: Vec<RolloutId>,
-    /// One of those has steps left for it.
+    /// One of the node's rollouts has steps left for it.
     #[serde(default)]
     pub has_steps_left: bool,
     pub facts: Option<Arc<Facts>>,
     pub problems: Vec<String>,
-    /// The last rollouts that ended here, oldest first. A list leaves them out.
+    /// These rollouts were the last to end on the node, oldest first. A list of nodes leaves them out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<PastRun>,
 }
@@ -249,7 +249,7 @@ pub struct PoolView {
     pub pool: Pool,
     pub paused: bool,
     pub nodes: usize,
-    /// Those in a disruptive step, and those that are offline.
+    /// This counts the nodes that are in a disruptive step or offline.
     pub unavailable: usize,
 }
 
@@ -260,7 +260,7 @@ pub enum RolloutState {
     Halted,
     Undoing,
     Succeeded,
-    /// It ran to its end, with failures that the pools' budgets allowed.
+    /// The rollout ran to its end, with failures that the pools' budgets allowed.
     Failed,
     RolledBack,
     Aborted,
@@ -273,9 +273,9 @@ pub struct RolloutView {
     pub name: Option<RolloutName>,
     pub change: Change,
     pub state: RolloutState,
-    /// The earliest phase that a node has yet to finish.
+    /// This is the earliest phase that a node has yet to finish.
     pub phase: Option<String>,
-    /// Those of the undo, once there is one.
+    /// Once a rollout is being undone, these are the phases of the undo.
     pub phases: Vec<String>,
     #[serde(flatten)]
     pub progress: Progress,
@@ -291,7 +291,7 @@ pub struct RolloutView {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Wait {
     pub reason: String,
-    /// What would move the rollout on. Absent when it will move by itself.
+    /// This command would move the rollout on. A rollout that will move by itself has none.
     pub command: Option<String>,
 }
 
@@ -317,7 +317,7 @@ impl NodeView {
 #[serde(bound = "")]
 pub struct ChangeReply<R: ChangeRequest> {
     pub plan: R::Plan,
-    /// It is absent for a dry run, and when no node has to change.
+    /// No rollout starts for a dry run, or when no node has to change.
     pub rollout: Option<RolloutView>,
 }
 

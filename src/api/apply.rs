@@ -1,4 +1,4 @@
-//! The files of `sluice apply`, and what applying them does.
+//! Defines the files of `sluice apply`, and what applying them does.
 
 use std::time::Duration;
 
@@ -29,7 +29,7 @@ pub struct Manifest {
     pub rollouts: Vec<RolloutSpec>,
 }
 
-/// What is left out takes its default. A pause is not part of it.
+/// A key that is left out takes its default. A file cannot pause or resume a pool.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PoolSpec {
@@ -70,18 +70,18 @@ pub struct ConfigSpec {
     pub force: bool,
 }
 
-/// The last time that a rollout of this name was started from a file.
+/// This record keeps the last time that a rollout of this name was started from a file.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Applied {
     pub spec: RolloutSpec,
     pub at: Timestamp,
-    /// That time for the rollout that it came after. When that one runs again, so does this.
+    /// The rollout named in `after` was applied at this time. When that one runs again, so does this one.
     pub follows: Option<Timestamp>,
-    /// Absent when there was nothing to do.
+    /// No rollout starts when there is nothing to do.
     pub rollout: Option<RolloutId>,
 }
 
-/// What a config was last to become, if that change was undone.
+/// This record keeps the config that was last asked for, if that change was undone.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct UndoneConfig(pub KubeletConfig);
 
@@ -107,13 +107,13 @@ pub enum Effect {
     Unchanged,
     Created,
     Changed,
-    /// Another rollout has to end first, or it has no nodes yet. Nothing is queued: a later apply takes it up.
+    /// Another rollout has to end first, or the item has no nodes yet. Nothing is queued: a later apply takes it up.
     Waiting,
-    /// Just this config was tried, and its rollout undone. It is not tried again until it is edited.
+    /// This same config was tried, and its rollout was undone. It is not tried again until it is edited.
     Undone,
 }
 
-/// What applying did to one item of a file, or would do.
+/// An outcome says what applying did to one item of a file, or would do.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ItemOutcome {
     pub kind: Kind,
@@ -121,7 +121,7 @@ pub struct ItemOutcome {
     pub effect: Effect,
     pub before: Option<Value>,
     pub after: Value,
-    /// The one that it started, now or earlier, or the one that it waits for.
+    /// The item started this rollout, now or earlier, or is waiting for it.
     pub rollout: Option<RolloutBrief>,
     pub warnings: Vec<String>,
 }

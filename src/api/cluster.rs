@@ -1,4 +1,4 @@
-//! A cluster whose Kubernetes API the coordinator watches, and what it sees there.
+//! Describes a cluster whose Kubernetes API the coordinator watches, and what the coordinator sees there.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,13 +11,13 @@ use crate::limit::Limit;
 use crate::name::{ClusterName, Labels, NodeName, PoolName};
 use crate::trust::Fingerprint;
 
-/// Has no `Debug`, since it holds credentials.
+/// These are the credentials for a cluster's API. The type has no `Debug`, so that no log shows them.
 #[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Access {
-    /// One context, with every file that it names embedded.
+    /// The kubeconfig has one context, and every file that it names is embedded.
     Kubeconfig { text: String },
-    /// The service account of the coordinator's own pod.
+    /// The coordinator uses the service account of its own pod.
     InCluster,
 }
 
@@ -25,14 +25,14 @@ pub enum Access {
 pub struct ClusterRecord {
     pub name: ClusterName,
     pub access: Access,
-    /// Set when pools come from Cluster API, and not from MachineConfigPools.
+    /// If this is set, pools come from Cluster API and not from MachineConfigPools.
     pub node_pools: Option<NodePoolSource>,
     pub added_at: Timestamp,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NodePoolSource {
-    /// To the management cluster.
+    /// These credentials are for the management cluster.
     pub access: Access,
     pub namespace: String,
     pub cluster: String,
@@ -42,21 +42,21 @@ pub struct NodePoolSource {
 pub struct Observation {
     pub nodes: BTreeMap<NodeName, ObservedNode>,
     pub pools: Vec<ObservedPool>,
-    /// The KubeletConfigs that set podPidsLimit, with the pools that they apply to.
+    /// These KubeletConfigs set podPidsLimit. Each comes with the pools that it applies to.
     pub pid_configs: Vec<(String, Vec<PoolName>)>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct ObservedNode {
-    /// More than one is a conflict that the Machine Config Operator refuses too.
+    /// A node in more than one pool is a conflict, which the Machine Config Operator refuses too.
     pub pools: Vec<PoolName>,
     pub control_plane: bool,
     pub unavailable: Option<Unavailable>,
     pub cordoned_by_sluice: bool,
     pub schedulable: bool,
-    /// The boot in which the kubelet last posted its status.
+    /// The kubelet last posted its status in this boot.
     pub boot_id: String,
-    /// The key that the node's agent has put there.
+    /// The node's agent has put this key's fingerprint on its Node.
     pub key: Option<Fingerprint>,
     pub labels: Labels,
 }
@@ -64,11 +64,11 @@ pub struct ObservedNode {
 #[derive(Debug, Clone, PartialEq)]
 pub struct ObservedPool {
     pub name: PoolName,
-    /// Absent when the source has no such notion, and the pool's own value holds.
+    /// Where the cluster states no limit, the pool's own value holds.
     pub max_unavailable: Option<Limit>,
-    /// By someone other than Sluice.
+    /// Someone other than Sluice has paused the pool.
     pub paused: bool,
-    /// Sluice holds it paused for a rollout, and will give it back as it was.
+    /// Sluice holds the pool paused for a rollout, and will give it back as it was.
     pub is_held: bool,
 }
 

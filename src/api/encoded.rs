@@ -1,4 +1,4 @@
-//! Text that Kubernetes objects hold in another form.
+//! Decodes text that Kubernetes objects hold in another form.
 
 use std::io::Read;
 
@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 
 const MAX_INFLATED: u64 = 16 << 20;
 
-/// The text behind a `data:` URL, or behind base64 of PEM or JSON.
+/// Returns the text behind a `data:` URL, or behind base64 of PEM or JSON.
 pub fn decode(text: &str) -> Option<String> {
     let bytes = if let Some(url) = text.strip_prefix("data:") {
         let (header, body) = url.split_once(',').filter(|(header, _)| !header.contains([' ', '\n']))?;

@@ -1,20 +1,20 @@
-//! What a node keeps from the image that it first booted. No must-gather holds all of it.
+//! Host facts are what a node keeps from the image that it first booted. No must-gather holds all of them.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// `None` is a fact that the host does not record, or that could not be read.
+/// A fact is null if the host does not record it, or if it could not be read.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct HostFacts {
-    /// The RHCOS build that the disk was written from.
+    /// The disk was written from this RHCOS build.
     pub boot_image: Option<String>,
-    /// The packages that bootupd last installed.
+    /// These are the packages that bootupd last installed.
     pub bootloader: Option<String>,
-    /// Whether GRUB's configuration stays as it is when ostree deploys.
+    /// A static GRUB configuration stays as it is when ostree deploys.
     pub static_boot_config: Option<bool>,
     pub cgroup_version: Option<u8>,
-    /// Without credentials.
+    /// The list holds no credentials.
     pub kernel_arguments: Option<Vec<String>>,
     pub boot_size_mib: Option<u64>,
 }

@@ -1,4 +1,5 @@
-//! Plain data that is stored or sent. Released fields keep their names; new ones get defaults.
+//! This crate holds the plain data that is stored or sent. Released fields keep their serialized names, and new ones
+//! get defaults.
 
 pub mod admin;
 pub mod apply;

@@ -1,4 +1,4 @@
-//! A number of nodes, given as a count or as a share of a pool.
+//! A limit is a number of nodes, given as a count or as a share of a pool.
 
 use std::fmt;
 use std::str::FromStr;

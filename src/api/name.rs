@@ -1,4 +1,4 @@
-//! Names and labels, checked once where they are parsed.
+//! Names and labels are checked once, where they are parsed.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -76,7 +76,7 @@ name!(ConfigName, "config name", "-._");
 name!(RolloutName, "rollout name", "-._");
 name!(ContextName, "context name", "-._@");
 
-/// A cluster's name, in which `*` stands for any run of characters.
+/// A pattern is a cluster's name in which `*` stands for any run of characters.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ClusterPattern(String);
 
@@ -104,7 +104,7 @@ impl fmt::Display for ClusterPattern {
 as_text!(ClusterPattern);
 
 impl ConfigName {
-    /// The name of a config that was given none.
+    /// Names a config that was given no name after its pool.
     pub fn after(pool: Option<&PoolName>) -> Self {
         Self(pool.map_or("workers".into(), |pool| {
             format!("pool-{}", pool.0.rsplit('/').next().unwrap_or_default())
@@ -117,13 +117,13 @@ impl ConfigName {
 }
 
 impl PoolName {
-    /// The pool of nodes that no selector matches.
+    /// Returns the pool of the nodes that no selector matches.
     pub fn fallback() -> Self {
         Self("default".into())
     }
 }
 
-/// Sorts by cluster first, so a cluster's nodes are one range of a map.
+/// Node ids sort by cluster first, so a cluster's nodes are one range of a map.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeId {
     pub cluster: ClusterName,
@@ -154,7 +154,7 @@ impl fmt::Display for NodeId {
 
 as_text!(NodeId);
 
-/// A node as people name it: `CLUSTER/NAME`, or `NAME` alone where that is unambiguous.
+/// People name a node as `CLUSTER/NAME`, or as `NAME` alone where that is unambiguous.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NodeRef {
     pub cluster: Option<ClusterName>,
@@ -189,7 +189,7 @@ impl fmt::Display for NodeRef {
 
 as_text!(NodeRef);
 
-/// A node's labels, or a selector: the labels that a node must all have.
+/// The same type holds a node's labels and a selector, which lists the labels that a node must all have.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "BTreeMap<String, String>")]
 pub struct Labels(BTreeMap<String, String>);
@@ -209,7 +209,7 @@ impl Labels {
         self.0.contains_key("node-role.kubernetes.io/worker")
     }
 
-    /// As many of a Node's labels as are valid here and leave room for others. Roles come first.
+    /// Keeps as many of a Node's labels as are valid here and leave room for others. Roles come first.
     pub fn from_node(labels: &BTreeMap<String, String>) -> Self {
         let is_valid = |(key, value): &(String, String)| {
             Self::try_from(BTreeMap::from([(key.clone(), value.clone())])).is_ok()
@@ -224,7 +224,7 @@ impl Labels {
         !self.is_empty() && self.0.iter().all(|(key, value)| labels.0.get(key) == Some(value))
     }
 
-    /// Those of these labels that `others` lacks, or has with another value.
+    /// Returns the labels that `others` lacks, or has with another value.
     pub fn beyond(&self, others: &Self) -> Self {
         Self(self.0.clone().into_iter().filter(|(key, value)| others.0.get(key) != Some(value)).collect())
     }
@@ -277,7 +277,7 @@ impl fmt::Display for Labels {
 }
 
 impl ClusterName {
-    /// The cluster whose API is at this URL: `api-int.edge-7.example.com` gives `edge-7.example.com`.
+    /// Names a cluster after its API's URL: `api-int.edge-7.example.com` gives `edge-7.example.com`.
     pub fn of_api_server(server: &str) -> Option<Self> {
         let url = url::Url::parse(server).ok()?;
         let host = url.domain()?;

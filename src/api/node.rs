@@ -1,4 +1,4 @@
-//! The coordinator's one record of a node.
+//! The coordinator keeps one record of each node, which holds its progress through every open rollout.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -19,37 +19,37 @@ pub struct NodeRecord {
     pub id: NodeId,
     pub key: Fingerprint,
     pub labels: Labels,
-    /// The pools and the role that its cluster's API gives it.
+    /// The cluster's API gives the node these pools, and its role.
     pub cluster_pools: Vec<PoolName>,
     pub control_plane: bool,
     pub enrolled_at: Timestamp,
-    /// The highest generation ever ordered or reported.
+    /// This is the highest generation that was ever ordered or reported.
     pub generation: u64,
-    /// The one step in flight.
+    /// A node has at most one step in flight.
     pub order: Option<Order>,
-    /// It takes a slot from the cordon until the uncordon.
+    /// A drain takes a slot from the cordon until the uncordon.
     pub drain: Option<Drain>,
     pub runs: BTreeMap<RolloutId, Run>,
-    /// Absent until the first report.
+    /// A node has no facts until its first report.
     pub facts: Option<Arc<Facts>>,
-    /// Skipped by name and not heard from since, so its absence takes no slot.
+    /// An admin skipped the node and it has not reported since, so its absence takes no slot.
     #[serde(rename = "excused")]
     pub skipped_by_name: bool,
-    /// It has had a change that the store does not hold.
+    /// The node has had a change that the store does not hold.
     pub diverged: bool,
-    /// The claimed resources in which the store has agreed with the node again since then.
+    /// For these claimed resources, the store has caught up with the node since it diverged.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub reconciled: BTreeSet<String>,
-    /// That order is still running, and may be disruptive.
+    /// The node is still running an order that the store does not hold, which may be disruptive.
     #[serde(default)]
     pub in_unknown_step: bool,
     /// The record comes from a backup, and the node has not reported since.
     #[serde(default)]
     pub unconfirmed: bool,
-    /// By claimed resource, the last rollout that had its turn here. It keeps catch-ups from looping.
+    /// This holds the last rollout that ran here for each claimed resource, which keeps catch-ups from looping.
     #[serde(rename = "served")]
     pub last_rollouts: BTreeMap<String, LastRollout>,
-    /// Oldest first.
+    /// The oldest run comes first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<PastRun>,
 }
@@ -82,7 +82,7 @@ impl NodeRecord {
         self.control_plane || self.labels.has_control_plane_role()
     }
 
-    /// Whether the node may have finished a change to the resource that the store knows nothing of.
+    /// Says whether the node may have finished a change to the resource that the store knows nothing of.
     pub fn is_ahead_in(&self, resource: &str) -> bool {
         self.diverged && !self.reconciled.contains(resource)
     }
@@ -101,18 +101,18 @@ impl NodeRecord {
 pub struct LastRollout {
     pub rollout: RolloutId,
     pub boot_id: String,
-    /// What a catch-up was for. The rollout itself may have left the history.
+    /// A catch-up's change is kept here, because the rollout itself may have left the history.
     #[serde(default)]
     pub catch_up: Option<Change>,
 }
 
-/// How a rollout that has ended went on one node.
+/// This entry says how a rollout that has ended went on one node.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PastRun {
     pub rollout: RolloutId,
     pub change: String,
     pub outcome: RunOutcome,
-    /// The last one, even if a retry then worked.
+    /// The last failure is kept, even if a retry then worked.
     pub failure: Option<String>,
     #[schemars(with = "TimestampSchema")]
     pub ended_at: Timestamp,
@@ -125,44 +125,44 @@ pub enum RunOutcome {
     Failed,
     Skipped,
     Undone,
-    /// The rollout was undone before it came here.
+    /// The rollout was undone before it reached the node.
     Untouched,
 }
 
-/// A node's way through one unfinished rollout.
+/// A run is one node's progress through one unfinished rollout.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Run {
-    /// Fixed when the node enters the rollout.
+    /// The pool is fixed when the node enters the rollout.
     pub pool: PoolName,
-    /// Whether `position` counts the steps of the undo.
+    /// If this is set, `position` counts the steps of the undo.
     pub undoing: bool,
-    /// How many steps are finished.
+    /// The node has finished this many steps.
     pub position: usize,
-    /// The furthest forward step ever ordered, which is as far as the node may have gone.
+    /// This is the furthest forward step that was ever ordered, so the node can have gone no further.
     pub reached: Option<usize>,
     pub holds_slot: bool,
-    /// Whether it held the slot before its last order, and so keeps it if that order is withdrawn.
+    /// A node that held the slot before its last order keeps it if that order is withdrawn.
     pub held_slot_before: bool,
-    /// It enrolled after the start. What does not work on it is no reason to undo the others.
+    /// The node enrolled after the start, so a change that does not work on it is no reason to undo the others.
     pub joined_late: bool,
     /// A later rollout has the node's claim, so this one gives it no more orders.
     #[serde(default)]
     pub taken_over: bool,
-    /// It is trying the change before the rest of its pool, and has yet to pass.
+    /// The node is trying the change before the rest of its pool, and has yet to pass.
     #[serde(default)]
     pub is_canary: bool,
-    /// It has been a canary in this rollout, so no budget covers it if it turns unhealthy later.
+    /// The node has been a canary in this rollout, so no budget covers it if it turns unhealthy later.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_canary: bool,
     #[serde(default)]
     pub attempts: Vec<Attempt>,
-    /// The change will take it off the network for a while.
+    /// The change will take the node off the network for a while.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     #[serde(rename = "is_fragile")]
     pub loses_network: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
-    /// The boot in which it last finished a step.
+    /// The node last finished a step in this boot.
     pub boot_id: String,
     pub state: RunState,
 }
@@ -188,7 +188,7 @@ impl Run {
         }
     }
 
-    /// Whether it has failed in a way that halts the rollout whatever the budget.
+    /// Says whether the node has failed in a way that halts the rollout whatever the budget.
     pub fn has_failed_as_canary(&self) -> bool {
         match self.state {
             RunState::Failed(Failure::Unhealthy(_)) => self.was_canary,
@@ -214,7 +214,7 @@ pub enum RunState {
 #[serde(rename_all = "snake_case")]
 pub enum Failure {
     Reported(String),
-    /// Past its deadline. The order stays, so a late result still counts.
+    /// The step's deadline passed with no result. The order stays, so a late result still counts.
     Silent,
     /// The node has seen an order that the store has not.
     UnknownGeneration,
@@ -234,7 +234,7 @@ impl Failure {
     }
 }
 
-/// Known from connections alone, and never stored.
+/// A node's presence is known from its connections alone, and is never stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Presence {
@@ -246,7 +246,7 @@ pub enum Presence {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Drain {
-    /// These three name the step that it is for.
+    /// The rollout, the direction and the position name the step that the drain is for.
     pub rollout: RolloutId,
     pub undoing: bool,
     pub position: usize,

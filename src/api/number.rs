@@ -1,4 +1,4 @@
-//! Numbers in files that people write, which are the same with quotes and without.
+//! Reads numbers from files that people write, where a number means the same with quotes and without.
 
 use std::fmt::{self, Display};
 use std::marker::PhantomData;
@@ -32,7 +32,7 @@ pub fn lenient<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(deserializer
     deserializer.deserialize_any(Lenient(PhantomData))
 }
 
-/// For a field that may be left out, and is not sent when it is.
+/// Reads an optional field. The field must be left out when it is `None`, because `null` is refused.
 pub fn optional<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {

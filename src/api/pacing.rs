@@ -1,4 +1,4 @@
-//! The options that every rollout takes.
+//! Defines the options that every rollout takes.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::schema::DurationSchema;
 
-/// How a rollout is to move, whatever it changes.
+/// These options say how fast a rollout moves, whatever it changes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema, Args)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pacing {

@@ -1,4 +1,4 @@
-//! A pool: nodes that pass the gate together.
+//! A pool is a set of nodes that pass the gate together.
 
 use std::time::Duration;
 
@@ -20,31 +20,31 @@ pub struct Pool {
     pub drain: bool,
     #[serde(flatten)]
     pub eviction: Eviction,
-    /// How many nodes take a change first, alone.
+    /// This many nodes take a change first, before the rest of the pool.
     #[serde(default)]
     pub canaries: usize,
-    /// With none, disruptive steps may start at any time.
+    /// A pool with no windows may start disruptive steps at any time.
     #[serde(default)]
     pub windows: Vec<Window>,
-    /// How long the next pool waits after this one has taken a change.
+    /// The next pool waits this long after this one has taken a change.
     #[serde(default, with = "humantime_serde")]
     #[schemars(with = "DurationSchema")]
     pub soak: Duration,
     #[serde(default)]
     pub require_approval: bool,
     pub pause: Option<Pause>,
-    /// The cluster that it is taken from, if it was not set by hand.
+    /// The pool is taken from this cluster. A pool that was set by hand has none.
     pub cluster: Option<ClusterName>,
     pub paused_in_cluster: bool,
 }
 
-/// The pods that a drain may evict although something is lost with them. The names are those of `oc adm drain`.
+/// These options let a drain evict pods although something is lost with them. The names are those of `oc adm drain`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Eviction {
-    /// Pods that no controller would make again.
+    /// A drain may evict pods that no controller would make again.
     pub force: bool,
-    /// Pods that have an emptyDir volume.
+    /// A drain may evict pods that have an emptyDir volume.
     pub delete_emptydir_data: bool,
 }
 
@@ -81,7 +81,7 @@ pub struct Pause {
 }
 
 impl Pause {
-    /// No context can have this name.
+    /// A restore pauses pools under this name, which no context can have.
     pub const BY_RESTORE: &str = "(restore)";
 }
 

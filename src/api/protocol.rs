@@ -1,4 +1,4 @@
-//! What agents and the coordinator say to each other. Unknown fields are ignored, so either may be newer.
+//! Defines what agents and the coordinator say to each other. Unknown fields are ignored, so either may be newer.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,19 +11,19 @@ use crate::kinds::{Action, Facts};
 use crate::name::{Labels, NodeId, RolloutId};
 use crate::schema::{DurationSchema, TimestampSchema};
 
-/// The longest that the coordinator holds a sync request open.
+/// The coordinator holds a sync request open for at most this long.
 pub const LONG_POLL: Duration = Duration::from_secs(30);
 
-/// How long a reply that is due at once may take.
+/// A reply that is due at once may take this long.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
-/// No agent stays away for longer, whatever it is told.
+/// No agent rests between connections for longer than this, whatever it is told.
 pub const LONGEST_REST: Duration = Duration::from_mins(10);
 
-/// Enrols a key, or renews the certificate of one that is enrolled.
+/// This request enrols a key, or renews the certificate of one that is enrolled.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct EnrolRequest {
     pub node: NodeId,
-    /// Proves that the caller holds the key. Nothing else in it is used.
+    /// The signing request proves that the caller holds the key. Nothing else in it is used.
     pub csr: String,
     pub labels: Labels,
     pub token: Option<String>,
@@ -58,10 +58,10 @@ pub struct Order {
 #[serde(tag = "state", rename_all = "snake_case")]
 pub enum StepState {
     Running,
-    /// Carried out, with the undo timer still running.
+    /// The step is carried out, and its undo timer is still running.
     Armed,
     Done,
-    /// Trying again may help.
+    /// The step failed, and trying again may help.
     Failed {
         reason: String,
     },
@@ -71,13 +71,13 @@ pub enum StepState {
     },
 }
 
-/// A node's whole state.
+/// A report holds a node's whole state.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
-    /// That of the last order taken, or 0.
+    /// This is the generation of the last order that the node took, or 0.
     pub generation: u64,
     pub step: Option<StepState>,
-    /// What a step that worked has to say all the same.
+    /// A step that worked may leave a remark here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
     pub facts: Arc<Facts>,
@@ -85,12 +85,12 @@ pub struct Report {
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct SyncRequest {
-    /// Random for each run of the agent. With `sequence`, it tells a delayed request from a current one.
+    /// Each run of the agent picks a random session. With `sequence`, it tells a delayed request from a current one.
     pub session: u32,
     pub sequence: u64,
-    /// Whether the coordinator may hold the request until it has something to say.
+    /// If this is set, the coordinator may hold the request until it has something to say.
     pub wait: bool,
-    /// Whether the agent understands `come_back_in`.
+    /// An agent that sets this understands `come_back_in`.
     #[serde(default)]
     pub can_rest: bool,
     pub report: Report,
@@ -104,7 +104,7 @@ pub struct SyncReply {
     #[serde(with = "humantime_serde")]
     #[schemars(with = "DurationSchema")]
     pub start_within: Duration,
-    /// The generation whose undo timer the node may now disarm.
+    /// The node may now disarm the undo timer of this generation.
     pub acknowledged: Option<u64>,
     /// The next report is to be made at once, with nothing taken from a cache.
     #[serde(rename = "roll_call")]

@@ -1,4 +1,4 @@
-//! A request that was turned down before anything changed.
+//! A refusal says why a request was turned down before anything changed.
 
 use std::fmt;
 
@@ -19,7 +19,7 @@ pub enum RefusalKind {
     Unavailable,
 }
 
-/// Names the thing and the cause in `error`, and the way out in `hint`.
+/// A refusal names the thing and the cause in `error`, and the way out in `hint`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Refusal {
     pub kind: RefusalKind,
@@ -64,7 +64,7 @@ pub fn some_of<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
     first_of(&shown, shown.len() + items.count())
 }
 
-/// The same, given only the first items of `count`.
+/// Lists the first few of `count` items, for a caller that does not hold them all.
 pub fn first_of<T: fmt::Display>(items: impl IntoIterator<Item = T>, count: usize) -> String {
     let shown: Vec<String> = items.into_iter().take(SHOWN).map(|item| item.to_string()).collect();
     match count.saturating_sub(shown.len()) {

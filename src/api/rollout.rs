@@ -1,4 +1,4 @@
-//! A rollout: a change, planned as phases, moving through pools.
+//! A rollout is a change, planned as phases, that moves through pools.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -14,7 +14,7 @@ use crate::pacing::Pacing;
 use crate::summary::Summary;
 use crate::task::{Task, TaskProgress};
 
-/// Who starts the rollouts that bring one node to its settings. No context may have this name.
+/// A catch-up rollout, which brings one node to its settings, is started under this name. No context may have it.
 pub const CATCH_UP: &str = "sluice";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -24,32 +24,32 @@ pub struct Step {
     pub disruptive: bool,
     /// The node is drained first, even if its pool does not ask for that.
     pub drain: bool,
-    /// The same, but only for the nodes that the rollout calls losing_network.
+    /// Nodes that the change takes off the network are drained first, even if their pool does not ask for that.
     #[serde(default)]
     #[serde(rename = "drain_fragile")]
     pub drain_if_network_lost: bool,
-    /// Starts only when the node's whole pool has finished the steps before it.
+    /// The step starts only when the node's whole pool has finished the steps before it.
     pub after_pool: bool,
-    /// It gives up the way back, so it starts only when the node's pool has soaked.
+    /// The step gives up the way back, so it starts only when the node's pool has soaked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub after_soak: bool,
-    /// How many of the rollout's nodes may be in this step together, over all pools.
+    /// At most this many of the rollout's nodes, over all pools, may be in the step together.
     #[serde(default)]
     pub at_once: Option<usize>,
     #[serde(with = "humantime_serde")]
     pub deadline: Duration,
-    /// How much of a window must be left for it to start, where that is less than its deadline.
+    /// This much of a maintenance window must be left for the step to start. The default is its deadline.
     #[serde(default, with = "humantime_serde")]
     pub needs: Option<Duration>,
-    /// For a step that can cut the node off: when the node undoes it, unless acknowledged.
+    /// A step that can cut the node off is undone after this long, unless the coordinator acknowledges it.
     #[serde(with = "humantime_serde")]
     pub revert_after: Option<Duration>,
-    /// In an undo: the forward step that this one answers. Nodes that never got so far pass it by.
+    /// A step of an undo reverses the forward step at this position. Nodes that never got so far pass it by.
     pub undoes: Option<usize>,
 }
 
 impl Step {
-    /// A harmless one.
+    /// Makes a step that is not disruptive.
     pub fn new(name: impl Into<String>, action: Action, deadline: Duration) -> Self {
         Self {
             name: name.into(),
@@ -70,7 +70,7 @@ impl Step {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Barrier {
-    /// How long it stays shut after the last node arrives.
+    /// The barrier stays shut for this long after the last node arrives.
     #[serde(with = "humantime_serde")]
     pub settle: Duration,
 }
@@ -78,23 +78,23 @@ pub struct Barrier {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Phase {
     pub name: String,
-    /// They come first, once every node has finished the phases before.
+    /// The tasks run before the steps, once every node has finished the earlier phases.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<Task>,
     pub steps: Vec<Step>,
     pub barrier: Option<Barrier>,
-    /// The one phase that workloads can feel. Approvals, canaries and soaks apply to it.
+    /// Workloads can feel this phase, so approvals, canaries and soaks apply to it.
     #[serde(default)]
     pub paced: bool,
-    /// The whole way back, when this is the furthest phase that any node was sent into.
+    /// These phases undo the whole rollout, if this is the furthest phase that any node was sent into.
     pub undo: Vec<Phase>,
-    /// Once it has begun there is no way back, and an abort is refused.
+    /// Once this phase has begun there is no way back, and an abort is refused.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_final: bool,
 }
 
 impl Phase {
-    /// Named after its first step, with no barrier.
+    /// Makes a phase with no barrier, which is named after its first step.
     pub fn new(steps: Vec<Step>, undo: Vec<Self>) -> Self {
         let name = steps.first().map(|step| step.name.clone()).unwrap_or_default();
         Self { name, tasks: Vec::new(), steps, barrier: None, paced: false, undo, is_final: false }
@@ -105,29 +105,29 @@ impl Phase {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
     pub resource: String,
-    /// Clusters claimed whole. Nodes that join them join the rollout.
+    /// These clusters are claimed whole, so a node that joins one also joins the rollout.
     pub clusters: BTreeSet<ClusterName>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Rollout {
     pub id: RolloutId,
-    /// Its name in the file that it was applied from.
+    /// A rollout that was applied from a file has the name that it has there.
     #[serde(default)]
     pub name: Option<RolloutName>,
     pub change: Change,
     pub claim: Claim,
     pub pools: Vec<PoolName>,
-    /// Pools that have yet to be paused, each when its first disruptive step is due.
+    /// Each of these pools is paused when its first disruptive step is due, and then leaves the list.
     pub pause_before: Vec<PoolName>,
     #[serde(default)]
     pub approved: Vec<PoolName>,
-    /// For each pool, the end of the last soak that its nodes have come through.
+    /// This holds, for each pool, the end of the last soak that its nodes have come through.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub soaked: BTreeMap<PoolName, Timestamp>,
     #[serde(default)]
     pub pacing: Pacing,
-    /// The node that the coordinator runs on. It takes each disruptive step last in its pool.
+    /// The coordinator runs on this node, so the node takes each disruptive step last in its pool.
     pub last: Option<NodeId>,
     pub phases: Vec<Phase>,
     #[serde(default, skip_serializing_if = "crate::wire::is_default")]
@@ -139,7 +139,7 @@ pub struct Rollout {
 }
 
 impl Rollout {
-    /// The phases now being followed, forward or back.
+    /// Returns the phases that are now being followed, forward or back.
     pub fn plan(&self) -> &[Phase] {
         match &self.undo {
             None => &self.phases,
@@ -147,12 +147,12 @@ impl Rollout {
         }
     }
 
-    /// The steps of the plan in one row. A node's position is an index into it.
+    /// Returns the steps of all phases of the plan. A node's position is an index into them.
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
         self.plan().iter().flat_map(|phase| &phase.steps)
     }
 
-    /// Each phase of the plan, with the position just past its last step.
+    /// Returns each phase of the plan, with the position just past its last step.
     pub fn phase_ends(&self) -> impl Iterator<Item = (&Phase, usize)> {
         self.plan().iter().scan(0, |end, phase| {
             *end += phase.steps.len();
@@ -160,7 +160,7 @@ impl Rollout {
         })
     }
 
-    /// The tasks of the plan in one row, each with its phase and the position of the step that it precedes.
+    /// Returns the tasks of the plan, each with its phase and the position of the step that it precedes.
     pub fn all_tasks(&self) -> impl Iterator<Item = (&Task, &Phase, usize)> {
         self.phase_ends().flat_map(|(phase, end)| {
             phase.tasks.iter().map(move |task| (task, phase, end - phase.steps.len()))
@@ -175,13 +175,14 @@ impl Rollout {
         self.started_by == CATCH_UP
     }
 
-    /// The positions of the paced phase. An undo and a catch-up have none.
+    /// Returns the positions of the paced phase. An undo and a catch-up have none.
     pub fn paced_steps(&self) -> Option<Range<usize>> {
         let (phase, end) = self.phase_ends().find(|(phase, _)| phase.paced && !self.is_catch_up())?;
         Some(end - phase.steps.len()..end)
     }
 
-    /// The positions that a canary has to pass: those of the paced phase, as far as a node can go without its pool.
+    /// Returns the positions that a canary has to pass: those of the paced phase, as far as a node can go without its
+    /// pool.
     pub fn canary_steps(&self) -> Option<Range<usize>> {
         let Range { start, end } = self.paced_steps()?;
         let alone = self.steps().take(end).skip(start).take_while(|step| !step.after_pool).count();
@@ -191,19 +192,19 @@ impl Rollout {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Undo {
-    /// Absent when no order had been given.
+    /// This is the furthest phase that had begun. There is none if no order had been given.
     pub from_phase: Option<usize>,
     pub reason: String,
-    /// The node whose report caused it. Absent for an abort.
+    /// This node's report caused the undo. An abort has no such node.
     pub node: Option<NodeId>,
 }
 
-/// What remains of the nodes' progress once a rollout is over.
+/// This record keeps the nodes' progress once a rollout is over.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct End {
     pub at: Timestamp,
     pub progress: Progress,
-    /// Absent for a rollout that ended under store format 1.
+    /// A store of format 2 can hold ended rollouts that have no summary.
     #[serde(default)]
     pub summary: Option<Summary>,
 }
@@ -213,7 +214,7 @@ pub struct Progress {
     pub pools: Vec<PoolProgress>,
     pub failures: Vec<NodeFailure>,
     pub skipped: Vec<NodeId>,
-    /// What steps that worked had to say, each with its node.
+    /// Steps that worked left these remarks. Each names its node.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }
@@ -221,9 +222,9 @@ pub struct Progress {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PoolProgress {
     pub name: PoolName,
-    /// Skipped nodes are left out.
+    /// The count leaves out skipped nodes.
     pub nodes: usize,
-    /// For each phase of the plan, how many nodes have finished it.
+    /// Each entry counts the nodes that have finished one phase of the plan.
     pub finished: Vec<usize>,
     pub in_flight: usize,
     pub failed: usize,

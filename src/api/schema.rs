@@ -1,10 +1,11 @@
-//! JSON Schemas for the types that are not sent as what they are made of.
+//! Gives JSON Schemas to the types that are not sent as what they are made of.
 
-/// Stands for a `Timestamp`.
+/// This type gives a `Timestamp` field its schema.
 pub enum TimestampSchema {}
-/// Stands for a `Duration`.
+/// This type gives a `Duration` field its schema.
 pub enum DurationSchema {}
 
+/// A schema is named after its type, unless `as` gives the name that the OpenAPI document has for it.
 macro_rules! schemas {
     ($($type:ident $(as $name:literal)?: $schema:tt,)*) => {$(
         impl schemars::JsonSchema for $type {

@@ -1,4 +1,4 @@
-//! Rows for a spreadsheet or a terminal, in which text from nodes and colleagues stays text.
+//! Makes rows for a spreadsheet or a terminal, in which text from nodes and colleagues cannot act as a command.
 
 use anyhow::Result;
 
@@ -6,12 +6,12 @@ use crate::admin::RolloutReport;
 use crate::refusal::first_of;
 use crate::summary::{Cause, Spread, StageRow};
 
-/// Without the characters that would drive a terminal.
+/// Replaces the characters that would drive a terminal.
 pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }
 
-/// No cell can be taken for a formula.
+/// Writes CSV in which no cell can be taken for a formula.
 pub fn csv<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<String> {
     let as_text = |cell: String| match cell.trim_start().starts_with(['=', '+', '-', '@']) {
         true => printable(&format!("'{cell}")),

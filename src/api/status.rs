@@ -1,4 +1,4 @@
-//! What an agent's socket answers.
+//! Defines what an agent's socket answers.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,7 +7,7 @@ use crate::name::{ClusterName, NodeName, RolloutId};
 use crate::protocol::StepState;
 use crate::trust::Fingerprint;
 
-/// `GET /v1/status` on an agent's socket.
+/// An agent's socket gives this answer to `GET /v1/status`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct AgentStatus {
     pub cluster: ClusterName,
@@ -15,7 +15,7 @@ pub struct AgentStatus {
     pub fingerprint: Fingerprint,
     pub enrolled: bool,
     pub connected: bool,
-    /// Why the coordinator cannot be reached, or does not take this node.
+    /// This says why the coordinator cannot be reached, or does not accept this node.
     pub connection_problem: Option<String>,
     pub generation: u64,
     pub last_step: Option<StepView>,

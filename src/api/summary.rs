@@ -1,4 +1,4 @@
-//! How long a rollout's steps took, and why they failed.
+//! A summary says how long a rollout's steps took, and why they failed.
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -6,38 +6,38 @@ use serde::{Deserialize, Serialize};
 
 use crate::name::{NodeId, PoolName};
 
-/// A node's last try at one step.
+/// An attempt is a node's last try at one step.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     pub undoing: bool,
     pub position: usize,
     pub started_at: Timestamp,
-    /// Absent unless it succeeded.
+    /// Only a step that succeeded has an end.
     pub ended_at: Option<Timestamp>,
-    /// The step's last failure on this node, which a later success leaves on record.
+    /// The step's last failure on this node stays on record after a later success.
     pub failure: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Summary {
-    /// For each stage its total, and then its pools.
+    /// Each stage has a row for its total, and then one for each pool.
     pub stages: Vec<StageRow>,
-    /// The commonest first.
+    /// The commonest cause comes first.
     pub causes: Vec<Cause>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StageRow {
     pub stage: String,
-    /// Absent for the total.
+    /// The row for the total has no pool.
     pub pool: Option<PoolName>,
     pub nodes: usize,
     pub succeeded: usize,
     pub failed: usize,
     pub skipped: usize,
-    /// Those that succeeded after a failure.
+    /// This many nodes succeeded after a failure.
     pub recovered: usize,
-    /// From the order to its result, over the nodes that succeeded.
+    /// The time runs from the order to its result, and covers the nodes that succeeded.
     pub seconds: Option<Spread>,
 }
 
@@ -82,15 +82,15 @@ pub fn short_duration(seconds: f64) -> String {
     }
 }
 
-/// Failures whose reasons differ only in names and numbers.
+/// A cause groups failures whose reasons differ only in names and numbers.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cause {
     pub stage: String,
-    /// As the first of the nodes gave it.
+    /// The reason is worded as the first of the nodes gave it.
     pub reason: String,
     pub failed: usize,
     pub recovered: usize,
-    /// The first few.
+    /// Only the first few nodes are listed.
     pub nodes: Vec<NodeId>,
 }
 

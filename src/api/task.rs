@@ -1,4 +1,4 @@
-//! Tasks: work on a whole cluster or pool, which the coordinator does through the cluster's API.
+//! A task is work on a whole cluster or pool, which the coordinator does through the cluster's API.
 
 use std::time::Duration;
 
@@ -12,31 +12,31 @@ use crate::name::{ClusterName, NodeName, PoolName, RolloutId};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub name: String,
-    /// The gate carries it and never looks inside.
+    /// The gate carries the job and never looks inside.
     pub job: Job,
-    /// It disrupts this pool. With none, it is harmless.
+    /// The task disrupts this pool. A task with no pool is harmless.
     pub pool: Option<PoolName>,
     #[serde(with = "humantime_serde")]
     pub deadline: Duration,
-    /// How much of a window must be left for a pool's task to go on.
+    /// This much of a maintenance window must be left for a pool's task to go on.
     #[serde(with = "humantime_serde")]
     pub needs: Duration,
-    /// In an undo: the forward task that this one answers. It is passed by unless that one began.
+    /// A task of an undo reverses the forward task at this position, and is passed by unless that one began.
     pub undoes: Option<usize>,
 }
 
-/// A rollout's way through its tasks, which run one at a time.
+/// A rollout's tasks run one at a time, and this records how far they have got.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct TaskProgress {
-    /// How many tasks of the present plan are finished.
+    /// This many tasks of the present plan are finished.
     pub done: usize,
-    /// The furthest forward task that ever began.
+    /// This is the furthest forward task that ever began.
     pub reached: Option<usize>,
-    /// Set while the next one may run. A pause or the end of a window takes it away again.
+    /// This is set while the next task may run. A pause or the end of a window clears it again.
     pub running_since: Option<Timestamp>,
     pub last_ended_at: Option<Timestamp>,
     pub failure: Option<String>,
-    /// What earlier tasks have found out, for later ones.
+    /// Later tasks use what the inspection has found.
     #[serde(rename = "findings")]
     pub inspection: InspectionResult,
 }
@@ -50,7 +50,7 @@ pub enum TaskStatus {
     Rejected(NodeName, String),
 }
 
-/// A rollout's next task, as the coordinator is to carry it out.
+/// A task order tells the coordinator to carry out a rollout's next task.
 #[derive(Debug, Clone, PartialEq)]
 pub struct TaskOrder {
     pub cluster: ClusterName,
@@ -59,6 +59,6 @@ pub struct TaskOrder {
     pub position: usize,
     pub job: Job,
     pub inspection: InspectionResult,
-    /// With none, the task is held, and whatever it has set going is to stop.
+    /// If this is not set, the task is held, and whatever it has set going has to stop.
     pub running_since: Option<Timestamp>,
 }

@@ -1,4 +1,4 @@
-//! Who may speak to the coordinator: keys, tokens and approvals.
+//! Keys, tokens and approvals decide who may speak to the coordinator.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::name::{ClusterPattern, Labels, NodeId, as_text};
 
-/// The SHA-256 of a public key's SubjectPublicKeyInfo, or of a token.
+/// A fingerprint is the SHA-256 of a public key's SubjectPublicKeyInfo, or of a token.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Fingerprint([u8; 32]);
 
@@ -48,31 +48,31 @@ as_text!(Fingerprint);
 pub struct Token {
     pub hash: Fingerprint,
     pub expires_at: Timestamp,
-    /// Unlimited when absent.
+    /// A token with no count may be used any number of times.
     pub uses_left: Option<u32>,
-    /// With none, it enrols only the first node of a cluster that is not known.
+    /// A token with no cluster enrols only the first node of a cluster that is not known.
     #[serde(default)]
     pub cluster: Option<ClusterPattern>,
-    /// Each node that it enrols gets these, and may ask for no others.
+    /// Each node that the token enrols gets these labels, and may ask for no others.
     #[serde(default)]
     pub labels: Labels,
-    /// The context that made it.
+    /// This context made the token.
     #[serde(default)]
     pub issued_by: Option<String>,
 }
 
-/// An admin's leave for one key to enrol under one name.
+/// An approval lets one key enrol under one name.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Approval {
     pub node: NodeId,
     pub key: Fingerprint,
     pub labels: Labels,
-    /// The context that gave it. The coordinator fills this in.
+    /// This context gave the approval. The coordinator fills it in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub issued_by: Option<String>,
 }
 
-/// A key that is not, or is no longer, a node's.
+/// A known key belongs to a context, or has been revoked.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct KnownKey {
     pub key: Fingerprint,
@@ -80,7 +80,7 @@ pub struct KnownKey {
     pub role: Role,
     #[serde(default)]
     pub issued_by: Option<String>,
-    /// For a context that has been revoked, when that was.
+    /// For a context that has been revoked, this is the time of the revocation.
     #[serde(default)]
     pub expires_at: Option<Timestamp>,
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Something of a kind that only a newer Sluice knows. It is stored and sent on whole.
+/// This value is of a kind that only a newer Sluice knows. It is stored and sent on whole.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct UnknownKind {
     pub kind: String,

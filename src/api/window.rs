@@ -1,4 +1,4 @@
-//! Weekly maintenance windows.
+//! Parses weekly maintenance windows, and finds the times at which work fits into them.
 
 use std::fmt;
 use std::ops::Range;
@@ -14,19 +14,19 @@ const DAYS: [&str; 7] = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday",
 const DAY: u16 = 24 * 60;
 const FORM: &str = "Write it as [DAYS] HH:MM-HH:MM [ZONE], such as \"Mon-Fri 22:00-04:00 Europe/Paris\"";
 
-/// Its times are those on the zone's wall clock, so a night with a change of clocks is shorter or longer.
+/// A window follows the wall clock of its zone, so a night with a change of clocks is shorter or longer.
 #[derive(Debug, Clone)]
 pub struct Window {
-    /// The days on which it opens, from Monday.
+    /// The window opens on these days. Monday comes first.
     days: [bool; 7],
-    /// Minutes after midnight. It closes the next day if `until` is the lower.
+    /// Both times are minutes after midnight. The window closes the next day if `until` is the lower.
     from: u16,
     until: u16,
     zone: TimeZone,
 }
 
 impl Window {
-    /// From one that may have opened yesterday, until past the next in full.
+    /// Returns the openings from yesterday's until two weeks ahead, so that the next one is always whole.
     fn openings(&self, now: Timestamp) -> impl Iterator<Item = Range<Timestamp>> {
         let midnight = self.zone.to_datetime(now).start_of_day();
         let until = if self.until < self.from { self.until + DAY } else { self.until };
@@ -42,8 +42,8 @@ impl Window {
     }
 }
 
-/// The present or next times at which work that `needs` so long can start and still end inside the windows.
-/// Windows that touch count as one. Absent if none is long enough.
+/// Returns the present or next times at which work that takes `needs` can start and still end inside the windows.
+/// Windows that touch count as one. There are no such times if every window is too short.
 pub fn next_starts(windows: &[Window], now: Timestamp, needs: Duration) -> Option<Range<Timestamp>> {
     let mut openings: Vec<Range<Timestamp>> = windows.iter().flat_map(|it| it.openings(now)).collect();
     openings.sort_by_key(|opening| opening.start);

@@ -1,4 +1,4 @@
-//! Small rules for how values are sent and shown.
+//! Holds the rules for how values are sent and shown.
 
 /// A field at its default is left out of a request, so that an older coordinator still takes the request.
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -1,4 +1,4 @@
-//! The kinds of change. This is the only file of the crate that lists them.
+//! Lists the kinds of change. No other file of the crate does.
 
 pub mod mtu;
 pub mod pids;
@@ -55,7 +55,7 @@ impl fmt::Display for Change {
     }
 }
 
-/// What a step does. The gate carries it and never looks inside.
+/// An action says what a step does. The gate carries it and never looks inside.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Action {
@@ -68,7 +68,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// Whether a node drops a running step of the same kind for this one.
+    /// Says whether a node drops a running step of the same kind for this one.
     pub fn interrupts(&self) -> bool {
         matches!(self, Self::Upgrade(action) if action.verb.interrupts())
     }
@@ -87,7 +87,7 @@ pub struct Facts {
 }
 
 impl Facts {
-    /// Pods come and go all day, and a precache counts up. That alone is not worth a write to the store.
+    /// Ignores pods, which come and go all day, and a precache's progress. Neither is worth a write to the store.
     pub fn differs_materially(&self, other: &Self) -> bool {
         let lasting = |facts: &Self| {
             let mut facts = facts.clone();
@@ -101,7 +101,7 @@ impl Facts {
     }
 }
 
-/// What a task does through a cluster's API. The gate carries it and never looks inside.
+/// A job says what a task does through a cluster's API. The gate carries it and never looks inside.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Job {
@@ -110,12 +110,12 @@ pub enum Job {
     Unknown(UnknownKind),
 }
 
-/// It runs once under its name, and again only if it is edited. It has either `mtu` or `upgrade`.
+/// A rollout in a file runs once under its name, and again only if it is edited. It has either `mtu` or `upgrade`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RolloutSpec {
     pub name: RolloutName,
-    /// It starts only when that one has run to its end.
+    /// The rollout starts only when the one of this name has run to its end.
     pub after: Option<RolloutName>,
     #[serde(default)]
     pub pools: Vec<PoolName>,
@@ -129,7 +129,7 @@ pub struct RolloutSpec {
     pub upgrade: Option<UpgradeSpec>,
 }
 
-/// The request that a [`RolloutSpec`] stands for.
+/// A [`RolloutSpec`] stands for one of these requests.
 pub enum RolloutRequest {
     Mtu(MtuRequest),
     Upgrade(Box<UpgradeRequest>),

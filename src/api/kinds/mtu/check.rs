@@ -1,4 +1,5 @@
-//! Whether a node can take the wanted MTUs. The coordinator asks before it starts, and the node again before it acts.
+//! Checks whether a node can take the wanted MTUs. The coordinator asks before it starts, and the node again before it
+//! acts.
 
 use std::net::IpAddr;
 
@@ -109,7 +110,7 @@ pub fn check_owners(
     Ok(())
 }
 
-/// Whether ovnkube or its pods have anywhere to go.
+/// Says whether the change moves the MTU of ovnkube or of its pods.
 pub fn overlay_moves(facts: &NetworkFacts, to: &PerNetwork<Mtu>) -> bool {
     facts.ovn.as_ref().zip(to.get(&Network::Overlay)).is_some_and(|(ovn, to)| {
         facts.sizes(Network::Overlay).any(|size| size != to.get())

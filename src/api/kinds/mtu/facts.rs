@@ -1,4 +1,4 @@
-//! What a node reports of its network.
+//! Defines what a node reports of its network.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -10,20 +10,20 @@ use serde::{Deserialize, Serialize};
 use super::size::{Mtu, Network, PerNetwork};
 use crate::kinds::mtu::operator::OvnkubeConfig;
 
-/// In order from the wire up to the pods.
+/// The layers are in order from the wire up to the pods.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Layer {
     Nic,
     Bond,
     Vlan,
-    /// The host's port on the Open vSwitch bridge that holds its uplink, such as br-ex.
+    /// A gateway is the host's port on the Open vSwitch bridge that holds its uplink, such as br-ex.
     Gateway,
     Tunnel,
-    /// The pods' bridge, or the host's port on it.
+    /// This layer is the pods' bridge, or the host's port on it.
     Bridge,
     Pod,
-    /// From a newer agent.
+    /// A newer agent has reported a layer that this release does not know.
     #[serde(other)]
     Unknown,
 }
@@ -42,12 +42,12 @@ pub struct Interface {
     pub name: String,
     pub layer: Layer,
     pub mtu: u32,
-    /// Absent when the driver states no limit.
+    /// Some drivers state no limit.
     pub max_mtu: Option<u32>,
-    /// It may not go below this.
+    /// The link's MTU may not go below this floor.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub floor: Option<Floor>,
-    /// Set for a NIC whose driver resets it on an MTU change, or is not known not to.
+    /// This is set for a NIC whose driver resets it on an MTU change, or is not known not to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reset: Option<Reset>,
 }
@@ -61,61 +61,62 @@ impl Interface {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Floor {
     pub mtu: u32,
-    /// Another link that sits on it. With none, it already had room to spare beneath its VLAN.
+    /// This other link sits on the interface. If there is none, the interface already had room to spare beneath its
+    /// VLAN.
     pub needed_by: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Reset {
     pub driver: String,
-    /// False for a driver that Sluice knows nothing about.
+    /// The reset is uncertain if Sluice knows nothing about the driver.
     pub is_certain: bool,
-    /// Another member of its bond has a carrier.
+    /// Another member of the NIC's bond has a carrier.
     pub has_spare: bool,
 }
 
-/// Something other than Sluice that gives a link its MTU at boot.
+/// An owner is something other than Sluice that gives a link its MTU at boot.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Owner {
     pub what: String,
     pub link: String,
-    /// Absent when it states none that Sluice can read.
+    /// An owner may state no MTU that Sluice can read.
     pub mtu: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct OvnFacts {
-    /// What ovnkube's file says. Absent while ovnkube is not running.
+    /// The configuration comes from ovnkube's file. There is none while ovnkube is not running.
     pub config: Option<OvnkubeConfig>,
 }
 
-/// A node's network as the kernel shows it.
+/// These facts describe a node's network as the kernel shows it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct NetworkFacts {
     pub interfaces: Vec<Interface>,
-    /// How many pods there are at each MTU. A pod whose two veth ends differ counts under both.
+    /// This counts the pods at each MTU. A pod whose two veth ends differ counts under both.
     pub pods: Vec<PodCount>,
-    /// At most one address a family.
+    /// Each network has at most one address of each family.
     pub addresses: PerNetwork<Vec<IpAddr>>,
-    /// The bytes that the tunnel adds to a packet.
+    /// The tunnel adds this many bytes to a packet.
     pub overhead: u32,
-    /// The clamp that is on, if any.
+    /// Routes are clamped to these sizes. The map is empty while no clamp is on.
     pub clamp: PerNetwork<u32>,
-    /// Routing tables that bypass the clamp, and lead through these interfaces.
+    /// These routing tables lead through the interfaces, and bypass the clamp.
     pub other_tables: BTreeSet<u32>,
-    /// Set where the overlay is OVN-Kubernetes.
+    /// This is set where the overlay is OVN-Kubernetes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ovn: Option<OvnFacts>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub owners: Vec<Owner>,
-    /// How many there are of each kind of thing that keeps its own MTU.
+    /// This counts, by kind, the things that keep their own MTU.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub untouched: BTreeMap<String, usize>,
-    /// What the last change left, for as long as the node is to keep it.
+    /// The last change left these MTUs. They are reported for as long as the node has to keep them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub left_at: PerNetwork<Mtu>,
-    /// Why this node's MTU cannot be changed.
+    /// This says why the node's MTU cannot be changed.
     pub problem: Option<String>,
 }
 
@@ -136,7 +137,7 @@ impl NetworkFacts {
         self.interfaces.iter().filter(move |interface| interface.layer.network() == network)
     }
 
-    /// The link that gives the network its size: the one with the node's address, or the overlay's lowest.
+    /// Returns the link that gives the network its size: the one with the node's address, or the overlay's lowest.
     pub fn main_link(&self, network: Network) -> Option<&Interface> {
         match network {
             Network::Machine => self.links_of(network).last(),
@@ -148,23 +149,23 @@ impl NetworkFacts {
         self.main_link(network).map(|interface| interface.mtu)
     }
 
-    /// Every MTU found on the network, pods included.
+    /// Returns every MTU that is found on the network, pods included.
     pub fn sizes(&self, network: Network) -> impl Iterator<Item = u32> {
         let pods = self.pods.iter().filter(move |_| network == Network::Overlay).map(|pods| pods.mtu);
         self.links_of(network).map(|interface| interface.mtu).chain(pods)
     }
 
-    /// Whether the node's own links are at `to`, whatever a newborn pod may have.
+    /// Says whether the node's own links are at `to`, whatever MTU a new pod may have.
     pub fn links_at(&self, to: &PerNetwork<Mtu>) -> bool {
         to.iter().all(|(network, mtu)| self.links_of(*network).all(|link| link.mtu == link.target(*mtu)))
     }
 
-    /// Whether a change to `to` would have nothing to do here.
+    /// Says whether a change to `to` would have nothing to do here.
     pub fn settled_at(&self, to: &PerNetwork<Mtu>) -> bool {
         self.clamp.is_empty() && self.departures_from(to).next().is_none()
     }
 
-    /// Each link, or group of pods, that is not at `to`.
+    /// Describes each link, or group of pods, that is not at `to`.
     fn departures_from(&self, to: &PerNetwork<Mtu>) -> impl Iterator<Item = String> {
         let links = self.interfaces.iter().filter_map(|link| {
             Some((&link.name as &dyn fmt::Display, link.mtu, link.target(*to.get(&link.layer.network())?)))
@@ -180,7 +181,7 @@ impl NetworkFacts {
         to.iter().any(|(on, mtu)| self.mtu(*on) > Some(mtu.get()))
     }
 
-    /// How the node has moved from what the last change left.
+    /// Describes how the node has moved from what the last change left.
     pub fn drift(&self) -> Vec<String> {
         self.departures_from(&self.left_at).collect()
     }

@@ -1,4 +1,4 @@
-//! A host outside the cluster, to be probed.
+//! Names a host outside the cluster that an MTU change probes.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -7,7 +7,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// A name or an address.
+/// A host is given by name or by address.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct HostName(String);

@@ -1,4 +1,4 @@
-//! The data of an MTU change: what is wanted, and what nodes are told.
+//! Defines the data of an MTU change: what is wanted, and what nodes are told.
 
 pub mod check;
 mod facts;
@@ -35,21 +35,21 @@ pub enum Strategy {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MtuChange {
-    /// Absent for a change to the clusters of some pools, which `groups` lists.
+    /// A change to the clusters of some pools has no one cluster, and lists them in `groups`.
     pub cluster: Option<ClusterName>,
     pub to: PerNetwork<Mtu>,
-    /// What the nodes had at the start, for each network on which they all agreed.
+    /// The nodes had these MTUs at the start. A network on which they disagreed is left out.
     pub from: PerNetwork<u32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<MtuGroup>,
     #[serde(default)]
     pub strategy: Strategy,
-    /// It goes ahead where someone else owns a link's MTU.
+    /// A forced change goes ahead where someone else owns a link's MTU.
     #[serde(default)]
     pub force: bool,
 }
 
-/// Clusters that start from the same sizes.
+/// A group holds the clusters that start from the same sizes.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MtuGroup {
     pub clusters: BTreeSet<ClusterName>,
@@ -72,12 +72,12 @@ impl fmt::Display for MtuChange {
     }
 }
 
-/// The MTUs that a cluster's late nodes are brought to.
+/// A node that joins the cluster or returns later is brought to these MTUs.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MtuSetting {
     pub cluster: ClusterName,
     pub mtu: PerNetwork<Mtu>,
-    /// The last one that this store knows to have changed it, or 0.
+    /// This is the last rollout that the store knows to have changed the setting, or 0.
     pub rollout: RolloutId,
     #[serde(default)]
     pub force: bool,
@@ -90,12 +90,12 @@ pub enum MtuStep {
     Check,
     Clamp,
     Resize,
-    /// Restarts ovnkube, unless it has already started with the wanted MTUs.
+    /// The node restarts ovnkube, unless that has already started with the wanted MTUs.
     Reload,
     Probe,
     Restore,
     Release,
-    /// From a newer coordinator.
+    /// A newer coordinator has sent a step that this release does not know.
     #[serde(other)]
     Unknown,
 }
@@ -104,26 +104,27 @@ pub enum MtuStep {
 pub struct MtuAction {
     pub step: MtuStep,
     pub to: PerNetwork<Mtu>,
-    /// The smallest MTU, old or new, of any node: the size that every link carries throughout.
+    /// The clamp is the smallest MTU, old or new, of any node, so every link carries it throughout.
     pub clamp: PerNetwork<u32>,
-    /// Filled in when the order is sent, since nodes come and go during a rollout.
+    /// The peers are filled in when the order is sent, since nodes come and go during a rollout.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub peers: Vec<Peer>,
     /// The step is for this network alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub only: Option<Network>,
-    /// What ovnkube may be configured with at this step.
+    /// At this step, ovnkube may have any of these configurations.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ovnkube: Vec<OvnkubeConfig>,
-    /// Hosts outside the cluster, to be probed too.
+    /// These hosts outside the cluster are probed too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub outside: Vec<HostName>,
-    /// After clamping for a decrease, how long to wait for connections to the outside that use the large size.
+    /// After clamping for a decrease, the node waits this long for connections to the outside that use the large size.
     #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<DurationSchema>")]
     #[serde(rename = "linger")]
     pub connection_wait: Option<Duration>,
-    /// The machine addresses of the cluster's nodes, sent with `connection_wait`.
+    /// These are the machine addresses of the cluster's nodes. They are sent only when the node has to wait for
+    /// connections.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub inside: BTreeSet<IpAddr>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -135,7 +136,7 @@ impl MtuAction {
         self.only.is_none_or(|only| only == network)
     }
 
-    /// The sizes that this step is about.
+    /// Returns the sizes that this step is about.
     pub fn own_sizes(&self) -> PerNetwork<Mtu> {
         self.to.iter().filter(|(network, _)| self.covers(**network)).map(|(on, mtu)| (*on, *mtu)).collect()
     }

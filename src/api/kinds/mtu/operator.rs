@@ -1,4 +1,4 @@
-//! What an MTU change reads from OpenShift's operators, and what it asks of them.
+//! Defines what an MTU change reads from OpenShift's operators, and what it asks of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::host_name::HostName;
 
-/// The MTUs that ovnkube reads when it starts.
+/// These are the MTUs that ovnkube reads when it starts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct OvnkubeConfig {
     pub mtu: u32,
-    /// In a migration, the smaller size that routes are given.
+    /// During a migration, routes get this smaller size.
     pub routable: Option<u32>,
 }
 
@@ -20,7 +20,7 @@ impl OvnkubeConfig {
         Self { mtu, routable: None }
     }
 
-    /// From the text of `ovnkube.conf`.
+    /// Parses the text of `ovnkube.conf`.
     pub fn parse(text: &str) -> Option<Self> {
         let value = |key: &str| {
             let mut pairs = text.lines().filter_map(|line| line.split_once('='));
@@ -37,12 +37,12 @@ impl std::fmt::Display for OvnkubeConfig {
     }
 }
 
-/// The network operator's `spec.migration.mtu`.
+/// This mirrors the network operator's `spec.migration.mtu`.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Migration {
     pub from: u32,
     pub to: u32,
-    /// With none, what the inspection found.
+    /// If no machine MTU is given, the one that the inspection found is used.
     pub machine: Option<u32>,
 }
 
@@ -56,7 +56,7 @@ impl Migration {
     }
 }
 
-/// What keeps the Machine Config Operator from rebooting nodes for a migration.
+/// A guard keeps the Machine Config Operator from rebooting nodes for a migration.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RebootGuard {
@@ -64,7 +64,7 @@ pub enum RebootGuard {
     Pause,
 }
 
-/// Each is a state to reach, so each is safe to repeat.
+/// Each job names a state to reach, so it is safe to repeat.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum MtuJob {
@@ -77,54 +77,54 @@ pub enum MtuJob {
         by: RebootGuard,
     },
     Migrate(Migration),
-    /// No migration, and this overlay MTU.
+    /// The network operator ends up with no migration, and with this overlay MTU.
     Settle {
         overlay: u32,
         machine: Option<u32>,
     },
-    /// `least` is what the overlay needs of the machine MTU.
+    /// Pods inspect the nodes' links. The overlay needs a machine MTU of at least `least`.
     Inspect {
         machine: Option<u32>,
         least: u32,
         force: bool,
     },
-    /// The MachineConfigs that give the uplinks this MTU. With none, they are as the inspection found them.
+    /// MachineConfigs give the uplinks this MTU. With no MTU, they return to what the inspection found.
     Configure {
         machine: Option<u32>,
     },
     UpdatePool {
         name: String,
     },
-    /// Fails if more than one pool would update when they are unpaused.
+    /// This job fails if more than one pool would update when the pools are unpaused.
     ExpectUpdated,
-    /// With no size, at the machine MTU that the inspection found.
+    /// If no size is given, the probe uses the machine MTU that the inspection found.
     Probe {
         size: Option<u32>,
         outside: Vec<HostName>,
     },
-    /// Removes the pods of an inspection or a probe that was cut short.
+    /// This job removes the pods of an inspection or a probe that was cut short.
     Tidy,
 }
 
-/// What the nodes of a cluster with no agents were found to have.
+/// An inspection finds out what the nodes of a cluster with no agents have.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct InspectionResult {
     pub machine: u32,
-    /// By MachineConfigPool, the links whose MTU is to be set.
+    /// These links of each MachineConfigPool get the new MTU.
     pub links: BTreeMap<String, BTreeSet<String>>,
-    /// By MachineConfigPool, the links beside and beneath those, with the MTU that each is to keep.
+    /// These links of each MachineConfigPool lie beside or beneath the changed ones, and keep the MTU given.
     pub kept: BTreeMap<String, BTreeMap<String, u32>>,
-    /// By MachineConfigPool, the file that an earlier change left in its MachineConfig.
+    /// An earlier change left this file in the MachineConfig of each MachineConfigPool.
     pub earlier: BTreeMap<String, String>,
 }
 
-/// Read just before a change is planned.
+/// The operators' state is read just before a change is planned.
 #[derive(Debug, Clone, Default)]
 pub struct Operators {
-    /// Absent unless the cluster runs OVN-Kubernetes under the network operator.
+    /// This is set only if the cluster runs OVN-Kubernetes under the network operator.
     pub network: Option<NetworkOperator>,
     pub pools: Vec<MachinePool>,
-    /// Whether a nodeDisruptionPolicy can cover a migration's file and unit.
+    /// If this is set, a nodeDisruptionPolicy can cover a migration's file and unit.
     pub takes_policy: bool,
     pub policies: Vec<Policy>,
 }
@@ -134,7 +134,7 @@ pub struct NetworkOperator {
     pub mtu: u32,
     pub overhead: u32,
     pub has_ipv6: bool,
-    /// Why it cannot start a migration now.
+    /// This says why the operator cannot start a migration now.
     pub obstacle: Option<String>,
 }
 
@@ -147,7 +147,7 @@ pub struct MachinePool {
     pub is_degraded: bool,
 }
 
-/// An nmstate or SR-IOV policy that gives a link an MTU.
+/// This nmstate or SR-IOV policy gives a link an MTU.
 #[derive(Debug, Clone)]
 pub struct Policy {
     pub what: String,

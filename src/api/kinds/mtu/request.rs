@@ -1,4 +1,4 @@
-//! Asking for an MTU change, and its plan.
+//! Defines the request for an MTU change, and its plan.
 
 use std::time::Duration;
 
@@ -84,14 +84,14 @@ pub struct MtuSpec {
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct MtuPlanView {
     pub cluster: Option<ClusterName>,
-    /// Empty when there is nothing to do.
+    /// A plan has no phases when there is nothing to do.
     pub phases: Vec<PhaseView>,
     pub pools: Vec<PoolName>,
     pub interfaces: Vec<InterfaceChange>,
-    /// The most that one node takes.
+    /// No node reboots more often than this.
     #[serde(default)]
     pub reboots: usize,
-    /// What workloads will notice.
+    /// Workloads will notice these outages.
     #[serde(default)]
     pub outages: Vec<String>,
     #[serde(default)]
@@ -104,11 +104,11 @@ pub struct MtuPlanView {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct WindowNeed {
     pub pool: PoolName,
-    /// How often the change comes to the pool. Every other pool has its turn in between.
+    /// The change comes to the pool this many times. Every other pool has its turn in between.
     pub turns: usize,
-    /// How many groups of `max_unavailable` nodes make a turn.
+    /// A turn takes this many groups of `max_unavailable` nodes.
     pub rounds: usize,
-    /// How much of a window must be left for a round to start.
+    /// This much of a window must be left for a round to start.
     #[serde(with = "humantime_serde")]
     #[schemars(with = "DurationSchema")]
     pub at_least: Duration,
@@ -126,7 +126,7 @@ pub struct PhaseView {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct InterfaceChange {
     pub pool: PoolName,
-    /// Only in a change that spans clusters.
+    /// The cluster is named only in a change that spans clusters.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster: Option<ClusterName>,
     pub node: NodeName,

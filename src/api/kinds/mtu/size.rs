@@ -1,4 +1,4 @@
-//! An MTU, and the networks that have one.
+//! Defines an MTU, and the networks that have one.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::number::read_leniently;
 
-/// An MTU that may be asked for. What a link happens to have is a plain number.
+/// This MTU is in the range that may be asked for. The MTU that a link happens to have is a plain number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 pub struct Mtu(u32);
 
@@ -77,7 +77,7 @@ impl fmt::Display for Network {
 /// A network that is left out is left alone.
 pub type PerNetwork<T> = BTreeMap<Network, T>;
 
-/// Such as "machine 9100, overlay 8900".
+/// Returns text such as "machine 9100, overlay 8900".
 pub fn describe<T: fmt::Display>(sizes: &PerNetwork<T>) -> String {
     sizes.iter().map(|(network, size)| format!("{network} {size}")).collect::<Vec<_>>().join(", ")
 }

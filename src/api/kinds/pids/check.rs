@@ -1,4 +1,4 @@
-//! Whether a node can take a limit. The coordinator asks before it starts, and the node again before it acts.
+//! Checks whether a node can take a limit. The coordinator asks before it starts, and the node again before it acts.
 
 use super::{PidLimit, PidsFacts, PidsMax};
 use crate::name::NodeId;
@@ -33,7 +33,7 @@ pub fn fits(node: &NodeId, facts: &PidsFacts, limit: Option<PidLimit>, force: bo
     ))
 }
 
-/// Each with the number of PIDs that it uses.
+/// Names the pods that use more than `limit`, each with the number of PIDs that it uses.
 pub fn pods_over(facts: &PidsFacts, limit: PidsMax) -> Vec<String> {
     let over = facts.usage.busiest.iter().filter(|pod| PidsMax::At(pod.current) > limit);
     over.map(|pod| format!("{} ({})", pod.pod, pod.current)).collect()

@@ -1,4 +1,4 @@
-//! The data of a pod PID limit: what is wanted, what nodes have, and what they are told.
+//! Defines the data of a pod PID limit: what is wanted, what nodes have, and what they are told.
 
 pub mod check;
 pub mod request;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::name::{ClusterName, ConfigName, PoolName};
 use crate::number::read_leniently;
 
-/// The most processes and threads that one pod may have.
+/// One pod may have at most this many processes and threads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 pub struct PidLimit(u32);
 
@@ -56,7 +56,7 @@ impl fmt::Display for PidLimit {
     }
 }
 
-/// A limit as a node has it, which may be any number or none. In JSON, none is -1, as it is for the kubelet.
+/// A node's `pids.max` may be any number, or unlimited. In JSON, unlimited is -1, as it is for the kubelet.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "i64", into = "i64")]
 pub enum PidsMax {
@@ -96,16 +96,16 @@ impl fmt::Display for PidsMax {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct KubeletConfig {
-    /// Absent for a config that covers its pools in every cluster.
+    /// A config with no cluster covers its pools in every cluster.
     pub cluster: Option<ClusterName>,
     pub name: ConfigName,
     pub pod_pids_limit: PidLimit,
-    /// With none, it covers all of the cluster's workers.
+    /// A config with no pools covers all of the cluster's workers.
     pub pools: Vec<PoolName>,
 }
 
 impl KubeletConfig {
-    /// Stands for the cluster in a path or a key, where a config has none.
+    /// This stands for the cluster in a path or a key, where a config has none.
     pub const EVERY_CLUSTER: &str = "-";
 
     pub fn path(cluster: Option<&ClusterName>, name: &ConfigName) -> String {
@@ -121,7 +121,7 @@ impl KubeletConfig {
         if pools.is_empty() { "all workers".into() } else { pools.join(", ") }
     }
 
-    /// The flags that choose it on the command line.
+    /// Returns the flags that choose this config on the command line.
     pub fn flags(&self) -> String {
         let cluster =
             self.cluster.as_ref().map(|cluster| format!("--cluster {cluster} ")).unwrap_or_default();
@@ -131,13 +131,13 @@ impl KubeletConfig {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PidsChange {
-    /// Absent for a config that spans clusters.
+    /// A config that spans clusters has no one cluster.
     pub cluster: Option<ClusterName>,
-    /// Absent for a return to the platform's own value.
+    /// With no limit, the nodes return to the platform's own value.
     pub limit: Option<PidLimit>,
-    /// The config that was made, edited or deleted. Absent for a node's catch-up.
+    /// This config was made, edited or deleted. A node's catch-up has none.
     pub config: Option<ConfigName>,
-    /// That config as it was, for an undo to put back.
+    /// An undo puts back this earlier form of the config.
     pub previous: Option<KubeletConfig>,
 }
 
@@ -155,7 +155,7 @@ impl fmt::Display for PidsChange {
 pub enum PidsStep {
     Apply,
     Reboot,
-    /// From a newer coordinator.
+    /// A newer coordinator has sent a step that this release does not know.
     #[serde(other)]
     Unknown,
 }
@@ -163,50 +163,51 @@ pub enum PidsStep {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PidsAction {
     pub step: PidsStep,
-    /// Filled in when the order is sent, from the config that then covers the node. Absent for the platform's value.
+    /// The limit is filled in when the order is sent, from the config that then covers the node. With no limit, the
+    /// node returns to the platform's value.
     pub limit: Option<PidLimit>,
-    /// Even if a pod already uses more.
+    /// A forced step goes ahead even if a pod already uses more.
     pub force: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct PidsFacts {
-    /// What Sluice has set here, and read back.
+    /// Sluice has set this limit on the node, and read it back.
     pub wanted: Option<PidLimit>,
-    /// What the kubelet would have without Sluice.
+    /// The kubelet would have this limit without Sluice.
     pub platform: Option<PidsMax>,
-    /// What the running kubelet gives to new pods. Absent when none is running.
+    /// The running kubelet gives this limit to new pods. There is none while no kubelet runs.
     pub loaded: Option<PidsMax>,
     /// The kubelet would not start with the limit, and has its old configuration back.
     pub withdrawn: bool,
-    /// Why the last limit that was ordered is not wholly in force. The agent keeps trying.
+    /// This says why the last limit that was ordered is not wholly in force. The agent keeps trying.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
     #[serde(flatten)]
     pub usage: PidsUsage,
-    /// Why this node's limit cannot be changed.
+    /// This says why the node's limit cannot be changed.
     pub problem: Option<String>,
 }
 
-/// Read from the cgroups.
+/// The usage is read from the cgroups.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct PidsUsage {
     pub pods: usize,
-    /// The limits that they have, each once.
+    /// Each limit that some pod has is listed once.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub pod_limits: BTreeSet<PidsMax>,
-    /// For all pods together.
+    /// This limit is for all pods together.
     pub allocatable: Option<PidsMax>,
-    /// The lowest limit on any one container, and the one in CRI-O's configuration.
+    /// This is the lowest limit on any one container. `crio_ceiling` is the one in CRI-O's configuration.
     pub container_ceiling: Option<PidsMax>,
     pub crio_ceiling: Option<PidsMax>,
-    /// Pods that use four fifths of their limit or more.
+    /// This many pods use four fifths of their limit or more.
     pub pods_near_limit: usize,
-    /// In pods that are still running.
+    /// The count covers only pods that are still running.
     pub refused_forks: u64,
-    /// The few that use the most.
+    /// These few pods use the most PIDs.
     pub busiest: Vec<PodUsage>,
 }
 
@@ -225,12 +226,12 @@ impl PodUsage {
 }
 
 impl PidsFacts {
-    /// The limit that pods are to have.
+    /// Returns the limit that pods are to have.
     pub fn effective(&self) -> Option<PidsMax> {
         self.wanted.map(PidsMax::from).or(self.platform)
     }
 
-    /// Whether the node has been brought to `limit`. With none, that is the platform's.
+    /// Says whether the node has been brought to `limit`. `None` stands for the platform's value.
     pub fn is_at(&self, limit: Option<PidLimit>) -> bool {
         self.wanted == limit && self.failure.is_none()
     }
@@ -239,7 +240,7 @@ impl PidsFacts {
         if self.wanted.is_some() { "set by Sluice" } else { "the platform's" }
     }
 
-    /// The ceilings that a pod would meet before `limit`, each with what sets it.
+    /// Returns the ceilings that a pod would meet before `limit`, each with what sets it.
     pub fn ceilings_below(&self, limit: PidsMax) -> impl Iterator<Item = (&'static str, PidsMax)> + use<> {
         let PidsUsage { container_ceiling, crio_ceiling, allocatable, .. } = self.usage;
         let all = [

@@ -1,4 +1,4 @@
-//! Asking for a pod PID limit, and its plan.
+//! Defines the request for a pod PID limit, and its plan.
 
 use clap::Args;
 use schemars::JsonSchema;
@@ -17,18 +17,18 @@ pub enum ConfigVerb {
     Delete,
 }
 
-/// In an edit, what is left out stays as it is.
+/// In an edit, a field that is left out stays as it is.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KubeletConfigRequest {
     pub verb: ConfigVerb,
-    /// With none, the config covers its pools in every cluster.
+    /// A config with no cluster covers its pools in every cluster.
     pub cluster: Option<ClusterName>,
     pub name: Option<ConfigName>,
     pub pod_pids_limit: Option<PidLimit>,
     #[serde(default)]
     pub allow_high_limit: bool,
-    /// Empty for all workers.
+    /// An empty list stands for all workers.
     pub pools: Option<Vec<PoolName>>,
     #[serde(default)]
     pub options: RolloutOptions,
@@ -52,7 +52,7 @@ pub struct RolloutOptions {
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct KubeletConfigPlan {
-    /// Absent for a deletion.
+    /// A deletion leaves no config.
     pub config: Option<KubeletConfig>,
     pub reboot: bool,
     pub nodes: Vec<LimitChange>,
@@ -62,7 +62,7 @@ pub struct KubeletConfigPlan {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct LimitChange {
     pub pool: PoolName,
-    /// Only for a config that spans clusters.
+    /// The cluster is named only for a config that spans clusters.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster: Option<ClusterName>,
     pub node: NodeName,
@@ -81,7 +81,7 @@ pub struct KubeletConfigView {
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CoveredNode {
-    /// Only for a config that spans clusters.
+    /// The cluster is named only for a config that spans clusters.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster: Option<ClusterName>,
     pub node: NodeName,

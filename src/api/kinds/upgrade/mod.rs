@@ -1,4 +1,4 @@
-//! An image-based upgrade: what is asked, how far a node has got, and which stage may follow which.
+//! Defines an image-based upgrade: what is asked, how far a node has got, and which stage may follow which.
 
 pub mod request;
 
@@ -15,7 +15,7 @@ use crate::name::as_text;
 use crate::refusal::Refusal;
 use crate::schema::{DurationSchema, TimestampSchema};
 
-/// An image in a registry. Nothing in it can pass for a flag or for another transport.
+/// This names an image in a registry. Nothing in it can pass for a flag or for another transport.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ImageRef(String);
 
@@ -24,7 +24,7 @@ impl ImageRef {
         self.0.split_once('@').map(|(_, digest)| digest)
     }
 
-    /// The same repository, by digest alone.
+    /// Names the image of this digest in the same repository, with no tag.
     pub fn pinned_to(&self, digest: &str) -> Result<Self, String> {
         let named = self.0.split('@').next().unwrap_or_default();
         let repository = named.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
@@ -60,7 +60,7 @@ impl fmt::Display for ImageRef {
 
 as_text!(ImageRef);
 
-/// A ConfigMap or a Secret in each node's own cluster.
+/// This names a ConfigMap or a Secret in each node's own cluster.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ObjectRef {
     pub namespace: String,
@@ -91,7 +91,7 @@ impl fmt::Display for ObjectRef {
 
 as_text!(ObjectRef);
 
-/// What prep builds. It cannot change until the node is idle again, or has failed.
+/// Prep builds this target. It cannot change until the node is idle again, or has failed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Target {
     pub image: ImageRef,
@@ -113,7 +113,7 @@ impl Target {
     }
 }
 
-/// The terms on which a new stateroot becomes the default.
+/// A new stateroot becomes the default only if its trial meets these terms.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[schemars(rename = "Terms")]
@@ -121,11 +121,11 @@ pub struct TrialTerms {
     #[serde(with = "humantime_serde")]
     #[schemars(with = "DurationSchema")]
     pub healthy_for: Duration,
-    /// For each trial boot.
+    /// Each trial boot may take this long.
     #[serde(with = "humantime_serde")]
     #[schemars(with = "DurationSchema")]
     pub timeout: Duration,
-    /// Further trials, after clean reboots.
+    /// The node goes through this many further trials, each after a clean reboot.
     pub reboots: u8,
     /// A trial that a coordinator has ordered passes without waiting for the agent to reach one.
     pub allow_offline: bool,
@@ -151,19 +151,19 @@ pub enum Verb {
     Rollback,
     Finalize,
     Abort,
-    /// Prep, start, soak and finalize.
+    /// A run is prep, start, soak and finalize in turn.
     Run,
-    /// Undoes a prep, unless the node has failed or gone further.
+    /// The node undoes a prep, unless it has failed or gone further.
     Withdraw,
-    /// Changes nothing but the record, to match what has booted.
+    /// The node changes nothing but its record, to match what has booted.
     Settle,
-    /// From a newer coordinator.
+    /// A newer coordinator has sent a verb that this release does not know.
     #[serde(other)]
     Unknown,
 }
 
 impl Verb {
-    /// These take a node over from whatever stage is at work on it.
+    /// Says whether the verb takes a node over from whatever stage is at work on it.
     pub fn interrupts(self) -> bool {
         matches!(self, Self::Rollback | Self::Abort)
     }
@@ -172,7 +172,7 @@ impl Verb {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct UpgradeAction {
     pub verb: Verb,
-    /// Without one, prep repeats the node's last.
+    /// A prep with no target repeats the node's last one.
     #[serde(default)]
     pub target: Option<Target>,
     #[serde(default)]
@@ -217,7 +217,7 @@ impl fmt::Display for UpgradeAction {
     }
 }
 
-/// The lifecycle agent's stages.
+/// The stages are those of OpenShift's lifecycle agent.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Stage {
     #[default]
@@ -247,17 +247,17 @@ pub enum UpgradeState {
     RolledBack,
     /// A finalize or an abort has begun to delete, so nothing else may follow.
     Cleaning,
-    /// From a newer agent.
+    /// A newer agent has reported a state that this release does not know.
     #[serde(other)]
     Unknown,
 }
 
-/// What a stage means for a node.
+/// A transition says whether a verb may run in a node's present state.
 #[derive(Debug, PartialEq)]
 pub enum Transition {
     Allowed,
     AlreadyThere,
-    /// With the way out.
+    /// The text gives the way out.
     Refused(&'static str),
 }
 
@@ -282,7 +282,7 @@ impl UpgradeState {
     }
 }
 
-/// A node's part in an upgrade, as it reports it.
+/// A node reports these facts about its upgrade.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct UpgradeFacts {
@@ -290,19 +290,19 @@ pub struct UpgradeFacts {
     pub state: UpgradeState,
     #[schemars(with = "Option<TimestampSchema>")]
     pub since: Option<Timestamp>,
-    /// The stateroot that is running. Absent on a host with no ostree.
+    /// This stateroot is running. A host with no ostree has none.
     pub booted: Option<String>,
-    /// The one that an upgrade began from, until it is finalized.
+    /// The upgrade began from this stateroot, which is kept until it is finalized.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub old: Option<String>,
     pub target: Option<Target>,
-    /// The target's image, by digest.
+    /// This is the target's image, by digest.
     pub pinned_image: Option<ImageRef>,
-    /// What it is doing or waiting for.
+    /// This says what the node is doing or waiting for.
     pub progress: Option<String>,
-    /// Why the last stage failed.
+    /// This says why the last stage failed.
     pub reason: Option<String>,
-    /// The last warnings and errors of the boot that failed, with credentials masked.
+    /// These are the last warnings and errors of the boot that failed, with credentials masked.
     pub failed_boot_log: Vec<String>,
     #[schemars(with = "Option<TimestampSchema>")]
     pub rollback_expires_at: Option<Timestamp>,
@@ -310,7 +310,7 @@ pub struct UpgradeFacts {
 }
 
 impl UpgradeFacts {
-    /// The one table of transitions, for the coordinator's plans and for the node itself.
+    /// This one table of transitions serves both the coordinator's plans and the node itself.
     pub fn transition(&self, verb: Verb, target: Option<&Target>) -> Transition {
         use {Transition::*, UpgradeState::*};
         let is_same = target.is_none_or(|target| self.target.as_ref() == Some(target));

@@ -1,4 +1,4 @@
-//! The request for a stage of an upgrade, and its plan.
+//! Defines the request for a stage of an upgrade, and its plan.
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -23,10 +23,10 @@ pub struct UpgradeRequest {
     pub pools: Vec<PoolName>,
     #[serde(default)]
     pub nodes: Vec<NodeRef>,
-    /// Only the nodes whose last stage failed.
+    /// If this is set, only the nodes whose last stage failed take part.
     #[serde(default)]
     pub failed: bool,
-    /// How many nodes may prep at once.
+    /// At most this many nodes prep at once.
     pub concurrency: Option<NonZeroUsize>,
     #[serde(default, skip_serializing_if = "Pacing::is_usual")]
     pub pacing: Pacing,
@@ -56,11 +56,11 @@ pub struct PlannedNode {
     pub node: NodeId,
     pub pool: PoolName,
     pub state: UpgradeState,
-    /// Why the node takes no part.
+    /// This says why the node takes no part.
     pub left_out: Option<String>,
 }
 
-/// The flags of `sluice upgrade STAGE`.
+/// These keys are the flags of `sluice upgrade STAGE`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct UpgradeSpec {
