@@ -1,130 +1,23 @@
-//! Whether a node may start its next step.
+//! Decides whether a node may start its next step.
 
-use std::time::Duration;
-
-use jiff::Timestamp;
 use sluice_api::cluster::Unavailable;
-use sluice_api::kinds::Change;
-use sluice_api::name::{ClusterName, NodeId, PoolName};
+use sluice_api::name::NodeId;
 use sluice_api::node::{Presence, RunState};
-use sluice_api::pool::Pool;
 use sluice_api::rollout::{Rollout, Step};
 
-use crate::index::{Queue, Tally};
-use crate::{Gate, Node, after};
-
-/// Why a step may not start. Each variant is one of the gate's rules.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Hold {
-    /// The store has been restored, and some nodes have not said what they are doing.
-    Restored,
-    Halted,
-    /// A task of the coordinator's comes first.
-    Task,
-    Paused(PoolName),
-    Approval(PoolName),
-    EarlierPool,
-    /// Each with the earlier pool, and the time at which it stops holding this one.
-    Staggered(PoolName, Timestamp),
-    Soaking(PoolName, Timestamp),
-    /// More of this pool's changed nodes are not known to be healthy than its budget covers.
-    InDoubt(PoolName),
-    /// Other clusters have gone on past an earlier pool that this stalled one has yet to finish.
-    Stalled,
-    Canaries(PoolName),
-    /// With the next time at which the step fits.
-    Window(PoolName, Timestamp),
-    /// No window is as long as the step needs.
-    ShortWindows(PoolName, Duration),
-    PoolMates,
-    NoSlot(PoolName),
-    /// As many nodes are in the step as it allows.
-    Crowded,
-    Barrier,
-    Settling(Timestamp),
-    /// The rollout asked for a pause here.
-    PauseDue,
-    /// Its cluster's API cannot be read, so who is unavailable is not known.
-    Blind(ClusterName),
-    CannotDrain(ClusterName),
-    Updating,
-    GoesLast,
-    TwoPools,
-    /// Its labels have moved it since the rollout fixed its pool, and the new pool holds it.
-    Moved(Box<Hold>),
-    ControlPlanePeer(NodeId),
-}
-
-/// Who else a hold applies to.
-#[derive(PartialEq)]
-pub enum Reach {
-    Queue,
-    /// Those in the queue that share the node's cluster.
-    Cluster,
-    Node,
-}
-
-impl Hold {
-    pub fn reach(&self) -> Reach {
-        use Hold::*;
-        match self {
-            Restored | Halted | Task | Paused(_) | Approval(_) | EarlierPool | Staggered(..)
-            | Soaking(..) | InDoubt(_) | Canaries(_) | Window(..) | ShortWindows(..) | NoSlot(_)
-            | Crowded => Reach::Queue,
-            Barrier | Settling(_) | PoolMates | PauseDue | Stalled | Blind(_) | CannotDrain(_) => {
-                Reach::Cluster
-            }
-            Updating | GoesLast | TwoPools | Moved(_) | ControlPlanePeer(_) => Reach::Node,
-        }
-    }
-}
+use crate::hold::Hold;
+use crate::node::Node;
+use crate::state::Gate;
+use crate::tally::{Queue, Tally};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Next {
+pub enum Admission {
     Drain,
     Order,
 }
 
 impl Gate {
-    pub(super) fn is_halted(&self, tally: &Tally) -> bool {
-        let is_stopped = |it: &Rollout| it.tasks.failure.is_some() || matches!(it.change, Change::Unknown(_));
-        self.rollouts.get(&tally.rollout).is_some_and(is_stopped)
-            || !tally.fatal.is_empty()
-            || tally.failures.iter().any(|(pool, count)| count > self.budget(tally, pool))
-    }
-
-    pub(super) fn budget(&self, tally: &Tally, pool: &PoolName) -> usize {
-        self.pools.get(pool).map_or(0, |found| found.max_failures.of(tally.sizes.get(pool)))
-    }
-
-    pub(super) fn check_pause(&self, pool: &PoolName) -> Result<(), Hold> {
-        match self.pools.get(pool).is_some_and(Pool::is_paused) {
-            true => Err(Hold::Paused(pool.clone())),
-            false => Ok(()),
-        }
-    }
-
-    /// The node itself counts once, whether or not it is unavailable already.
-    pub(super) fn check_slot(&self, pool: &PoolName, is_down: bool) -> Result<(), Hold> {
-        let down = self.index.down.get(pool).map_or(0, |down| down.len());
-        match down < self.slots(pool) + usize::from(is_down) {
-            true => Ok(()),
-            false => Err(Hold::NoSlot(pool.clone())),
-        }
-    }
-
-    pub fn slots(&self, pool: &PoolName) -> usize {
-        self.pools.get(pool).map_or(1, |found| found.max_unavailable.of(self.index.sizes.get(pool)).max(1))
-    }
-
-    pub(super) fn check_not_stopped(&self, tally: &Tally) -> Result<(), Hold> {
-        if !self.index.unconfirmed.is_empty() {
-            return Err(Hold::Restored);
-        }
-        if self.is_halted(tally) { Err(Hold::Halted) } else { Ok(()) }
-    }
-
-    /// The rules that hold a whole queue.
+    /// Checks the rules that hold a whole queue.
     pub(super) fn admit_queue(
         &self,
         rollout: &Rollout,
@@ -150,7 +43,7 @@ impl Gate {
             self.check_soaked(rollout, tally, &queue.pool)?;
         }
         if step.at_once.is_some_and(|most| tally.in_flight.get(&queue.position) >= most) {
-            return Err(Hold::Crowded);
+            return Err(Hold::ConcurrencyLimit);
         }
         self.check_window(rollout, step, &queue.pool, self.now)?;
         match step.disruptive && !queue.has_slot {
@@ -159,21 +52,21 @@ impl Gate {
         }
     }
 
-    /// The rules, in order of how many nodes each one holds: a queue, a cluster, this node.
+    /// Checks every rule, in order of how many nodes each one holds: a queue, a cluster, this node.
     pub(super) fn admit(
         &self,
         rollout: &Rollout,
         tally: &Tally,
         node: &Node,
         queue: &Queue,
-    ) -> Result<Next, Hold> {
+    ) -> Result<Admission, Hold> {
         let step = rollout.steps().nth(queue.position).ok_or(Hold::Barrier)?;
         self.admit_queue(rollout, tally, queue, step)?;
         self.check_turn_in_stalled_cluster(rollout, node, queue)?;
         self.admit_node(rollout, tally, node, queue, step)
     }
 
-    /// The rules that hold a cluster or one node.
+    /// Checks the rules that hold a cluster or one node.
     pub(super) fn admit_node(
         &self,
         rollout: &Rollout,
@@ -181,11 +74,11 @@ impl Gate {
         node: &Node,
         queue: &Queue,
         step: &Step,
-    ) -> Result<Next, Hold> {
+    ) -> Result<Admission, Hold> {
         let id = &node.record.id;
         self.check_barrier(rollout, tally, &id.cluster, queue.position)?;
         if step.after_pool {
-            self.check_pool_mates(rollout, tally, id, queue)?;
+            self.check_rest_of_pool(rollout, tally, id, queue)?;
         }
         let needs_slot = step.disruptive && !queue.has_slot;
         if needs_slot && rollout.undo.is_none() && rollout.pause_before.contains(&queue.pool) {
@@ -208,14 +101,14 @@ impl Gate {
         // A drain can take hours, so this is asked again when it is over.
         match node.record.runs.get(&rollout.id).filter(|_| step.disruptive) {
             Some(run) if !run.holds_slot => self.check_fit_to_disrupt(node)?,
-            Some(run) if !run.undoing => self.check_sight(&id.cluster)?,
+            Some(run) if !run.undoing => self.check_cluster_api(&id.cluster)?,
             _ => (),
         }
-        Ok(if self.must_drain(node, rollout.id, step)? { Next::Drain } else { Next::Order })
+        Ok(if self.must_drain(node, rollout.id, step)? { Admission::Drain } else { Admission::Order })
     }
 
-    /// Only those of its own cluster, since each cluster has its own barriers.
-    fn check_pool_mates(
+    /// Waits only for the pool's nodes in the same cluster, since each cluster has its own barriers.
+    fn check_rest_of_pool(
         &self,
         rollout: &Rollout,
         tally: &Tally,
@@ -227,24 +120,17 @@ impl Gate {
         }
         let phase = rollout.phase_ends().find(|(_, end)| queue.position < *end);
         let waits_for_all = phase.is_some_and(|(phase, _)| phase.barrier.is_some());
-        let is_behind = |mate: &Node| {
-            let run = mate.record.runs.get(&rollout.id).filter(|run| run.state == RunState::Active);
+        let is_behind = |other: &Node| {
+            let run = other.record.runs.get(&rollout.id).filter(|run| run.state == RunState::Active);
             run.is_some_and(|run| run.pool == queue.pool && run.position < queue.position)
-                && (waits_for_all || mate.presence != Presence::Offline)
+                && (waits_for_all || other.presence != Presence::Offline)
         };
-        if self.cluster(&id.cluster).any(is_behind) { Err(Hold::PoolMates) } else { Ok(()) }
-    }
-
-    pub(super) fn check_sight(&self, cluster: &ClusterName) -> Result<(), Hold> {
-        match self.sights.get(cluster).is_some_and(|status| status.problem.is_some()) {
-            true => Err(Hold::Blind(cluster.clone())),
-            false => Ok(()),
-        }
+        if self.cluster(&id.cluster).any(is_behind) { Err(Hold::RestOfPool) } else { Ok(()) }
     }
 
     fn check_fit_to_disrupt(&self, node: &Node) -> Result<(), Hold> {
         let id = &node.record.id;
-        self.check_sight(&id.cluster)?;
+        self.check_cluster_api(&id.cluster)?;
         if node.unavailable == Some(Unavailable::Updating) {
             return Err(Hold::Updating);
         }
@@ -254,29 +140,10 @@ impl Gate {
         }
         Ok(())
     }
-
-    pub(super) fn check_barrier(
-        &self,
-        rollout: &Rollout,
-        tally: &Tally,
-        cluster: &ClusterName,
-        position: usize,
-    ) -> Result<(), Hold> {
-        let behind = rollout.phase_ends().filter(|(_, end)| *end <= position);
-        for (barrier, end) in behind.filter_map(|(phase, end)| Some((phase.barrier.as_ref()?, end))) {
-            if tally.by_cluster.least(cluster) < end {
-                return Err(Hold::Barrier);
-            }
-            let opens_at = after(self.index.last_arrival(tally, cluster, end), barrier.settle);
-            if self.now < opens_at {
-                return Err(Hold::Settling(opens_at));
-            }
-        }
-        Ok(())
-    }
 }
 
-/// If the coordinator's node is unavailable already or a canary, the others may be waiting for it.
+/// The coordinator's own node goes last, unless it is a canary or already unavailable: then the others may be waiting
+/// for it.
 fn check_goes_last(rollout: &Rollout, tally: &Tally, id: &NodeId, queue: &Queue) -> Result<(), Hold> {
     let behind = tally.present.iter().filter(|((pool, at), _)| *pool == queue.pool && *at <= queue.position);
     if rollout.last.as_ref() == Some(id)

@@ -1,4 +1,4 @@
-//! What clusters' own APIs say: pools, nodes that are unavailable, and nodes that have no agent.
+//! Takes in what clusters' own APIs say: their pools, the nodes that are unavailable, and the nodes that have no agent.
 
 use std::collections::BTreeSet;
 
@@ -8,15 +8,8 @@ use sluice_api::name::{ClusterName, NodeId, PoolName};
 use sluice_api::node::RunState;
 use sluice_api::pool::{Pause, Pool};
 
-use crate::{Gate, Write};
-
-/// The last that was seen of a cluster. It is never stored.
-#[derive(Debug, Clone, Default)]
-pub struct ClusterStatus {
-    pub seen: Observation,
-    /// Why it may no longer be true.
-    pub problem: Option<String>,
-}
+use crate::event::Write;
+use crate::state::{ClusterStatus, Gate};
 
 /// While a rollout holds a MachineConfigPool, a pause that it had already lives on as Sluice's own. That way
 /// `pool resume` lifts it, and nobody has to unpause the pool out of turn.
@@ -33,38 +26,24 @@ fn carried_pause(old: &Pool, seen: &ObservedPool, at: Timestamp) -> Option<Pause
 }
 
 impl Gate {
-    pub fn cluster_status(&self, cluster: &ClusterName) -> Option<&ClusterStatus> {
-        self.sights.get(cluster)
-    }
-
-    pub fn observed_node(&self, id: &NodeId) -> Option<&ObservedNode> {
-        self.sights.get(&id.cluster)?.seen.nodes.get(&id.name)
-    }
-
-    /// The cluster's Nodes that have no agent.
-    pub fn nodes_without_agent(&self, cluster: &ClusterName) -> Vec<NodeId> {
-        let names = self.sights.get(cluster).into_iter().flat_map(|status| status.seen.nodes.keys());
-        let ids = names.map(|name| NodeId { cluster: cluster.clone(), name: name.clone() });
-        ids.filter(|id| !self.nodes.contains_key(id)).collect()
-    }
-
     /// A Node with no agent still belongs to its pool, and takes a slot when it is unavailable.
-    pub(super) fn mark_stranger(&mut self, id: &NodeId, present: bool) {
-        if let Some(seen) = self.sights.get(&id.cluster).and_then(|status| status.seen.nodes.get(&id.name)) {
-            self.index.mark_stranger(id, seen, present);
+    pub(super) fn count_agentless(&mut self, id: &NodeId, present: bool) {
+        if let Some(seen) = self.clusters.get(&id.cluster).and_then(|status| status.seen.nodes.get(&id.name))
+        {
+            self.index.count_agentless(id, seen, present);
         }
     }
 
-    pub(super) fn lose_sight(&mut self, cluster: ClusterName, problem: String) {
+    pub(super) fn note_api_unreachable(&mut self, cluster: ClusterName, problem: String) {
         self.wake_cluster(&cluster);
         let ids: Vec<NodeId> = self.cluster(&cluster).map(|node| node.record.id.clone()).collect();
         ids.iter().for_each(|id| self.edit(id, |node| node.is_unobserved = true));
-        self.sights.entry(cluster).or_default().problem = Some(problem);
+        self.clusters.entry(cluster).or_default().problem = Some(problem);
     }
 
     pub(super) fn forget_cluster(&mut self, cluster: &ClusterName) {
         self.observe(cluster, Observation::default());
-        self.sights.remove(cluster);
+        self.clusters.remove(cluster);
     }
 
     pub(super) fn observe(&mut self, cluster: &ClusterName, seen: Observation) {
@@ -83,11 +62,11 @@ impl Gate {
         }
         let live: BTreeSet<PoolName> = seen.pools.iter().map(|pool| pool.name.clone()).collect();
 
-        self.nodes_without_agent(cluster).iter().for_each(|id| self.mark_stranger(id, false));
-        self.sights.insert(cluster.clone(), ClusterStatus { seen, problem: None });
-        self.nodes_without_agent(cluster).iter().for_each(|id| self.mark_stranger(id, true));
+        self.nodes_without_agent(cluster).iter().for_each(|id| self.count_agentless(id, false));
+        self.clusters.insert(cluster.clone(), ClusterStatus { seen, problem: None });
+        self.nodes_without_agent(cluster).iter().for_each(|id| self.count_agentless(id, true));
         let ids: Vec<NodeId> = self.cluster(cluster).map(|node| node.record.id.clone()).collect();
-        ids.iter().for_each(|id| self.apply_sight(id));
+        ids.iter().for_each(|id| self.apply_observation(id));
 
         let is_gone =
             |name: &PoolName, pool: &mut Pool| pool.cluster.as_ref() == Some(cluster) && !live.contains(name);
@@ -100,11 +79,11 @@ impl Gate {
         self.writes.extend(gone.into_iter().map(Write::PoolRemoved));
     }
 
-    /// Pools and role are stored, so that they hold while the API is away.
-    pub(super) fn apply_sight(&mut self, id: &NodeId) {
+    /// A node's pools and role are stored, so that they hold while the API is away.
+    pub(super) fn apply_observation(&mut self, id: &NodeId) {
         let Some(node) = self.nodes.get(id) else { return };
         // An API that lists no Node at all says nothing of this one.
-        let has_nodes = self.sights.get(&id.cluster).is_some_and(|status| !status.seen.nodes.is_empty());
+        let has_nodes = self.clusters.get(&id.cluster).is_some_and(|status| !status.seen.nodes.is_empty());
         let is_deleted = has_nodes && self.observed_node(id).is_none();
         let unlisted =
             ObservedNode { control_plane: is_deleted && node.record.control_plane, ..Default::default() };
@@ -113,7 +92,7 @@ impl Gate {
         let is_ready = seen.unavailable != Some(Unavailable::NotReady);
         // A kubelet posts NotReady when it starts, so that is news only in a boot in which it has been Ready.
         let has_become_not_ready = !is_ready && node.ready_in.as_ref() == Some(&seen.boot_id);
-        let is_unobserved = self.check_sight(&id.cluster).is_err();
+        let is_unobserved = self.check_cluster_api(&id.cluster).is_err();
         self.edit(id, |node| {
             (node.pools, node.unavailable) = (pools, seen.unavailable);
             (node.is_deleted, node.is_unobserved) = (is_deleted, is_unobserved);

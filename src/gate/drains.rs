@@ -1,37 +1,16 @@
-//! Draining before a disruptive step. The gate records what is wanted, and the coordinator makes it so.
+//! Drains a node before a disruptive step. The gate records what is wanted, and the coordinator makes it so.
 
 use sluice_api::name::{NodeId, RolloutId};
-use sluice_api::node::{Drain, DrainStage, NodeRecord, RunState};
+use sluice_api::node::DrainStage;
 use sluice_api::pool::Pool;
 use sluice_api::rollout::Step;
 
-use crate::admit::Hold;
-use crate::{Gate, Node};
-
-/// A node stays drained only for the step that it was drained for, however that step is left.
-pub(super) fn align(record: &mut NodeRecord) {
-    let Some(drain) = &mut record.drain else { return };
-    let is_in_flight =
-        record.order.as_ref().is_some_and(|order| order.rollout == drain.rollout && order.disruptive);
-    let is_needed = record.runs.get(&drain.rollout).is_some_and(|run| {
-        let is_held = match run.state {
-            RunState::Active => true,
-            RunState::Failed(_) => run.holds_slot,
-            RunState::Skipped => false,
-        };
-        is_held && (is_in_flight || (run.undoing, run.position) == (drain.undoing, drain.position))
-    });
-    if !is_needed {
-        drain.stage = DrainStage::Uncordoning;
-    }
-}
-
-pub(super) fn begin(record: &mut NodeRecord, rollout: RolloutId, undoing: bool, position: usize) {
-    record.drain = Some(Drain { rollout, undoing, position, stage: DrainStage::Evicting });
-}
+use crate::hold::Hold;
+use crate::node::Node;
+use crate::state::Gate;
 
 impl Gate {
-    /// Whether the node has yet to be drained for the step.
+    /// Says whether the node has yet to be drained for the step.
     pub(super) fn must_drain(&self, node: &Node, rollout: RolloutId, step: &Step) -> Result<bool, Hold> {
         let is_asked = node.record.runs.get(&rollout).is_some_and(|run| {
             self.pools.get(&run.pool).is_some_and(|pool| pool.drain)
@@ -45,12 +24,13 @@ impl Gate {
             return Ok(self.observed_node(&node.record.id).is_some_and(|seen| seen.schedulable));
         }
         let cluster = &node.record.id.cluster;
-        let status = self.sights.get(cluster).ok_or_else(|| Hold::CannotDrain(cluster.clone()))?;
+        let status = self.clusters.get(cluster).ok_or_else(|| Hold::CannotDrain(cluster.clone()))?;
         // A cluster of one has nowhere to move its pods to.
         Ok(status.problem.is_some() || status.seen.nodes.len() > 1)
     }
 
-    /// The pool whose options the node's drain obeys. One that has left its cluster allows nothing.
+    /// Returns the pool whose options the node's drain obeys. A pool that its cluster no longer has gets the strict
+    /// defaults.
     pub fn drain_pool(&self, id: &NodeId) -> Option<Pool> {
         let record = &self.nodes.get(id)?.record;
         let name = &record.runs.get(&record.drain.as_ref()?.rollout)?.pool;

@@ -1,27 +1,20 @@
-//! Which nodes and pools exist, and which node is in which pool.
+//! Keeps track of which nodes and pools exist, and of which node is in which pool.
 
 use std::collections::BTreeMap;
 
 use sluice_api::name::{ClusterName, Labels, NodeId, PoolName, RolloutId};
 use sluice_api::node::{NodeRecord, Presence, Run, RunState};
-use sluice_api::pool::Pool;
+use sluice_api::pool::{Pause, Pool};
 use sluice_api::refusal::Refusal;
 
-use crate::{Gate, Node, Write};
+use crate::edit::align_runs;
+use crate::event::Write;
+use crate::node::Node;
+use crate::state::Gate;
 
 impl Gate {
-    /// Pools taken from a cluster yield to those set by hand.
-    pub(super) fn pools_of(&self, labels: &Labels, from_cluster: &[PoolName]) -> Vec<PoolName> {
-        let selecting = self.pools.values().filter(|pool| pool.selector.selects(labels));
-        let by_hand = selecting.map(|pool| pool.name.clone()).collect();
-        [by_hand, from_cluster.to_vec()]
-            .into_iter()
-            .find(|pools| !pools.is_empty())
-            .unwrap_or(vec![PoolName::fallback()])
-    }
-
-    /// The nodes' pools by name, but with the control plane late, since a surprise is cheaper on a worker,
-    /// and with the coordinator's own last.
+    /// Orders the nodes' pools by name. The control plane comes late, since a surprise is cheaper on a worker, and the
+    /// coordinator's own pool comes last.
     pub fn default_pool_order<'a>(&self, nodes: impl Iterator<Item = &'a Node>) -> Vec<PoolName> {
         let mut ranks: BTreeMap<&PoolName, (bool, bool)> = BTreeMap::new();
         for (node, pool) in nodes.filter_map(|node| Some((node, node.pools.first()?))) {
@@ -56,7 +49,7 @@ impl Gate {
             is_busy: false,
             unavailable: self.observed_node(&record.id).and_then(|seen| seen.unavailable),
             ready_in: None,
-            is_unobserved: self.check_sight(&record.id.cluster).is_err(),
+            is_unobserved: self.check_cluster_api(&record.id.cluster).is_err(),
             is_deleted: false,
             drain_obstacle: None,
             run_status: BTreeMap::new(),
@@ -81,7 +74,7 @@ impl Gate {
         if let Some(seen) = self.observed_node(&record.id) {
             (record.cluster_pools, record.control_plane) = (seen.pools.clone(), seen.control_plane);
         }
-        self.mark_stranger(&record.id, false);
+        self.count_agentless(&record.id, false);
         let pool = self.pools_of(&record.labels, &record.cluster_pools).swap_remove(0);
         let open = self.index.open_rollouts().filter_map(|id| self.rollouts.get(&id));
         let joined: Vec<(RolloutId, bool)> = open
@@ -94,12 +87,12 @@ impl Gate {
             }
             record.runs.insert(id, Run { joined_late: true, ..Run::new(pool.clone(), RunState::Active) });
         }
-        crate::rollouts::align(&mut record, &self.rollouts);
+        align_runs(&mut record, &self.rollouts);
         self.writes.push(Write::Node(record.clone().into()));
         self.wake_for(&record);
         let id = record.id.clone();
         self.insert(record);
-        self.apply_sight(&id);
+        self.apply_observation(&id);
         Ok(())
     }
 
@@ -115,7 +108,7 @@ impl Gate {
     pub(super) fn remove(&mut self, id: &NodeId) -> Result<(), Refusal> {
         let node = self.nodes.remove(id).ok_or_else(|| Refusal::unknown("node", id))?;
         self.index.remove(&node);
-        self.mark_stranger(id, true);
+        self.count_agentless(id, true);
         self.wake_for(&node.record);
         self.writes.push(Write::NodeRemoved(id.clone()));
         Ok(())
@@ -170,5 +163,14 @@ impl Gate {
         for (id, pools) in moved {
             self.edit(&id, |node| node.pools = pools);
         }
+    }
+
+    /// The pause is written first, so a crash in between can only repeat it.
+    pub(super) fn pause_for(&mut self, id: RolloutId, name: &PoolName) {
+        let Some((rollout, pool)) = self.rollouts.get(&id).zip(self.pools.get(name)) else { return };
+        let reason = Some(format!("its turn has come in rollout {id}"));
+        let pause = Some(Pause { by: rollout.started_by.clone(), reason, at: self.now });
+        self.set_pool(Pool { pause, ..pool.clone() });
+        self.edit_rollout(id, |rollout| rollout.pause_before.retain(|pool| pool != name));
     }
 }

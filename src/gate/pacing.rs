@@ -1,19 +1,21 @@
-//! When a pool's turn comes: order, stagger, soak, approval, canaries and maintenance windows.
+//! Decides when a pool's turn comes, from the pools' order, stagger, soak, approval, canaries and maintenance windows.
 
 use std::ops::Range;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use sluice_api::name::{PoolName, RolloutId};
-use sluice_api::refusal::{Refusal, some_of};
+use sluice_api::name::PoolName;
+use sluice_api::node::{Run, RunState};
 use sluice_api::rollout::{Rollout, Step};
 use sluice_api::window;
 
-use crate::admit::Hold;
-use crate::index::{Queue, Tally};
-use crate::{Gate, ORDER_LIFETIME, after};
+use crate::hold::Hold;
+use crate::node::Node;
+use crate::state::Gate;
+use crate::tally::{Queue, Tally};
+use crate::time::{ORDER_LIFETIME, after};
 
-/// How much of a window must be left. An order may be started at any time in its life.
+/// Returns how much of a window must be left for the step. An order may be started at any time in its life.
 pub fn time_needed(step: &Step) -> Duration {
     step.needs.unwrap_or(step.deadline).min(step.deadline) + ORDER_LIFETIME
 }
@@ -70,36 +72,7 @@ impl Gate {
         }
     }
 
-    pub(super) fn approve(&mut self, id: RolloutId, mut pools: Vec<PoolName>) -> Result<(), Refusal> {
-        let (rollout, tally) = self.require_open(id)?;
-        if let Some(stray) = pools.iter().find(|pool| !rollout.pools.contains(pool)) {
-            let error = format!("pool \"{stray}\" is not part of rollout {id}");
-            return Err(Refusal::invalid(error, format!("Its pools are: {}.", some_of(&rollout.pools))));
-        }
-        if pools.is_empty() {
-            let is_waiting = |queue: &&Queue| {
-                self.check_approval(rollout, queue).is_err() && self.check_turn(rollout, tally, queue).is_ok()
-            };
-            pools.extend(tally.queues.keys().filter(is_waiting).map(|queue| queue.pool.clone()));
-            if let Err(Hold::Approval(pool)) = self.admit_task(rollout, tally) {
-                pools.push(pool);
-            }
-        }
-        if pools.is_empty() {
-            return Err(Refusal::conflict(
-                format!("no pool of rollout {id} is waiting for approval now"),
-                format!("To approve one before its turn, name it: `sluice rollout approve {id} POOL`."),
-            ));
-        }
-        self.edit_rollout(id, |rollout| {
-            rollout.approved.append(&mut pools);
-            rollout.approved.sort();
-            rollout.approved.dedup();
-        });
-        Ok(())
-    }
-
-    /// How many more of the pool's nodes must pass before the rest may take the step at `position`.
+    /// Counts how many more of the pool's nodes must pass before the rest may take the step at `position`.
     fn canaries_left(&self, rollout: &Rollout, tally: &Tally, pool: &PoolName, position: usize) -> usize {
         let Some(steps) = rollout.canary_steps().filter(|steps| steps.start == position) else { return 0 };
         self.pools.get(pool).map_or(0, |it| it.canaries).saturating_sub(tally.past(pool, steps.end))
@@ -144,6 +117,27 @@ impl Gate {
             Some(Range { start, end }) if start <= now => Ok(Some(end)),
             Some(starts) => Err(Hold::Window(pool.clone(), starts.start)),
             None => Err(Hold::ShortWindows(pool.clone(), needs)),
+        }
+    }
+
+    /// A stalled cluster's pools keep their order among themselves.
+    pub(super) fn check_turn_in_stalled_cluster(
+        &self,
+        rollout: &Rollout,
+        node: &Node,
+        queue: &Queue,
+    ) -> Result<(), Hold> {
+        if !node.is_stalled(rollout.id) || queue.has_slot {
+            return Ok(());
+        }
+        let end =
+            rollout.phase_ends().map(|(_, end)| end).find(|end| queue.position < *end).unwrap_or_default();
+        let is_earlier =
+            |run: &Run| rollout.pools.iter().take_while(|it| **it != queue.pool).any(|it| *it == run.pool);
+        let mut runs = self.cluster(&node.record.id.cluster).filter_map(|it| it.record.runs.get(&rollout.id));
+        match runs.any(|run| run.state == RunState::Active && run.position < end && is_earlier(run)) {
+            true => Err(Hold::Stalled),
+            false => Ok(()),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What a node's report, or its silence, means for the step in flight.
+//! Works out what a node's report, or its silence, means for the step in flight.
 
 use jiff::Timestamp;
 use sluice_api::name::NodeId;
@@ -6,14 +6,8 @@ use sluice_api::node::{Failure, NodeRecord, Presence, RunState};
 use sluice_api::protocol::{Order, Report, StepState};
 use sluice_api::refusal::Refusal;
 
-use crate::Gate;
-
-/// A node's reason is kept with its rollout, whose record must stay small.
-const MAX_REASON: usize = 1000;
-
-pub(super) fn abridged(reason: &str) -> String {
-    reason[..reason.floor_char_boundary(MAX_REASON)].replace(|c: char| c.is_control() && c != '\n', " ")
-}
+use crate::reason::truncated;
+use crate::state::Gate;
 
 impl Gate {
     pub(super) fn report(&mut self, id: &NodeId, report: Report) -> Result<(), Refusal> {
@@ -40,7 +34,7 @@ impl Gate {
             }
         });
         self.settle_order(id, report.generation, report.step, report.note)?;
-        self.answer_roll_call(id);
+        self.note_fresh_report(id);
         Ok(())
     }
 
@@ -58,9 +52,11 @@ impl Gate {
             None if self.order_to_send(node, self.now).is_none() => self.withdraw(id, &order),
             None | Some(StepState::Running | StepState::Armed) => (),
             Some(StepState::Done) => self.edit(id, |node| finish(&mut node.record, &order, note, now)),
-            Some(StepState::Failed { reason }) => self.fail(id, &order, Failure::Reported(abridged(&reason))),
+            Some(StepState::Failed { reason }) => {
+                self.fail(id, &order, Failure::Reported(truncated(&reason)))
+            }
             Some(StepState::Rejected { reason }) => {
-                let reason = abridged(&reason);
+                let reason = truncated(&reason);
                 // What does not work at one site is no reason to undo the others.
                 let is_one_site =
                     self.rollouts.get(&order.rollout).is_some_and(|it| it.change.is_of_one_cluster());
@@ -122,7 +118,7 @@ impl Gate {
 fn finish(record: &mut NodeRecord, order: &Order, note: Option<String>, now: Timestamp) {
     record.order = None;
     let Some(run) = record.runs.get_mut(&order.rollout) else { return };
-    run.notes.extend(note.as_deref().map(abridged));
+    run.notes.extend(note.as_deref().map(truncated));
     // A harmless step does not mend the failed disruptive one that the slot was kept for.
     run.holds_slot &= !order.disruptive;
     if let Some(attempt) = run.last_attempt(order.undoing) {

@@ -1,60 +1,26 @@
-//! Watching the nodes that have taken a change. One that turns unhealthy before its pool's soak has ended has
-//! failed. After that it only keeps further pools from beginning, for as long as it stays unhealthy.
-
-use std::fmt;
+//! Watches the nodes that have taken a change. One that turns unhealthy before its pool's soak has ended has failed.
+//! After that it only keeps further pools from beginning, for as long as it stays unhealthy.
 
 use jiff::Timestamp;
 use sluice_api::cluster::Unavailable;
 use sluice_api::name::{NodeId, PoolName, RolloutId};
-use sluice_api::node::{Failure, Presence, Run, RunState};
+use sluice_api::node::{Failure, Run, RunState};
 use sluice_api::rollout::Rollout;
 
-use crate::admit::Hold;
-use crate::index::Tally;
-use crate::report::abridged;
-use crate::{Gate, Node, after};
-
-/// Why a changed node is not known to be healthy.
-pub enum Doubt<'a> {
-    Offline,
-    Drifted(&'a str),
-    NotReady,
-    Unheard,
-    Unobserved,
-}
-
-impl fmt::Display for Doubt<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Offline => f.write_str("it went offline after the change"),
-            Self::Drifted(how) => write!(f, "it drifted after the change: {how}"),
-            Self::NotReady => f.write_str("it is NotReady after the change"),
-            Self::Unheard => f.write_str("it has yet to report"),
-            Self::Unobserved => f.write_str("its cluster's API cannot be read"),
-        }
-    }
-}
-
-impl Node {
-    pub(super) fn doubt(&self, rollout: RolloutId) -> Option<Doubt<'_>> {
-        match (self.presence, self.drift(rollout)) {
-            (Presence::Offline, _) => Some(Doubt::Offline),
-            (_, Some(how)) => Some(Doubt::Drifted(how)),
-            _ if self.unavailable == Some(Unavailable::NotReady) => Some(Doubt::NotReady),
-            (Presence::Unknown, _) => Some(Doubt::Unheard),
-            _ if self.owes_report(rollout) => Some(Doubt::Unheard),
-            _ => self.is_unobserved.then_some(Doubt::Unobserved),
-        }
-    }
-}
+use crate::hold::Hold;
+use crate::node::{HealthConcern, Node};
+use crate::reason::truncated;
+use crate::state::Gate;
+use crate::tally::Tally;
+use crate::time::after;
 
 impl Gate {
-    /// Holds later pools while the pool's failures and its doubtful nodes together exceed its budget.
+    /// Holds later pools while the pool's failures and its unverified nodes together exceed its budget.
     pub(super) fn check_healthy(&self, tally: &Tally, pool: &PoolName) -> Result<(), Hold> {
-        let Some(in_doubt) = tally.in_doubt.get(pool) else { return Ok(()) };
-        let is_held = in_doubt.len() + tally.failures.get(pool) > self.budget(tally, pool)
-            || self.runs_of(tally.rollout, in_doubt.iter()).any(|(_, run)| run.was_canary);
-        if is_held { Err(Hold::InDoubt(pool.clone())) } else { Ok(()) }
+        let Some(unverified) = tally.unverified.get(pool) else { return Ok(()) };
+        let is_held = unverified.len() + tally.failures.get(pool) > self.budget(tally, pool)
+            || self.runs_of(tally.rollout, unverified.iter()).any(|(_, run)| run.was_canary);
+        if is_held { Err(Hold::HealthUnverified(pool.clone())) } else { Ok(()) }
     }
 
     pub(super) fn check_soaked(&self, rollout: &Rollout, tally: &Tally, pool: &PoolName) -> Result<(), Hold> {
@@ -67,19 +33,20 @@ impl Gate {
         }
     }
 
-    /// When the pool's soak is to end, from its last node's finishing the paced phase until the soak has ended.
+    /// Returns the end of the pool's soak while that soak runs. It begins when the pool's last node finishes the paced
+    /// phase.
     pub(super) fn soak_until(&self, rollout: &Rollout, tally: &Tally, pool: &PoolName) -> Option<Timestamp> {
         let soak = self.pools.get(pool).map(|it| it.soak).filter(|soak| !soak.is_zero())?;
         let paced = rollout.paced_steps().filter(|paced| tally.present.least(pool) >= paced.end)?;
         let until = after(*tally.ended.get(&(pool.clone(), paced.last()?))?, soak);
         let is_over = self.now >= until
-            && (tally.roll_calls.get(pool).max(rollout.soaked.get(pool)) >= Some(&until)
+            && (tally.reports_requested_at.get(pool).max(rollout.soaked.get(pool)) >= Some(&until)
                 || later_pools(rollout, pool).any(|it| has_begun(rollout, tally, it)));
         (!is_over).then_some(until)
     }
 
     pub(super) fn is_soaking(&self, rollout: &Rollout, tally: &Tally) -> bool {
-        !tally.unheard.is_empty()
+        !tally.awaiting_report.is_empty()
             || rollout.pools.iter().any(|it| self.soak_until(rollout, tally, it).is_some())
     }
 
@@ -100,18 +67,18 @@ impl Gate {
             let changed: Vec<NodeId> = changed.map(|(node, _)| node.record.id.clone()).collect();
             changed.iter().for_each(|node| self.ask_for_report(node, id));
             if let Some(tally) = self.index.tally_mut(id) {
-                tally.roll_calls.insert(pool, until);
+                tally.reports_requested_at.insert(pool, until);
             }
         }
     }
 
-    /// Once its roll call is answered, a soak stays over for the next coordinator too.
+    /// Once every changed node has reported, a soak stays over for the next coordinator too.
     fn store_ended_soaks(&mut self, id: RolloutId) {
         let Some((rollout, tally)) = self.open(id) else { return };
         let is_answered =
-            |pool| tally.in_doubt.get(pool).is_none_or(|nodes| nodes.is_disjoint(&tally.unheard));
+            |pool| tally.unverified.get(pool).is_none_or(|nodes| nodes.is_disjoint(&tally.awaiting_report));
         let ended = tally
-            .roll_calls
+            .reports_requested_at
             .iter()
             .filter(|(pool, at)| rollout.soaked.get(pool) != Some(at) && is_answered(*pool));
         let ended: Vec<(PoolName, Timestamp)> = ended.map(|(pool, at)| (pool.clone(), *at)).collect();
@@ -122,11 +89,11 @@ impl Gate {
 
     pub(super) fn ask_for_report(&mut self, id: &NodeId, rollout: RolloutId) {
         self.edit(id, |node| node.run_status.entry(rollout).or_default().owes_report = true);
-        self.roll_call.push(id.clone());
+        self.report_requests.push(id.clone());
     }
 
     /// A node that has rebooted may take a while to be Ready, but no longer than the soak.
-    pub(super) fn answer_roll_call(&mut self, id: &NodeId) {
+    pub(super) fn note_fresh_report(&mut self, id: &NodeId) {
         let Some(node) = self.nodes.get(id).filter(|node| !node.run_status.is_empty()) else { return };
         self.fail_if_unhealthy(id, node.run_status.values().any(|status| status.owes_report));
         self.edit(id, |node| node.run_status.values_mut().for_each(|status| status.owes_report = false));
@@ -135,7 +102,7 @@ impl Gate {
     /// The report that shows the drift follows, and fails the node.
     pub(super) fn note_drift(&mut self, id: &NodeId, rollout: RolloutId, drift: Option<String>) {
         self.edit(id, |node| {
-            node.run_status.entry(rollout).or_default().drift = drift.as_deref().map(abridged)
+            node.run_status.entry(rollout).or_default().drift = drift.as_deref().map(truncated)
         });
     }
 
@@ -151,14 +118,14 @@ impl Gate {
 
     /// A disruptive step and the Machine Config Operator take a node down on purpose, so neither counts.
     pub(super) fn fail_if_unhealthy(&mut self, id: &NodeId, counts_not_ready: bool) {
-        let is_meant =
+        let is_down_on_purpose =
             |node: &Node| node.is_in_disruptive_step() || node.unavailable == Some(Unavailable::Updating);
-        let Some(node) = self.nodes.get(id).filter(|node| !is_meant(node)) else { return };
+        let Some(node) = self.nodes.get(id).filter(|node| !is_down_on_purpose(node)) else { return };
         let watched = node.record.runs.iter().filter(|(rollout, run)| self.is_watched(**rollout, node, run));
-        let failures = watched.filter_map(|(rollout, _)| match node.doubt(*rollout)? {
-            Doubt::Unheard | Doubt::Unobserved => None,
-            Doubt::NotReady if !counts_not_ready => None,
-            doubt => Some((*rollout, doubt.to_string())),
+        let failures = watched.filter_map(|(rollout, _)| match node.health_concern(*rollout)? {
+            HealthConcern::AwaitingReport | HealthConcern::Unobserved => None,
+            HealthConcern::NotReady if !counts_not_ready => None,
+            concern => Some((*rollout, concern.to_string())),
         });
         for (rollout, reason) in failures.collect::<Vec<_>>() {
             self.fail_as_unhealthy(id, rollout, reason);

@@ -7,21 +7,23 @@ use sluice_api::name::{ClusterName, NodeId, RolloutId};
 use sluice_api::node::{Presence, Run, RunState};
 use sluice_api::rollout::Rollout;
 
-use crate::admit::Hold;
-use crate::index::{Queue, Tally};
-use crate::{Gate, Node, after};
+use crate::hold::Hold;
+use crate::node::Node;
+use crate::state::Gate;
+use crate::tally::{Queue, Tally};
+use crate::time::after;
 
-/// It outlasts a hiccup of an API, and the first listing after a takeover.
+/// This outlasts a short outage of an API, and the first listing after a takeover.
 const HOLD_PATIENCE: Duration = Duration::from_secs(30);
 /// Every drain waits a while for its pods to stop.
 const DRAIN_PATIENCE: Duration = Duration::from_mins(10);
 
-/// What keeps a node from its next step.
+/// An obstacle keeps a node from its next step.
 enum Obstacle {
-    /// At most a rule of its pool, which is no fault of its cluster.
+    /// Nothing but a rule of the node's pool holds it, which is no fault of its cluster.
     PoolRule,
     OtherNodes,
-    /// With how long it may last before the cluster is deferred.
+    /// The cluster itself is at fault, and is deferred if that lasts this long.
     Cluster(Duration),
 }
 
@@ -55,7 +57,8 @@ impl Gate {
         }
     }
 
-    /// If nothing moves in the cluster, for a reason of its own: how long that may last before it is deferred.
+    /// If nothing moves in the cluster for a reason of its own, returns how long that may last before the cluster is
+    /// deferred.
     fn stuck(&self, id: RolloutId, cluster: &ClusterName) -> Option<Duration> {
         let (rollout, tally) = self.open(id).filter(|(_, tally)| tally.spans_clusters())?;
         let members = || self.runs_of(id, tally.members.range(NodeId::all_in(cluster)));
@@ -69,7 +72,7 @@ impl Gate {
         if members().any(is_at_work) {
             return None;
         }
-        // Only those whose turn it is in the cluster can say what it waits for.
+        // Only the nodes whose turn it is in the cluster can say what it waits for.
         let place = |run: &Run| {
             let phase = rollout.phase_ends().position(|(_, end)| run.position < end)?;
             Some((phase, rollout.pools.iter().position(|pool| *pool == run.pool)))
@@ -100,9 +103,9 @@ impl Gate {
         };
         let patience = match self.admit_node(rollout, tally, node, &queue, step) {
             _ if node.drain_obstacle.is_some() => DRAIN_PATIENCE,
-            Err(Hold::Barrier | Hold::PoolMates) => return Obstacle::OtherNodes,
+            Err(Hold::Barrier | Hold::RestOfPool) => return Obstacle::OtherNodes,
             Err(
-                Hold::Blind(_)
+                Hold::ApiUnreachable(_)
                 | Hold::CannotDrain(_)
                 | Hold::Updating
                 | Hold::ControlPlanePeer(_)
@@ -127,26 +130,5 @@ impl Gate {
             .stuck_since
             .keys()
             .filter(|cluster| self.cluster(cluster).any(|node| node.is_stalled(tally.rollout)))
-    }
-
-    /// A stalled cluster's pools keep their order among themselves.
-    pub(super) fn check_turn_in_stalled_cluster(
-        &self,
-        rollout: &Rollout,
-        node: &Node,
-        queue: &Queue,
-    ) -> Result<(), Hold> {
-        if !node.is_stalled(rollout.id) || queue.has_slot {
-            return Ok(());
-        }
-        let end =
-            rollout.phase_ends().map(|(_, end)| end).find(|end| queue.position < *end).unwrap_or_default();
-        let is_earlier =
-            |run: &Run| rollout.pools.iter().take_while(|it| **it != queue.pool).any(|it| *it == run.pool);
-        let mut runs = self.cluster(&node.record.id.cluster).filter_map(|it| it.record.runs.get(&rollout.id));
-        match runs.any(|run| run.state == RunState::Active && run.position < end && is_earlier(run)) {
-            true => Err(Hold::Stalled),
-            false => Ok(()),
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! A rollout's report: counts and times by stage and pool, and failures by cause.
+//! Makes a rollout's report, which has counts and times by stage and pool, and failures by cause.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -9,19 +9,19 @@ use sluice_api::refusal::SHOWN;
 use sluice_api::rollout::Rollout;
 use sluice_api::summary::{Attempt, Cause, Spread, StageRow, Summary};
 
-use crate::Gate;
+use crate::state::Gate;
 
 /// A summary is stored in its rollout's record, which must stay small. The totals always cover everything.
 const MAX_ROWS: usize = 500;
 const MAX_CAUSES: usize = 50;
 
-struct Stage {
+struct ReportedStep {
     name: String,
     undoing: bool,
     position: usize,
 }
 
-impl Stage {
+impl ReportedStep {
     fn attempt<'a>(&self, run: &'a Run) -> Option<&'a Attempt> {
         run.attempts.iter().find(|it| (it.undoing, it.position) == (self.undoing, self.position))
     }
@@ -61,8 +61,8 @@ fn is_still_failed(run: &Run, attempt: &Attempt) -> bool {
         && (attempt.ended_at.is_none() || (is_unhealthy && run.attempts.last() == Some(attempt)))
 }
 
-/// The words of a reason, without those that differ from node to node.
-fn gist(node: &NodeId, reason: &str) -> Vec<String> {
+/// Returns the words of a reason, without those that differ from node to node.
+fn common_words(node: &NodeId, reason: &str) -> Vec<String> {
     let is_own = |word: &str| word == node.name.to_string() || word == node.cluster.to_string();
     let words = reason.split(|c: char| !c.is_alphanumeric() && !"-._".contains(c));
     let words = words.map(|word| word.trim_end_matches('.')).filter(|word| !word.is_empty());
@@ -73,22 +73,25 @@ fn gist(node: &NodeId, reason: &str) -> Vec<String> {
 }
 
 impl Gate {
-    /// Absent for a rollout that ended before times were kept.
+    /// A rollout that ended before times were kept has no summary.
     pub fn summary(&self, rollout: &Rollout) -> Option<Summary> {
         rollout.end.as_ref().map_or_else(|| Some(self.summarise(rollout)), |end| end.summary.clone())
     }
 
     pub(super) fn summarise(&self, rollout: &Rollout) -> Summary {
         let forward = rollout.phases.iter().flat_map(|phase| &phase.steps).enumerate();
-        let forward =
-            forward.map(|(position, step)| Stage { name: step.name.clone(), undoing: false, position });
+        let forward = forward.map(|(position, step)| ReportedStep {
+            name: step.name.clone(),
+            undoing: false,
+            position,
+        });
         let back = rollout.steps().filter(|_| rollout.undo.is_some()).enumerate();
-        let back = back.map(|(position, step)| Stage {
+        let back = back.map(|(position, step)| ReportedStep {
             name: format!("undo: {}", step.name),
             undoing: true,
             position,
         });
-        let stages: Vec<Stage> = forward.chain(back).collect();
+        let stages: Vec<ReportedStep> = forward.chain(back).collect();
 
         let all: Vec<&Run> = self.members(rollout.id).map(|(_, run)| run).collect();
         let mut by_pool: BTreeMap<&PoolName, Vec<&Run>> = BTreeMap::new();
@@ -105,11 +108,11 @@ impl Gate {
         summary
     }
 
-    fn causes(&self, rollout: &Rollout, stage: &Stage) -> impl Iterator<Item = Cause> {
+    fn causes(&self, rollout: &Rollout, stage: &ReportedStep) -> impl Iterator<Item = Cause> {
         let mut causes: BTreeMap<Vec<String>, Cause> = BTreeMap::new();
         for (node, run) in self.members(rollout.id) {
             let Some(attempt @ Attempt { failure: Some(reason), .. }) = stage.attempt(run) else { continue };
-            let cause = causes.entry(gist(&node.record.id, reason)).or_insert_with(|| Cause {
+            let cause = causes.entry(common_words(&node.record.id, reason)).or_insert_with(|| Cause {
                 stage: stage.name.clone(),
                 reason: reason.clone(),
                 failed: 0,

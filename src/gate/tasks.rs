@@ -1,4 +1,4 @@
-//! Tasks, which the coordinator carries out on a cluster or a pool under the same rules as nodes' steps.
+//! The coordinator carries out tasks on a cluster or a pool, under the same rules as nodes' steps.
 
 use jiff::Timestamp;
 use sluice_api::cluster::Unavailable;
@@ -6,23 +6,12 @@ use sluice_api::name::{ClusterName, NodeId, NodeRef, PoolName, RolloutId};
 use sluice_api::rollout::Rollout;
 use sluice_api::task::{Task, TaskOrder, TaskStatus};
 
-use crate::admit::Hold;
-use crate::index::Tally;
-use crate::report::abridged;
-use crate::{Gate, after};
-
-/// Moves past the tasks of an undo whose forward task never began.
-pub(super) fn pass_needless(rollout: &mut Rollout) {
-    let ahead = rollout.all_tasks().skip(rollout.tasks.done);
-    rollout.tasks.done += ahead.take_while(|(task, ..)| task.undoes > rollout.tasks.reached).count();
-}
-
-/// The phase of the furthest forward task that ever began.
-pub(super) fn phase_reached(rollout: &Rollout) -> Option<usize> {
-    let phases =
-        rollout.phases.iter().enumerate().flat_map(|(at, phase)| phase.tasks.iter().map(move |_| at));
-    phases.take(rollout.tasks.reached? + 1).last()
-}
+use crate::hold::Hold;
+use crate::reason::truncated;
+use crate::state::Gate;
+use crate::tally::Tally;
+use crate::time::after;
+use crate::undo::skip_unreached_tasks;
 
 pub fn task_order(rollout: &Rollout) -> Option<TaskOrder> {
     Some(TaskOrder {
@@ -37,7 +26,7 @@ pub fn task_order(rollout: &Rollout) -> Option<TaskOrder> {
 }
 
 impl Gate {
-    /// Whether the next task may start or go on. Gives the time at which a window will stop it.
+    /// Checks whether the next task may start or go on, and returns the time at which a window will stop it.
     pub(super) fn admit_task(&self, rollout: &Rollout, tally: &Tally) -> Result<Option<Timestamp>, Hold> {
         let (task, phase, position) = rollout.next_task().ok_or(Hold::Barrier)?;
         let cluster = rollout.claim.clusters.first().ok_or(Hold::Barrier)?;
@@ -47,7 +36,7 @@ impl Gate {
                 return Err(Hold::Barrier);
             }
             self.check_barrier(rollout, tally, cluster, position)?;
-            self.check_sight(cluster)?;
+            self.check_cluster_api(cluster)?;
         }
         self.check_task_soak(rollout)?;
         let Some(pool) = &task.pool else {
@@ -57,7 +46,7 @@ impl Gate {
             return paused.map_or(Ok(None), |pool| Err(Hold::Paused(pool.name.clone())));
         };
 
-        // Its nodes may be in pools that were set by hand too.
+        // The pool's nodes may also be in pools that were set by hand.
         let members = self.cluster(cluster).filter(|node| node.record.cluster_pools.contains(pool));
         let pools: Vec<&PoolName> = [pool].into_iter().chain(members.flat_map(|node| &node.pools)).collect();
         pools.iter().try_for_each(|pool| self.check_pause(pool))?;
@@ -90,8 +79,8 @@ impl Gate {
         Some(NodeId { cluster: cluster.clone(), name: name.clone() })
     }
 
-    /// Starts the next task, or stands it down when a rule has come to hold it.
-    pub(super) fn tend_task(&mut self, id: RolloutId) {
+    /// Starts the next task, or suspends it when a rule has come to hold it.
+    pub(super) fn advance_task(&mut self, id: RolloutId) {
         let Some((rollout, tally)) = self.open(id) else { return };
         let Some((Task { pool, deadline, .. }, ..)) = rollout.next_task() else { return };
         let (now, since, pool) = (self.now, rollout.tasks.running_since, pool.clone());
@@ -126,11 +115,11 @@ impl Gate {
             return;
         }
         match news {
-            TaskStatus::Waiting(obstacle) => drop(self.task_obstacles.insert(id, abridged(&obstacle))),
+            TaskStatus::Waiting(obstacle) => drop(self.task_obstacles.insert(id, truncated(&obstacle))),
             TaskStatus::Failed(reason) => self.fail_task(id, &reason),
             TaskStatus::Rejected(name, reason) => {
                 let node = NodeId { cluster: of.cluster.clone(), name };
-                self.undo(id, format!("{node}: {}", abridged(&reason)), Some(node));
+                self.undo(id, format!("{node}: {}", truncated(&reason)), Some(node));
             }
             TaskStatus::Done(findings) => self
                 .finish_task(id, |rollout| findings.into_iter().for_each(|it| rollout.tasks.inspection = it)),
@@ -139,7 +128,7 @@ impl Gate {
 
     fn fail_task(&mut self, id: RolloutId, reason: &str) {
         self.edit_rollout(id, |Rollout { tasks, .. }| {
-            (tasks.failure, tasks.running_since) = (Some(abridged(reason)), None)
+            (tasks.failure, tasks.running_since) = (Some(truncated(reason)), None)
         });
     }
 
@@ -151,20 +140,21 @@ impl Gate {
             let tasks = &mut rollout.tasks;
             (tasks.running_since, tasks.failure, tasks.last_ended_at) = (None, None, Some(now));
             tasks.done += 1;
-            pass_needless(rollout);
+            skip_unreached_tasks(rollout);
         });
     }
 
-    /// How the next task is named to `rollout skip`: by its pool, or else by its cluster.
+    /// Returns the name by which `rollout skip` knows the next task: that of its pool, or else of its cluster.
     pub fn task_target(rollout: &Rollout) -> Option<NodeRef> {
         let pool = rollout.next_task()?.0.pool.as_ref().map(ToString::to_string);
         pool.unwrap_or(rollout.claim.clusters.first()?.to_string()).parse().ok()
     }
 
-    /// Only then may it be skipped. A task for a cluster that is gone can never even fail.
+    /// Only a stuck task may be skipped. A task for a cluster that is gone counts too, since it can never even fail.
     pub fn is_task_stuck(&self, id: RolloutId) -> bool {
         self.open(id).is_some_and(|(rollout, tally)| {
-            rollout.tasks.failure.is_some() || matches!(self.admit_task(rollout, tally), Err(Hold::Blind(_)))
+            rollout.tasks.failure.is_some()
+                || matches!(self.admit_task(rollout, tally), Err(Hold::ApiUnreachable(_)))
         })
     }
 
@@ -174,7 +164,7 @@ impl Gate {
         }
     }
 
-    /// The open rollout that has tasks in the cluster.
+    /// Returns the open rollout that has tasks in the cluster.
     pub fn claimant(&self, cluster: &ClusterName) -> Option<RolloutId> {
         self.index.claimants.get(cluster).copied()
     }

@@ -1,4 +1,4 @@
-//! The rules that rest on a cluster's API.
+//! These tests cover the rules that rest on a cluster's API.
 
 use sluice_api::admin::RolloutState;
 use sluice_api::cluster::Unavailable;
@@ -20,7 +20,7 @@ fn observe(fleet: &mut Fleet, nodes: [ObservedNode; 2]) {
     fleet.observe(&Vec::from_iter(["m1", "m2"].into_iter().zip(nodes)));
 }
 
-fn lose_sight(fleet: &mut Fleet) {
+fn note_api_unreachable(fleet: &mut Fleet) {
     fleet.send(Event::ClusterUnreachable(id("m1").cluster, "refused".into()));
 }
 
@@ -38,7 +38,7 @@ fn what_goes_wrong_during_a_drain_holds_the_step() {
         ObservedNode { unavailable: Some(why), ..Default::default() }
     }
     let troubles: [(fn(&mut Fleet), _); 3] = [
-        (lose_sight, "cannot be read"),
+        (note_api_unreachable, "cannot be read"),
         (
             |fleet| observe(fleet, [ObservedNode::default(), seen(Unavailable::NotReady)]),
             "control-plane node x/m2",
@@ -61,7 +61,7 @@ fn a_retry_waits_for_the_api() {
     let mut fleet = draining();
     finish_drain(&mut fleet);
     fleet.answer("m1", StepState::Failed { reason: "no".into() });
-    lose_sight(&mut fleet);
+    note_api_unreachable(&mut fleet);
     fleet.send(Event::Retry(1));
     assert_eq!(fleet.in_flight(), "");
     observe(&mut fleet, Default::default());

@@ -1,4 +1,4 @@
-//! A small fleet to drive the gate with, and a store that keeps its writes.
+//! This module has a small fleet to drive the gate with, and a store that keeps its writes.
 
 mod clusters;
 mod pacing;
@@ -54,7 +54,7 @@ fn phase(steps: &[&str], barrier: bool, undo: &[Phase]) -> Phase {
     }
 }
 
-/// Has a step of every kind.
+/// This plan has a step of every kind.
 fn full_plan() -> Vec<Phase> {
     let back = [phase(&["move back"], true, &[]), phase(&["tidy"], false, &[])];
     vec![
@@ -224,7 +224,7 @@ impl Fleet {
         names.iter().for_each(|name| self.answer(name, StepState::Done));
     }
 
-    /// Such as "a1 move, a2 move".
+    /// Returns text such as "a1 move, a2 move".
     fn in_flight(&self) -> String {
         let orders = self
             .gate
@@ -233,14 +233,14 @@ impl Fleet {
         orders.map(|(name, step)| format!("{name} {step}")).collect::<Vec<_>>().join(", ")
     }
 
-    /// A fresh report with no news in it.
+    /// Sends a fresh report with no news in it.
     fn hear_from(&mut self, name: &str) {
         let record = &self.store.nodes[&id(name)];
         let step = record.order.as_ref().map(|_| StepState::Running);
         self.send(Event::Report(id(name), report(record.generation, step)));
     }
 
-    /// Has cluster x's API show these Nodes.
+    /// Makes the API of cluster x show these Nodes.
     fn observe(&mut self, nodes: &[(&str, ObservedNode)]) {
         let nodes = nodes.iter().map(|(name, seen)| (id(name).name, seen.clone())).collect();
         self.send(Event::Observe(id("a1").cluster, Observation { nodes, ..Default::default() }));

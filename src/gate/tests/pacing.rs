@@ -1,4 +1,4 @@
-//! Canaries, approvals, soaks, staggers and windows, and what a restore holds. Time starts on a Thursday at 00:00.
+//! These tests cover canaries, approvals, soaks, staggers, windows and restores. Time starts on a Thursday at 00:00.
 
 use sluice_api::admin::RolloutState;
 use sluice_api::pacing::Pacing;

@@ -1,4 +1,4 @@
-//! Random events, with the rules checked by brute force against what was stored, and not through the gate's index.
+//! Sends random events, and checks the rules by brute force against what was stored, without the gate's index.
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -13,7 +13,7 @@ const NODES: [&str; 9] = ["x/a1", "x/a2", "x/a3", "x/b1", "x/b2", "x/m1", "x/m2"
 enum Op {
     /// The node takes its order if it has one, and reports.
     Work(usize, StepState),
-    /// It reports, and takes nothing.
+    /// The node reports, and takes no order.
     Idle(usize),
     Offline(usize),
     Replace(usize),
@@ -76,7 +76,7 @@ fn op() -> impl Strategy<Value = Op> {
 
 struct World {
     fleet: Fleet,
-    /// What each agent would report.
+    /// Each agent would send this report.
     agents: BTreeMap<NodeId, Report>,
 }
 

@@ -1,4 +1,4 @@
-//! One example for each rule.
+//! These tests give one example of each rule.
 
 use sluice_api::admin::RolloutState;
 
@@ -236,7 +236,7 @@ fn a_rejection_from_a_late_node_halts_and_undoes_nothing() {
 }
 
 #[test]
-fn a_node_is_served_only_in_the_boot_in_which_it_finished() {
+fn a_last_rollout_counts_only_in_the_boot_in_which_the_node_finished() {
     let mut fleet = Fleet::new(&["a1", "b1"]);
     fleet.send(Event::SetPool(pool("b", 1, 1, false)));
     fleet.start(move_only());

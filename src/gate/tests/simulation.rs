@@ -7,13 +7,13 @@ use super::*;
 
 const WAVES: [&str; 3] = ["a", "b", "m"];
 const TICK: u64 = 10;
-/// A whole poll, and then `offline_after`.
+/// The coordinator notices a silence after a whole poll, and then `offline_after`.
 const NOTICED_AFTER: u64 = 50;
 
 struct Site {
     name: String,
     wave: usize,
-    /// How long it lives after its first step, if the change kills it.
+    /// If the change kills the site, it lives this long after its first step.
     lifetime: Option<u64>,
     dies_at: Option<u64>,
     step_ends_at: Option<u64>,
@@ -24,7 +24,7 @@ impl Site {
         self.dies_at.is_some_and(|at| at + span <= now)
     }
 
-    /// One tick of its agent, and of the coordinator's watch on its connection.
+    /// Runs one tick of the site's agent, and of the coordinator's watch on its connection.
     fn tick(&mut self, fleet: &mut Fleet, now: u64, random: &mut fastrand::Rng) {
         if self.has_been_dead(now, 0) {
             if self.has_been_dead(now, NOTICED_AFTER) {
@@ -76,7 +76,8 @@ fn simulate(seed: u64) -> (usize, RolloutState) {
                 continue;
             }
             for (wave, pool) in pools[..begun].iter().enumerate() {
-                // The wave that has just soaked has been called on, so a death there counts even if it is unnoticed.
+                // The wave that has just soaked has been asked to report, so a death there counts even if it is
+                // unnoticed.
                 let unnoticed = if wave + 1 == begun && !pool.soak.is_zero() { 0 } else { NOTICED_AFTER };
                 let dead =
                     sites.iter().filter(|it| it.wave == wave && it.has_been_dead(now, unnoticed + TICK));

@@ -1,4 +1,4 @@
-//! What becomes of a rollout when nodes turn unhealthy after they have taken its change.
+//! These tests show what becomes of a rollout when nodes turn unhealthy after they have taken its change.
 
 use sluice_api::admin::RolloutState::{Failed, Halted, Running, Succeeded};
 use sluice_api::cluster::Unavailable;
@@ -143,7 +143,7 @@ fn after_its_soak_a_dark_node_has_not_failed_but_no_further_pool_begins() {
 }
 
 #[test]
-fn neither_a_missed_roll_call_nor_another_rollouts_reboot_is_a_failure() {
+fn neither_an_unanswered_request_nor_another_rollouts_reboot_is_a_failure() {
     let mut fleet = soaking(&["a1"], 0);
     fleet.send(Event::Unanswered(id("a1")));
     fleet.hear_from("a1");

@@ -1,4 +1,4 @@
-//! One cluster that cannot go on, among others that can.
+//! These tests have one cluster that cannot go on, among others that can.
 
 use super::*;
 

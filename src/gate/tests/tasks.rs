@@ -8,7 +8,7 @@ use sluice_api::task::{Task, TaskStatus};
 use super::*;
 use crate::task_order;
 
-/// With a name of one letter, it disrupts that pool.
+/// A task with a name of one letter disrupts the pool of that name.
 fn tasks(names: &[&str]) -> Vec<Task> {
     let task = |name: &&str| Task {
         name: name.to_string(),

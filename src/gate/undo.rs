@@ -1,0 +1,36 @@
+//! Turns a rollout round, so that it follows the way back from wherever it has got to.
+
+use sluice_api::name::{NodeId, RolloutId};
+use sluice_api::rollout::{Rollout, Undo};
+
+use crate::state::Gate;
+
+impl Gate {
+    /// Turns to the way back from the furthest phase that any node was sent into. A second call does nothing.
+    pub(super) fn undo(&mut self, id: RolloutId, reason: String, node: Option<NodeId>) {
+        let Some((rollout, _)) = self.open(id).filter(|(rollout, _)| rollout.undo.is_none()) else { return };
+        let furthest = self.members(id).filter_map(|(_, run)| run.reached).max();
+        let from_phase = furthest.and_then(|step| rollout.phase_ends().position(|(_, end)| step < end));
+        let from_phase = from_phase.max(phase_reached(rollout));
+        self.task_obstacles.remove(&id);
+        self.edit_rollout(id, |rollout| {
+            rollout.undo = Some(Undo { from_phase, reason, node });
+            (rollout.tasks.done, rollout.tasks.running_since, rollout.tasks.failure) = (0, None, None);
+            skip_unreached_tasks(rollout);
+        });
+        self.edit_members(id, |_| ());
+    }
+}
+
+/// Moves past the tasks of an undo whose forward task never began.
+pub(super) fn skip_unreached_tasks(rollout: &mut Rollout) {
+    let ahead = rollout.all_tasks().skip(rollout.tasks.done);
+    rollout.tasks.done += ahead.take_while(|(task, ..)| task.undoes > rollout.tasks.reached).count();
+}
+
+/// Returns the phase of the furthest forward task that ever began.
+pub(super) fn phase_reached(rollout: &Rollout) -> Option<usize> {
+    let phases =
+        rollout.phases.iter().enumerate().flat_map(|(at, phase)| phase.tasks.iter().map(move |_| at));
+    phases.take(rollout.tasks.reached? + 1).last()
+}
