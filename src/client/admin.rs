@@ -1,4 +1,4 @@
-//! The calls that need a context.
+//! Makes the calls that need a context.
 
 use anyhow::Result;
 use reqwest::{Method, RequestBuilder};
@@ -21,7 +21,7 @@ use sluice_api::trust::Approval;
 
 use crate::{Client, read};
 
-/// Small enough that making one page does not hold up the nodes' orders.
+/// A page is small enough that making one does not hold up the nodes' orders.
 const PAGE: usize = 500;
 
 impl Client {

@@ -1,8 +1,8 @@
-//! How soon an agent reports again.
+//! Decides how soon an agent reports again.
 
 use std::time::{Duration, Instant};
 
-/// Most steps are over by then, which saves reporting that they have begun.
+/// Most steps are over within this time, so waiting for it saves a report that they have begun.
 pub const QUICK_STEP: Duration = Duration::from_millis(500);
 const SHORTEST: Duration = Duration::from_millis(200);
 const LONGEST: Duration = Duration::from_secs(8);
@@ -17,7 +17,7 @@ impl Backoff {
         self.0 = None;
     }
 
-    /// In proportion to how long it has lasted, so a failover is noticed at once and a long outage costs little.
+    /// The pause grows with the length of the outage, so a failover is noticed at once and a long outage costs little.
     pub fn pause(&mut self, is_armed: bool) -> Duration {
         let lasted = self.0.get_or_insert_with(Instant::now).elapsed();
         let longest = if is_armed { LONGEST_WHILE_ARMED } else { LONGEST };

@@ -1,4 +1,4 @@
-//! A context: one file with all that a client needs to reach the coordinator and prove who it is.
+//! A context is one file with all that a client needs to reach the coordinator and prove who it is.
 
 use std::path::Path;
 
@@ -37,7 +37,7 @@ impl Context {
     pub fn client(&self) -> Result<Client> {
         let credentials = Credentials { certificate: &self.certificate, key: &self.key };
         let client = Client::new(self.coordinators.clone(), &self.ca, Some(credentials));
-        Ok(client.context("the context is unusable")?.patient())
+        Ok(client.context("the context is unusable")?.waiting_for_failover())
     }
 }
 

@@ -1,4 +1,4 @@
-//! The coordinator's API, for agents and administrators alike.
+//! This crate calls the coordinator's API, for agents and administrators alike.
 
 mod admin;
 pub mod backoff;
@@ -26,11 +26,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 const PROBE_AFTER: Duration = Duration::from_secs(3);
-/// A few seconds more than a standby takes to become active.
+/// This is a few seconds more than a standby takes to become active.
 const FAILOVER: Duration = Duration::from_secs(15);
 pub const TLS_13: &[&SupportedProtocolVersion] = &[&rustls::version::TLS13];
 
-/// An `https://HOST[:PORT]` URL.
+/// An endpoint is an `https://HOST[:PORT]` URL.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Endpoint(Url);
@@ -50,20 +50,21 @@ impl From<Endpoint> for String {
     }
 }
 
-/// A certificate and its key, as PEM.
+/// The certificate and its key are both PEM.
 #[derive(Clone, Copy)]
 pub struct Credentials<'a> {
     pub certificate: &'a str,
     pub key: &'a str,
 }
 
-/// Errors that hold a [`Refusal`] came from the coordinator. With any other, it was not reached or not understood.
+/// An error that holds a [`Refusal`] came from the coordinator. Any other means that it was not reached or not
+/// understood.
 pub struct Client {
     http: reqwest::Client,
     endpoints: Vec<Endpoint>,
     current: AtomicUsize,
-    /// How long to go on trying while none can be reached.
-    patience: Duration,
+    /// The client goes on trying for this long while no coordinator can be reached.
+    retry_for: Duration,
 }
 
 #[derive(Debug)]
@@ -77,12 +78,13 @@ impl std::fmt::Display for NoAnswer {
 
 impl std::error::Error for NoAnswer {}
 
-/// Whether asking again would be of no use.
+/// Says whether asking again would be of no use.
 pub fn is_permanent(error: &anyhow::Error) -> bool {
     error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.kind != RefusalKind::Unavailable)
 }
 
-/// Without P-384. rustls would prefer it, it makes a handshake several times dearer, and each finished step brings one.
+/// Leaves out the P-384 key exchange, which rustls would prefer. It makes a handshake several times dearer, and each
+/// finished step brings a handshake.
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
 pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
     use rustls::crypto::ring::kx_group::{SECP256R1, X25519};
@@ -90,7 +92,7 @@ pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
 }
 
-/// P-256, for the same reason.
+/// Makes a P-256 key, since larger curves make every handshake dearer.
 pub fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
     rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
@@ -104,7 +106,7 @@ pub fn roots(pem: &str) -> Result<rustls::RootCertStore> {
     Ok(roots)
 }
 
-/// An HTTP client that trusts `roots` alone, and goes nowhere but where it is sent.
+/// Builds an HTTP client that trusts `roots` alone, and follows no proxy or redirect.
 pub fn http(
     roots: rustls::RootCertStore,
     credentials: Option<Credentials>,
@@ -143,12 +145,12 @@ impl Client {
                 .tcp_keepalive_interval(PROBE_AFTER / 3)
                 .tcp_user_timeout(2 * PROBE_AFTER);
         }
-        Ok(Self { http: http.build()?, endpoints, current: AtomicUsize::new(0), patience: Duration::ZERO })
+        Ok(Self { http: http.build()?, endpoints, current: AtomicUsize::new(0), retry_for: Duration::ZERO })
     }
 
-    /// Where there are several coordinators, it waits for a standby to take over.
-    fn patient(self) -> Self {
-        Self { patience: if self.endpoints.len() > 1 { FAILOVER } else { Duration::ZERO }, ..self }
+    /// Where there are several coordinators, the client waits for a standby to take over.
+    fn waiting_for_failover(self) -> Self {
+        Self { retry_for: if self.endpoints.len() > 1 { FAILOVER } else { Duration::ZERO }, ..self }
     }
 
     pub async fn enrol(&self, request: &EnrolRequest) -> Result<EnrolReply> {
@@ -189,8 +191,8 @@ impl Client {
             let may_repeat = error.is_connect() || method == Method::GET;
             failures.push(format!("{}: {}", String::from(endpoint.clone()), anyhow!(error).root_cause()));
             let has_tried_all = failures.len() == self.endpoints.len();
-            if !may_repeat || (has_tried_all && began.elapsed() >= self.patience) {
-                // Sorted, so that the same trouble always reads the same.
+            if !may_repeat || (has_tried_all && began.elapsed() >= self.retry_for) {
+                // The failures are sorted, so that the same trouble always reads the same.
                 failures.sort();
                 bail!(NoAnswer(failures.join("; nor at ")));
             }

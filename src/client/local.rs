@@ -1,11 +1,11 @@
-//! The agent's status socket.
+//! Reads the agent's status from its socket.
 
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use sluice_api::status::AgentStatus;
 
-/// Where its socket unit puts it.
+/// The agent's socket unit listens at this path.
 pub const AGENT_SOCKET: &str = "/run/sluice/agent.sock";
 
 pub async fn agent_status(socket: &Path) -> Result<AgentStatus> {

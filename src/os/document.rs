@@ -44,7 +44,7 @@ pub fn parse_toml<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
     })
 }
 
-/// Each document that is not empty. An error names the line, and does not quote it.
+/// Parses each document that is not empty. An error names the line, and does not quote it.
 pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
     serde_saphyr::from_multiple_with_options(text, serde_saphyr::options! { with_snippet: false })
         .map_err(|error| anyhow!("{}", error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))
@@ -75,7 +75,7 @@ pub fn check_version(path: &Path, found: u32, supported: u32) -> Result<()> {
     Ok(())
 }
 
-/// The parser's own message could quote a secret.
+/// An error gives only the position, because the parser's own message could quote a secret.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text_up_to(path, MAX_JSON_MIB)?).map_err(|error| {
         let name = path.file_name().unwrap_or_default().display();

@@ -1,4 +1,4 @@
-//! Writing files so that they survive a power cut, and handling folders.
+//! Writes files so that they survive a power cut, and handles folders.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ pub const PUBLIC: u32 = 0o644;
 /// After a crash the file holds the old bytes or the new, never a mix. The caller holds the folder's lock.
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
     let write = || -> io::Result<()> {
-        // A fixed name, so that crashes leave one stray file at most.
+        // The staged file has a fixed name, so that crashes leave one stray file at most.
         let staged = path.with_added_extension("new");
         let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(&staged)?;
         file.set_permissions(Permissions::from_mode(mode))?;
@@ -43,7 +43,7 @@ pub fn lock_dir(dir: &Path) -> Result<File> {
     }
 }
 
-/// What is in a folder, by name. One that does not exist is empty.
+/// Lists a folder, sorted by name. A folder that does not exist is empty.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
     let paths = match fs::read_dir(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
@@ -64,7 +64,7 @@ pub fn remove(path: &Path) -> Result<()> {
     removed.with_context(|| format!("cannot remove {}", path.display()))
 }
 
-/// A path from a seed image as plain names, unless it starts at the root or climbs.
+/// Returns a path from a seed image as plain names, and refuses one that starts at the root or climbs with `..`.
 pub fn safe_relative(path: &Path) -> Result<PathBuf> {
     let parts = path.components().filter(|part| *part != Component::CurDir);
     ensure!(

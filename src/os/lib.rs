@@ -1,4 +1,4 @@
-//! What every Sluice process needs from the operating system, on a node or not.
+//! This crate has what every Sluice process needs from the operating system, on a node or not.
 
 pub mod document;
 pub mod file;

@@ -1,4 +1,4 @@
-//! Random secrets.
+//! Makes random secrets.
 
 use anyhow::{Result, anyhow};
 use ring::rand::{SecureRandom, SystemRandom};
@@ -9,7 +9,7 @@ pub fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
     Ok(bytes)
 }
 
-/// 192 bits, in hex.
+/// Returns 192 random bits in hex.
 pub fn new() -> Result<String> {
     random::<24>().map(hex::encode)
 }

@@ -1,4 +1,4 @@
-//! The signals that ask a process to stop.
+//! Catches the signals that ask a process to stop.
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};

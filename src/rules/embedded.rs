@@ -1,4 +1,4 @@
-//! What strings hold: encoded files, JSON, YAML and INI documents, and certificates.
+//! Reads what strings hold: encoded files, JSON, YAML and INI documents, and certificates.
 
 pub use sluice_api::encoded::decode;
 use x509_parser::pem::Pem;
@@ -10,9 +10,9 @@ use crate::yaml;
 
 const DAY: i64 = 24 * 60 * 60;
 
-/// The structure of a JSON, YAML or INI document. Scripts and prose have none.
+/// Parses a JSON, YAML or INI document. Scripts and prose give `None`.
 pub fn document(text: &str) -> Option<Value> {
-    let first = text.lines().map(str::trim).find(|line| !is_remark(line) && *line != "---")?;
+    let first = text.lines().map(str::trim).find(|line| !is_comment(line) && *line != "---")?;
     let is_json =
         first.starts_with('{') || first.starts_with("[{") || first.starts_with("[\"") || first == "[";
     if first.starts_with('[') && !is_json {
@@ -31,7 +31,7 @@ pub fn document(text: &str) -> Option<Value> {
     }
 }
 
-fn is_remark(line: &str) -> bool {
+fn is_comment(line: &str) -> bool {
     line.is_empty() || line.starts_with(['#', ';'])
 }
 
@@ -39,10 +39,10 @@ fn is_word(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-./\"".contains(c))
 }
 
-/// Cloud configurations, systemd units and simple TOML. A key that repeats becomes an ordered list.
+/// Parses cloud configurations, systemd units and simple TOML. A key that repeats becomes an ordered list.
 fn ini(text: &str) -> Option<Value> {
     let mut sections: Vec<(&str, Vec<(&str, Value)>)> = Vec::new();
-    for line in text.lines().map(str::trim).filter(|line| !is_remark(line)) {
+    for line in text.lines().map(str::trim).filter(|line| !is_comment(line)) {
         match line.strip_prefix('[').and_then(|line| line.strip_suffix(']')) {
             Some(name) => sections.push((name, Vec::new())),
             None => {
@@ -66,22 +66,22 @@ fn ini(text: &str) -> Option<Value> {
 }
 
 pub struct Certificate {
-    /// All that outlasts a renewal.
+    /// The summary holds only what outlasts a renewal.
     pub summary: String,
     pub is_authority: bool,
     /// The installer's signers live for a day, and then drop out of every bundle.
     pub is_short_lived: bool,
 }
 
-/// `None` unless the text is PEM certificates and remarks alone.
+/// Returns `None` unless the text holds only PEM certificates and comments.
 pub fn certificates(text: &str) -> Option<Vec<Certificate>> {
     const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
     let (before, rest) = text.split_once(BEGIN)?;
-    let only_remarks = |text: &str| text.lines().map(str::trim).all(is_remark);
+    let only_comments = |text: &str| text.lines().map(str::trim).all(is_comment);
     let ends_cleanly = |block: &str| {
-        block.split_once("-----END CERTIFICATE-----").is_some_and(|(_, after)| only_remarks(after))
+        block.split_once("-----END CERTIFICATE-----").is_some_and(|(_, after)| only_comments(after))
     };
-    if !only_remarks(before) || !rest.split(BEGIN).all(ends_cleanly) {
+    if !only_comments(before) || !rest.split(BEGIN).all(ends_cleanly) {
         return None;
     }
     // One bad certificate must not turn a whole bundle into lines of base64.
@@ -107,7 +107,7 @@ fn summarise(certificate: &X509Certificate) -> Certificate {
     let validity = certificate.validity();
     let days = (validity.not_after.timestamp() - validity.not_before.timestamp() + DAY / 2) / DAY;
     let is_authority = certificate.is_ca();
-    // A signer's lifetime is left out: its successor's is often another.
+    // A signer's lifetime is left out, because its successor often has a different one.
     if !is_authority {
         let usage = certificate.extended_key_usage().ok().flatten().map(|extension| extension.value);
         summary += if usage.is_some_and(|it| it.server_auth) { "; server" } else { "" };

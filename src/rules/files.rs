@@ -1,16 +1,14 @@
-//! What Sluice knows about clusters, read from rule files. `docs/skew.md` describes them.
+//! Loads and checks the rule files, which `docs/skew.md` describes.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
-use regex::Regex;
 use serde::Deserialize;
 
-use crate::layout::{Collection, ObjectId, resource_of};
+use crate::parts::{Expression, Reason, Scope};
 use crate::path::{Glob, Pattern};
 use crate::risk::{Condition, Risk};
-use crate::value::Value;
 use crate::versioned;
 
 const FORMAT: u32 = 1;
@@ -41,99 +39,9 @@ pub struct Rules {
     pub mask: Vec<Mask>,
     pub risk: Vec<Risk>,
     pub kernel_argument: Vec<KernelArgument>,
-    /// The reasons of the user's rules that hide differences.
+    /// These are the reasons of the user's rules that hide differences.
     #[serde(skip)]
     pub added: Vec<String>,
-}
-
-/// Text that must say something.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Reason(pub String);
-
-impl TryFrom<String> for Reason {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        if text.trim().is_empty() { Err("the reason is empty") } else { Ok(Self(text)) }
-    }
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Expression(pub Regex);
-
-impl TryFrom<String> for Expression {
-    type Error = regex::Error;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        Regex::new(&text).map(Self)
-    }
-}
-
-/// Which objects a rule is about. A list that is left out matches all.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Scope {
-    pub kinds: Vec<Kind>,
-    pub namespaces: Vec<Glob>,
-    pub names: Vec<Glob>,
-    /// Labels that must be present.
-    pub labels: Vec<String>,
-}
-
-/// `Kind`, or `Kind.group`. The group with no name is `core`.
-#[derive(Deserialize)]
-#[serde(try_from = "String")]
-pub struct Kind {
-    pub text: String,
-    kind: String,
-    group: Option<String>,
-    resource: String,
-}
-
-impl TryFrom<String> for Kind {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let (kind, group) = text.split_once('.').map_or((&*text, None), |(kind, group)| (kind, Some(group)));
-        if !kind.starts_with(|c: char| c.is_ascii_uppercase()) || !kind.chars().all(char::is_alphanumeric) {
-            return Err(format!("`{text}` is not a kind, such as ConfigMap or Job.batch"));
-        }
-        let group = group.map(|it| if it == "core" { "" } else { it }.into());
-        Ok(Self { kind: kind.into(), group, resource: resource_of(kind), text })
-    }
-}
-
-fn any_or_all<T>(choices: &[T], matches: impl Fn(&T) -> bool) -> bool {
-    choices.is_empty() || choices.iter().any(matches)
-}
-
-impl Scope {
-    /// Without the object's body, a scope that asks for labels matches nothing.
-    pub fn matches(&self, id: &ObjectId, body: Option<&Value>) -> bool {
-        let has = |label: &String| body.is_some_and(|it| !it.at(&["metadata", "labels", label]).is_null());
-        any_or_all(&self.kinds, |it| it.kind == id.kind && it.group.iter().all(|group| *group == id.group))
-            && any_or_all(&self.namespaces, |glob| glob.matches(&id.namespace))
-            && any_or_all(&self.names, |glob| glob.matches(&id.name))
-            && self.labels.iter().all(has)
-    }
-
-    /// Whether some object of the collection could match.
-    pub fn touches(&self, collection: &Collection) -> bool {
-        let Collection { namespace, group, resource } = collection;
-        any_or_all(&self.kinds, |it| it.resource == *resource && it.group.iter().all(|it| it == group))
-            && any_or_all(&self.namespaces, |glob| glob.matches(namespace))
-    }
-
-    /// Whether all of them do.
-    pub fn covers(&self, collection: &Collection) -> bool {
-        self.names.is_empty() && self.labels.is_empty() && self.touches(collection)
-    }
-
-    fn is_everything(&self) -> bool {
-        self.kinds.is_empty() && self.namespaces.is_empty() && self.names.is_empty() && self.labels.is_empty()
-    }
 }
 
 #[derive(Deserialize)]
@@ -143,13 +51,13 @@ pub struct Selection {
     pub reason: Reason,
 }
 
-/// Something that two clusters must share to be comparable.
+/// Two clusters must share a trait to be comparable.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Trait {
     pub name: String,
     pub on: Scope,
-    /// The first that has a value decides.
+    /// The first path that has a value decides.
     pub paths: Vec<Pattern>,
     pub default: Option<String>,
     pub reason: Reason,
@@ -160,7 +68,7 @@ pub struct Trait {
 pub struct Identity {
     pub on: Scope,
     pub paths: Vec<Pattern>,
-    /// Only values that match.
+    /// Only values that match this pattern are identities.
     pub pattern: Option<Expression>,
     /// `{role}` stands for the object's role.
     #[serde(rename = "as")]
@@ -204,7 +112,7 @@ pub enum Treatment {
 pub struct Rewrite {
     #[serde(default)]
     pub on: Scope,
-    /// Left out: every name, key and value.
+    /// A rewrite with no paths applies to every name, key and value.
     #[serde(default)]
     pub paths: Vec<Pattern>,
     pub pattern: Expression,
@@ -213,7 +121,7 @@ pub struct Rewrite {
 }
 
 impl Rewrite {
-    /// The regex crate would put nothing in its place.
+    /// Finds a group that `to` uses and the pattern lacks. The regex crate would silently put nothing in its place.
     fn unknown_group(&self) -> Option<&str> {
         let is_known = |name: &str| {
             self.pattern
@@ -236,7 +144,8 @@ pub struct ListKey {
     _reason: Reason,
 }
 
-/// Differences that follow from a trait that the clusters do not share. All that is given must hold.
+/// This rule picks out differences that follow from a trait that the clusters do not share. Every condition that is
+/// given must hold.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Follows {
@@ -263,7 +172,7 @@ pub struct Mask {
     _reason: Reason,
 }
 
-/// Arguments that differ from node to node.
+/// These kernel arguments differ from node to node.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KernelArgument {
@@ -273,10 +182,10 @@ pub struct KernelArgument {
 }
 
 impl Rules {
-    /// The built-in rules, and then those of the files.
+    /// Loads the built-in rules, and then those of the files.
     pub fn load(files: &[PathBuf]) -> Result<Self> {
         let mut rules = Self::default();
-        // Compiling their patterns takes long enough to share out.
+        // Compiling the rules' patterns takes long enough to be worth doing in parallel.
         for more in BUILT_IN.par_iter().map(|text| toml::from_str(text)).collect::<Vec<_>>() {
             rules.add(more?).context("a built-in rule is wrong")?;
         }
@@ -311,7 +220,7 @@ impl Rules {
         if let Some(rule) = more.rewrite.iter().find(|it| it.paths.is_empty() && !it.on.is_everything()) {
             wrong(&rule.reason, "has `on` but no paths\n  Add paths = [\"*\"] for the whole object.")?;
         }
-        if let Some(rule) = more.risk.iter().find(|rule| rule.is_hollow()) {
+        if let Some(rule) = more.risk.iter().find(|rule| rule.has_no_condition()) {
             wrong(&rule.reason, "has no condition\n  Give it `when`, `host` or both.")?;
         }
         ensure!(

@@ -30,8 +30,8 @@ impl std::fmt::Display for HostRisk {
     }
 }
 
-/// The risks that a node's facts prove. A fact that is unknown proves none.
-pub fn host_risks(facts: &HostFacts, rules: &Rules) -> Vec<HostRisk> {
+/// Returns the risks that a node's facts prove. A fact that is unknown proves none.
+fn host_risks(facts: &HostFacts, rules: &Rules) -> Vec<HostRisk> {
     let risks = rules.risk.iter().filter_map(|risk| {
         Some(HostRisk {
             evidence: evidence(risk.host.as_ref()?, facts)?,
@@ -69,9 +69,9 @@ fn boot_config(is_static: bool) -> &'static str {
 
 #[derive(Serialize)]
 pub struct Fleet {
-    /// The largest comes first.
+    /// The largest group comes first.
     pub groups: Vec<Group>,
-    /// Those whose agents have sent no host facts.
+    /// These nodes' agents have sent no host facts.
     pub unreported: Vec<NodeId>,
 }
 
@@ -80,12 +80,12 @@ pub struct Group {
     pub nodes: Vec<NodeId>,
     #[serde(flatten)]
     pub profile: Profile,
-    /// How it differs from the largest group. It is an outlier if it does.
+    /// A group is an outlier if it differs from the largest one.
     pub differences: Vec<String>,
     pub risks: BTreeSet<HostRisk>,
 }
 
-/// Host facts, less what is each node's own.
+/// A profile holds host facts without the values that are each node's own.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Profile {
     pub facts: BTreeMap<&'static str, String>,
@@ -162,7 +162,7 @@ impl Fleet {
     }
 }
 
-/// One warning for each known risk that these hosts were born with.
+/// Returns one warning for each known risk that these hosts were born with.
 pub fn born_in_risks<'a>(hosts: impl Iterator<Item = (String, &'a HostFacts)>) -> Vec<String> {
     let rules = match Rules::load(&[]) {
         Ok(rules) => rules,

@@ -1,8 +1,8 @@
-//! Where `oc adm must-gather` and `oc adm inspect` put things. The folders above may have any name.
+//! Knows where `oc adm must-gather` and `oc adm inspect` put things. The folders above may have any name.
 
 use crate::value::Text;
 
-/// The objects of one resource in one namespace: what one List file holds.
+/// A collection is the objects of one resource in one namespace, which is what one List file holds.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Collection {
     pub namespace: Text,
@@ -18,47 +18,47 @@ impl Collection {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Place {
+pub enum FileRole {
     List(Collection),
     Single(Collection, Text),
-    /// The log of a machine-config daemon's pod, which names its node's boot image.
+    /// The log of a machine-config daemon's pod names its node's boot image.
     DaemonLog(Text),
 }
 
-/// `None` for logs, editors' files and all else that holds no object.
-pub fn place(path: &str) -> Option<Place> {
+/// Returns `None` for other logs, editors' files and everything else that holds no object.
+pub fn classify(path: &str) -> Option<FileRole> {
     let (stem, extension) = path.rsplit_once('.')?;
     let parts: Vec<&str> = stem.split('/').collect();
     if !matches!(extension, "yaml" | "log") || parts.last()?.starts_with(['.', '#']) {
         return None;
     }
-    let place = (0..parts.len()).find_map(|start| match (extension, &parts[start..]) {
+    let role = (0..parts.len()).find_map(|start| match (extension, &parts[start..]) {
         ("log", ["namespaces", _, "pods", pod, "machine-config-daemon", _, "logs", "current"]) => {
-            Some(Place::DaemonLog((*pod).into()))
+            Some(FileRole::DaemonLog((*pod).into()))
         }
         ("log", _) => None,
         (_, ["cluster-scoped-resources", group, resource]) => {
-            Some(Place::List(Collection::new("", group, resource)))
+            Some(FileRole::List(Collection::new("", group, resource)))
         }
         (_, ["cluster-scoped-resources", group, resource, name]) => single("", group, resource, name),
         (_, ["namespaces", namespace, name]) if namespace == name => single("", "", "namespaces", name),
         (_, ["namespaces", namespace, "pods", _, name]) => single(namespace, "", "pods", name),
         (_, ["namespaces", namespace, group, resource]) => {
-            Some(Place::List(Collection::new(namespace, group, resource)))
+            Some(FileRole::List(Collection::new(namespace, group, resource)))
         }
         (_, ["namespaces", namespace, group, resource, name]) => single(namespace, group, resource, name),
         _ => None,
     })?;
     // `secrets.orig.yaml` and `secrets (1).yaml` are somebody's copies.
-    let is_copy = matches!(&place, Place::List(it) if !it.resource.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'));
-    (!is_copy).then_some(place)
+    let is_copy = matches!(&role, FileRole::List(it) if !it.resource.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'));
+    (!is_copy).then_some(role)
 }
 
-fn single(namespace: &str, group: &str, resource: &str, name: &str) -> Option<Place> {
-    Some(Place::Single(Collection::new(namespace, group, resource), name.into()))
+fn single(namespace: &str, group: &str, resource: &str, name: &str) -> Option<FileRole> {
+    Some(FileRole::Single(Collection::new(namespace, group, resource), name.into()))
 }
 
-/// The resource that a kind is served as, by Kubernetes' own guess.
+/// Returns the resource that a kind is served as, by Kubernetes' own guess.
 pub fn resource_of(kind: &str) -> String {
     let kind = kind.to_ascii_lowercase();
     match kind.strip_suffix('y') {

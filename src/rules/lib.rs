@@ -1,11 +1,12 @@
-//! What Sluice knows about clusters, read from rule files: known risks, harmless differences, and what a credential
-//! looks like. Skew reports and upgrades both use it.
+//! This crate reads what Sluice knows about clusters from rule files: known risks, harmless differences, and what a
+//! credential looks like. Skew reports and upgrades both use it.
 
 pub mod embedded;
 pub mod files;
 pub mod fleet;
 pub mod layout;
 mod mask;
+pub mod parts;
 pub mod path;
 pub mod release;
 pub mod risk;

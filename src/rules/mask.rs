@@ -3,16 +3,16 @@
 use regex::{Captures, Regex};
 
 use crate::Rules;
-use crate::path::{self, Step};
+use crate::path::{self, PathStep};
 use crate::value::Value;
 
 const MASKED: &str = "<masked>";
-/// Fields that name or describe a credential, and never hold one.
+/// These fields name or describe a credential, and never hold one.
 const HARMLESS: [&str; 7] = ["name", "secretName", "mountPath", "path", "mode", "defaultMode", "optional"];
 
 pub struct Masks<'a> {
     keys: Vec<&'a Regex>,
-    /// And whether a match must look random.
+    /// Each pattern comes with whether a match must look random.
     texts: Vec<(&'a Regex, bool)>,
 }
 
@@ -38,24 +38,25 @@ impl<'a> Masks<'a> {
         })
     }
 
-    pub fn path(&self, path: &[Step]) -> String {
-        let mask = |step: &Step| match step {
-            Step::Key(key) => Step::Key(self.text(key).into()),
-            Step::Item(label) => match label.split_once('=') {
-                Some((field, value)) => Step::Item(format!("{field}={}", self.text(value)).into()),
+    pub fn path(&self, path: &[PathStep]) -> String {
+        let mask = |step: &PathStep| match step {
+            PathStep::Key(key) => PathStep::Key(self.text(key).into()),
+            PathStep::Item(label) => match label.split_once('=') {
+                Some((field, value)) => PathStep::Item(format!("{field}={}", self.text(value)).into()),
                 None => step.clone(),
             },
         };
         path::render(&path.iter().map(mask).collect::<Vec<_>>())
     }
 
-    pub fn value(&self, kind: &str, path: &[Step], value: &Value) -> Value {
+    pub fn value(&self, kind: &str, path: &[PathStep], value: &Value) -> Value {
         let is_secret_data = kind == "Secret"
-            && matches!(path.first(), Some(Step::Key(key)) if key == "data" || key == "stringData");
-        let is_hidden = path.iter().any(|(Step::Key(name) | Step::Item(name))| self.is_sensitive(name));
+            && matches!(path.first(), Some(PathStep::Key(key)) if key == "data" || key == "stringData");
+        let is_hidden =
+            path.iter().any(|(PathStep::Key(name) | PathStep::Item(name))| self.is_sensitive(name));
         match path.last() {
             _ if is_secret_data && !value.is_null() => Value::text(MASKED),
-            Some(Step::Key(key)) => self.below(key, value, is_hidden),
+            Some(PathStep::Key(key)) => self.below(key, value, is_hidden),
             _ => self.below("", value, is_hidden),
         }
     }

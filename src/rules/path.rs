@@ -1,4 +1,4 @@
-//! Paths into an object, as findings print them, and the patterns that rules match them with.
+//! Defines paths into an object, as findings print them, and the patterns that rules match them with.
 
 use std::fmt::Write;
 
@@ -9,23 +9,23 @@ use crate::embedded;
 use crate::value::{Text, Value};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Step {
+pub enum PathStep {
     Key(Text),
-    /// `name=etcd`, or nothing for an item that has no key.
+    /// An item's label is like `name=etcd`, or is empty if the item has no key.
     Item(Text),
 }
 
-/// As in `spec.containers[name=etcd].image` and `metadata.labels["a.b/c"]`.
-pub fn render(path: &[Step]) -> String {
+/// Returns text such as `spec.containers[name=etcd].image` or `metadata.labels["a.b/c"]`.
+pub fn render(path: &[PathStep]) -> String {
     let mut text = String::new();
     for step in path {
         // Writing to a string cannot fail.
         let _ = match step {
-            Step::Key(key) if !key.is_empty() && key.chars().all(is_bare) => {
+            PathStep::Key(key) if !key.is_empty() && key.chars().all(is_bare) => {
                 write!(text, "{}{key}", if text.is_empty() { "" } else { "." })
             }
-            Step::Key(key) => write!(text, "[\"{key}\"]"),
-            Step::Item(label) => write!(text, "[{label}]"),
+            PathStep::Key(key) => write!(text, "[\"{key}\"]"),
+            PathStep::Item(label) => write!(text, "[{label}]"),
         };
     }
     text
@@ -35,7 +35,7 @@ fn is_bare(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_' || c == '-'
 }
 
-/// Text in which `*` stands for any run of characters.
+/// In a glob, `*` stands for any run of characters.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(from = "String")]
 pub struct Glob(Vec<String>);
@@ -65,19 +65,19 @@ impl std::fmt::Display for Glob {
 pub enum Segment {
     Key(Glob),
     Item(Glob),
-    /// `**`: any number of steps.
+    /// `**` matches any number of steps.
     Deep,
 }
 
 /// Gives `next` what is left of a pattern after `step`, for each way in which it can take the step.
-pub fn advance<'a>(pattern: &'a [Segment], step: &Step, next: &mut impl FnMut(&'a [Segment])) {
+pub fn advance<'a>(pattern: &'a [Segment], step: &PathStep, next: &mut impl FnMut(&'a [Segment])) {
     match (pattern, step) {
         ([Segment::Deep, rest @ ..], _) => {
             next(pattern);
             advance(rest, step, next);
         }
-        ([Segment::Key(glob), rest @ ..], Step::Key(text))
-        | ([Segment::Item(glob), rest @ ..], Step::Item(text))
+        ([Segment::Key(glob), rest @ ..], PathStep::Key(text))
+        | ([Segment::Item(glob), rest @ ..], PathStep::Item(text))
             if glob.matches(text) =>
         {
             next(rest)
@@ -133,9 +133,9 @@ fn parse(mut rest: &str) -> Result<Vec<Segment>> {
 }
 
 impl Pattern {
-    /// Whether this matches the path or one above it.
-    pub fn covers(&self, path: &[Step]) -> bool {
-        fn covers(pattern: &[Segment], path: &[Step]) -> bool {
+    /// Says whether the pattern matches the path or one above it.
+    pub fn covers(&self, path: &[PathStep]) -> bool {
+        fn covers(pattern: &[Segment], path: &[PathStep]) -> bool {
             let mut found = pattern.is_empty();
             if let [step, below @ ..] = path {
                 advance(pattern, step, &mut |rest| found = found || covers(rest, below));
@@ -145,22 +145,22 @@ impl Pattern {
         covers(&self.segments, path)
     }
 
-    /// The scalars at this path, or in a list there. It leads into documents held in strings.
+    /// Returns the scalars at this path, or in a list there. The path may lead into documents that strings hold.
     pub fn select(&self, root: &Value) -> Vec<Text> {
         let mut found = Vec::new();
         self.visit(root, &mut |_, text| found.push(text.clone()));
         found
     }
 
-    /// The same, each with the path that led to it.
-    pub fn visit(&self, root: &Value, found: &mut dyn FnMut(&[Step], &Text)) {
+    /// Calls `found` for each scalar that `select` would return, with the path that led to it.
+    pub fn visit(&self, root: &Value, found: &mut dyn FnMut(&[PathStep], &Text)) {
         Search { path: Vec::new(), found }.within(&self.segments, root);
     }
 }
 
 struct Search<'a> {
-    path: Vec<Step>,
-    found: &'a mut dyn FnMut(&[Step], &Text),
+    path: Vec<PathStep>,
+    found: &'a mut dyn FnMut(&[PathStep], &Text),
 }
 
 impl Search<'_> {
@@ -191,7 +191,7 @@ impl Search<'_> {
     }
 
     fn entry(&mut self, pattern: &[Segment], (key, value): &(Text, Value)) {
-        self.path.push(Step::Key(key.clone()));
+        self.path.push(PathStep::Key(key.clone()));
         self.within(pattern, value);
         self.path.pop();
     }
@@ -200,7 +200,7 @@ impl Search<'_> {
     fn item(&mut self, pattern: &[Segment], item: &Value) {
         let key = ["name", "path"].into_iter().find(|key| !item.get(key).is_null());
         let label = key.map(|key| [key, "=", item.get(key).as_str()].into_iter().collect());
-        self.path.push(Step::Item(label.unwrap_or_default()));
+        self.path.push(PathStep::Item(label.unwrap_or_default()));
         self.within(pattern, item);
         self.path.pop();
     }

@@ -1,4 +1,4 @@
-//! OpenShift versions, as far as their order matters.
+//! Parses OpenShift versions, as far as their order matters.
 
 use serde::Deserialize;
 

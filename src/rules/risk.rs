@@ -1,8 +1,8 @@
-//! The form of a known risk.
+//! Defines how a rule file describes a known risk.
 
 use serde::Deserialize;
 
-use crate::files::{Expression, Reason, Scope};
+use crate::parts::{Expression, Reason, Scope};
 use crate::path::{Glob, Pattern};
 use crate::release::Release;
 
@@ -12,13 +12,13 @@ pub struct Risk {
     pub name: String,
     pub reason: Reason,
     pub link: String,
-    /// The updates that it breaks.
+    /// The risk breaks these updates.
     pub updates: String,
     pub when: Option<Condition>,
     pub host: Option<HostCondition>,
 }
 
-/// All that is given must hold of one node.
+/// Every part that is given must hold of one node.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct HostCondition {
@@ -30,7 +30,7 @@ pub struct HostCondition {
 
 impl Risk {
     /// A condition with no parts would hold of everything, or of nothing.
-    pub fn is_hollow(&self) -> bool {
+    pub fn has_no_condition(&self) -> bool {
         let is_empty = |it: &HostCondition| {
             matches!(
                 it,
@@ -48,15 +48,15 @@ impl Risk {
     }
 }
 
-/// Holds, does not hold, or cannot be told from what was collected.
+/// A condition holds, does not hold, or cannot be told from what was collected.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Condition {
     All(Vec<Condition>),
     Any(Vec<Condition>),
-    /// The first that can be told decides.
+    /// The first part that can be told decides.
     First(Vec<Condition>),
-    /// Can rule the risk out, but cannot prove it.
+    /// This part can rule the risk out, but cannot prove it.
     Needs(Box<Condition>),
     Trait {
         name: String,
@@ -66,7 +66,7 @@ pub enum Condition {
     BootImageBefore(Release),
     /// Some object has a value at the path that matches.
     Has(Probe),
-    /// Some object has none.
+    /// Some object has no value at the path that matches.
     Lacks(Probe),
     Absent(Scope),
     /// The cluster-version operator's folder for some past release has a name that matches.
@@ -77,9 +77,9 @@ pub enum Condition {
 #[serde(deny_unknown_fields)]
 pub struct Probe {
     pub on: Scope,
-    /// Only objects with such a value.
+    /// Only objects with such a value are looked at.
     pub only: Option<(Pattern, Expression)>,
-    /// And not those with such a value.
+    /// Objects with such a value are left out.
     pub unless: Option<(Pattern, Expression)>,
     pub path: Pattern,
     pub value: Expression,

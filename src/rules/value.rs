@@ -1,4 +1,4 @@
-//! The tree that objects are read into. It is a third the size of `serde_json::Value`, and sorts.
+//! Objects are read into this tree, which is a third the size of `serde_json::Value` and can be sorted.
 
 use compact_str::CompactString;
 use serde::{Serialize, Serializer};
@@ -9,14 +9,14 @@ pub type Text = CompactString;
 pub enum Value {
     #[default]
     Null,
-    /// Any scalar. The API server fixes each field's type, so `1` and `"1"` need not be told apart.
+    /// Every scalar is text. The API server fixes each field's type, so `1` and `"1"` need not be told apart.
     Text(Text),
     List(Vec<Value>),
-    /// A list whose order means nothing, sorted.
+    /// A set is a list whose order means nothing, so it is sorted.
     Set(Vec<Value>),
-    /// Summaries of certificate authorities, sorted.
+    /// A bundle holds the sorted summaries of certificate authorities.
     Bundle(Vec<Value>),
-    /// Sorted by key.
+    /// The entries are sorted by key.
     Map(Vec<(Text, Value)>),
 }
 
@@ -41,7 +41,7 @@ impl Value {
         Self::Map(entries.chunk_by_mut(|a, b| a.0 == b.0).map(merge).collect())
     }
 
-    /// `Null` if there is no such key.
+    /// Returns `Null` if there is no such key.
     pub fn get(&self, key: &str) -> &Self {
         let entries = self.entries();
         entries.binary_search_by(|(it, _)| it.as_str().cmp(key)).map_or(&NULL, |index| &entries[index].1)
@@ -56,7 +56,7 @@ impl Value {
         entries.iter().position(|(it, _)| it == key).map_or(Self::Null, |index| entries.remove(index).1)
     }
 
-    /// Empty unless this is a scalar.
+    /// Returns empty text unless the value is a scalar.
     pub fn as_str(&self) -> &str {
         match self {
             Self::Text(text) => text,
@@ -82,7 +82,7 @@ impl Value {
         matches!(self, Self::Null)
     }
 
-    /// One line: a scalar as it is, and anything else as JSON.
+    /// Returns one line: a scalar as it is, and anything else as JSON.
     pub fn to_line(&self) -> String {
         match self {
             Self::Text(text) if !text.is_empty() && !text.contains('\n') => text.to_string(),

@@ -1,4 +1,4 @@
-//! YAML and JSON text to values, within limits. An error never quotes the text: it may hold a credential.
+//! Parses YAML and JSON into values, within limits. An error never quotes the text, which may hold a credential.
 
 use std::collections::HashMap;
 
@@ -8,7 +8,7 @@ use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 use crate::value::{Text, Value};
 
 const MAX_DEPTH: usize = 200;
-/// Bytes that anchors and aliases may copy in one file. `oc` writes none.
+/// Anchors and aliases may copy this many bytes in one file. `oc` writes none.
 const MAX_COPIED: usize = 4 << 20;
 
 pub fn documents(text: &str) -> Result<Vec<Value>> {
@@ -49,13 +49,13 @@ impl<'a> Reader<'a> {
             Event::MappingStart(anchor, ..) => (self.map(depth)?, anchor),
             Event::Alias(anchor) => {
                 let value = self.anchors.get(&anchor).context("an alias refers to itself")?;
-                charge(value, depth, &mut self.copied)?;
+                count_copy(value, depth, &mut self.copied)?;
                 return Ok(value.clone());
             }
             _ => bail!("it ends early"),
         };
         if anchor != 0 {
-            charge(&value, depth, &mut self.copied)?;
+            count_copy(&value, depth, &mut self.copied)?;
             self.anchors.insert(anchor, value.clone());
         }
         Ok(value)
@@ -89,13 +89,13 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn charge(value: &Value, depth: usize, copied: &mut usize) -> Result<()> {
+fn count_copy(value: &Value, depth: usize, copied: &mut usize) -> Result<()> {
     *copied += size_of::<Value>() + value.as_str().len();
     ensure!(*copied <= MAX_COPIED, "its aliases expand beyond the limit of {} MiB", MAX_COPIED >> 20);
     ensure!(depth <= MAX_DEPTH, "it nests deeper than the limit of {MAX_DEPTH} levels");
-    value.items().iter().try_for_each(|item| charge(item, depth + 1, copied))?;
+    value.items().iter().try_for_each(|item| count_copy(item, depth + 1, copied))?;
     value.entries().iter().try_for_each(|(key, item)| {
         *copied += key.len();
-        charge(item, depth + 1, copied)
+        count_copy(item, depth + 1, copied)
     })
 }

@@ -8,8 +8,8 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use md5::{Digest, Md5};
 use regex::Regex;
-use sluice_rules::files::{Expression, Scope};
 use sluice_rules::layout::{Collection, ObjectId};
+use sluice_rules::parts::{Expression, Scope};
 use sluice_rules::path::{Glob, Pattern};
 use sluice_rules::release::Release;
 use sluice_rules::risk::{Condition, Probe};
@@ -17,8 +17,8 @@ use sluice_rules::value::Value;
 use sluice_rules::{Masks, Rules};
 
 use crate::cluster::{Cluster, history, is_pruned};
-use crate::finding::{Change, Difference};
-use crate::gather::{Gather, Object, Wanted};
+use crate::finding::{Difference, DifferenceKind};
+use crate::gather::{Gather, Object, ReadFilter};
 use crate::report::{Assessment, Report, Status};
 
 pub fn check(source: &Path, rules: &Rules) -> Result<(Report, Vec<Difference>)> {
@@ -28,8 +28,8 @@ pub fn check(source: &Path, rules: &Rules) -> Result<(Report, Vec<Difference>)> 
             || !rules.skip.iter().any(|rule| rule.on.covers(collection))
     };
     let mut gather =
-        Gather::load(source, &Wanted { collection: &is_read, object: &|_| true, daemon_logs: true })?;
-    gather.note_whole_kinds(rules);
+        Gather::load(source, &ReadFilter { collection: &is_read, object: &|_| true, daemon_logs: true })?;
+    gather.note_complete_kinds(rules);
     let cluster = Cluster::of(source.display().to_string(), &gather, rules);
     // Older daemons log `build=`, and newer ones the file's JSON.
     let build = Regex::new(r#"(?:build=|"build": "|"version": ")([0-9]+\.[0-9a-z.-]+)"#)?;
@@ -37,7 +37,7 @@ pub fn check(source: &Path, rules: &Rules) -> Result<(Report, Vec<Difference>)> 
         .daemon_logs
         .values()
         .filter_map(|log| Some(build.captures(log.split_once("CoreOS aleph version:")?.1)?.get(1)?.as_str()));
-    let judge = Judge {
+    let evaluator = Evaluator {
         gather: &gather,
         cluster: &cluster,
         masks: Masks::new(rules),
@@ -45,7 +45,7 @@ pub fn check(source: &Path, rules: &Rules) -> Result<(Report, Vec<Difference>)> 
     };
 
     let assess = rules.risk.iter().filter_map(|risk| {
-        let (status, evidence) = judge.judge(risk.when.as_ref()?);
+        let (status, evidence) = evaluator.evaluate(risk.when.as_ref()?);
         let (name, link, updates) = (risk.name.clone(), risk.link.clone(), risk.updates.clone());
         Some(Assessment { name, status, evidence, reason: risk.reason.0.clone(), updates, link })
     });
@@ -58,7 +58,7 @@ pub fn check(source: &Path, rules: &Rules) -> Result<(Report, Vec<Difference>)> 
             name: (&risk.name).into(),
         },
         path: String::new(),
-        change: Change::Exposed,
+        change: DifferenceKind::Exposed,
         fresh: Value::Null,
         updated: Value::Null,
         follows: None,
@@ -67,10 +67,10 @@ pub fn check(source: &Path, rules: &Rules) -> Result<(Report, Vec<Difference>)> 
     Ok((Report { cluster: Some(cluster), risks, ..Report::default() }, exposures))
 }
 
-/// With its evidence.
+/// A verdict is a status with its evidence.
 type Verdict = (Status, Vec<String>);
 
-fn told(holds: bool, evidence: String) -> Verdict {
+fn known(holds: bool, evidence: String) -> Verdict {
     (if holds { Status::Exposed } else { Status::Clear }, vec![evidence])
 }
 
@@ -78,15 +78,15 @@ fn not_collected(what: impl std::fmt::Display) -> Verdict {
     (Status::Unknown, vec![format!("not collected: {what}")])
 }
 
-struct Judge<'a> {
+struct Evaluator<'a> {
     gather: &'a Gather,
     cluster: &'a Cluster,
     masks: Masks<'a>,
     boot_images: Vec<&'a str>,
 }
 
-impl Judge<'_> {
-    fn judge(&self, condition: &Condition) -> Verdict {
+impl Evaluator<'_> {
+    fn evaluate(&self, condition: &Condition) -> Verdict {
         use Status::{Clear, Exposed, Unknown};
         match condition {
             Condition::All(parts) => self.strongest(parts, [Clear, Unknown, Exposed]),
@@ -94,7 +94,7 @@ impl Judge<'_> {
             Condition::First(parts) => {
                 // What could not be told stays in the evidence, since it would have been the better proof.
                 let mut verdict = (Unknown, Vec::new());
-                for (status, evidence) in parts.iter().map(|part| self.judge(part)) {
+                for (status, evidence) in parts.iter().map(|part| self.evaluate(part)) {
                     verdict.0 = status;
                     verdict.1.extend(evidence);
                     if status != Unknown {
@@ -103,12 +103,12 @@ impl Judge<'_> {
                 }
                 verdict
             }
-            Condition::Needs(part) => match self.judge(part) {
+            Condition::Needs(part) => match self.evaluate(part) {
                 (Exposed, evidence) => (Unknown, evidence),
                 other => other,
             },
             Condition::Trait { name, is } => match self.cluster.traits.get(name) {
-                Some(value) => told(value == is, format!("the {name} is {value}")),
+                Some(value) => known(value == is, format!("the {name} is {value}")),
                 None => not_collected(format_args!("the {name}")),
             },
             Condition::BornBefore(release) => self.born_before(*release),
@@ -116,7 +116,7 @@ impl Judge<'_> {
             Condition::Has(probe) => self.probe(probe, true),
             Condition::Lacks(probe) => self.probe(probe, false),
             Condition::Absent(scope) => match self.gather.within(scope).next() {
-                Some(object) => told(false, format!("{} exists", object.id)),
+                Some(object) => known(false, format!("{} exists", object.id)),
                 None => self.none_of(scope, true),
             },
             Condition::PayloadFolder(name) => self.payload_folder(&name.0),
@@ -124,7 +124,7 @@ impl Judge<'_> {
     }
 
     fn strongest(&self, parts: &[Condition], order: [Status; 3]) -> Verdict {
-        let verdicts: Vec<_> = parts.iter().map(|part| self.judge(part)).collect();
+        let verdicts: Vec<_> = parts.iter().map(|part| self.evaluate(part)).collect();
         let status = order.into_iter().find(|status| verdicts.iter().any(|it| it.0 == *status));
         let evidence = verdicts.into_iter().filter(|it| Some(it.0) == status).flat_map(|it| it.1);
         (status.unwrap_or(Status::Unknown), evidence.collect())
@@ -134,19 +134,20 @@ impl Judge<'_> {
         let (Some((earliest, latest)), Some(name)) = (self.cluster.birth, &self.cluster.born_in) else {
             return not_collected("the ClusterVersion's history");
         };
-        let (status, evidence) = told(latest < release, format!("born in {name}"));
+        let (status, evidence) = known(latest < release, format!("born in {name}"));
         (if earliest < release && release <= latest { Status::Unknown } else { status }, evidence)
     }
 
     fn boot_image_before(&self, release: Release) -> Verdict {
-        let known = self.boot_images.iter().filter_map(|build| Some((Release::of_boot_image(build)?, build)));
-        match known.clone().min() {
+        let images =
+            self.boot_images.iter().filter_map(|build| Some((Release::of_boot_image(build)?, build)));
+        match images.clone().min() {
             Some((oldest, build))
                 if oldest < release
-                    || known.count()
+                    || images.count()
                         >= self.gather.all("Node").filter(|it| it.id.group.is_empty()).count() =>
             {
-                told(oldest < release, format!("the oldest boot image of a node is {build}, from {oldest}"))
+                known(oldest < release, format!("the oldest boot image of a node is {build}, from {oldest}"))
             }
             _ => not_collected("every node's boot image, in the machine-config daemons' logs"),
         }
@@ -180,12 +181,12 @@ impl Judge<'_> {
                 });
             }
         }
-        let has_holes = self.has_holes(&probe.on);
+        let has_gaps = self.has_gaps(&probe.on);
         match evidence.is_empty() {
             false => (Status::Exposed, evidence),
-            true if has_holes => not_collected(describe(&probe.on)),
+            true if has_gaps => not_collected(describe(&probe.on)),
             true if is_any_chosen => {
-                told(false, format!("{} is as it should be in {}", probe.path.text, describe(&probe.on)))
+                known(false, format!("{} is as it should be in {}", probe.path.text, describe(&probe.on)))
             }
             true if probe.only.is_some() || probe.unless.is_some() => {
                 not_collected(format_args!("a {} that would show it", describe(&probe.on)))
@@ -194,15 +195,14 @@ impl Judge<'_> {
         }
     }
 
-    fn has_holes(&self, scope: &Scope) -> bool {
-        self.gather.holed.iter().any(|collection| scope.touches(collection))
+    fn has_gaps(&self, scope: &Scope) -> bool {
+        self.gather.with_gaps.iter().any(|collection| scope.touches(collection))
     }
 
     fn none_of(&self, scope: &Scope, holds: bool) -> Verdict {
-        match !self.has_holes(scope)
-            && self.gather.complete.iter().any(|collection| scope.touches(collection))
+        match !self.has_gaps(scope) && self.gather.complete.iter().any(|collection| scope.touches(collection))
         {
-            true => told(holds, format!("there is no {}", describe(scope))),
+            true => known(holds, format!("there is no {}", describe(scope))),
             false => not_collected(describe(scope)),
         }
     }
@@ -220,7 +220,7 @@ impl Judge<'_> {
         match folders.collect::<BTreeSet<_>>() {
             found if !found.is_empty() => (Status::Exposed, found.into_iter().collect()),
             _ if entries.is_empty() || is_pruned(self.gather) => not_collected("the whole update history"),
-            _ => told(false, format!("none of {} updates made such a folder", updates.len())),
+            _ => known(false, format!("none of {} updates made such a folder", updates.len())),
         }
     }
 }

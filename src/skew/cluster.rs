@@ -1,16 +1,16 @@
-//! What a must-gather says of its cluster as a whole.
+//! Reads what a must-gather says of its cluster as a whole.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 use sluice_rules::Rules;
-use sluice_rules::files::{Scope, Trait};
-use sluice_rules::layout::{Collection, ObjectId};
+use sluice_rules::files::Trait;
+use sluice_rules::layout::ObjectId;
 use sluice_rules::release::Release;
 use sluice_rules::value::Value;
 
-use crate::gather::{Damage, Gather, Object};
+use crate::gather::{Damage, Gather};
 
 #[derive(Serialize)]
 pub struct Cluster {
@@ -22,7 +22,7 @@ pub struct Cluster {
     pub damaged: Vec<Damage>,
     #[serde(skip)]
     pub ambiguous: Vec<ObjectId>,
-    /// The earliest and the latest release that it can have been installed with.
+    /// The cluster was installed with a release between these two, inclusive.
     #[serde(skip)]
     pub birth: Option<(Release, Release)>,
 }
@@ -96,33 +96,4 @@ fn birth(gather: &Gather) -> Option<(String, (Release, Release))> {
         ),
         None => (format!("{name} or earlier (history is pruned)"), (Release(4, 1, 0), oldest)),
     })
-}
-
-impl Gather {
-    pub fn within<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Object> {
-        self.objects.iter().filter(|object| scope.matches(&object.id, Some(&object.body)))
-    }
-
-    /// A List file proves that a collection is whole. So does any object of a kind that is always collected
-    /// whole, for each namespace that was collected.
-    pub fn note_whole_kinds(&mut self, rules: &Rules) {
-        let seen: HashSet<_> = self.objects.iter().map(|object| &object.collection).collect();
-        let mut whole: HashSet<_> = seen
-            .into_iter()
-            .filter(|it| rules.complete.iter().any(|rule| rule.on.covers(it)))
-            .cloned()
-            .collect();
-        let kinds: HashSet<_> = whole
-            .iter()
-            .filter(|it| !it.namespace.is_empty())
-            .map(|it| (it.group.clone(), it.resource.clone()))
-            .collect();
-        for namespace in self.all("Namespace") {
-            whole.extend(
-                kinds.iter().map(|(group, resource)| Collection::new(&namespace.id.name, group, resource)),
-            );
-        }
-        whole.retain(|it| !self.holed.contains(it));
-        self.complete.extend(whole);
-    }
 }

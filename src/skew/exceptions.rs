@@ -1,42 +1,16 @@
-//! The file of skew that someone has reviewed and accepted.
+//! Reads and drafts the file of skew that someone has reviewed and accepted.
 
 use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use jiff::civil::Date;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use sluice_rules::versioned;
 
+pub use crate::finding::Exception;
 use crate::finding::Finding;
 
 const FORMAT: u32 = 1;
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Exception {
-    pub id: String,
-    /// For the reader. Only the id is matched.
-    #[serde(default)]
-    pub finding: String,
-    pub owner: String,
-    pub reason: String,
-    pub link: String,
-    /// The last day on which it holds, in UTC.
-    #[serde(default, deserialize_with = "date", skip_serializing_if = "Option::is_none")]
-    pub expires: Option<Date>,
-}
-
-/// With or without quotes.
-fn date<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Date>, D::Error> {
-    let text = match toml::Value::deserialize(deserializer)? {
-        toml::Value::String(text) => text,
-        other => other.to_string(),
-    };
-    text.parse()
-        .map(Some)
-        .map_err(|_| serde::de::Error::custom(format!("`{text}` is not a date such as 2030-01-31")))
-}
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -64,7 +38,7 @@ pub fn load(path: &Path) -> Result<Vec<Exception>> {
     Ok(exceptions)
 }
 
-/// Entries like `template` for those findings that have none. A whole file starts with its version.
+/// Drafts entries like `template` for the findings that have no exception. A whole file starts with its version.
 pub fn draft(findings: &[Finding], template: &Exception, is_whole_file: bool) -> Result<String> {
     let mut seen = HashSet::new();
     let new = findings.iter().filter(|it| it.exception.is_none() && seen.insert(&it.id));

@@ -1,33 +1,32 @@
-//! Differences, the findings that group them by cause, and the ids that exceptions name.
+//! Groups differences into findings by cause, and gives them the ids that exceptions name.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use jiff::civil::Date;
 use regex::Regex;
 use ring::digest::{SHA256, digest};
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 use sluice_rules::layout::ObjectId;
 use sluice_rules::value::Value;
 
-use crate::exceptions::Exception;
-
-/// What the updated cluster has, against the fresh one.
+/// This says how the updated cluster differs from the fresh one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Change {
+pub enum DifferenceKind {
     Changed,
     Added,
     Removed,
     Reordered,
     Leftover,
     Missing,
-    /// A CA bundle with more signers. It is explained, and never reported.
+    /// A CA bundle has more signers. That is explained, and never reported.
     Grown,
-    /// Of a known risk.
+    /// The cluster is exposed to a known risk.
     Exposed,
 }
 
-impl Change {
+impl DifferenceKind {
     pub fn word(self) -> &'static str {
         match self {
             Self::Changed => "changed",
@@ -42,14 +41,14 @@ impl Change {
     }
 }
 
-/// One path of one object. Its values are already masked.
+/// A difference is at one path of one object. Its values are already masked.
 pub struct Difference {
     pub object: ObjectId,
     pub path: String,
-    pub change: Change,
+    pub change: DifferenceKind,
     pub fresh: Value,
     pub updated: Value,
-    /// A trait, and the reason.
+    /// The difference follows from this trait, for this reason.
     pub follows: Option<(String, String)>,
 }
 
@@ -63,11 +62,11 @@ pub struct Member {
 #[derive(Serialize)]
 pub struct Finding {
     pub id: String,
-    /// Those of the first object.
+    /// A finding is named after its first object.
     #[serde(flatten)]
     pub object: ObjectId,
     pub path: String,
-    pub change: Change,
+    pub change: DifferenceKind,
     pub fresh: Value,
     pub updated: Value,
     pub objects: Vec<Member>,
@@ -87,6 +86,32 @@ impl Finding {
         };
         format!("{} {}{more} {}", self.change.word(), self.object, self.path).trim_end().into()
     }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Exception {
+    pub id: String,
+    /// The title is only for the reader, since only the id is matched.
+    #[serde(default)]
+    pub finding: String,
+    pub owner: String,
+    pub reason: String,
+    pub link: String,
+    /// The exception holds until the end of this day, in UTC.
+    #[serde(default, deserialize_with = "date", skip_serializing_if = "Option::is_none")]
+    pub expires: Option<Date>,
+}
+
+/// Reads a date with or without quotes.
+fn date<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Date>, D::Error> {
+    let text = match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(text) => text,
+        other => other.to_string(),
+    };
+    text.parse()
+        .map(Some)
+        .map_err(|_| serde::de::Error::custom(format!("`{text}` is not a date such as 2030-01-31")))
 }
 
 /// People keep ids in their exceptions files, so what goes into one must never change.
@@ -115,7 +140,7 @@ pub fn group<'e>(
         let fresh = merged(same.iter().map(|it| it.fresh.clone()).collect());
         let updated = merged(same.into_iter().map(|it| it.updated).collect());
         let what = match change {
-            Change::Leftover | Change::Missing | Change::Exposed => {
+            DifferenceKind::Leftover | DifferenceKind::Missing | DifferenceKind::Exposed => {
                 // Every service account's `NAME-token-<generated>` is there for one reason.
                 let family = object.name.strip_suffix("-<generated>").and_then(|it| it.rsplit('-').next());
                 format!("{} {}", object.kind, family.unwrap_or(&object.name))

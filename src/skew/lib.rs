@@ -1,4 +1,4 @@
-//! Born-in skew: what a cluster keeps from the release that it was installed with.
+//! This crate finds born-in skew, which is what a cluster keeps from the release that it was installed with.
 
 mod check;
 mod cluster;

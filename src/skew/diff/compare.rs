@@ -1,18 +1,18 @@
-//! The differences between two values in normal form.
+//! Finds the differences between two values in normal form.
 
 use std::collections::BTreeMap;
 
-use sluice_rules::path::Step;
+use sluice_rules::path::PathStep;
 use sluice_rules::value::{Text, Value};
 
-use crate::finding::Change;
+use crate::finding::DifferenceKind;
 
 /// Beyond this many candidate pairs, unequal items are paired in sorted order, so that cost stays linear.
 pub const MAX_PAIRS: usize = 400;
 
 pub struct Delta {
-    pub path: Vec<Step>,
-    pub change: Change,
+    pub path: Vec<PathStep>,
+    pub change: DifferenceKind,
     pub fresh: Value,
     pub updated: Value,
 }
@@ -23,7 +23,7 @@ pub fn deltas(fresh: &Value, updated: &Value, list_keys: &[&str]) -> Vec<Delta> 
     comparison.deltas
 }
 
-/// What is left of each side when equal items cancel out, in the order given.
+/// Returns what is left of each side when equal items cancel out, in the order given.
 pub fn cancel<'v, T: Ord>(fresh: &'v [T], updated: &'v [T]) -> [Vec<&'v T>; 2] {
     [(fresh, updated), (updated, fresh)].map(|(own, other)| {
         let mut counts = BTreeMap::new();
@@ -59,7 +59,7 @@ pub fn pair<'v>(
 
 struct Comparison<'a> {
     list_keys: &'a [&'a str],
-    path: Vec<Step>,
+    path: Vec<PathStep>,
     deltas: Vec<Delta>,
 }
 
@@ -68,22 +68,25 @@ impl Comparison<'_> {
         use Value::{Bundle, List, Map, Null, Set};
         // Whether a label is an object's only one must not change its finding's path.
         let is_holder = self.path.len() < 2
-            || matches!(self.path.last(), Some(Step::Key(key)) if key == "labels" || key == "annotations");
-        let is_hollow = [fresh, updated].iter().all(|it| it.entries().is_empty() && it.items().is_empty());
+            || matches!(self.path.last(), Some(PathStep::Key(key)) if key == "labels" || key == "annotations");
+        let are_both_empty =
+            [fresh, updated].iter().all(|it| it.entries().is_empty() && it.items().is_empty());
         match (fresh, updated) {
             _ if fresh == updated => {}
             (Map(_), Map(_)) => self.maps(fresh, updated),
-            (Map(_), Null) | (Null, Map(_)) if is_holder && !is_hollow => self.maps(fresh, updated),
+            (Map(_), Null) | (Null, Map(_)) if is_holder && !are_both_empty => self.maps(fresh, updated),
             (Bundle(fresh), Bundle(updated)) => match cancel(fresh, updated) {
-                [lost, _] if lost.is_empty() => self.push(Change::Grown, Null, Null),
+                [lost, _] if lost.is_empty() => self.push(DifferenceKind::Grown, Null, Null),
                 [lost, gained] => self.items(lost, gained),
             },
-            (List(_) | Set(_) | Null, List(_) | Set(_) | Null) if !is_hollow => self.lists(fresh, updated),
+            (List(_) | Set(_) | Null, List(_) | Set(_) | Null) if !are_both_empty => {
+                self.lists(fresh, updated)
+            }
             _ => self.report(fresh.clone(), updated.clone()),
         }
     }
 
-    fn below(&mut self, step: Step, fresh: Option<&Value>, updated: Option<&Value>) {
+    fn below(&mut self, step: PathStep, fresh: Option<&Value>, updated: Option<&Value>) {
         self.path.push(step);
         self.values(fresh.unwrap_or(&Value::Null), updated.unwrap_or(&Value::Null));
         self.path.pop();
@@ -92,20 +95,20 @@ impl Comparison<'_> {
     fn maps(&mut self, fresh: &Value, updated: &Value) {
         let added = updated.entries().iter().filter(|(key, _)| fresh.get(key).is_null());
         for (key, _) in fresh.entries().iter().chain(added) {
-            self.below(Step::Key(key.clone()), Some(fresh.get(key)), Some(updated.get(key)));
+            self.below(PathStep::Key(key.clone()), Some(fresh.get(key)), Some(updated.get(key)));
         }
     }
 
     fn lists(&mut self, fresh: &Value, updated: &Value) {
         let [lost, gained] = cancel(fresh.items(), updated.items());
         if lost.is_empty() && gained.is_empty() {
-            return self.push(Change::Reordered, fresh.clone(), updated.clone());
+            return self.push(DifferenceKind::Reordered, fresh.clone(), updated.clone());
         }
         let all = || fresh.items().iter().chain(updated.items());
         let key = self.list_keys.iter().find(|key| all().all(|item| !item.get(key).as_str().is_empty()));
         if key.is_none() && all().any(|item| item.entries().is_empty()) {
             return match (&lost[..], &gained[..]) {
-                // A script among a command's arguments.
+                // A script among a command's arguments is compared line by line.
                 ([fresh @ Value::List(_)], [updated @ Value::List(_)]) => self.lists(fresh, updated),
                 _ => self.items(lost, gained),
             };
@@ -120,7 +123,7 @@ impl Comparison<'_> {
         }
         for (label, [lost, gained]) in groups {
             for [fresh, updated] in pair(&lost, &gained, self.list_keys) {
-                self.below(Step::Item(label.clone()), fresh, updated);
+                self.below(PathStep::Item(label.clone()), fresh, updated);
             }
         }
     }
@@ -135,14 +138,14 @@ impl Comparison<'_> {
 
     fn report(&mut self, fresh: Value, updated: Value) {
         let change = match (&fresh, &updated) {
-            (Value::Null, _) => Change::Added,
-            (_, Value::Null) => Change::Removed,
-            _ => Change::Changed,
+            (Value::Null, _) => DifferenceKind::Added,
+            (_, Value::Null) => DifferenceKind::Removed,
+            _ => DifferenceKind::Changed,
         };
         self.push(change, fresh, updated);
     }
 
-    fn push(&mut self, change: Change, fresh: Value, updated: Value) {
+    fn push(&mut self, change: DifferenceKind, fresh: Value, updated: Value) {
         self.deltas.push(Delta { path: self.path.clone(), change, fresh, updated });
     }
 }

@@ -17,11 +17,11 @@ use crate::gather::{Gather, Object};
 /// Both clusters' identities are replaced on both sides, so that equal text always stays equal.
 pub struct Identities<'a> {
     finder: AhoCorasick,
-    /// A placeholder and its rule's reason, for each of the finder's patterns.
+    /// Each of the finder's patterns has a placeholder, and its rule's reason.
     placeholders: Vec<(String, &'a str)>,
     networks: BTreeSet<IpNet>,
     address: Regex,
-    /// The placeholders that stand for any number of nodes.
+    /// These placeholders stand for any number of nodes.
     pub roles: BTreeSet<String>,
 }
 
@@ -101,7 +101,7 @@ impl<'a> Identities<'a> {
     }
 }
 
-/// Only two, so that a node and its Machine always agree.
+/// There are only two roles, so that a node and its Machine always agree.
 fn role(object: &Object) -> &'static str {
     let is_master = object.body.at(&["metadata", "labels"]).entries().iter().any(|(key, value)| {
         let role = match key.as_str() {

@@ -14,13 +14,13 @@ use crate::gather::{Gather, Object};
 pub struct Index<'a> {
     /// Several objects can fold to one name.
     pub objects: BTreeMap<ObjectId, Vec<&'a Object>>,
-    /// With the reason.
+    /// Each object that is left out comes with the reason.
     pub left_out: Vec<(&'a ObjectId, &'a str)>,
-    /// Those that later revisions do without, and that pruning will remove. With the reason.
+    /// Later revisions do without these objects, so pruning will remove them. Each comes with the reason.
     pub outdated: BTreeMap<ObjectId, &'a str>,
 }
 
-enum Fate<'a> {
+enum Placement<'a> {
     LeftOut(&'a str),
     Filed(ObjectId, Option<(u64, &'a str)>),
 }
@@ -31,16 +31,16 @@ impl<'a> Index<'a> {
             gather.within(&rule.unless_named_by).flat_map(|it| rule.at.select(&it.body)).collect()
         });
         let in_use: Vec<HashSet<Text>> = in_use.collect();
-        let fate = |object: &Object| {
+        let placement = |object: &Object| {
             let (id, body) = (&object.id, Some(&object.body));
             if let Some(rule) = rules.skip.iter().find(|rule| rule.on.matches(id, body)) {
-                return Fate::LeftOut(&rule.reason.0);
+                return Placement::LeftOut(&rule.reason.0);
             }
             let mut superseded = rules.superseded.iter().zip(&in_use);
             if let Some((rule, _)) =
                 superseded.find(|(it, used)| it.on.matches(id, body) && !used.contains(&id.name))
             {
-                return Fate::LeftOut(&rule.reason.0);
+                return Placement::LeftOut(&rule.reason.0);
             }
             let mut walk = normaliser.walk(object, false);
             let mut folded = ObjectId { name: walk.name(&id.name), ..id.clone() };
@@ -54,13 +54,13 @@ impl<'a> Index<'a> {
                 folded.name = format!("{stem}-<revision>").into();
                 Some((number, rule.reason.0.as_str()))
             });
-            Fate::Filed(folded, revision)
+            Placement::Filed(folded, revision)
         };
-        let fates: Vec<Fate> = gather.objects.par_iter().map(fate).collect();
+        let placements: Vec<Placement> = gather.objects.par_iter().map(placement).collect();
 
         let mut newest = BTreeMap::new();
-        for fate in &fates {
-            if let Fate::Filed(id, Some((number, _))) = fate {
+        for placement in &placements {
+            if let Placement::Filed(id, Some((number, _))) = placement {
                 let newest = newest.entry(id.clone()).or_insert(0);
                 *newest = (*number).max(*newest);
             }
@@ -71,13 +71,13 @@ impl<'a> Index<'a> {
             *latest = (*number).max(*latest);
         }
         let mut index = Self::default();
-        for (object, fate) in gather.objects.iter().zip(fates) {
-            match fate {
-                Fate::LeftOut(reason) => index.left_out.push((&object.id, reason)),
-                Fate::Filed(id, Some((number, reason))) if number < newest[&id] => {
+        for (object, placement) in gather.objects.iter().zip(placements) {
+            match placement {
+                Placement::LeftOut(reason) => index.left_out.push((&object.id, reason)),
+                Placement::Filed(id, Some((number, reason))) if number < newest[&id] => {
                     index.left_out.push((&object.id, reason));
                 }
-                Fate::Filed(id, revision) => {
+                Placement::Filed(id, revision) => {
                     let is_owned = !object.body.at(&["metadata", "ownerReferences"]).is_null();
                     if let Some((_, reason)) = revision.filter(|it| is_owned && it.0 < latest[&id.namespace])
                     {

@@ -12,7 +12,7 @@ use std::path::Path;
 use anyhow::Result;
 use rayon::prelude::*;
 use sluice_rules::layout::{Collection, ObjectId};
-use sluice_rules::path::Step;
+use sluice_rules::path::PathStep;
 use sluice_rules::value::{Text, Value};
 use sluice_rules::{Masks, Rules};
 
@@ -21,8 +21,8 @@ use self::identity::Identities;
 use self::index::Index;
 use self::normal::{Normaliser, Note};
 use crate::cluster::Cluster;
-use crate::finding::{Change, Difference};
-use crate::gather::{Gather, Object, Wanted};
+use crate::finding::{Difference, DifferenceKind};
+use crate::gather::{Gather, Object, ReadFilter};
 use crate::report::{Ignored, NotCollected, Report};
 
 const SIDES: [&str; 2] = ["fresh", "updated"];
@@ -33,9 +33,9 @@ pub fn diff(sources: [&Path; 2], rules: &Rules, explains: bool) -> Result<(Repor
     let load = |side: usize| -> Result<(Cluster, Gather)> {
         let mut gather = Gather::load(
             sources[side],
-            &Wanted { collection: &is_compared, object: &is_needed, daemon_logs: false },
+            &ReadFilter { collection: &is_compared, object: &is_needed, daemon_logs: false },
         )?;
-        gather.note_whole_kinds(rules);
+        gather.note_complete_kinds(rules);
         Ok((Cluster::of(sources[side].display().to_string(), &gather, rules), gather))
     };
     let (fresh, updated) = rayon::join(|| load(0), || load(1));
@@ -114,15 +114,16 @@ pub fn diff(sources: [&Path; 2], rules: &Rules, explains: bool) -> Result<(Repor
     Ok((report, differences))
 }
 
-/// Nearly all bytes are in fields that are equal as they stand, such as CRD schemas and the files in a ConfigMap.
-fn unsettled(body: &Value, twin: &Value) -> Value {
+/// Drops the fields that are equal as they stand, such as CRD schemas and the files in a ConfigMap. They hold nearly
+/// all the bytes.
+fn differing_fields(body: &Value, other: &Value) -> Value {
     const LARGE: usize = 2048;
-    let differing = body.entries().iter().filter(|(key, value)| twin.get(key) != value);
+    let differing = body.entries().iter().filter(|(key, value)| other.get(key) != value);
     let fields = differing.map(|(key, value)| match value {
         Value::Map(entries) => {
-            let is_settled =
-                |(name, it): &&(Text, Value)| it.as_str().len() > LARGE && twin.at(&[key, name]) == it;
-            (key.clone(), Value::Map(entries.iter().filter(|it| !is_settled(it)).cloned().collect()))
+            let is_equal =
+                |(name, it): &&(Text, Value)| it.as_str().len() > LARGE && other.at(&[key, name]) == it;
+            (key.clone(), Value::Map(entries.iter().filter(|it| !is_equal(it)).cloned().collect()))
         }
         _ => (key.clone(), value.clone()),
     });
@@ -138,8 +139,8 @@ struct Differ<'a> {
 #[derive(Default)]
 struct Outcome<'a> {
     deltas: Vec<Delta>,
-    /// Reasons and paths.
-    ignored: Vec<(&'a str, Vec<Step>)>,
+    /// Each ignored path comes with its reason.
+    ignored: Vec<(&'a str, Vec<PathStep>)>,
     not_collected: Option<&'static str>,
 }
 
@@ -163,7 +164,7 @@ impl<'a> Differ<'a> {
                     walk.name(&object.id.name);
                 }
                 let shape = match copies {
-                    [[_], [_]] => walk.object(&unsettled(&object.body, &copies[1 - side][0].body)),
+                    [[_], [_]] => walk.object(&differing_fields(&object.body, &copies[1 - side][0].body)),
                     _ => walk.object(&object.body),
                 };
                 notes[side].extend(walk.notes.unwrap_or_default());
@@ -194,12 +195,13 @@ impl<'a> Differ<'a> {
                 [fresh, _] => self.unpaired(copies[0][0], usize::from(fresh.is_some()), &mut outcome),
             }
         }
-        let managers = ["metadata", "managedFields"].map(|key| Step::Key(key.into()));
+        let managers = ["metadata", "managedFields"].map(|key| PathStep::Key(key.into()));
         outcome.deltas.retain(|delta| {
-            if delta.change == Change::Grown {
+            if delta.change == DifferenceKind::Grown {
                 outcome.ignored.push(("CA bundles gain signers as they rotate.", delta.path.clone()));
             }
-            delta.change != Change::Grown && !(self.lacks_managers() && delta.path.starts_with(&managers))
+            delta.change != DifferenceKind::Grown
+                && !(self.lacks_managers() && delta.path.starts_with(&managers))
         });
         outcome
     }
@@ -209,7 +211,7 @@ impl<'a> Differ<'a> {
             outcome.not_collected = Some(SIDES[lacking]);
             return;
         }
-        let change = [Change::Leftover, Change::Missing][lacking];
+        let change = [DifferenceKind::Leftover, DifferenceKind::Missing][lacking];
         outcome.deltas.push(Delta { path: Vec::new(), change, fresh: Value::Null, updated: Value::Null });
     }
 }

@@ -8,13 +8,13 @@ use regex::{Regex, RegexSet};
 use sluice_rules::Rules;
 use sluice_rules::embedded::{self, Certificate};
 use sluice_rules::files::{Field, Rewrite, Treatment};
-use sluice_rules::path::{self, Segment, Step};
+use sluice_rules::path::{self, PathStep, Segment};
 use sluice_rules::value::{Text, Value};
 
 use super::identity::Identities;
 use crate::gather::Object;
 
-/// Documents and encodings inside one another.
+/// Documents and encodings are opened to this depth inside one another.
 const MAX_EMBEDDING: usize = 4;
 
 pub struct Normaliser<'a> {
@@ -26,11 +26,11 @@ pub struct Normaliser<'a> {
     pub list_keys: Vec<&'a str>,
 }
 
-/// A place where a rule changed something, with a hash of what was there.
+/// A note marks a place where a rule changed something, with a hash of what was there.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Note<'a> {
     pub reason: &'a str,
-    pub path: Vec<Step>,
+    pub path: Vec<PathStep>,
     original: u64,
 }
 
@@ -40,7 +40,7 @@ enum Rule<'a> {
     Rewrite(&'a Rewrite),
 }
 
-/// A rule, and the part of its path that is still to come.
+/// A pending rule comes with the part of its path that is still to match.
 type Pending<'a> = (Rule<'a>, &'a [Segment]);
 
 impl<'a> Normaliser<'a> {
@@ -71,17 +71,17 @@ impl<'a> Normaliser<'a> {
 
 pub struct Walk<'a, 'n> {
     with: &'n Normaliser<'a>,
-    /// A stack. Those from `from` on apply at the present path.
+    /// The rules form a stack, in which those from `from` on apply at the present path.
     pending: Vec<Pending<'a>>,
     from: usize,
-    path: Vec<Step>,
+    path: Vec<PathStep>,
     embedding: usize,
     pub notes: Option<Vec<Note<'a>>>,
 }
 
 impl<'a> Walk<'a, '_> {
     pub fn name(&mut self, name: &str) -> Text {
-        let key = |key: &str| Step::Key(key.into());
+        let key = |key: &str| PathStep::Key(key.into());
         self.enter(key("metadata"), |walk| walk.enter(key("name"), |walk| walk.fold(name).into()))
     }
 
@@ -89,7 +89,7 @@ impl<'a> Walk<'a, '_> {
         self.map(body.entries(), None)
     }
 
-    fn enter<T>(&mut self, step: Step, visit: impl FnOnce(&mut Self) -> T) -> T {
+    fn enter<T>(&mut self, step: PathStep, visit: impl FnOnce(&mut Self) -> T) -> T {
         let (from, end) = (self.from, self.pending.len());
         for index in from..end {
             match self.pending[index] {
@@ -154,13 +154,13 @@ impl<'a> Walk<'a, '_> {
             let key = Text::from(
                 self.with.identities.encoded_address(key).map_or_else(|| self.fold(key), Cow::from),
             );
-            let value = self.enter(Step::Key(key.clone()), |walk| walk.value(value, ignored));
+            let value = self.enter(PathStep::Key(key.clone()), |walk| walk.value(value, ignored));
             (!value.is_null()).then_some((key, value))
         });
         Value::map(normal.collect())
     }
 
-    /// A Secret in a template, a file or an annotation, where `oc` has not redacted it.
+    /// Hides the values of a Secret in a template, a file or an annotation, where `oc` has not redacted it.
     fn inner_secret(&mut self, entries: &[(Text, Value)], ignored: Option<&'a str>) -> Value {
         let mut entries = entries.to_vec();
         for (key, values) in &mut entries {
@@ -183,7 +183,8 @@ impl<'a> Walk<'a, '_> {
                 items.next_if(|next| is_flag && matches!(next, Value::Text(it) if !it.starts_with('-')));
             let joined = argument.map(|it| Value::text(format!("{} {}", item.as_str(), it.as_str())));
             let item = joined.as_ref().unwrap_or(item);
-            let item = self.enter(Step::Item(label.unwrap_or_default()), |walk| walk.value(item, ignored));
+            let item =
+                self.enter(PathStep::Item(label.unwrap_or_default()), |walk| walk.value(item, ignored));
             normal.extend((!item.is_null()).then_some(item));
         }
         if self.treated(Treatment::Ordered).is_some() {
@@ -264,7 +265,7 @@ impl<'a> Walk<'a, '_> {
     }
 }
 
-/// One spelling for `1000m` and `1`, or `1024Mi` and `1Gi`.
+/// Gives one spelling to `1000m` and `1`, or to `1024Mi` and `1Gi`.
 fn quantity(text: &str) -> Option<String> {
     const UNITS: [(&str, u128); 12] = [
         ("Pi", 1000 << 50),

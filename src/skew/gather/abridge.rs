@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use sluice_rules::layout::Collection;
 
-/// Enough of a Secret's value to tell that it differs.
+/// This much of a Secret's value is enough to tell that it differs.
 const TAIL: usize = 64;
 
 pub fn abridge<'a>(text: &'a str, collection: &Collection) -> Cow<'a, str> {
@@ -14,7 +14,7 @@ pub fn abridge<'a>(text: &'a str, collection: &Collection) -> Cow<'a, str> {
         return text.into();
     }
     let mut kept = String::new();
-    // The key whose block the line is in, and that key's indent.
+    // This holds the key whose block the line is in, and that key's indent.
     let mut block = None;
     for line in text.split_inclusive('\n') {
         let content = line.trim_start_matches(' ');

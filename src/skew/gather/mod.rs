@@ -1,4 +1,4 @@
-//! One must-gather in memory: its objects, and what it can and cannot vouch for.
+//! Loads one must-gather into memory, and notes which collections it holds whole.
 
 mod abridge;
 mod source;
@@ -12,9 +12,10 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
 use serde::Serialize;
-use sluice_rules::layout::{self, Collection, ObjectId, Place};
+use sluice_rules::layout::{self, Collection, FileRole, ObjectId};
+use sluice_rules::parts::Scope;
 use sluice_rules::value::{Text, Value};
-use sluice_rules::yaml;
+use sluice_rules::{Rules, yaml};
 
 const MAX_FILE: u64 = 256 << 20;
 const MAX_TOTAL: u64 = 4 << 30;
@@ -25,92 +26,92 @@ pub struct Object {
     pub id: ObjectId,
     pub collection: Collection,
     pub body: Value,
-    /// It came from a file that is named after something else, such as somebody's copy.
-    is_stray: bool,
+    /// The object came from a file that is named after something else, such as somebody's copy.
+    is_misnamed: bool,
 }
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Damage {
     pub file: String,
     pub problem: String,
-    /// False if the same objects are in another file, or would have been skipped.
+    /// Damage leaves no gap if the same objects are in another file, or would have been skipped.
     pub leaves_gap: bool,
 }
 
 #[derive(Default)]
 pub struct Gather {
-    /// Sorted by id.
+    /// The objects are sorted by id.
     pub objects: Vec<Object>,
     pub damage: Vec<Damage>,
-    /// Objects of which two files hold the same version with different content.
+    /// Two files hold the same version of each of these objects, with different content.
     pub ambiguous: BTreeSet<ObjectId>,
-    /// Those that were collected whole, so that an object which is not there did not exist.
+    /// These collections were collected whole, so an object that is not there did not exist.
     pub complete: HashSet<Collection>,
-    /// Those with an object that could not be read.
-    pub holed: HashSet<Collection>,
-    /// Those whose files were not opened.
+    /// Each of these collections has an object that could not be read.
+    pub with_gaps: HashSet<Collection>,
+    /// The files of these collections were not opened.
     pub unread: BTreeSet<Collection>,
-    /// The start of each machine-config daemon's log, by pod.
+    /// This holds the start of each machine-config daemon's log, by pod.
     pub daemon_logs: BTreeMap<Text, String>,
     pub has_managed_fields: bool,
 }
 
-/// Which files are worth opening.
-pub struct Wanted<'a> {
+/// A filter says which files are worth opening.
+pub struct ReadFilter<'a> {
     pub collection: &'a (dyn Fn(&Collection) -> bool + Sync),
-    /// Whether more than its metadata is needed.
+    /// This says whether more than an object's metadata is needed.
     pub object: &'a (dyn Fn(&Object) -> bool + Sync),
     pub daemon_logs: bool,
 }
 
 struct File<T> {
     name: String,
-    place: Place,
+    role: FileRole,
     content: Result<T>,
 }
 
 impl Gather {
-    pub fn load(path: &Path, wanted: &Wanted) -> Result<Self> {
+    pub fn load(path: &Path, filter: &ReadFilter) -> Result<Self> {
         let load = || {
             let (sender, receiver) = sync_channel(16);
             let (gather, files) = std::thread::scope(|scope| {
-                let reader = scope.spawn(move || read(path, wanted, &sender));
-                let parse = |File { name, place, content }: File<Vec<u8>>| {
-                    let content = content.and_then(|bytes| parse_wanted(&bytes, &place, wanted));
-                    File { name, place, content }
+                let reader = scope.spawn(move || read(path, filter, &sender));
+                let parse = |File { name, role, content }: File<Vec<u8>>| {
+                    let content = content.and_then(|bytes| parse_wanted(&bytes, &role, filter));
+                    File { name, role, content }
                 };
                 let files: Vec<_> = receiver.into_iter().par_bridge().map(parse).collect();
                 (reader.join(), files)
             });
-            gather.map_err(|_| anyhow!("the reading thread panicked"))??.fill(files, wanted)
+            gather.map_err(|_| anyhow!("the reading thread panicked"))??.fill(files, filter)
         };
         load().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    fn fill(mut self, mut files: Vec<File<Parsed>>, wanted: &Wanted) -> Result<Self> {
+    fn fill(mut self, mut files: Vec<File<Parsed>>, filter: &ReadFilter) -> Result<Self> {
         files.sort_by(|a, b| a.name.cmp(&b.name));
         let mut damaged = Vec::new();
-        for File { name, place, content } in files {
-            match (content, place) {
-                (Ok(Parsed { objects, is_list }), place) => {
+        for File { name, role, content } in files {
+            match (content, role) {
+                (Ok(Parsed { objects, is_list }), role) => {
                     self.objects.extend(objects);
-                    if let (true, Place::List(collection)) = (is_list, place) {
+                    if let (true, FileRole::List(collection)) = (is_list, role) {
                         self.complete.insert(collection);
                     }
                 }
-                (Err(error), Place::List(collection) | Place::Single(collection, _)) => {
+                (Err(error), FileRole::List(collection) | FileRole::Single(collection, _)) => {
                     damaged.push((name, error, collection));
                 }
-                (Err(_), Place::DaemonLog(_)) => {}
+                (Err(_), FileRole::DaemonLog(_)) => {}
             }
         }
         for (file, error, collection) in damaged {
-            let leaves_gap = (wanted.collection)(&collection) && !self.complete.contains(&collection);
+            let leaves_gap = (filter.collection)(&collection) && !self.complete.contains(&collection);
             self.damage.push(Damage { file, problem: error.to_string(), leaves_gap });
-            self.holed.extend(leaves_gap.then_some(collection));
+            self.with_gaps.extend(leaves_gap.then_some(collection));
         }
         ensure!(
-            !self.objects.is_empty() || !self.holed.is_empty(),
+            !self.objects.is_empty() || !self.with_gaps.is_empty(),
             "it is not a must-gather: no object was found under a namespaces or cluster-scoped-resources folder\n  \
              Give the folder that `oc adm must-gather` wrote, or an archive of it."
         );
@@ -124,7 +125,7 @@ impl Gather {
 
         // Many objects are collected twice, minutes apart.
         let version = |it: &Object| it.body.at(&["metadata", "resourceVersion"]).as_str().parse::<u64>().ok();
-        let rank = |it: &Object| (it.is_stray, Reverse(version(it)));
+        let rank = |it: &Object| (it.is_misnamed, Reverse(version(it)));
         self.objects.sort_by(|a, b| a.id.cmp(&b.id).then_with(|| rank(a).cmp(&rank(b))));
         self.objects.dedup_by(|other, kept| {
             if other.id == kept.id && rank(other) == rank(kept) && other.body != kept.body {
@@ -140,23 +141,50 @@ impl Gather {
     pub fn all<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Object> {
         self.objects.iter().filter(move |object| object.id.kind == kind)
     }
+
+    pub fn within<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Object> {
+        self.objects.iter().filter(|object| scope.matches(&object.id, Some(&object.body)))
+    }
+
+    /// A List file proves that a collection is whole. So does any object of a kind that is always collected
+    /// whole, for each namespace that was collected.
+    pub fn note_complete_kinds(&mut self, rules: &Rules) {
+        let seen: HashSet<_> = self.objects.iter().map(|object| &object.collection).collect();
+        let mut whole: HashSet<_> = seen
+            .into_iter()
+            .filter(|it| rules.complete.iter().any(|rule| rule.on.covers(it)))
+            .cloned()
+            .collect();
+        let kinds: HashSet<_> = whole
+            .iter()
+            .filter(|it| !it.namespace.is_empty())
+            .map(|it| (it.group.clone(), it.resource.clone()))
+            .collect();
+        for namespace in self.all("Namespace") {
+            whole.extend(
+                kinds.iter().map(|(group, resource)| Collection::new(&namespace.id.name, group, resource)),
+            );
+        }
+        whole.retain(|it| !self.with_gaps.contains(it));
+        self.complete.extend(whole);
+    }
 }
 
-/// Sends on the object files, and keeps the rest of what it learns.
-fn read(path: &Path, wanted: &Wanted, files: &SyncSender<File<Vec<u8>>>) -> Result<Gather> {
+/// Sends the object files on to be parsed, and returns the logs and the collections that it passed over.
+fn read(path: &Path, filter: &ReadFilter, files: &SyncSender<File<Vec<u8>>>) -> Result<Gather> {
     let (mut gather, mut total) = (Gather::default(), 0);
     source::visit(path, &mut |name, size, reader| {
-        let Some(place) = layout::place(name) else { return Ok(()) };
+        let Some(role) = layout::classify(name) else { return Ok(()) };
         let mut bytes = Vec::new();
-        match &place {
-            Place::DaemonLog(pod) => {
-                if wanted.daemon_logs {
+        match &role {
+            FileRole::DaemonLog(pod) => {
+                if filter.daemon_logs {
                     total += reader.take(LOG_HEAD).read_to_end(&mut bytes)? as u64;
                     gather.daemon_logs.insert(pod.clone(), String::from_utf8_lossy(&bytes).into_owned());
                 }
             }
-            Place::List(collection) | Place::Single(collection, _)
-                if size > 0 && !(wanted.collection)(collection) =>
+            FileRole::List(collection) | FileRole::Single(collection, _)
+                if size > 0 && !(filter.collection)(collection) =>
             {
                 gather.unread.insert(collection.clone());
             }
@@ -168,7 +196,7 @@ fn read(path: &Path, wanted: &Wanted, files: &SyncSender<File<Vec<u8>>>) -> Resu
                 let too_large = || anyhow!("it is larger than the limit of {} MiB", MAX_FILE >> 20);
                 let content = (size <= MAX_FILE).then_some(bytes).ok_or_else(too_large);
                 files
-                    .send(File { name: name.into(), place, content })
+                    .send(File { name: name.into(), role, content })
                     .map_err(|_| anyhow!("parsing stopped"))?;
             }
         }
@@ -185,21 +213,21 @@ struct Parsed {
 }
 
 /// `oc` writes an object's metadata before its spec, so the start of a large file tells whether the rest matters.
-fn parse_wanted(bytes: &[u8], place: &Place, wanted: &Wanted) -> Result<Parsed> {
+fn parse_wanted(bytes: &[u8], role: &FileRole, filter: &ReadFilter) -> Result<Parsed> {
     const HEAD: usize = 4096;
-    if let (Place::Single(..), Some(head)) = (place, bytes.get(..HEAD))
+    if let (FileRole::Single(..), Some(head)) = (role, bytes.get(..HEAD))
         && let Some(end) = String::from_utf8_lossy(head).find("\nspec:\n")
-        && let Some(Ok(start)) = bytes.get(..=end).map(|start| parse(start, place))
-        && matches!(&start.objects[..], [only] if !(wanted.object)(only))
+        && let Some(Ok(start)) = bytes.get(..=end).map(|start| parse(start, role))
+        && matches!(&start.objects[..], [only] if !(filter.object)(only))
     {
         return Ok(start);
     }
-    parse(bytes, place)
+    parse(bytes, role)
 }
 
-fn parse(bytes: &[u8], place: &Place) -> Result<Parsed> {
+fn parse(bytes: &[u8], role: &FileRole) -> Result<Parsed> {
     let mut parsed = Parsed::default();
-    let (Place::List(collection) | Place::Single(collection, _)) = place else { return Ok(parsed) };
+    let (FileRole::List(collection) | FileRole::Single(collection, _)) = role else { return Ok(parsed) };
     let text = str::from_utf8(bytes).ok().context("it is not UTF-8 text")?;
     let mut documents = yaml::documents(&abridge::abridge(text, collection))?;
     documents.retain(|document| !document.is_null());
@@ -222,8 +250,8 @@ fn parse(bytes: &[u8], place: &Place) -> Result<Parsed> {
         };
         for body in bodies {
             let id = identify(&body).context("it is cut short: an object lacks its kind or name")?;
-            let is_stray = matches!(place, Place::Single(_, name) if *name != id.name);
-            parsed.objects.push(Object { id, collection: collection.clone(), body, is_stray });
+            let is_misnamed = matches!(role, FileRole::Single(_, name) if *name != id.name);
+            parsed.objects.push(Object { id, collection: collection.clone(), body, is_misnamed });
         }
     }
     Ok(parsed)

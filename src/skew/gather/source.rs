@@ -1,4 +1,4 @@
-//! The files of a folder or an archive. Nothing is unpacked to disk.
+//! Visits the files of a folder or an archive. Nothing is unpacked to disk.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -11,13 +11,13 @@ use liblzma::bufread::XzDecoder;
 use liblzma::stream::{CONCATENATED, Stream};
 use walkdir::WalkDir;
 
-/// With logs, which are passed over.
+/// This limit includes logs, which are passed over.
 const MAX_UNPACKED: u64 = 64 << 30;
-/// What describes one file of a tar: its name and attributes, which the tar crate reads whole.
+/// This limits the name and attributes of one file of a tar, which the tar crate reads whole.
 const MAX_HEADER: u64 = 1 << 20;
 const MAX_XZ_MEMORY: u64 = 1 << 30;
 
-/// Takes a file's path within the source, its size, and its bytes if it wants them.
+/// A visitor takes a file's path within the source, its size, and its bytes if it wants them.
 pub type Visitor<'a> = dyn FnMut(&str, u64, &mut dyn Read) -> Result<()> + 'a;
 
 pub fn visit(source: &Path, visitor: &mut Visitor) -> Result<()> {
@@ -78,7 +78,7 @@ impl Read for Unopened<'_> {
     }
 }
 
-/// A stream that ends when its allowance is used up.
+/// This stream ends when its allowance is used up.
 struct Metered<'a, R> {
     stream: R,
     allowance: &'a Cell<u64>,

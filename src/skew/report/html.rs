@@ -1,12 +1,12 @@
-//! The report as one page that loads nothing and runs nothing.
+//! Renders the report as one page that loads nothing and runs nothing.
 
 use maud::{DOCTYPE, PreEscaped, html};
 
-use super::{Report, Weight, printable};
+use super::{Report, Severity, printable};
 
 const STYLE: &str = ":root{color-scheme:light dark}\
     body{font:15px/1.5 system-ui,sans-serif;max-width:75rem;margin:2rem auto;padding:0 1rem}\
-    summary{cursor:pointer;font-size:1.2rem;font-weight:600;margin-top:1rem}\
+    summary{cursor:pointer;font-size:1.2rem;font-severity:600;margin-top:1rem}\
     h2{font:600 14px ui-monospace,monospace;margin:1rem 0 .3rem;overflow-wrap:anywhere}\
     pre{background:#8882;margin:0;max-height:24rem;overflow:auto;padding:.5rem;white-space:pre-wrap}\
     .fails>summary,.warning{color:#d33}";
@@ -28,7 +28,7 @@ pub fn render(report: &Report) -> String {
                     p.warning { "Warning: " (printable(&line)) }
                 }
                 @for section in report.sections() {
-                    details.fails[section.weight == Weight::Fails] open[section.weight != Weight::Background] {
+                    details.fails[section.severity == Severity::Fails] open[section.severity != Severity::Background] {
                         summary { (section.title) ": " (section.entries.len()) }
                         @for (heading, lines) in &section.entries {
                             h2 { (printable(heading)) }

@@ -1,21 +1,21 @@
-//! The report as JUnit XML. What fails the run fails here, and the rest is skipped.
+//! Renders the report as JUnit XML. What fails the run fails here, and the rest is skipped.
 
 use anyhow::Result;
 use quick_xml::Writer;
 use quick_xml::events::{BytesDecl, BytesText, Event};
 
-use super::{Report, Weight, printable};
+use super::{Report, Severity, printable};
 
 struct Case {
     class: String,
     name: String,
-    /// The element that says how it came out, or none if it passed.
+    /// This element says how the case came out. A case that passed has none.
     outcome: Option<&'static str>,
     lines: Vec<String>,
 }
 
 pub fn render(report: &Report, allows_gaps: bool) -> Result<String> {
-    // It passes, so that a clean run is not an empty suite.
+    // This case always passes, so that a clean run is not an empty suite.
     let mut cases =
         vec![Case { class: "Run".into(), name: "the report was made".into(), outcome: None, lines: vec![] }];
     for (name, damage) in report.damage() {
@@ -23,7 +23,7 @@ pub fn render(report: &Report, allows_gaps: bool) -> Result<String> {
         cases.push(Case { class: "Damaged files".into(), name, outcome, lines: vec![] });
     }
     for section in report.sections() {
-        let outcome = Some(if section.weight == Weight::Fails { "failure" } else { "skipped" });
+        let outcome = Some(if section.severity == Severity::Fails { "failure" } else { "skipped" });
         let case = |(name, lines)| Case { class: section.title.clone(), name, outcome, lines };
         cases.extend(section.entries.into_iter().map(case));
     }

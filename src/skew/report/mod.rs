@@ -1,4 +1,4 @@
-//! The one result behind every format.
+//! Holds the one result that every format of the report is made from.
 
 pub mod html;
 pub mod junit;
@@ -12,8 +12,7 @@ use serde::Serialize;
 use sluice_rules::layout::ObjectId;
 
 use crate::cluster::Cluster;
-use crate::exceptions::Exception;
-use crate::finding::{self, Change, Difference, Finding};
+use crate::finding::{self, Difference, DifferenceKind, Exception, Finding};
 use crate::gather::Damage;
 
 #[derive(Default, Serialize)]
@@ -22,11 +21,11 @@ pub struct Report {
     pub fresh: Option<Cluster>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub updated: Option<Cluster>,
-    /// The one that was checked.
+    /// `skew check` looks at only this one cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster: Option<Cluster>,
     pub mismatches: Vec<Mismatch>,
-    /// Those that fail the run.
+    /// These findings fail the run.
     pub findings: Vec<Finding>,
     pub excepted: Vec<Finding>,
     pub set_apart: Vec<Finding>,
@@ -77,16 +76,16 @@ pub struct Assessment {
     pub link: String,
 }
 
-/// A titled part of the report, as people read it.
+/// A section is a titled part of the report, as people read it.
 pub struct Section {
     pub title: String,
-    pub weight: Weight,
-    /// A line, and the lines under it.
+    pub severity: Severity,
+    /// Each entry has a heading, and the lines under it.
     pub entries: Vec<(String, Vec<String>)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Weight {
+pub enum Severity {
     Fails,
     Notice,
     /// A terminal shows only how many there are, unless it is asked to explain.
@@ -137,7 +136,7 @@ impl Report {
         all.into_iter().filter_map(|(label, cluster)| Some((label, cluster.as_ref()?)))
     }
 
-    /// Each with a line that names it.
+    /// Returns each damaged file, with a line that names it.
     pub fn damage(&self) -> impl Iterator<Item = (String, &Damage)> {
         self.clusters().flat_map(|(_, cluster)| {
             cluster.damaged.iter().map(|it| (format!("{}: {}: {}", cluster.source, it.file, it.problem), it))
@@ -172,8 +171,10 @@ impl Report {
             lines
                 .extend(finding.objects.iter().map(|member| format!("in {} ({})", member.object, member.id)));
         }
-        for risk in
-            self.risks.iter().filter(|it| finding.change == Change::Exposed && it.name == finding.object.name)
+        for risk in self
+            .risks
+            .iter()
+            .filter(|it| finding.change == DifferenceKind::Exposed && it.name == finding.object.name)
         {
             lines.extend([risk.reason.clone(), format!("breaks updates {}: {}", risk.updates, risk.link)]);
             lines.extend(risk.evidence.iter().map(|evidence| format!("evidence: {evidence}")));
@@ -184,8 +185,8 @@ impl Report {
     }
 
     fn sections(&self) -> Vec<Section> {
-        use Weight::{Background, Fails, Notice};
-        let section = |title: &str, weight, entries| Section { title: title.into(), weight, entries };
+        use Severity::{Background, Fails, Notice};
+        let section = |title: &str, severity, entries| Section { title: title.into(), severity, entries };
         let findings = |all: &[Finding]| all.iter().map(|it| self.entry(it)).collect();
         let exceptions = |all: &[Exception]| {
             all.iter().map(|it| (format!("{} {}", it.id, it.finding), vec![terms(it)])).collect()

@@ -1,6 +1,6 @@
-//! The report for a terminal or a CI log.
+//! Renders the report for a terminal or a CI log.
 
-use super::{Report, Section, Weight, printable};
+use super::{Report, Section, Severity, printable};
 
 const MAX_LINES: usize = 12;
 const MAX_WIDTH: usize = 300;
@@ -8,9 +8,9 @@ const MAX_WIDTH: usize = 300;
 pub fn render(report: &Report, explains: bool) -> String {
     let mut out = report.header();
     let mut is_abridged = false;
-    for Section { title, weight, entries } in report.sections() {
+    for Section { title, severity, entries } in report.sections() {
         out.extend([String::new(), format!("{title}: {}", entries.len())]);
-        if weight == Weight::Background && !explains {
+        if severity == Severity::Background && !explains {
             is_abridged = true;
             continue;
         }
