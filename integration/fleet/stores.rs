@@ -17,7 +17,7 @@ pub fn all() -> Vec<Test> {
         a_write_from_a_coordinator_that_has_lost_its_place_is_refused,
         etcd_that_is_foreign_newer_or_unwelcoming_is_refused_by_name,
     ];
-    tests![&[]; sqlite_conforms, a_store_of_format_1_opens_whole, a_store_of_format_2_opens_whole]
+    tests![&[]; sqlite_conforms, a_store_of_format_2_opens_whole, an_ended_rollout_with_no_summary_has_no_report]
         .into_iter()
         .chain(on_etcd)
         .collect()
@@ -57,17 +57,10 @@ fn a_store_of_format_2_opens_whole() {
     assert_eq!(fleet.json("rollout abort 4")["state"], "undoing");
 }
 
-fn a_store_of_format_1_opens_whole() {
-    let fleet = started_on_dump(include_str!("../formats/store-1.sql"));
-    assert_eq!(fleet.json("node list").as_array().unwrap().len(), 2);
-    assert_eq!(fleet.json("mtu list")[0]["mtu"]["machine"], 9000);
-    assert_eq!(fleet.json("kubeletconfig list")[0]["cluster"], "other");
-    assert_eq!(fleet.json("pool list")[1]["pause"]["by"], "admin");
-    let rollouts = fleet.json("rollout list");
-    assert_eq!([0, 1].map(|at| &rollouts[at]["state"]), ["succeeded", "running"]);
-    assert_eq!(rollouts[1]["pools"][0]["finished"], json!([1, 1, 1, 0, 0]));
-    fleet.exits(2, "rollout report 1", &["kept no times"]);
-    assert_eq!(fleet.json("rollout abort 2")["state"], "undoing");
+fn an_ended_rollout_with_no_summary_has_no_report() {
+    let edit = "UPDATE records SET value = json_remove(value, '$.end.summary') WHERE kind = 'rollout'";
+    let fleet = started_on_dump(&[include_str!("../formats/store-2.sql"), edit].concat());
+    fleet.exits(2, "rollout report 3", &["kept no times"]);
 }
 
 /// The coordinator keeps its etcd lease here, so only the fence on each write can stop it.

@@ -1,4 +1,4 @@
-//! The coordinator's own certificate authority. It chooses every field; a request supplies only the key.
+//! The coordinator is its own certificate authority. It chooses every field, and a request supplies only the key.
 
 use std::path::Path;
 use std::time::Duration;
@@ -25,10 +25,10 @@ const LONG_LIFE: Duration = Duration::from_hours(30 * 365 * 24);
 /// Edge nodes' clocks can be a time zone or two off.
 const BACKDATE: Duration = Duration::from_hours(48);
 
-/// What the key is encrypted under. Stored ciphertexts depend on these words.
+/// The CA's key is encrypted under this name. Stored ciphertexts depend on these words.
 const KEY_NAME: &str = "the CA's key";
 
-/// The name in the certificate of a coordinator's own admin.toml, which no request can get.
+/// The certificate of a coordinator's own admin.toml has this name, which no request can get.
 pub const BOOTSTRAP_ADMIN: &str = "admin";
 
 pub struct Authority {
@@ -40,7 +40,7 @@ pub fn fingerprint(key: &impl PublicKeyData) -> Fingerprint {
     Fingerprint::of(&key.subject_public_key_info())
 }
 
-/// What a certificate says of its holder. The signature is checked elsewhere.
+/// Reads what a certificate says of its holder. The signature is checked elsewhere.
 pub fn caller(certificate: &[u8]) -> Option<Caller> {
     let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
     let is_founder =
@@ -64,7 +64,8 @@ fn params(name: &str, lifetime: Duration) -> CertificateParams {
     params
 }
 
-/// The CA as it is stored. In etcd and in backups its key is encrypted. Has no `Debug`, since it holds the key.
+/// This is the CA as it is stored. In etcd and in backups its key is encrypted. The type has no `Debug`, so that no log
+/// shows the key.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct CaPem {
     pub certificate: String,
@@ -83,7 +84,7 @@ impl CaPem {
         Ok(Self { certificate: params.self_signed(key)?.pem(), key: key.serialize_pem() })
     }
 
-    /// A lost certificate is made again, and those that agents hold stay good.
+    /// A lost certificate is made again from the key, and the copies that agents hold stay good.
     pub fn read(dir: &Path) -> Result<Option<Self>> {
         let path = dir.join("ca.key");
         match (document::read_if_present(&path)?, document::read_if_present(&dir.join("ca.crt"))?) {
@@ -155,7 +156,7 @@ impl Authority {
         self.issue(params, key, ExtendedKeyUsagePurpose::ServerAuth)
     }
 
-    /// One purpose only, so that no node's certificate can pose as the coordinator's.
+    /// A certificate gets only one purpose, so that no node's can pose as the coordinator's.
     fn issue(
         &self,
         mut params: CertificateParams,

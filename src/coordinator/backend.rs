@@ -1,4 +1,4 @@
-//! Where a fleet is kept: in the state folder, or in etcd.
+//! Opens the place where a fleet is kept, which is the state folder or etcd, with its CA and the key to its secrets.
 
 use std::fs::{DirBuilder, Permissions, set_permissions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -16,14 +16,14 @@ use crate::store::etcd::{Etcd, Term};
 use crate::store::sqlite::{self, Sqlite};
 use crate::store::{Snapshot, Store};
 
-const CAMPAIGN: Duration = Duration::from_millis(250);
+const CAMPAIGN_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Backend {
     pub dir: PathBuf,
     pub etcd: Option<Etcd>,
-    /// Where the key of the stored secrets is, if not in the state folder.
+    /// The key of the stored secrets is in this file, or else in the state folder.
     key_file: Option<PathBuf>,
-    /// Has a thread of its own, so that no storm of agents can starve the lease.
+    /// This runtime has a thread of its own, so that no storm of agents can starve the lease.
     pub runtime: Runtime,
 }
 
@@ -81,11 +81,11 @@ impl Backend {
         }
     }
 
-    pub fn in_clear(&self, ca: CaPem) -> Result<CaPem> {
+    pub fn decrypt_ca(&self, ca: CaPem) -> Result<CaPem> {
         if ca.is_encrypted() { ca.decrypted(&self.existing_secrets()?) } else { Ok(ca) }
     }
 
-    /// Absent while no fleet is kept here.
+    /// Returns the CA as it is stored, unless no fleet is kept here.
     pub fn stored_ca(&self) -> Result<Option<CaPem>> {
         match &self.etcd {
             Some(etcd) => self.runtime.block_on(etcd.ca()),
@@ -93,25 +93,26 @@ impl Backend {
         }
     }
 
-    /// Starts a fleet with this CA, unless there is one. Gives the fleet's. The caller holds the folder's lock.
-    pub fn found(&self, ca: impl FnOnce() -> Result<CaPem>) -> Result<CaPem> {
+    /// Starts a fleet with this CA unless there is one, and returns the fleet's CA. The caller holds the folder's lock.
+    pub fn init_ca(&self, ca: impl FnOnce() -> Result<CaPem>) -> Result<CaPem> {
         match (self.stored_ca()?, &self.etcd) {
             (Some(ca), None) => Ok(ca),
             (None, None) => ca().and_then(|ca| ca.write(&self.dir).map(|()| ca)),
-            (Some(ca), Some(_)) if ca.is_encrypted() => self.in_clear(ca),
+            (Some(ca), Some(_)) if ca.is_encrypted() => self.decrypt_ca(ca),
             // Format 2 kept the key in clear.
             (found, Some(etcd)) => {
                 let ca = found.map_or_else(ca, Ok)?.encrypted(&self.secrets()?)?;
-                self.in_clear(self.runtime.block_on(etcd.store_ca(ca))?)
+                self.decrypt_ca(self.runtime.block_on(etcd.store_ca(ca))?)
             }
         }
     }
 
-    /// The fleet's CA, or a new one for a new fleet. With etcd, the folder gets its certificate and never its key.
+    /// Returns the fleet's CA, or a new one for a new fleet. With etcd, the folder gets its certificate and never its
+    /// key.
     pub fn open_ca(&self) -> Result<CaPem> {
         let (dir, own) = (self.dir.display(), self.dir.join("ca.crt"));
         let Some(known) = document::read_if_present(&own)?.filter(|_| self.etcd.is_some()) else {
-            let ca = self.found(|| self.snapshot()?.check_whole().and_then(|()| CaPem::generate()))?;
+            let ca = self.init_ca(|| self.snapshot()?.check_whole().and_then(|()| CaPem::generate()))?;
             return match own.try_exists()? {
                 true => Ok(ca),
                 false => file::replace(&own, ca.certificate.as_bytes(), file::PUBLIC).map(|()| ca),
@@ -127,7 +128,7 @@ impl Backend {
         };
         let foreign = || anyhow!("{dir} belongs to a fleet that this etcd does not hold\n  {hint}");
         self.stored_ca()?.filter(|ca| ca.certificate == known).ok_or_else(foreign)?;
-        self.found(|| Err(foreign()))
+        self.init_ca(|| Err(foreign()))
     }
 
     pub fn snapshot(&self) -> Result<Snapshot> {
@@ -137,21 +138,21 @@ impl Backend {
         }
     }
 
-    /// For work that no coordinator may run beside.
-    pub fn alone<T>(&self, work: impl FnOnce(&mut dyn Store) -> Result<T>) -> Result<T> {
+    /// Runs work on the store while no coordinator can run beside it.
+    pub fn with_exclusive_store<T>(&self, work: impl FnOnce(&mut dyn Store) -> Result<T>) -> Result<T> {
         let Some(etcd) = &self.etcd else {
             let lock = file::lock_dir(&self.dir)?;
             let result = work(&mut Sqlite::open(&self.dir)?)?;
-            // Closing alone would leave it locked while a child that has just been forked shares the file.
+            // Closing alone would leave the folder locked while a child that has just been forked shares the file.
             lock.unlock()?;
             return Ok(result);
         };
         let mut term = self.runtime.block_on(etcd.campaign("restore"))?.map_err(|holder| {
             anyhow!("the coordinator at {holder} is active on this etcd\n  Stop every coordinator first.")
         })?;
-        let keeper = self.runtime.spawn(term.clone().keep());
+        let renewal = self.runtime.spawn(term.clone().keep());
         let result = work(&mut term);
-        keeper.abort();
+        renewal.abort();
         self.runtime.block_on(term.resign());
         result
     }
@@ -159,9 +160,9 @@ impl Backend {
 
 /// Returns when this coordinator has become the active one.
 pub async fn stand_by(etcd: &Etcd, name: &str, ca: &CaPem) -> Result<Term> {
-    let mut said = String::new();
+    let mut last_logged = String::new();
     loop {
-        let news = match etcd.campaign(name).await {
+        let message = match etcd.campaign(name).await {
             Ok(Ok(term)) => {
                 // A newer coordinator, or a restore, may have been at work meanwhile.
                 let is_same = etcd
@@ -173,13 +174,13 @@ pub async fn stand_by(etcd: &Etcd, name: &str, ca: &CaPem) -> Result<Term> {
                 return Ok(term);
             }
             Ok(Err(holder)) => format!("standing by, since {holder} is active"),
-            Err(_) if said.starts_with("cannot") => said.clone(),
+            Err(_) if last_logged.starts_with("cannot") => last_logged.clone(),
             Err(error) => format!("cannot become active: {error:#}"),
         };
-        if news != said {
-            tracing::info!("{news}");
-            said = news;
+        if message != last_logged {
+            tracing::info!("{message}");
+            last_logged = message;
         }
-        tokio::time::sleep(CAMPAIGN).await;
+        tokio::time::sleep(CAMPAIGN_INTERVAL).await;
     }
 }

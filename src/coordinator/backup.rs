@@ -1,4 +1,4 @@
-//! A fleet in one file, from either store and into either.
+//! Backs a fleet up into one file from either store, and restores it into either.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -25,7 +25,7 @@ const MAX_MIB: u64 = 2048;
 
 #[derive(Serialize, Deserialize)]
 struct Backup {
-    /// That of the store's records.
+    /// A backup has the version of the store's records.
     version: u32,
     made_at: Timestamp,
     ca: CaPem,
@@ -35,9 +35,9 @@ struct Backup {
 #[derive(Serialize)]
 pub struct Contents {
     pub made_at: Timestamp,
-    /// How many of each kind.
+    /// This counts the records of each kind.
     pub records: BTreeMap<String, usize>,
-    /// The file with the key that the secrets are encrypted with.
+    /// The backup's secrets are encrypted with the key in this file.
     pub secrets_key: PathBuf,
 }
 
@@ -56,7 +56,7 @@ impl Backup {
 
     /// Gives the CA and the records in clear, once it is known that a coordinator could start on them.
     fn open(&self, path: &Path, backend: &Backend) -> Result<(CaPem, Snapshot)> {
-        let (ca, mut snapshot) = (backend.in_clear(self.ca.clone())?, self.snapshot());
+        let (ca, mut snapshot) = (backend.decrypt_ca(self.ca.clone())?, self.snapshot());
         if self.ca.is_encrypted() {
             backend.existing_secrets()?.decrypt_records(&mut snapshot)?;
         }
@@ -67,7 +67,7 @@ impl Backup {
     }
 }
 
-/// Safe beside a running coordinator, since every moment of the store is a valid state.
+/// A backup is safe beside a running coordinator, since every moment of the store is a valid state.
 pub fn back_up(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<Contents> {
     let backend = Backend::new(state_dir, &Config::load(config)?)?;
     let ca = backend.stored_ca()?.context(
@@ -83,7 +83,7 @@ pub fn back_up(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<C
     let (made_at, mut snapshot) = (Timestamp::now(), backend.snapshot()?);
     snapshot.check_whole()?;
     // Decrypting first shows that the one key opens all of it.
-    let (ca, secrets) = (backend.in_clear(ca)?, backend.secrets_for_backup()?);
+    let (ca, secrets) = (backend.decrypt_ca(ca)?, backend.secrets_for_backup()?);
     secrets.decrypt_records(&mut snapshot)?;
     secrets.encrypt_records(&mut snapshot)?;
     let mut backup =
@@ -96,9 +96,9 @@ pub fn back_up(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<C
     Ok(backup.contents(&secrets))
 }
 
-/// A backup cannot show what was revoked or paused after it. So it revokes every context, token and approval, and
-/// pauses every pool.
-fn assume_the_worst(snapshot: &mut Snapshot, made_at: Timestamp) -> Result<Vec<Write>> {
+/// Revokes every context, token and approval, and pauses every pool, because a backup cannot show what was revoked or
+/// paused after it was made.
+fn revoke_and_pause_all(snapshot: &mut Snapshot, made_at: Timestamp) -> Result<Vec<Write>> {
     let now = Timestamp::now();
     snapshot.take::<Token>()?;
     snapshot.take::<Approval>()?;
@@ -119,8 +119,8 @@ fn assume_the_worst(snapshot: &mut Snapshot, made_at: Timestamp) -> Result<Vec<W
     Ok(keys.map(|known| Write::put(&known)).chain(pools.iter().map(Write::put)).collect())
 }
 
-/// Only into a store that is empty, or that holds an unfinished restore. `is_up_to_date` is the administrator's word
-/// that nothing has changed since the backup.
+/// Restores only into a store that is empty, or that holds an unfinished restore. With `is_up_to_date`, the
+/// administrator promises that nothing has changed since the backup.
 pub fn restore(
     state_dir: &Path,
     config: Option<&Path>,
@@ -138,7 +138,7 @@ pub fn restore(
     let mut writes: Vec<Write> =
         nodes.map(|node| Write::put(&NodeRecord { unconfirmed: true, ..node })).collect();
     if !is_up_to_date {
-        writes.extend(assume_the_worst(&mut snapshot, backup.made_at)?);
+        writes.extend(revoke_and_pause_all(&mut snapshot, backup.made_at)?);
     }
     let last = backup
         .records
@@ -159,7 +159,7 @@ pub fn restore(
         omitted: 0,
     }));
 
-    backend.alone(|store| {
+    backend.with_exclusive_store(|store| {
         let mut found = store.read()?;
         ensure!(found.0.is_empty() || found.0.remove(UNFINISHED).is_some(), taken);
         let secrets = backend.secrets()?;
@@ -167,11 +167,12 @@ pub fn restore(
         for (kind, records) in snapshot.0 {
             writes.extend(records.into_iter().map(|(key, value)| Write::raw(&kind, &key, Some(value))));
         }
-        // Before the CA, so that no coordinator can start on an empty fleet that its nodes would trust.
+        // The marker is stored before the CA, so that no coordinator can start on an empty fleet that its nodes would
+        // trust.
         store.commit(vec![Write::raw(UNFINISHED, "-", Some("{}".into()))])?;
-        ensure!(backend.found(|| Ok(ca.clone()))? == ca, taken);
+        ensure!(backend.init_ca(|| Ok(ca.clone()))? == ca, taken);
         if !is_up_to_date {
-            // It is revoked with the other contexts, and a coordinator that finds none makes a new one.
+            // admin.toml is revoked with the other contexts, and a coordinator that finds none makes a new one.
             file::remove(&state_dir.join("admin.toml"))?;
         }
         let last = Write::raw(UNFINISHED, "-", None);

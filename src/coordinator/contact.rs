@@ -1,4 +1,4 @@
-//! How clients find the coordinator: its names, its addresses, and the admin context that holds them.
+//! Works out how clients find the coordinator: its names, its addresses, and the admin context that holds them.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
@@ -13,7 +13,7 @@ use sluice_client::{Endpoint, new_key};
 use crate::authority::{self, Authority};
 use crate::state::trust::Caller;
 
-/// The hosts by which clients are to reach the coordinator.
+/// Returns the hosts by which clients are to reach the coordinator.
 pub fn advertised(given: &[String], listen: IpAddr) -> Vec<String> {
     match (given, listen) {
         ([], IpAddr::V4(ip)) if ip.is_unspecified() => vec!["127.0.0.1".into()],
@@ -31,7 +31,7 @@ pub fn endpoint(host: &str, port: u16) -> Result<Endpoint> {
     Endpoint::try_from(format!("https://{authority}")).map_err(|error| anyhow!(error))
 }
 
-/// Every name that a client may have used to get here.
+/// Returns every name that a client may have used to get here.
 pub fn server_names(mut names: Vec<String>, listen: IpAddr) -> Result<Vec<String>> {
     names.extend(["localhost", "127.0.0.1", "::1"].map(String::from));
     if listen.is_unspecified() {
@@ -56,7 +56,7 @@ pub fn write_admin_context(
 ) -> Result<Caller> {
     let ca = authority.certificate().to_owned();
     let context = match path.try_exists()?.then(|| Context::load(path)).transpose()? {
-        // Its certificate stays, since its date says whether a revocation covers it.
+        // The context's certificate stays, since its date says whether a revocation covers it.
         Some(old) if old.ca == ca => Context { coordinators, ..old },
         old => {
             let key = old.map_or_else(new_key, |old| KeyPair::from_pem(&old.key));

@@ -15,7 +15,7 @@ use tempfile::NamedTempFile;
 use crate::store::{Batch, Record, Snapshot, Store, Write};
 
 pub const FILE: &str = "secrets.key";
-/// The first format of the store that has a key.
+/// Stores have had a key since this format.
 pub const FIRST_FORMAT: u32 = 3;
 const PREFIX: &str = "aes-256-gcm:";
 const KEY_BYTES: usize = 32;
@@ -56,7 +56,7 @@ impl Secrets {
         Ok(Self { path: path.into(), key: Arc::new(LessSafeKey::new(key)) })
     }
 
-    /// It never replaces a key. The file belongs to the folder's owner, even if root makes it for a backup.
+    /// Makes a key, and never replaces one. The file belongs to the folder's owner, even if root makes it for a backup.
     pub fn create(path: &Path) -> Result<Self> {
         let write = || -> Result<()> {
             let dir = std::fs::File::open(std::path::absolute(path)?.with_file_name(""))?;
@@ -73,7 +73,7 @@ impl Secrets {
         Self::read(path)
     }
 
-    /// `name` says what the text is, and it decrypts under no other.
+    /// `name` says what the text is, and the result decrypts under no other name.
     pub fn encrypt(&self, name: &str, text: &str) -> Result<String> {
         let (nonce, mut bytes) = (secret::random::<NONCE_LEN>()?, text.as_bytes().to_vec());
         self.key
@@ -114,7 +114,8 @@ impl Secrets {
         Ok(())
     }
 
-    /// Gives the writes that would encrypt the records that it found in clear, as format 2 kept them.
+    /// Decrypts the records in place. Returns the writes that would encrypt those that were in clear, as format 2 kept
+    /// them.
     pub fn decrypt_records(&self, snapshot: &mut Snapshot) -> Result<Vec<Write>> {
         let mut writes = Vec::new();
         for (key, record) in snapshot.0.get_mut(SECRET_KIND).into_iter().flatten() {
@@ -127,7 +128,7 @@ impl Secrets {
     }
 }
 
-/// A store whose secret records are in clear only in memory.
+/// This store's secret records are in clear only in memory.
 pub struct Encrypted {
     pub store: Box<dyn Store>,
     pub secrets: Secrets,

@@ -1,4 +1,4 @@
-//! What every store must do. The tests in `integration/fleet` run it on each.
+//! Checks what every store must do. The tests in `integration/fleet` run these checks on each store.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use crate::config::Config;
 
 type Check = fn(&mut dyn Store) -> Result<()>;
 
-/// On the empty store that a coordinator with these options would use. Each check leaves it empty again.
+/// Checks the empty store that a coordinator with these options would use.
 pub fn check_store(state_dir: &Path, config: Option<&Path>) -> Result<()> {
     let backend = Backend::new(state_dir, &Config::load(config)?)?;
     let checks: [(&str, Check); 4] = [
@@ -21,13 +21,13 @@ pub fn check_store(state_dir: &Path, config: Option<&Path>) -> Result<()> {
     ];
     for (name, check) in checks {
         backend
-            .alone(|store| check(store).and_then(|()| empty(store)))
+            .with_exclusive_store(|store| check(store).and_then(|()| empty(store)))
             .map_err(|error| anyhow!("{name}: {error:#}"))?;
     }
-    backend.alone(|store| store.commit(vec![put("a", "kept", "1")]))?;
+    backend.with_exclusive_store(|store| store.commit(vec![put("a", "kept", "1")]))?;
     ensure!(backend.snapshot()? == holding(&[("a", "kept", "1")]), "a reader does not see a commit");
-    backend.alone(|store| expect(store, &[("a", "kept", "1")]))?;
-    let second = backend.alone(|_| Ok(backend.alone(|_| Ok(()))))?;
+    backend.with_exclusive_store(|store| expect(store, &[("a", "kept", "1")]))?;
+    let second = backend.with_exclusive_store(|_| Ok(backend.with_exclusive_store(|_| Ok(()))))?;
     ensure!(second.is_err(), "it has let in two writers");
     Ok(())
 }

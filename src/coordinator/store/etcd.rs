@@ -1,4 +1,4 @@
-//! The store in etcd, which also chooses the one active coordinator.
+//! Keeps the store in etcd, which also chooses the one active coordinator.
 //!
 //! The active one holds the key `active` on a lease. Each of its transactions requires the value that the last one
 //! left there, and leaves a new one. So neither a stale coordinator nor a delayed request can write, whatever
@@ -8,29 +8,32 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use sluice_os::document;
 use tokio::runtime::Handle;
 use tokio::time::sleep;
 
-use super::gateway::{Gateway, Patience, Range, Swap, encode, operation};
+use super::gateway::{Gateway, Swap, Timeouts};
+use super::messages::{
+    Bytes, GrantRequest, KeepAliveReply, KeyValue, Lease, Operation, RangeReply, RangeRequest, Revision,
+};
 use super::{Batch, Deposed, Snapshot, Store, VERSION};
 use crate::authority::CaPem;
 use crate::config::EtcdConfig;
 
-/// Outlasts an election in etcd itself.
+/// This outlasts an election in etcd itself.
 const TOTAL: Duration = Duration::from_secs(10);
-const RENEWAL: Patience = Patience { each: Duration::from_secs(1), total: TOTAL };
-const USUAL: Patience = Patience { each: Duration::from_secs(2), total: TOTAL };
-const BULK: Patience = Patience { each: TOTAL, total: TOTAL };
-const ONCE: Patience = Patience { each: Duration::from_secs(1), total: Duration::ZERO };
+const RENEWAL: Timeouts = Timeouts { each: Duration::from_secs(1), total: TOTAL };
+const ORDINARY: Timeouts = Timeouts { each: Duration::from_secs(2), total: TOTAL };
+const BULK: Timeouts = Timeouts { each: TOTAL, total: TOTAL };
+const ONCE: Timeouts = Timeouts { each: Duration::from_secs(1), total: Duration::ZERO };
 const PAGE: usize = 1000;
 const NO_LEASE: &str = "0";
 
-/// What all coordinators of one fleet share from the start.
+/// All coordinators of one fleet share this record from the start.
 #[derive(Serialize, Deserialize)]
-struct Fleet {
+struct FleetRecord {
     version: u32,
     ca: CaPem,
 }
@@ -49,12 +52,12 @@ enum Compaction {
     Shared,
 }
 
-/// The right to write, for as long as it lasts.
+/// A term is one coordinator's right to write, for as long as its lease lasts.
 #[derive(Clone)]
 pub struct Term {
     etcd: Etcd,
     runtime: Handle,
-    lease: String,
+    lease: Lease,
     holder: String,
     commits: u64,
 }
@@ -71,70 +74,63 @@ impl Etcd {
 
     fn ca_in(&self, fleet: &str) -> Result<CaPem> {
         let name = format!("etcd's key {}", self.key("fleet"));
-        Ok(document::parse_versioned::<Fleet>(Path::new(&name), fleet, VERSION)?.ca)
+        Ok(document::parse_versioned::<FleetRecord>(Path::new(&name), fleet, VERSION)?.ca)
     }
 
-    /// Absent while no fleet is kept here. A newer format is refused.
+    /// Returns the fleet's CA, unless no fleet is kept here. A newer format is refused.
     pub async fn ca(&self) -> Result<Option<CaPem>> {
-        self.gateway.get(&self.key("fleet"), USUAL).await?.map(|fleet| self.ca_in(&fleet)).transpose()
+        self.gateway.get(&self.key("fleet"), ORDINARY).await?.map(|fleet| self.ca_in(&fleet)).transpose()
     }
 
-    /// Stores an encrypted CA in place of none, or of the same in clear. Gives the fleet's, which is another if another
-    /// coordinator was first.
+    /// Stores an encrypted CA where there is none, or where the same one is in clear. Returns the fleet's CA, which is
+    /// a different one if another coordinator was first.
     pub async fn store_ca(&self, ca: CaPem) -> Result<CaPem> {
-        let old = self.gateway.get(&self.key("fleet"), USUAL).await?;
+        let old = self.gateway.get(&self.key("fleet"), ORDINARY).await?;
         let found = old.as_deref().map(|fleet| self.ca_in(fleet)).transpose()?;
         if let Some(found) = found.filter(|it| it.is_encrypted() || it.certificate != ca.certificate) {
             return Ok(found);
         }
-        let new = serde_json::to_string(&Fleet { version: VERSION, ca })?;
+        let new = serde_json::to_string(&FleetRecord { version: VERSION, ca })?;
         let swap = Swap { key: &self.key("fleet"), old: old.as_deref(), new: &new, lease: NO_LEASE };
-        self.ca_in(&self.gateway.swap(swap, Vec::new(), USUAL).await?.unwrap_or_default())
+        self.ca_in(&self.gateway.swap(swap, Vec::new(), ORDINARY).await?.unwrap_or_default())
     }
 
-    /// If another is active, gives its name instead.
+    /// Tries to become the active coordinator. If another one is active, returns its name instead.
     pub async fn campaign(&self, name: &str) -> Result<Result<Term, String>> {
-        #[derive(Deserialize)]
-        struct Granted {
-            #[serde(rename = "ID")]
-            id: String,
-        }
         let key = self.key("active");
-        let holder_in = |mark: String| mark.split(' ').next().unwrap_or_default().to_owned();
-        if let Some(mark) = self.gateway.get(&key, RENEWAL).await? {
-            return Ok(Err(holder_in(mark)));
+        let holder_in = |fence: String| fence.split(' ').next().unwrap_or_default().to_owned();
+        if let Some(fence) = self.gateway.get(&key, RENEWAL).await? {
+            return Ok(Err(holder_in(fence)));
         }
-        let Granted { id } =
-            self.gateway.call("lease/grant", &json!({"TTL": self.lease.as_secs()}), USUAL).await?;
-        let term = Term {
-            etcd: self.clone(),
-            runtime: Handle::current(),
-            lease: id,
-            holder: name.into(),
-            commits: 0,
-        };
-        let swap = Swap { key: &key, old: None, new: &term.mark(0), lease: &term.lease };
-        Ok(match self.gateway.swap(swap, Vec::new(), USUAL).await? {
-            Some(mark) if mark == term.mark(0) => Ok(term),
+        let lease = self
+            .gateway
+            .call("lease/grant", &GrantRequest { seconds: self.lease.as_secs() }, ORDINARY)
+            .await?;
+        let term =
+            Term { etcd: self.clone(), runtime: Handle::current(), lease, holder: name.into(), commits: 0 };
+        let swap = Swap { key: &key, old: None, new: &term.fence(0), lease: &term.lease.id };
+        Ok(match self.gateway.swap(swap, Vec::new(), ORDINARY).await? {
+            Some(fence) if fence == term.fence(0) => Ok(term),
             other => Err(holder_in(other.unwrap_or_default())),
         })
     }
 
     pub async fn snapshot(&self) -> Result<Snapshot> {
         let (first, past_last) = (self.key("records/"), self.key("records0"));
-        let (mut snapshot, mut from, mut revision) = (Snapshot::default(), first.clone(), "0".to_owned());
+        let (mut snapshot, mut from, mut revision) = (Snapshot::default(), first.clone(), None);
         loop {
-            let request = json!({"key": encode(&from), "range_end": encode(&past_last), "limit": PAGE, "revision": revision});
-            let Range { header, kvs, more, .. } = self.gateway.call("kv/range", &request, BULK).await?;
-            if from == first {
-                revision = header.revision;
-            }
-            for pair in kvs {
-                let place = pair.key.strip_prefix(&first).and_then(|place| place.split_once('/'));
-                let (kind, key) =
-                    place.with_context(|| format!("etcd's key {} is not Sluice's", pair.key))?;
-                snapshot.insert(kind.into(), key.into(), pair.value);
-                from = pair.key + "\0";
+            let request = RangeRequest {
+                limit: Some(PAGE),
+                ..RangeRequest::between(&from, &past_last, revision.clone())
+            };
+            let RangeReply { header, kvs, more, .. } = self.gateway.range(&request, BULK).await?;
+            // Every page is read at the first page's revision.
+            revision.get_or_insert(header.revision);
+            for KeyValue { key: Bytes(path), value } in kvs {
+                let parts = path.strip_prefix(&first).and_then(|rest| rest.split_once('/'));
+                let (kind, key) = parts.with_context(|| format!("etcd's key {path} is not Sluice's"))?;
+                snapshot.insert(kind.into(), key.into(), value.0);
+                from = path + "\0";
             }
             if !more {
                 return Ok(snapshot);
@@ -142,14 +138,15 @@ impl Etcd {
         }
     }
 
-    /// The present revision, unless some key is outside the prefix.
+    /// Returns the present revision, unless some key is outside the prefix.
     async fn revision_if_alone(&self) -> Result<Option<String>> {
-        let count = |from: &str, to: &str, revision: &str| {
-            let request = json!({"key": encode(from), "range_end": encode(to), "count_only": true, "revision": revision});
-            async move { self.gateway.call::<Range>("kv/range", &request, BULK).await }
+        let count = |from: &str, to: &str, revision| {
+            let request = RangeRequest { count_only: true, ..RangeRequest::between(from, to, revision) };
+            async move { self.gateway.range(&request, BULK).await }
         };
-        let all = count("\0", "\0", "0").await?;
-        let own = count(&self.key(""), &format!("{}0", self.prefix), &all.header.revision).await?;
+        let all = count("\0", "\0", None).await?;
+        let own =
+            count(&self.key(""), &format!("{}0", self.prefix), Some(all.header.revision.clone())).await?;
         Ok((!own.count.is_empty() && own.count == all.count).then_some(all.header.revision))
     }
 
@@ -161,15 +158,15 @@ impl Etcd {
             return Ok(Compaction::Shared);
         };
         if now != then {
-            self.gateway.call::<Value>("kv/compaction", &json!({"revision": then}), BULK).await?;
+            self.gateway.call::<IgnoredAny>("kv/compaction", &Revision { revision: then }, BULK).await?;
         }
         Ok(Compaction::Done)
     }
 }
 
 impl Term {
-    fn mark(&self, commits: u64) -> String {
-        format!("{} {} {commits}", self.holder, self.lease)
+    fn fence(&self, commits: u64) -> String {
+        format!("{} {} {commits}", self.holder, self.lease.id)
     }
 
     /// Renews the lease and keeps etcd compact, until the lease is lost.
@@ -179,13 +176,12 @@ impl Term {
             let mut failures = 0;
             loop {
                 sleep(*lease / 8).await;
-                // A member with no leader puts its error in an answer that says 200.
-                match gateway.call::<Value>("lease/keepalive", &json!({"ID": self.lease}), RENEWAL).await {
-                    Ok(reply) if reply["result"]["TTL"].is_string() => failures = 0,
-                    Ok(reply) if reply["result"].is_object() => {
+                match gateway.call("lease/keepalive", &self.lease, RENEWAL).await {
+                    Ok(KeepAliveReply::Answered { result }) if result.seconds.is_some() => failures = 0,
+                    Ok(KeepAliveReply::Answered { .. }) => {
                         return Deposed("its lease has run out".into());
                     }
-                    Ok(reply) if failures == 8 => {
+                    Ok(KeepAliveReply::Failed(reply)) if failures == 8 => {
                         return Deposed(format!("etcd does not renew its lease: {reply}"));
                     }
                     Ok(_) => failures += 1,
@@ -202,7 +198,7 @@ impl Term {
                         self.etcd.prefix
                     ),
                     Ok(_) => (),
-                    // It also fails where etcd's own compaction has been there first.
+                    // A compaction also fails where etcd's own has been there first.
                     Err(error) => {
                         tracing::debug!("cannot compact etcd: {error:#}");
                         sleep(TOTAL).await;
@@ -216,11 +212,9 @@ impl Term {
         }
     }
 
-    /// Lets another take over at once. If this fails, the lease runs out by itself.
+    /// Lets another coordinator take over at once. If this fails, the lease runs out by itself.
     pub async fn resign(&self) {
-        if let Err(error) =
-            self.etcd.gateway.call::<Value>("lease/revoke", &json!({"ID": self.lease}), ONCE).await
-        {
+        if let Err(error) = self.etcd.gateway.call::<IgnoredAny>("lease/revoke", &self.lease, ONCE).await {
             tracing::debug!("cannot give up the lease: {error:#}");
         }
     }
@@ -234,11 +228,11 @@ impl Store for Term {
 
     fn write(&mut self, batch: &Batch) -> Result<()> {
         let put = |((kind, key), value): (&(String, String), &Option<String>)| {
-            operation(&self.etcd.key(&format!("records/{kind}/{key}")), value.as_deref(), NO_LEASE)
+            Operation::write(&self.etcd.key(&format!("records/{kind}/{key}")), value.as_deref(), NO_LEASE)
         };
-        let (old, new) = (self.mark(self.commits), self.mark(self.commits + 1));
-        let swap = Swap { key: &self.etcd.key("active"), old: Some(&old), new: &new, lease: &self.lease };
-        match self.runtime.block_on(self.etcd.gateway.swap(swap, batch.iter().map(put).collect(), USUAL)) {
+        let (old, new) = (self.fence(self.commits), self.fence(self.commits + 1));
+        let swap = Swap { key: &self.etcd.key("active"), old: Some(&old), new: &new, lease: &self.lease.id };
+        match self.runtime.block_on(self.etcd.gateway.swap(swap, batch.iter().map(put).collect(), ORDINARY)) {
             Ok(now) if now.as_ref() == Some(&new) => {
                 self.commits += 1;
                 Ok(())

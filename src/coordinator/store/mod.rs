@@ -1,9 +1,10 @@
-//! Durable state, as JSON records under a kind and a key.
+//! The store keeps the coordinator's durable state, as JSON records under a kind and a key.
 
 #[cfg(feature = "rig")]
 pub mod conformance;
 pub mod etcd;
 mod gateway;
+mod messages;
 pub mod sqlite;
 
 use std::collections::BTreeMap;
@@ -12,20 +13,20 @@ use std::fmt;
 use anyhow::Result;
 pub use sluice_api::record::{Record, Snapshot, UNFINISHED, Write};
 
-/// Older records are valid as they are, and their secrets are encrypted when a coordinator opens them.
+/// Records of format 2 are valid as they are, and their secrets are encrypted when a coordinator opens them.
 pub const VERSION: u32 = 3;
-/// The most in one transaction. etcd's own limits are 128 writes and 1.5 MiB.
+/// One transaction holds at most this many writes and bytes. etcd's own limits are 128 writes and 1.5 MiB.
 const BATCH: usize = 100;
 const BATCH_BYTES: usize = 1 << 20;
 
-/// By kind and key. A deletion has no value.
+/// A batch holds values by kind and key. A deletion has no value.
 pub type Batch = BTreeMap<(String, String), Option<String>>;
 
 pub trait Store: Send {
-    /// Every record, as of one moment.
+    /// Reads every record, as of one moment.
     fn read(&mut self) -> Result<Snapshot>;
 
-    /// All or nothing, and only while this is the active coordinator. An empty batch checks just that.
+    /// Writes all of the batch or none, and only while this is the active coordinator. An empty batch checks just that.
     fn write(&mut self, batch: &Batch) -> Result<()>;
 
     /// Leaves no trace of overwritten values, where the store can do that. etcd drops them when it is compacted.
@@ -33,7 +34,7 @@ pub trait Store: Send {
         Ok(())
     }
 
-    /// In order. After an error, some prefix of the writes has been stored.
+    /// Stores the writes in order. After an error, some prefix of them has been stored.
     fn commit(&mut self, writes: Vec<Write>) -> Result<()> {
         let (mut batch, mut bytes) = (Batch::new(), 0);
         for Write { kind, key, value, opens_batch } in writes {

@@ -1,10 +1,10 @@
-//! The store in one SQLite file. The lock on the state folder keeps a second coordinator out.
+//! Keeps the store in one SQLite file. The lock on the state folder keeps a second coordinator out.
 
 use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rusqlite::{Connection, OpenFlags};
 use sluice_os::{document, file};
 
@@ -23,7 +23,7 @@ impl Sqlite {
         let failed = || format!("cannot open {}", path.display());
         OpenOptions::new().append(true).create(true).mode(file::SECRET).open(&path).with_context(failed)?;
         let (store, version) = Self::connect(dir)?;
-        // FULL, because an order must be durable before it is sent.
+        // Writes are fully synchronous, because an order must be durable before it is sent.
         let mut setup = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;".to_owned();
         if version < VERSION {
             setup += &format!(
@@ -37,7 +37,7 @@ impl Sqlite {
         Ok(store)
     }
 
-    /// Changes no record and no version, and works beside a running coordinator.
+    /// Reads the store without changing a record or its version, so it works beside a running coordinator.
     pub fn snapshot(dir: &Path) -> Result<Snapshot> {
         Self::connect(dir)?.0.read()
     }
@@ -54,6 +54,13 @@ impl Sqlite {
         let version =
             connection.pragma_query_value(None, "user_version", |row| row.get(0)).with_context(failed)?;
         document::check_version(&path, version, VERSION)?;
+        // A new file has version 0.
+        ensure!(
+            version != 1,
+            "{} has format 1, and this sluice reads formats 2 to {VERSION}\n  \
+             Start a coordinator of format 2 on it once, or take a new state folder.",
+            path.display()
+        );
         Ok((Self { connection, path }, version))
     }
 }
@@ -100,12 +107,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_newer_format_is_refused_and_left_untouched() {
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("sluice.db");
-        Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 99").unwrap();
-        let before = std::fs::read(&path).unwrap();
-        assert!(Sqlite::open(dir.path()).err().unwrap().to_string().contains("format 99"));
-        assert_eq!(std::fs::read(&path).unwrap(), before);
+    fn a_format_that_is_too_old_or_too_new_is_refused_and_left_untouched() {
+        for version in [1, 99] {
+            let dir = tempfile::tempdir().unwrap();
+            let path = dir.path().join(FILE);
+            Connection::open(&path).unwrap().pragma_update(None, "user_version", version).unwrap();
+            let before = std::fs::read(&path).unwrap();
+            for error in [Sqlite::open(dir.path()).err(), Sqlite::snapshot(dir.path()).err()] {
+                assert!(error.unwrap().to_string().contains(&format!("has format {version},")));
+            }
+            assert_eq!(std::fs::read(&path).unwrap(), before);
+        }
     }
 }
