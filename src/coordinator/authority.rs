@@ -43,12 +43,12 @@ pub fn fingerprint(key: &impl PublicKeyData) -> Fingerprint {
 /// Reads what a certificate says of its holder. The signature is checked elsewhere.
 pub fn caller(certificate: &[u8]) -> Option<Caller> {
     let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
-    let is_founder =
+    let is_bootstrap_admin =
         certificate.subject().iter_common_name().any(|name| name.as_str() == Ok(BOOTSTRAP_ADMIN));
     let valid_from = Timestamp::from_second(certificate.validity().not_before.timestamp()).ok()?;
     Some(Caller {
         key: Fingerprint::of(certificate.public_key().raw),
-        bootstrapped_at: is_founder.then(|| after(valid_from, BACKDATE)),
+        bootstrapped_at: is_bootstrap_admin.then(|| after(valid_from, BACKDATE)),
         expires_at: Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?,
     })
 }

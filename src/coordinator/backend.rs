@@ -150,7 +150,7 @@ impl Backend {
         let mut term = self.runtime.block_on(etcd.campaign("restore"))?.map_err(|holder| {
             anyhow!("the coordinator at {holder} is active on this etcd\n  Stop every coordinator first.")
         })?;
-        let renewal = self.runtime.spawn(term.clone().keep());
+        let renewal = self.runtime.spawn(term.clone().keep_alive());
         let result = work(&mut term);
         renewal.abort();
         self.runtime.block_on(term.resign());

@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::metrics::Metrics;
 use crate::state::State;
 use crate::state::clusters::Channels;
-use crate::store::{Deposed, Store};
+use crate::store::{LeadershipLost, Store};
 
 /// This limit keeps the first request of a burst from waiting long for the last.
 const MAX_JOBS: usize = 256;
@@ -121,7 +121,7 @@ fn run(
             Err(error) => {
                 let refusal = unavailable(format!("{error:#}"));
                 answers.into_iter().for_each(|answer| answer(Err(refusal.clone())));
-                if error.is::<Deposed>() {
+                if error.is::<LeadershipLost>() {
                     return Err(error);
                 }
                 tracing::error!("{}", refusal.error);

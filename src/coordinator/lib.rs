@@ -45,7 +45,7 @@ use self::secrets::{Encrypted, Secrets};
 use self::state::clusters::Channels;
 use self::state::trust::Caller;
 use self::store::sqlite::Sqlite;
-use self::store::{Deposed, Store};
+use self::store::{LeadershipLost, Store};
 
 #[cfg(feature = "rig")]
 pub use self::store::conformance::check_store;
@@ -108,14 +108,14 @@ pub fn run(options: Options) -> Result<()> {
             }
         });
         let Some(term) = elected? else { break };
-        let mut renewal = control.spawn(term.clone().keep());
-        let lost = async { (&mut renewal).await.unwrap_or_else(|error| Deposed(error.to_string())) };
+        let mut renewal = control.spawn(term.clone().keep_alive());
+        let lost = async { (&mut renewal).await.unwrap_or_else(|error| LeadershipLost(error.to_string())) };
         let ended =
             server::listen(address).and_then(|it| service.serve(Box::new(term.clone()), it, &mut stop, lost));
         renewal.abort();
         control.block_on(term.resign());
         match ended {
-            Err(error) if error.is::<Deposed>() => tracing::warn!("stepping down: {error:#}"),
+            Err(error) if error.is::<LeadershipLost>() => tracing::warn!("stepping down: {error:#}"),
             ended => return ended,
         }
     }
@@ -140,7 +140,7 @@ impl Service {
         store: Box<dyn Store>,
         listener: TcpListener,
         stop: impl Future<Output = ()>,
-        lost: impl Future<Output = Deposed>,
+        lost: impl Future<Output = LeadershipLost>,
     ) -> Result<()> {
         let (channels, admin) = (Channels::default(), self.admin);
         let store = Box::new(Encrypted { store, secrets: self.secrets.clone() });
@@ -154,7 +154,7 @@ impl Service {
         let ended = runtime.block_on(async {
             tokio::select! {
                 () = stop => Ok(()),
-                deposed = lost => Err(deposed.into()),
+                lost = lost => Err(lost.into()),
                 error = crashed => Err(error),
                 result = controllers::run(engine, channels) => result,
                 result = server::serve(listener, self.tls.clone(), router, self.connections) => result,

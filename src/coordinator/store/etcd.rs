@@ -18,7 +18,7 @@ use super::gateway::{Gateway, Swap, Timeouts};
 use super::messages::{
     Bytes, GrantRequest, KeepAliveReply, KeyValue, Lease, Operation, RangeReply, RangeRequest, Revision,
 };
-use super::{Batch, Deposed, Snapshot, Store, VERSION};
+use super::{Batch, LeadershipLost, Snapshot, Store, VERSION};
 use crate::authority::CaPem;
 use crate::config::EtcdConfig;
 
@@ -170,7 +170,7 @@ impl Term {
     }
 
     /// Renews the lease and keeps etcd compact, until the lease is lost.
-    pub async fn keep(self) -> Deposed {
+    pub async fn keep_alive(self) -> LeadershipLost {
         let Etcd { gateway, lease, .. } = &self.etcd;
         let renew = async {
             let mut failures = 0;
@@ -179,13 +179,13 @@ impl Term {
                 match gateway.call("lease/keepalive", &self.lease, RENEWAL).await {
                     Ok(KeepAliveReply::Answered { result }) if result.seconds.is_some() => failures = 0,
                     Ok(KeepAliveReply::Answered { .. }) => {
-                        return Deposed("its lease has run out".into());
+                        return LeadershipLost("its lease has run out".into());
                     }
                     Ok(KeepAliveReply::Failed(reply)) if failures == 8 => {
-                        return Deposed(format!("etcd does not renew its lease: {reply}"));
+                        return LeadershipLost(format!("etcd does not renew its lease: {reply}"));
                     }
                     Ok(_) => failures += 1,
-                    Err(error) => return Deposed(format!("{error:#}")),
+                    Err(error) => return LeadershipLost(format!("{error:#}")),
                 }
             }
         };
@@ -207,8 +207,8 @@ impl Term {
             }
         };
         tokio::select! {
-            deposed = renew => deposed,
-            deposed = compact => deposed,
+            lost = renew => lost,
+            lost = compact => lost,
         }
     }
 
@@ -223,7 +223,10 @@ impl Term {
 /// Any failure ends the term, since a request that has timed out may still land until another term begins.
 impl Store for Term {
     fn read(&mut self) -> Result<Snapshot> {
-        Ok(self.runtime.block_on(self.etcd.snapshot()).map_err(|error| Deposed(format!("{error:#}")))?)
+        Ok(self
+            .runtime
+            .block_on(self.etcd.snapshot())
+            .map_err(|error| LeadershipLost(format!("{error:#}")))?)
     }
 
     fn write(&mut self, batch: &Batch) -> Result<()> {
@@ -237,8 +240,8 @@ impl Store for Term {
                 self.commits += 1;
                 Ok(())
             }
-            Ok(_) => Err(Deposed("it is no longer the active one".into()).into()),
-            Err(error) => Err(Deposed(format!("{error:#}")).into()),
+            Ok(_) => Err(LeadershipLost("it is no longer the active one".into()).into()),
+            Err(error) => Err(LeadershipLost(format!("{error:#}")).into()),
         }
     }
 }

@@ -53,15 +53,15 @@ pub trait Store: Send {
 
 /// This coordinator is no longer the active one, or can no longer show that it is.
 #[derive(Debug)]
-pub struct Deposed(pub String);
+pub struct LeadershipLost(pub String);
 
-impl fmt::Display for Deposed {
+impl fmt::Display for LeadershipLost {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Deposed {}
+impl std::error::Error for LeadershipLost {}
 
 #[cfg(test)]
 mod tests {

@@ -27,7 +27,7 @@ pub const IDENTITY_FILE: &str = "identity.json";
 pub const LEFT_IF_UNREADABLE: &str = "Whatever the unreadable journal recorded: a clamp, until a reboot, and the \
                                       kubelet's drop-in zz-sluice-pids.conf.";
 
-/// Format 1 reads unchanged. The higher number keeps out older agents, which would move a whole stack as one link.
+/// This version keeps out older agents, which would move a whole stack as one link.
 const VERSION: u32 = 2;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
