@@ -78,7 +78,7 @@ async fn resolve(config: Kubeconfig) -> Result<Config> {
 
 fn client(mut config: Config) -> Result<Client> {
     config.connect_timeout = Some(TIMEOUT);
-    // A refused eviction is an answer, and not something to retry unseen.
+    // kube would retry a refused eviction in silence, and the drain has to report the refusal.
     config.default_retry = false;
     Client::try_from(config).context("the credentials are unusable")
 }

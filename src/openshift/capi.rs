@@ -240,7 +240,7 @@ fn unreconciled(Cluster { metadata, status, .. }: &Cluster) -> Option<String> {
     (condition.status != "True").then(|| condition.message.clone())
 }
 
-/// kube shows the server's whole Status structure, where its message is enough.
+/// kube shows the server's whole Status structure, of which only the message is useful.
 fn server_message(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) => anyhow!(status.message),

@@ -1,4 +1,5 @@
-//! This module finds the kernel arguments, and the files and units of MachineConfigs, that give links their MTU at boot.
+//! This module finds the kernel arguments, and the files and units of MachineConfigs, that give links their
+//! MTU at boot.
 
 use std::path::Path;
 

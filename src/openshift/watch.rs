@@ -20,7 +20,8 @@ use crate::{capi, node};
 
 /// A watch that has been cut off says nothing, so the API is also asked at intervals.
 const HEARTBEAT: Duration = Duration::from_secs(3);
-/// One connection can be cut off while others work. A watch that outlives this by 5 seconds is replaced.
+/// The server ends each watch after this long, because one connection can be cut off while others work.
+/// kube replaces a watch that is silent for 5 seconds more than this.
 const WATCH_SECONDS: u32 = 10;
 const FIRST_LIST: Duration = Duration::from_secs(20);
 
@@ -131,7 +132,7 @@ impl Watch {
         Ok((watch, first))
     }
 
-    /// Returns the cluster as it is after the next change or heartbeat. After an error, the caller must open a new watch.
+    /// Returns the cluster as it is after the next change or heartbeat. After an error, the watch is unusable.
     pub async fn next(&mut self) -> Result<Observation> {
         loop {
             tokio::select! {

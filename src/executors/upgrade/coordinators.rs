@@ -61,7 +61,8 @@ impl Coordinators {
         Ok(is_up.then_some("the agent has not reached the coordinator, which answers"))
     }
 
-    /// Any answer will do: a standby does not listen, and a load balancer has no certificate from this CA.
+    /// Any HTTP answer proves that a coordinator is up, since a standby does not listen and a load balancer has no
+    /// certificate from this CA.
     async fn answers(&self, url: &str, addresses: &[SocketAddr]) -> Result<bool> {
         let url = Url::parse(url)?;
         let mut http = sluice_client::http(sluice_client::roots(&self.ca)?, None, sluice_client::TLS_13)?

@@ -82,9 +82,9 @@ pub fn arm(session: &mut Session) -> Result<()> {
     if !session.record.has_fallback {
         return session.ostree.set_default(&session.ostree.first_in(&stateroot)?.deployment);
     }
-    // Moving the default renumbers the titles, so it comes first.
+    // Moving the default renumbers the titles, so the default is set before any title is read.
     session.ostree.set_default(&trial.old)?;
-    // Each systemd ignores the arguments that are newer than it is.
+    // Both spellings of the crash action are given, and a systemd ignores the one that it does not know.
     let arguments = format!(
         "sluice.trial panic=10 rd.shell=0 rd.emergency=reboot rd.systemd.wants=sluice-initrd-deadline@{}.timer \
          systemd.crash_reboot systemd.crash_action=reboot systemd.watchdog_sec=300",

@@ -81,7 +81,7 @@ pub fn catch_up(session: &mut Session, left: &str) {
     }
 }
 
-/// Takes what only `stateroot` has, before it is deleted.
+/// Carries over the files that only `stateroot` has, before it is deleted.
 pub fn carry_before_deletion(session: &mut Session, stateroot: &str) -> Result<()> {
     let base = read_base(session)?;
     // A new stateroot that was never given the home folders has only the seed's.

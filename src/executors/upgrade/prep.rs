@@ -25,7 +25,7 @@ use crate::journal::upgrade::Record;
 /// The seed's description is kept beside the journal, for the start stage to check again.
 pub const INFO: &str = "seed.json";
 const IMAGES: &str = "containers.list";
-/// A seed's archives are about this much larger unpacked.
+/// A seed's archives grow by about this factor when they are unpacked.
 const INFLATION: u64 = 3;
 
 /// With no target, this prepares the last one again, from the same digest.

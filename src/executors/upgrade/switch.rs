@@ -167,7 +167,7 @@ pub async fn reboot(session: &mut Session<'_>) -> Result<Reboot> {
     asked.map_err(|error| cancel_trial(session, error))
 }
 
-/// Waits for the trial's verdict, or to be ended by the reboot.
+/// Waits for the trial's verdict, unless the reboot ends this process first.
 pub async fn await_result(machine: &Machine) -> Result<Record> {
     let mut started = Instant::now();
     loop {

@@ -13,7 +13,7 @@ use sluice_openshift::objects::Objects;
 
 use self::status::{DONE, waiting};
 
-/// An error of the API is only something to wait out, until the task's deadline.
+/// An error from the API counts as waiting, so the job is tried again until the task's deadline.
 pub async fn advance(api: &Objects, task_order: &TaskOrder, job: &MtuJob) -> TaskStatus {
     let found = &task_order.inspection;
     let status = match job {
