@@ -88,22 +88,22 @@ pub async fn set_cordon(client: &Client, name: &NodeName, on: bool) -> Result<()
 }
 
 #[derive(Debug, Clone)]
-pub struct Notice {
+pub struct NodeEvent {
     pub node: NodeName,
     pub is_warning: bool,
     pub reason: &'static str,
     pub message: String,
 }
 
-pub async fn record_event(client: &Client, notice: &Notice) -> Result<()> {
+pub async fn record_event(client: &Client, node_event: &NodeEvent) -> Result<()> {
     let now = format!("{:.0}", jiff::Timestamp::now());
     let event: Event = serde_json::from_value(json!({
         "metadata": {"generateName": "sluice-"},
         // The kubelet too uses the name as the uid, and `oc describe node` looks for that.
-        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": notice.node, "uid": notice.node},
-        "type": if notice.is_warning { "Warning" } else { "Normal" },
-        "reason": notice.reason,
-        "message": notice.message.chars().take(1000).collect::<String>(),
+        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node_event.node, "uid": node_event.node},
+        "type": if node_event.is_warning { "Warning" } else { "Normal" },
+        "reason": node_event.reason,
+        "message": node_event.message.chars().take(1000).collect::<String>(),
         "source": {"component": "sluice"},
         "firstTimestamp": now,
         "lastTimestamp": now,

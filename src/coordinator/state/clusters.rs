@@ -8,7 +8,7 @@ use sluice_api::node::{DrainStage, NodeRecord};
 use sluice_api::protocol::{Order, Report, StepState};
 use sluice_api::rollout::Rollout;
 use sluice_api::task::TaskOrder;
-use sluice_openshift::node::Notice;
+use sluice_openshift::node::NodeEvent;
 use tokio::sync::{mpsc, watch};
 
 /// These channels lead from the engine to the clusters' controllers. They carry only what is already durable.
@@ -18,7 +18,7 @@ pub struct Channels {
     pub drains: watch::Sender<BTreeMap<NodeId, DrainStage>>,
     pub task_orders: watch::Sender<BTreeMap<ClusterName, TaskOrder>>,
     /// Events are a courtesy, and are dropped when an API cannot keep up.
-    pub notices: watch::Sender<BTreeMap<ClusterName, mpsc::Sender<Notice>>>,
+    pub notices: watch::Sender<BTreeMap<ClusterName, mpsc::Sender<NodeEvent>>>,
 }
 
 #[derive(Clone, Default)]
@@ -26,7 +26,7 @@ pub struct Clusters {
     pub records: BTreeMap<ClusterName, ClusterRecord>,
     drains: BTreeMap<NodeId, DrainStage>,
     task_orders: BTreeMap<ClusterName, TaskOrder>,
-    notices: Vec<(ClusterName, Notice)>,
+    notices: Vec<(ClusterName, NodeEvent)>,
     pub is_published: bool,
 }
 
@@ -84,7 +84,7 @@ impl Clusters {
     fn notify(&mut self, node: &NodeId, reason: &'static str, message: String) {
         if self.records.contains_key(&node.cluster) {
             let notice =
-                Notice { node: node.name.clone(), is_warning: reason == "StepFailed", reason, message };
+                NodeEvent { node: node.name.clone(), is_warning: reason == "StepFailed", reason, message };
             self.notices.push((node.cluster.clone(), notice));
         }
     }
