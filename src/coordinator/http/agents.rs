@@ -45,12 +45,12 @@ pub async fn enrol(
     let EnrolRequest { node, csr, labels, token } = request;
     intent.set(&AuditEvent::new("enrol", &node).with(&labels), false);
     let key = requested_key(&csr)?;
-    let (id, print) = (node.clone(), fingerprint(&key));
+    let (id, key_id) = (node.clone(), fingerprint(&key));
     let enrol = api.engine.call(move |state| {
-        if caller.is_some_and(|caller| caller.key == print) {
-            state.trust.note_certified(print);
+        if caller.is_some_and(|caller| caller.key == key_id) {
+            state.trust.note_certified(key_id);
         }
-        Ok((state.enrol(id, print, labels, token.as_deref())?, state.config.node_certificate_lifetime))
+        Ok((state.enrol(id, key_id, labels, token.as_deref())?, state.config.node_certificate_lifetime))
     });
     Ok(Json(match enrol.await? {
         (None, lifetime) => EnrolReply::Enrolled {

@@ -10,7 +10,7 @@ use axum::Json;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, from_value, json};
+use serde_json::{Value, json};
 use sluice_api::protocol::SyncReply;
 use sluice_api::refusal::Refusal;
 use sluice_api::request::ChangeRequest;
@@ -27,7 +27,7 @@ use crate::state::trust::Caller;
 type Responses = Vec<(Option<StatusCode>, Response)>;
 
 fn parse<T: DeserializeOwned>(value: Value) -> T {
-    from_value(value).unwrap()
+    serde_json::from_str(&value.to_string()).unwrap()
 }
 
 impl OperationInput for Caller {
@@ -107,7 +107,7 @@ impl Document {
     }
 
     pub fn add(&mut self, path: &str, route: ApiMethodRouter<Api>, id: &str, summary: &str) {
-        self.0 = std::mem::take(&mut self.0).api_route_with(path, route, |mut item| {
+        self.0 = std::mem::replace(&mut self.0, ApiRouter::new()).api_route_with(path, route, |mut item| {
             for (_, operation) in aide::util::iter_operations_mut(item.inner_mut()) {
                 (operation.operation_id, operation.summary) = (Some(id.into()), Some(summary.into()));
                 let names = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));

@@ -44,11 +44,11 @@ pub async fn create_context(
     Body(request): Body<ContextRequest>,
 ) -> Reply<NewContext> {
     let (key, name, ttl) = (requested_key(&request.csr)?, request.name.clone(), request.ttl);
-    let print = fingerprint(&key);
+    let key_id = fingerprint(&key);
     let audit_event = AuditEvent::new("context create", &name)
-        .with(&serde_json::json!({"role": request.role, "key": print}));
+        .with(&serde_json::json!({"role": request.role, "key": key_id}));
     let Json(context) =
-        user.change(audit_event, move |state, by| state.create_context(&request, print, by)).await?;
+        user.change(audit_event, move |state, by| state.create_context(&request, key_id, by)).await?;
     Ok(Json(NewContext {
         context,
         certificate: api.authority.issue_context(&key, &name, ttl).map_err(unavailable)?,

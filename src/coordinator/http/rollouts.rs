@@ -1,4 +1,4 @@
-//! These routes follow and steer rollouts.
+//! These routes show rollouts, and approve, abort, retry or skip in them.
 
 use sluice_api::admin::{AbortOptions, PoolApproval, RolloutReport, RolloutView, SkipRequest};
 use sluice_api::name::{NodeId, RolloutId};
@@ -45,7 +45,7 @@ pub async fn report(user: User, Path(id): Path<RolloutId>) -> Reply<RolloutRepor
     .await
 }
 
-async fn steer(
+async fn decide(
     user: User,
     id: RolloutId,
     audit_event: AuditEvent,
@@ -61,7 +61,7 @@ pub async fn approve(
     Body(request): Body<PoolApproval>,
 ) -> Reply<RolloutView> {
     let audit_event = AuditEvent::new("rollout approve", id).with(&request);
-    steer(user, id, audit_event, move |_, _| Ok(Event::Approve(id, request.pools))).await
+    decide(user, id, audit_event, move |_, _| Ok(Event::Approve(id, request.pools))).await
 }
 
 pub async fn abort(
@@ -70,14 +70,14 @@ pub async fn abort(
     Query(options): Query<AbortOptions>,
 ) -> Reply<RolloutView> {
     let audit_event = AuditEvent::new("rollout abort", id).with(&options);
-    steer(user, id, audit_event, move |_, by| {
+    decide(user, id, audit_event, move |_, by| {
         Ok(Event::Abort { rollout: id, by: by.into(), now: options.now })
     })
     .await
 }
 
 pub async fn retry(user: User, Path(id): Path<RolloutId>) -> Reply<RolloutView> {
-    steer(user, id, AuditEvent::new("rollout retry", id), move |_, _| Ok(Event::Retry(id))).await
+    decide(user, id, AuditEvent::new("rollout retry", id), move |_, _| Ok(Event::Retry(id))).await
 }
 
 pub async fn skip(
@@ -85,7 +85,7 @@ pub async fn skip(
     Path(id): Path<RolloutId>,
     Body(request): Body<SkipRequest>,
 ) -> Reply<RolloutView> {
-    steer(user, id, AuditEvent::new("rollout skip", id).with(&request), move |state, _| {
+    decide(user, id, AuditEvent::new("rollout skip", id).with(&request), move |state, _| {
         if Gate::task_target(state.gate.rollout(id)?)
             .is_some_and(|it| it.to_string() == request.node.to_string())
             && state.gate.is_task_stuck(id)

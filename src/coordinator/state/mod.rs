@@ -278,10 +278,9 @@ fn take_applied(store: &mut Snapshot) -> Result<Vec<Applied>> {
     let is_of_unknown_kind = |text: &str| {
         let record: Value = serde_json::from_str(text).unwrap_or_default();
         // The section of its kind is the only object in a spec.
-        record["spec"].as_object().is_some_and(|spec| {
-            let has_known_kind = spec.iter().any(|(key, it)| it.is_object() && is_known(key));
-            !has_known_kind && spec.iter().any(|(key, it)| it.is_object() && !is_known(key))
-        })
+        let fields = record.get("spec").and_then(Value::as_object).into_iter().flatten();
+        let mut sections = fields.filter(|(_, value)| value.is_object()).peekable();
+        sections.peek().is_some() && sections.all(|(key, _)| !is_known(key))
     };
     let records = store.0.get_mut(Applied::KIND).into_iter();
     for (name, _) in records.flat_map(|all| all.extract_if(.., |_, text| is_of_unknown_kind(text))) {
