@@ -50,6 +50,7 @@ fn oversized_slow_and_malformed_requests_are_refused_and_others_served() {
         ("/v1/agent/enrol", "-d {", 400, "EOF"),
         ("/v1/apply", "-d @deep", 422, "invalid type"),
         ("/v1/pools/a", r#"-d {"canarys":1}"#, 422, "unknown field"),
+        ("/v1/mtu", r#"-d {"machine":9000,"dryrun":true}"#, 422, "unknown field `dryrun`"),
         ("/v1/pools/a", r#"-d {"windows":["never"]}"#, 422, "is not a window"),
         ("/v1/pools/a%20b", "-d {}", 400, "not a valid pool name"),
         ("/v1/nodes?limit=0", "", 400, "limit"),

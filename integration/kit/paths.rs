@@ -7,10 +7,18 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 /// Cargo tells a running test or benchmark where it has built each program of the root package.
-fn program(name: &str) -> PathBuf {
+fn built(name: &str) -> PathBuf {
     env::var_os(format!("CARGO_BIN_EXE_{name}"))
         .expect("run this through `cargo test` or `cargo bench`")
         .into()
+}
+
+/// `SLUICE_PROGRAMS` names a folder of other builds to run, such as the packaged ones.
+fn program(name: &str) -> PathBuf {
+    match env::var_os("SLUICE_PROGRAMS") {
+        Some(folder) => fs::canonicalize(folder).expect("SLUICE_PROGRAMS is not a folder").join(name),
+        None => built(name),
+    }
 }
 
 /// Returns the program that has every command. It plays the coordinator and the administrator's CLI.
@@ -35,7 +43,7 @@ pub fn source(path: &str) -> Vec<u8> {
 
 /// Returns `target/tmp`, the folder that Cargo sets aside for the files of tests.
 pub fn target_tmp() -> PathBuf {
-    sluice().ancestors().nth(2).unwrap().join("tmp")
+    built("sluice").ancestors().nth(2).unwrap().join("tmp")
 }
 
 /// Makes a temporary folder on the disk that holds the build, so that every fsync in it is real.

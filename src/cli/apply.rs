@@ -211,6 +211,8 @@ fn diff(outcomes: &[ItemOutcome]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use sluice_api::kinds::RolloutRequest;
+
     use super::*;
 
     #[test]
@@ -227,6 +229,16 @@ mod tests {
         let error = |text| format!("{:#}", parse(Path::new("a.yaml"), text).unwrap_err());
         assert!(error("version: 2\nfleets: []").contains("format 2"));
         assert!(error("pools:\n- name: a\n  canarys: 1").contains("canarys"));
+    }
+
+    #[test]
+    fn an_mtu_rollout_can_pause_before_a_pool() {
+        let text = "rollouts:\n- name: r\n  mtu: {cluster: lab, machine: 9000, pause_before: [c]}";
+        let manifests = parse(Path::new("a.yaml"), text).unwrap();
+        let Ok(RolloutRequest::Mtu(request)) = manifests[0].rollouts[0].request() else {
+            panic!("it is not an MTU request")
+        };
+        assert_eq!(request.spec.pause_before, ["c".parse().unwrap()]);
     }
 
     #[test]

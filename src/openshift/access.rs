@@ -19,9 +19,15 @@ fn parse(text: &str) -> Result<Kubeconfig> {
     Kubeconfig::from_yaml(text).map_err(|_| anyhow!("it is not a kubeconfig"))
 }
 
+/// Parses a kubeconfig that OpenShift wrote. The way round through JSON spares the node's program a large YAML reader
+/// for kube's types.
+fn parse_generated(text: &str) -> Result<Kubeconfig> {
+    let json = serde_saphyr::from_str(text).ok().and_then(|json| serde_json::from_value(json).ok());
+    json.context("it is not a kubeconfig")
+}
+
 /// Keeps only the current context, and embeds the files that it names. `locate` says where such a file is.
-fn flatten(text: &str, locate: impl Fn(&Path) -> std::path::PathBuf) -> Result<Kubeconfig> {
-    let mut config = parse(text)?;
+fn flatten(mut config: Kubeconfig, locate: impl Fn(&Path) -> std::path::PathBuf) -> Result<Kubeconfig> {
     config.contexts.retain(|context| Some(&context.name) == config.current_context.as_ref());
     let context =
         config.contexts.first().and_then(|it| it.context.clone()).context("it has no current context")?;
@@ -64,7 +70,8 @@ fn check_self_contained(config: &Kubeconfig) -> Result<()> {
 
 /// Reads an administrator's kubeconfig, to be sent to the coordinator.
 pub fn from_file(path: &Path) -> Result<Access> {
-    let config = flatten(&document::read_text(path)?, |named| path.with_file_name("").join(named));
+    let config = parse(&document::read_text(path)?)
+        .and_then(|config| flatten(config, |named| path.with_file_name("").join(named)));
     let config = config.with_context(|| format!("cannot use {}", path.display()))?;
     Ok(Access::Kubeconfig { text: serde_json::to_string(&config)? })
 }
@@ -101,7 +108,8 @@ pub async fn connect_from_node(root: &Path, kubeconfig: &str) -> Result<Option<C
         Ok(within) => root.join(within),
         Err(_) => path.with_file_name("").join(named),
     };
-    let config = flatten(&text, locate).with_context(|| format!("cannot use {}", path.display()))?;
+    let config = parse_generated(&text).and_then(|config| flatten(config, locate));
+    let config = config.with_context(|| format!("cannot use {}", path.display()))?;
     client(resolve(config).await?).map(Some)
 }
 
