@@ -16,7 +16,7 @@ use sluice_os::file;
 use crate::config::{Config, DEFAULT_PATH};
 
 #[derive(Debug, Default, Serialize)]
-pub struct Summary {
+pub struct UninstallSummary {
     pub undone: Vec<String>,
     pub removed: Vec<PathBuf>,
     pub left: Vec<String>,
@@ -81,10 +81,10 @@ impl Uninstall {
     }
 
     /// Says what `run` would do.
-    pub fn plan(&self) -> Summary {
+    pub fn plan(&self) -> UninstallSummary {
         let (executors, is_readable) = self.executors();
         let UninstallPlan { undone, left } = executors.plan_uninstall();
-        let mut plan = Summary { undone, removed: self.files(), left, failures: Vec::new() };
+        let mut plan = UninstallSummary { undone, removed: self.files(), left, failures: Vec::new() };
         if !is_readable {
             plan.left.push(journal::LEFT_IF_UNREADABLE.into());
         }
@@ -123,7 +123,7 @@ impl Uninstall {
     }
 
     /// An error means that nothing has changed. Failures after the agent has stopped are collected in the summary.
-    pub async fn run(self) -> Result<Summary> {
+    pub async fn run(self) -> Result<UninstallSummary> {
         let were_active: Vec<&str> =
             self.units().filter(|unit| systemctl(&["is-active", unit]).is_ok()).collect();
         let _lock = match self.stop_agent().await {
@@ -140,7 +140,7 @@ impl Uninstall {
             summary.undone.clear();
             if !self.force {
                 let rest = "Every file, with the agent stopped. Run this again, or add --force to leave what failed.";
-                return Ok(Summary { removed: Vec::new(), left: vec![rest.into()], ..summary });
+                return Ok(UninstallSummary { removed: Vec::new(), left: vec![rest.into()], ..summary });
             }
         }
         // A MachineConfig's units are the Machine Config Operator's to disable.
@@ -164,7 +164,7 @@ impl Uninstall {
         Ok(lock)
     }
 
-    fn remove_files(&self, summary: &mut Summary) {
+    fn remove_files(&self, summary: &mut UninstallSummary) {
         summary.removed.retain(|path| {
             let result = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
             result

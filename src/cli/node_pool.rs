@@ -7,10 +7,10 @@ use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use sluice_node::output::{note, table, warn_of};
 use sluice_node::{Exit, Global};
-use sluice_node_pool::change::{EditOutcome, EditReport, PoolChange, PoolRequest};
+use sluice_node_pool::change::{EditOutcome, EditReport, NodePoolRequest, PoolChange};
 use sluice_node_pool::file::PoolFile;
 use sluice_node_pool::management;
-use sluice_node_pool::status::{PoolProgress, PoolStatus, Snapshot};
+use sluice_node_pool::status::{NodePoolProgress, PoolStatus, TopologyStatus};
 use sluice_openshift::capi::{ClusterApi, Unconfirmed};
 
 const POLL: Duration = Duration::from_secs(2);
@@ -91,7 +91,7 @@ impl Command {
         let (change, cluster, flags) = match self {
             Self::List { cluster } => {
                 let api = cluster.open(global).await?;
-                let pools = Snapshot::read(&api).await?.pools(&api.namespace);
+                let pools = TopologyStatus::read(&api).await?.pools(&api.namespace);
                 return global.output.print(&pools, |pools| list(pools)).map(|()| Exit::Done);
             }
             Self::Set {
@@ -101,7 +101,7 @@ impl Command {
                 cluster,
                 flags,
             } => (
-                PoolChange::Set(PoolRequest { file: PoolFile::read(&file)?, base, remove_labels }),
+                PoolChange::Set(NodePoolRequest { file: PoolFile::read(&file)?, base, remove_labels }),
                 cluster,
                 flags,
             ),
@@ -151,16 +151,16 @@ async fn follow(
     let poll = async {
         let mut last = String::new();
         loop {
-            let progress = match Snapshot::read(api).await {
+            let progress = match TopologyStatus::read(api).await {
                 Ok(snapshot) if *action == EditOutcome::Deleted => snapshot.progress_of_delete(pool),
                 Ok(snapshot) => snapshot.progress_of_set(pool),
-                Err(error) => PoolProgress::Waiting(format!("still trying: {error:#}")),
+                Err(error) => NodePoolProgress::Waiting(format!("still trying: {error:#}")),
             };
             match progress {
-                PoolProgress::Done => return Ok(()),
-                PoolProgress::Failed(why) => return Err(why.to_owned()),
-                PoolProgress::Waiting(line) if line == last => {}
-                PoolProgress::Waiting(line) => {
+                NodePoolProgress::Done => return Ok(()),
+                NodePoolProgress::Failed(why) => return Err(why.to_owned()),
+                NodePoolProgress::Waiting(line) if line == last => {}
+                NodePoolProgress::Waiting(line) => {
                     note(format_args!("node pool {pool}: {line}"));
                     last = line;
                 }

@@ -16,7 +16,7 @@ use sluice_rules::Rules;
 use sluice_rules::fleet::{Fleet, Group};
 use sluice_skew::Difference;
 use sluice_skew::exceptions::{self, Exception};
-use sluice_skew::report::{Report, html, junit, text};
+use sluice_skew::report::{SkewReport, html, junit, text};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -171,7 +171,10 @@ fn describe_fleet(fleet: &Fleet) -> String {
 }
 
 impl Inputs {
-    fn review(&self, find: impl FnOnce(&Rules) -> Result<(Report, Vec<Difference>)>) -> Result<Report> {
+    fn review(
+        &self,
+        find: impl FnOnce(&Rules) -> Result<(SkewReport, Vec<Difference>)>,
+    ) -> Result<SkewReport> {
         let exceptions = self.exceptions.as_deref().map(exceptions::load).transpose()?.unwrap_or_default();
         let (mut report, differences) = find(&Rules::load(&self.rules)?)?;
         report.review(differences, &exceptions, Offset::UTC.to_datetime(Timestamp::now()).date())?;
@@ -181,7 +184,7 @@ impl Inputs {
         Ok(report)
     }
 
-    fn require_complete(&self, report: &Report) -> Result<()> {
+    fn require_complete(&self, report: &SkewReport) -> Result<()> {
         ensure!(
             self.allow_incomplete || !report.damage().any(|(_, damage)| damage.leaves_gap),
             "the result is incomplete, because some objects could not be read\n  \
@@ -192,7 +195,7 @@ impl Inputs {
 }
 
 impl Outputs {
-    fn write(&self, report: &Report, inputs: &Inputs, format: Format) -> Result<Exit> {
+    fn write(&self, report: &SkewReport, inputs: &Inputs, format: Format) -> Result<Exit> {
         let save = |path: &Path, text| {
             fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
         };

@@ -7,7 +7,7 @@ use sluice_api::kinds::upgrade::request::{PlannedNode, UpgradePlan, UpgradeReque
 use sluice_api::name::{NodeId, PoolName};
 use sluice_api::refusal::Refusal;
 use sluice_node::output::{confirm, joined, note, or_dash, table, warn_of};
-use sluice_node::upgrade::{Command, Remote, Selection, question};
+use sluice_node::upgrade::{Command, NodeSelection, Remote, question};
 use sluice_node::{Exit, Global, StartFlags};
 
 use crate::rollout;
@@ -57,7 +57,7 @@ struct Row {
     upgrade: UpgradeFacts,
 }
 
-async fn status(Selection { pools, nodes, failed, .. }: Selection, global: &Global) -> Result<Exit> {
+async fn status(NodeSelection { pools, nodes, failed, .. }: NodeSelection, global: &Global) -> Result<Exit> {
     let client = global.client()?;
     let (all, known) = (client.nodes(&Default::default()).await?, client.pools().await?);
     if let Some(pool) = pools.iter().find(|pool| !known.iter().any(|it| it.pool.name == **pool)) {

@@ -46,7 +46,7 @@ impl Uninstall {
     }
 }
 
-fn describe(summary: &uninstall::Summary, [undone, removed, left]: [&str; 3]) -> String {
+fn describe(summary: &uninstall::UninstallSummary, [undone, removed, left]: [&str; 3]) -> String {
     section(undone, &summary.undone)
         + &section(removed, summary.removed.iter().map(|path| path.display()))
         + &section(left, &summary.left)

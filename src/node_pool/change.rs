@@ -12,7 +12,7 @@ use sluice_openshift::resources::cluster_api::Topology;
 
 use crate::class::Class;
 use crate::topology::{self, Edit};
-pub use crate::topology::{EditOutcome, PoolRequest};
+pub use crate::topology::{EditOutcome, NodePoolRequest};
 
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(20))
@@ -21,7 +21,7 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_jitter();
 
 pub enum PoolChange {
-    Set(PoolRequest),
+    Set(NodePoolRequest),
     Delete(String),
 }
 

@@ -21,19 +21,19 @@ pub struct PoolStatus {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum PoolProgress {
+pub enum NodePoolProgress {
     Done,
     Waiting(String),
     Failed(&'static str),
 }
 
-pub struct Snapshot {
+pub struct TopologyStatus {
     pub(super) topology: Topology,
     pub(super) unreconciled: Option<String>,
     pub(super) deployments: BTreeMap<String, ReplicaCounts>,
 }
 
-impl Snapshot {
+impl TopologyStatus {
     /// The Cluster is read first, so the MachineDeployments are no older than what it says of them.
     pub async fn read(api: &ClusterApi) -> Result<Self> {
         let cluster = api.cluster().await?;
@@ -61,34 +61,36 @@ impl Snapshot {
         self.topology.pools().iter().map(status).collect()
     }
 
-    pub fn progress_of_set(&self, name: &str) -> PoolProgress {
+    pub fn progress_of_set(&self, name: &str) -> NodePoolProgress {
         let Some(pool) = self.topology.pool(name) else {
-            return PoolProgress::Failed("someone has deleted it");
+            return NodePoolProgress::Failed("someone has deleted it");
         };
         // Until the topology is reconciled, the MachineDeployment may look settled only because nothing has reached it.
         if let Some(why) = &self.unreconciled {
-            return PoolProgress::Waiting(format!("waiting for the topology controller: {why}"));
+            return NodePoolProgress::Waiting(format!("waiting for the topology controller: {why}"));
         }
         let Some(deployment) = self.deployments.get(name) else {
-            return PoolProgress::Waiting("waiting for its MachineDeployment".into());
+            return NodePoolProgress::Waiting("waiting for its MachineDeployment".into());
         };
         let ReplicaCounts { phase, is_observed, desired, replicas, ready, updated, .. } = deployment;
         if !is_observed || replicas_of(pool).is_some_and(|wanted| wanted != *desired) {
-            PoolProgress::Waiting("waiting for its MachineDeployment to take up the change".into())
+            NodePoolProgress::Waiting("waiting for its MachineDeployment to take up the change".into())
         } else if [replicas, ready, updated] == [desired; 3] {
-            PoolProgress::Done
+            NodePoolProgress::Done
         } else if phase.as_deref() == Some("Failed") {
-            PoolProgress::Failed("its MachineDeployment has failed")
+            NodePoolProgress::Failed("its MachineDeployment has failed")
         } else {
-            PoolProgress::Waiting(format!("{ready} of {desired} ready, {updated} updated, {replicas} in all"))
+            NodePoolProgress::Waiting(format!(
+                "{ready} of {desired} ready, {updated} updated, {replicas} in all"
+            ))
         }
     }
 
-    pub fn progress_of_delete(&self, name: &str) -> PoolProgress {
+    pub fn progress_of_delete(&self, name: &str) -> NodePoolProgress {
         match (self.topology.pool(name), self.deployments.get(name)) {
-            (Some(_), _) => PoolProgress::Failed("someone has created it again"),
-            (None, Some(deployment)) => PoolProgress::Waiting(format!("{} left", deployment.replicas)),
-            (None, None) => PoolProgress::Done,
+            (Some(_), _) => NodePoolProgress::Failed("someone has created it again"),
+            (None, Some(deployment)) => NodePoolProgress::Waiting(format!("{} left", deployment.replicas)),
+            (None, None) => NodePoolProgress::Done,
         }
     }
 }

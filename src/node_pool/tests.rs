@@ -7,8 +7,8 @@ use sluice_openshift::resources::parse;
 
 use crate::class::Class;
 use crate::file::PoolFile;
-use crate::status::{PoolProgress, Snapshot};
-use crate::topology::{Edit, EditOutcome, PoolRequest, delete, set};
+use crate::status::{NodePoolProgress, TopologyStatus};
+use crate::topology::{Edit, EditOutcome, NodePoolRequest, delete, set};
 
 const AWS: &str =
     "{worker: {instanceType: m5.large, rootVolume: 80}, nodePoolLabels: [{key: env, value: prod}]}";
@@ -39,7 +39,7 @@ fn cluster(variables: &str) -> (Topology, Class) {
 
 fn edit(topology: &Topology, class: &Class, file: &str, base: Option<&str>) -> Result<Edit, String> {
     let file = file.parse().map_err(|error| format!("{error:#}"))?;
-    let wanted = PoolRequest { file, base: base.map(String::from), remove_labels: Vec::new() };
+    let wanted = NodePoolRequest { file, base: base.map(String::from), remove_labels: Vec::new() };
     set(topology, class, &wanted).map_err(|refusal| refusal.to_string())
 }
 
@@ -131,7 +131,7 @@ fn labels_merge_and_one_can_be_removed() {
     let two = edit(&one.topology, &class, "name: md-0\nlabels: {c: x}", None).unwrap();
     assert!(two.warnings[0].contains("stay: b."), "{:?}", two.warnings);
     let wanted =
-        PoolRequest { file: "name: md-0".parse().unwrap(), base: None, remove_labels: vec!["b".into()] };
+        NodePoolRequest { file: "name: md-0".parse().unwrap(), base: None, remove_labels: vec!["b".into()] };
     let left = overrides(&set(&two.topology, &class, &wanted).unwrap().topology, "md-0");
     assert_eq!(left, yaml("nodePoolLabels: [{key: a, value: new}, {key: c, value: x}]"));
 }
@@ -218,9 +218,10 @@ fn a_pool_is_done_only_when_its_present_spec_is_fully_ready() {
     };
     let progress = |deployment: ReplicaCounts| {
         let deployments = [("md-0".into(), deployment)].into();
-        Snapshot { topology: cluster(CUSTOM).0, unreconciled: None, deployments }.progress_of_set("md-0")
+        TopologyStatus { topology: cluster(CUSTOM).0, unreconciled: None, deployments }
+            .progress_of_set("md-0")
     };
-    assert_eq!(progress(done.clone()), PoolProgress::Done);
+    assert_eq!(progress(done.clone()), NodePoolProgress::Done);
     for behind in [
         ReplicaCounts { is_observed: false, ..done.clone() },
         ReplicaCounts { desired: 1, replicas: 1, ready: 1, updated: 1, ..done.clone() },
@@ -228,10 +229,10 @@ fn a_pool_is_done_only_when_its_present_spec_is_fully_ready() {
         ReplicaCounts { ready: 1, ..done.clone() },
         ReplicaCounts { updated: 1, ..done.clone() },
     ] {
-        assert!(matches!(progress(behind.clone()), PoolProgress::Waiting(_)), "{behind:?}");
+        assert!(matches!(progress(behind.clone()), NodePoolProgress::Waiting(_)), "{behind:?}");
     }
     assert!(matches!(
         progress(ReplicaCounts { phase: Some("Failed".into()), ready: 0, ..done }),
-        PoolProgress::Failed(_)
+        NodePoolProgress::Failed(_)
     ));
 }

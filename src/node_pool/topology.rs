@@ -14,7 +14,7 @@ use crate::overrides::Overrides;
 
 const RESOLVER: &str = "run.tanzu.vmware.com/resolve-os-image";
 
-pub struct PoolRequest {
+pub struct NodePoolRequest {
     pub file: PoolFile,
     pub base: Option<String>,
     pub remove_labels: Vec<String>,
@@ -36,8 +36,8 @@ pub enum EditOutcome {
     Deleted,
 }
 
-pub fn set(before: &Topology, class: &Class, wanted: &PoolRequest) -> Result<Edit, Refusal> {
-    let PoolRequest { file, base, remove_labels } = wanted;
+pub fn set(before: &Topology, class: &Class, wanted: &NodePoolRequest) -> Result<Edit, Refusal> {
+    let NodePoolRequest { file, base, remove_labels } = wanted;
     let base = base.as_deref().map(|name| find(before, name, " to use as a base")).transpose()?;
     file.text(Destination::Class).map(|worker| class.check_worker_class(Some(worker))).transpose()?;
     if let Some(key) = remove_labels.iter().find(|key| file.labels.contains_key(*key)) {
@@ -127,7 +127,10 @@ fn apply(fields: &[Field], overrides: &mut Overrides) -> Result<Vec<String>, Ref
 }
 
 /// A base is ignored rather than refused, so that the command that made a pool can be run again.
-fn ignored_fields(PoolRequest { file, base, .. }: &PoolRequest, overrides: &Overrides) -> Vec<String> {
+fn ignored_fields(
+    NodePoolRequest { file, base, .. }: &NodePoolRequest,
+    overrides: &Overrides,
+) -> Vec<String> {
     let keys = file.fields.iter().map(|field| field.key);
     let mut warnings: Vec<String> = keys
         .chain(base.as_ref().map(|_| "--base-machine-deployment"))

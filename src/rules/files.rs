@@ -27,12 +27,12 @@ pub struct Rules {
     _version: u32,
     #[serde(rename = "trait")]
     pub traits: Vec<Trait>,
-    pub identity: Vec<Identity>,
-    pub skip: Vec<Selection>,
-    pub complete: Vec<Selection>,
-    pub revision: Vec<Selection>,
+    pub identity: Vec<IdentityRule>,
+    pub skip: Vec<RuleSelection>,
+    pub complete: Vec<RuleSelection>,
+    pub revision: Vec<RuleSelection>,
     pub superseded: Vec<Superseded>,
-    pub field: Vec<Field>,
+    pub field: Vec<FieldRule>,
     pub rewrite: Vec<Rewrite>,
     pub list_key: Vec<ListKey>,
     pub follows: Vec<Follows>,
@@ -46,7 +46,7 @@ pub struct Rules {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Selection {
+pub struct RuleSelection {
     pub on: Scope,
     pub reason: Reason,
 }
@@ -65,7 +65,7 @@ pub struct Trait {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Identity {
+pub struct IdentityRule {
     pub on: Scope,
     pub paths: Vec<Pattern>,
     /// Only values that match this pattern are identities.
@@ -87,7 +87,7 @@ pub struct Superseded {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Field {
+pub struct FieldRule {
     #[serde(default)]
     pub on: Scope,
     pub paths: Vec<Pattern>,

@@ -79,7 +79,7 @@ pub struct Fleet {
 pub struct Group {
     pub nodes: Vec<NodeId>,
     #[serde(flatten)]
-    pub profile: Profile,
+    pub profile: HostProfile,
     /// A group is an outlier if it differs from the largest one.
     pub differences: Vec<String>,
     pub risks: BTreeSet<HostRisk>,
@@ -87,7 +87,7 @@ pub struct Group {
 
 /// A profile holds host facts without the values that are each node's own.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Profile {
+pub struct HostProfile {
     pub facts: BTreeMap<&'static str, String>,
     pub kernel_arguments: BTreeSet<String>,
 }
@@ -98,7 +98,7 @@ impl Group {
     }
 }
 
-impl Profile {
+impl HostProfile {
     fn of(host: &HostFacts, rules: &Rules) -> Self {
         let facts = [
             ("boot_image", host.boot_image.clone()),
@@ -140,7 +140,7 @@ impl Fleet {
         for (node, host) in nodes {
             match host.filter(|it| **it != HostFacts::default()) {
                 Some(host) => {
-                    let (nodes, risks) = alike.entry(Profile::of(host, rules)).or_default();
+                    let (nodes, risks) = alike.entry(HostProfile::of(host, rules)).or_default();
                     nodes.push(node);
                     risks.extend(host_risks(host, rules));
                 }

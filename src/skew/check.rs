@@ -19,9 +19,9 @@ use sluice_rules::{Masks, Rules};
 use crate::cluster::{Cluster, history, is_pruned};
 use crate::finding::{Difference, DifferenceKind};
 use crate::gather::{Gather, Object, ReadFilter};
-use crate::report::{Assessment, Report, Status};
+use crate::report::{Assessment, SkewReport, Status};
 
-pub fn check(source: &Path, rules: &Rules) -> Result<(Report, Vec<Difference>)> {
+pub fn check(source: &Path, rules: &Rules) -> Result<(SkewReport, Vec<Difference>)> {
     let scopes: Vec<_> = rules.risk.iter().flat_map(|risk| &risk.when).flat_map(Condition::scopes).collect();
     let is_read = |collection: &Collection| {
         scopes.iter().any(|scope| scope.touches(collection))
@@ -64,7 +64,7 @@ pub fn check(source: &Path, rules: &Rules) -> Result<(Report, Vec<Difference>)> 
         follows: None,
     });
     let exposures = exposures.collect();
-    Ok((Report { cluster: Some(cluster), risks, ..Report::default() }, exposures))
+    Ok((SkewReport { cluster: Some(cluster), risks, ..SkewReport::default() }, exposures))
 }
 
 /// A verdict is a status with its evidence.

@@ -53,7 +53,7 @@ pub struct Difference {
 }
 
 #[derive(Serialize)]
-pub struct Member {
+pub struct FindingMember {
     pub id: String,
     #[serde(flatten)]
     pub object: ObjectId,
@@ -69,7 +69,7 @@ pub struct Finding {
     pub change: DifferenceKind,
     pub fresh: Value,
     pub updated: Value,
-    pub objects: Vec<Member>,
+    pub objects: Vec<FindingMember>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub follows_from: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -166,7 +166,7 @@ pub fn group<'e>(
                 reason,
                 exception: exception.cloned(),
             });
-        finding.objects.push(Member { id: own, object });
+        finding.objects.push(FindingMember { id: own, object });
     }
     let mut findings: Vec<_> = findings.into_values().collect();
     findings.sort_by(|a, b| (&a.object, &a.path).cmp(&(&b.object, &b.path)));

@@ -64,7 +64,7 @@ impl Lab {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Counts {
+pub struct DatagramCounts {
     pub sent: u64,
     pub lost: u64,
     /// The kernel refused to send these, because the path MTU fell just after the sender had asked for it.
@@ -148,7 +148,7 @@ impl Stream {
 
 pub struct Traffic {
     stop: mpsc::Sender<()>,
-    thread: JoinHandle<Result<Counts>>,
+    thread: JoinHandle<Result<DatagramCounts>>,
 }
 
 impl Traffic {
@@ -167,7 +167,7 @@ impl Traffic {
         Ok(Self { stop, thread: std::thread::spawn(move || run(datagrams, streams, awaited, &stopped)) })
     }
 
-    pub fn stop(self) -> Result<Counts> {
+    pub fn stop(self) -> Result<DatagramCounts> {
         drop(self.stop);
         self.thread.join().map_err(|_| anyhow!("the traffic thread panicked"))?
     }
@@ -202,9 +202,9 @@ fn run(
     mut streams: Vec<Stream>,
     awaited: Duration,
     stopped: &mpsc::Receiver<()>,
-) -> Result<Counts> {
+) -> Result<DatagramCounts> {
     let interval = Duration::from_secs(1) * u32::try_from(datagrams.len())? / RATE;
-    let (mut counts, mut buffer) = (Counts::default(), vec![0; 65535]);
+    let (mut counts, mut buffer) = (DatagramCounts::default(), vec![0; 65535]);
     loop {
         for flow in &mut datagrams {
             let (before, sent_at) = (flow.received, Instant::now());
@@ -234,7 +234,7 @@ fn run(
     std::thread::sleep(LINGER);
     datagrams.iter_mut().for_each(|flow| flow.receive(&mut buffer));
     let received: u64 = datagrams.iter().map(|flow| flow.received).sum();
-    Ok(Counts {
+    Ok(DatagramCounts {
         lost: counts.sent.checked_sub(received).context("more datagrams arrived than were sent")?,
         ..counts
     })

@@ -20,7 +20,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Record {
+pub struct UpgradeRecord {
     pub version: u32,
     pub state: UpgradeState,
     pub since: Option<Timestamp>,
@@ -85,14 +85,14 @@ impl UpgradeJournal<'_> {
         self.0.join("sysroot/ostree/sluice")
     }
 
-    pub fn read(&self) -> Result<Record> {
+    pub fn read(&self) -> Result<UpgradeRecord> {
         Ok(document::read_versioned(&self.dir().join("upgrade.json"), VERSION)?.unwrap_or_default())
     }
 
     /// On a full disk the write takes the room that was set aside, which also lets the agent take the order to clean
     /// up.
-    pub fn write(&self, record: &Record) -> Result<()> {
-        let text = serde_json::to_vec_pretty(&Record { version: VERSION, ..record.clone() })?;
+    pub fn write(&self, record: &UpgradeRecord) -> Result<()> {
+        let text = serde_json::to_vec_pretty(&UpgradeRecord { version: VERSION, ..record.clone() })?;
         self.put("upgrade.json", &text).or_else(|_| {
             mounts::writable(self.0, || file::remove(&self.dir().join(RESERVE)))?;
             self.put("upgrade.json", &text)

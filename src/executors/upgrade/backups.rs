@@ -14,7 +14,7 @@ use sluice_openshift::resources::{Manifest, parse};
 
 use super::manifests::{self, Waves};
 use super::report::masked;
-use super::session::Session;
+use super::session::UpgradeSession;
 
 pub const NAMESPACE: &str = "openshift-adp";
 /// This file is kept beside the journal.
@@ -67,7 +67,7 @@ impl Backups {
     }
 
     /// Makes the backups, and leaves the restores for the new stateroot.
-    pub async fn take(mut self, session: &mut Session<'_>, api: &Objects) -> Result<()> {
+    pub async fn take(mut self, session: &mut UpgradeSession<'_>, api: &Objects) -> Result<()> {
         // Each attempt has names of its own, so that it can never restore another's or another cluster's data.
         let trial = session.trial()?;
         let (suffix, timeout) =
@@ -232,7 +232,7 @@ pub async fn retain_volumes(api: &Objects, retain: bool) -> Result<()> {
 }
 
 /// Has Velero delete the recorded backups, and removes the labels and reclaim policies that they needed.
-pub async fn discard(session: &Session<'_>) -> Result<()> {
+pub async fn discard(session: &UpgradeSession<'_>) -> Result<()> {
     let api = Objects::connect(session.root).await?;
     retain_volumes(&api, false).await?;
     for (collection, name) in &session.record.made.labelled {

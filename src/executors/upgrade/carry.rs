@@ -11,7 +11,7 @@ use sluice_host::machine_config::MachineConfig;
 use sluice_os::file;
 
 use super::machine::{AgentFiles, Machine};
-use super::session::Session;
+use super::session::UpgradeSession;
 use super::tree::{Tree, own_path};
 use crate::journal::state_files;
 
@@ -98,7 +98,7 @@ fn configuration(machine: &Machine, tree: &Tree) -> Result<Vec<CarriedFile>> {
 }
 
 /// Prep calls this, so that a problem shows before the start stage.
-pub fn check(session: &Session) -> Result<()> {
+pub fn check(session: &UpgradeSession) -> Result<()> {
     let new = session.ostree.first_in(&session.target()?.stateroot())?.deployment;
     configuration(session.machine, &Tree::of(&session.ostree, &new)).map(drop)
 }

@@ -8,13 +8,13 @@ use sluice_host::ostree::Deployment;
 use sluice_host::{images, mounts};
 use sluice_os::file;
 
-use super::session::Session;
+use super::session::UpgradeSession;
 use super::tree::Tree;
 use super::{backups, fallback, health, homes, stateroot};
-use crate::journal::upgrade::Record;
+use crate::journal::upgrade::UpgradeRecord;
 
 /// Keeps the stateroot that the node has ended up in, and returns to idle.
-pub async fn finish(session: &mut Session<'_>, force: bool) -> Result<()> {
+pub async fn finish(session: &mut UpgradeSession<'_>, force: bool) -> Result<()> {
     if session.record.state == UpgradeState::Upgraded {
         if !session.is_switched() {
             let hint = "Reboot to return to the new one, or run `upgrade rollback` to stay.";
@@ -45,15 +45,15 @@ pub async fn finish(session: &mut Session<'_>, force: bool) -> Result<()> {
     let (root, dir) = (session.root, session.journal.dir());
     let mut beside = file::list(&dir)?.into_iter().filter(|path| !path.ends_with("upgrade.json"));
     mounts::writable(root, || beside.try_for_each(|path| file::remove(&path)))?;
-    session.record = Record {
+    session.record = UpgradeRecord {
         state: UpgradeState::Cleaning,
         warnings: std::mem::take(&mut session.record.warnings),
-        ..Record::default()
+        ..UpgradeRecord::default()
     };
     session.enter(UpgradeState::Idle)
 }
 
-async fn discard_old(session: &mut Session<'_>) -> Result<()> {
+async fn discard_old(session: &mut UpgradeSession<'_>) -> Result<()> {
     session.begin("deleting the old stateroot")?;
     let trial = session.trial()?.clone();
     delete(session, &trial.old.stateroot, |it| trial.old_deployments.contains(it))?;
@@ -63,7 +63,7 @@ async fn discard_old(session: &mut Session<'_>) -> Result<()> {
 }
 
 /// The record is written only afterwards, since the disk may be too full for it until then.
-pub async fn discard_new(session: &mut Session<'_>) -> Result<()> {
+pub async fn discard_new(session: &mut UpgradeSession<'_>) -> Result<()> {
     session.record.is_built = false;
     let work = [session.journal.dir().join(stateroot::WORK), session.root.join(stateroot::OWN_TAR)];
     mounts::writable(session.root, || work.iter().try_for_each(|path| file::remove(path)))?;
@@ -77,7 +77,7 @@ pub async fn discard_new(session: &mut Session<'_>) -> Result<()> {
     Ok(())
 }
 
-pub fn discard_seed(session: &mut Session) -> Result<()> {
+pub fn discard_seed(session: &mut UpgradeSession) -> Result<()> {
     if let Some(image) = session.record.made.seed_image.as_ref().filter(|image| images::is_here(image)) {
         images::unmount(image)?;
         images::remove(image)?;
@@ -87,7 +87,7 @@ pub fn discard_seed(session: &mut Session) -> Result<()> {
 }
 
 /// A cluster that is down must not keep a node from becoming idle.
-async fn discard_backups(session: &mut Session<'_>) {
+async fn discard_backups(session: &mut UpgradeSession<'_>) {
     if !session.record.made.backups.is_empty() {
         if let Err(error) = backups::discard(session).await {
             let names = sluice_api::refusal::some_of(&session.record.made.backups);
@@ -99,7 +99,11 @@ async fn discard_backups(session: &mut Session<'_>) {
     }
 }
 
-fn delete(session: &mut Session, stateroot: &str, is_recorded: impl Fn(&Deployment) -> bool) -> Result<()> {
+fn delete(
+    session: &mut UpgradeSession,
+    stateroot: &str,
+    is_recorded: impl Fn(&Deployment) -> bool,
+) -> Result<()> {
     ensure!(
         stateroot != session.booted.stateroot,
         "the stateroot {stateroot} is running, and cannot be deleted"

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use sluice_os::document;
 use url::Url;
 
-use super::session::Session;
+use super::session::UpgradeSession;
 use crate::journal::upgrade::UpgradeJournal;
 
 /// This file is kept beside the journal.
@@ -33,7 +33,7 @@ fn has_route(to: &SocketAddr) -> bool {
 
 impl Coordinators {
     /// This runs in the old stateroot, before the switch.
-    pub fn record(session: &Session) -> Result<()> {
+    pub fn record(session: &UpgradeSession) -> Result<()> {
         let Some(agent) = &session.machine.agent else { return Ok(()) };
         let mut known = Vec::new();
         for url in agent.coordinators.iter().cloned().map(String::from) {

@@ -11,7 +11,7 @@ use sluice_api::kinds::upgrade::TrialTerms;
 use sluice_host::grub::Grub;
 use sluice_os::file;
 
-use super::session::Session;
+use super::session::UpgradeSession;
 use super::tree::{Tree, wants_link};
 
 /// Once this file exists, none of the trial's units reboots the node.
@@ -77,7 +77,7 @@ pub fn remove(tree: &Tree) -> Result<()> {
 }
 
 /// Makes the next boot a trial of the new stateroot. The boot after that starts the old system.
-pub fn arm(session: &mut Session) -> Result<()> {
+pub fn arm(session: &mut UpgradeSession) -> Result<()> {
     let (stateroot, trial) = (session.target()?.stateroot(), session.trial()?.clone());
     if !session.record.has_fallback {
         return session.ostree.set_default(&session.ostree.first_in(&stateroot)?.deployment);
@@ -96,12 +96,12 @@ pub fn arm(session: &mut Session) -> Result<()> {
     Grub(session.root).arm(&session.ostree.first_in(&stateroot)?.title, &arguments, &displaced)
 }
 
-pub fn disarm(session: &Session) -> Result<()> {
+pub fn disarm(session: &UpgradeSession) -> Result<()> {
     if session.record.has_fallback { Grub(session.root).disarm() } else { Ok(()) }
 }
 
 /// Makes every later boot start the old system.
-pub fn return_to_old(session: &mut Session) -> Result<()> {
+pub fn return_to_old(session: &mut UpgradeSession) -> Result<()> {
     disarm(session)?;
     let old = session.trial()?.old.clone();
     // If the old stateroot is running, someone may have made another of its deployments the default, and that stands.

@@ -19,7 +19,7 @@ use sluice_host::ostree::Deployment;
 use sluice_os::file;
 use walkdir::{DirEntry, WalkDir};
 
-use super::session::Session;
+use super::session::UpgradeSession;
 use super::tree::own_path;
 
 /// These paths are relative to a stateroot.
@@ -58,7 +58,7 @@ enum MergeKind {
 }
 
 /// The start stage calls this to give the new stateroot the home folders.
-pub fn copy_to(session: &mut Session, new: &Deployment) -> Result<()> {
+pub fn copy_to(session: &mut UpgradeSession, new: &Deployment) -> Result<()> {
     let (kind, base) = match read_base(session)? {
         Some(base) => (MergeKind::LaterCopy, base),
         None => {
@@ -71,7 +71,7 @@ pub fn copy_to(session: &mut Session, new: &Deployment) -> Result<()> {
 
 /// Copies what was written in the stateroot that the node has `left`, after a switch in either direction.
 /// A failure must hold up neither a trial nor a rollback, and loses nothing while that stateroot is there.
-pub fn catch_up(session: &mut Session, left: &str) {
+pub fn catch_up(session: &mut UpgradeSession, left: &str) {
     let merged = read_base(session).and_then(|base| match base {
         Some(base) => merge(session, left, &session.booted.clone(), MergeKind::LaterCopy, base),
         None => Ok(()),
@@ -82,7 +82,7 @@ pub fn catch_up(session: &mut Session, left: &str) {
 }
 
 /// Carries over the files that only `stateroot` has, before it is deleted.
-pub fn carry_before_deletion(session: &mut Session, stateroot: &str) -> Result<()> {
+pub fn carry_before_deletion(session: &mut UpgradeSession, stateroot: &str) -> Result<()> {
     let base = read_base(session)?;
     // A new stateroot that was never given the home folders has only the seed's.
     if base.is_none() && !session.record.keeps_new {
@@ -94,7 +94,7 @@ pub fn carry_before_deletion(session: &mut Session, stateroot: &str) -> Result<(
     mounts::writable(session.root, || spent.iter().try_for_each(|path| file::remove(path)))
 }
 
-fn read_base(session: &Session) -> Result<Option<MergeBase>> {
+fn read_base(session: &UpgradeSession) -> Result<Option<MergeBase>> {
     let path = session.journal.dir().join(BASE);
     let read =
         || anyhow::Ok(unless_gone(fs::read(&path))?.map(|it| serde_json::from_slice(&it)).transpose()?);
@@ -125,7 +125,13 @@ fn scan(stateroot: &Path) -> Result<Vec<(PathBuf, Stamp)>> {
     Ok(stamps)
 }
 
-fn merge(session: &mut Session, from: &str, to: &Deployment, kind: MergeKind, base: MergeBase) -> Result<()> {
+fn merge(
+    session: &mut UpgradeSession,
+    from: &str,
+    to: &Deployment,
+    kind: MergeKind,
+    base: MergeBase,
+) -> Result<()> {
     let owned = MachineConfig::current(&session.ostree.dir(to))?.owned_paths();
     let mut managed: Vec<PathBuf> = owned.iter().filter_map(|path| own_path(path).ok()).collect();
     managed.extend((kind != MergeKind::FirstCopy).then(|| MANAGED_KEYS.into()));

@@ -8,7 +8,7 @@ use sluice_api::kinds::upgrade::ImageRef;
 use sluice_host::images::Images;
 
 use super::seed::SeedInfo;
-use super::session::Session;
+use super::session::UpgradeSession;
 use super::site::Site;
 
 const PULLERS: usize = 10;
@@ -39,7 +39,7 @@ pub fn parse(list: &str) -> Result<BTreeSet<ImageRef>> {
 }
 
 /// An image that is already in storage is not pulled, so a second run resumes the first.
-pub fn run(session: &mut Session, images: &BTreeSet<ImageRef>) -> Result<()> {
+pub fn run(session: &mut UpgradeSession, images: &BTreeSet<ImageRef>) -> Result<()> {
     // Two pulls of one image at once can corrupt it, so all names of a digest go to one puller.
     let mut groups: BTreeMap<String, Vec<&ImageRef>> = BTreeMap::new();
     for image in images {

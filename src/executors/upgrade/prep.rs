@@ -17,10 +17,10 @@ use tempfile::NamedTempFile;
 
 use super::backups::Backups;
 use super::seed::{self, Seed};
-use super::session::Session;
+use super::session::UpgradeSession;
 use super::site::Site;
 use super::{carry, cleanup, manifests, precache, stateroot, volumes};
-use crate::journal::upgrade::Record;
+use crate::journal::upgrade::UpgradeRecord;
 
 /// The seed's description is kept beside the journal, for the start stage to check again.
 pub const INFO: &str = "seed.json";
@@ -29,16 +29,16 @@ const IMAGES: &str = "containers.list";
 const INFLATION: u64 = 3;
 
 /// With no target, this prepares the last one again, from the same digest.
-pub async fn prepare(session: &mut Session<'_>, target: Option<&Target>) -> Result<()> {
+pub async fn prepare(session: &mut UpgradeSession<'_>, target: Option<&Target>) -> Result<()> {
     let wanted = target.cloned().map_or_else(|| session.target(), Ok)?;
     let old = &session.record;
     if old.state != UpgradeState::Preparing || old.target.as_ref() != Some(&wanted) {
-        session.record = Record {
+        session.record = UpgradeRecord {
             state: old.state,
             target: Some(wanted.clone()),
             pinned_image: old.pinned_image.clone().filter(|_| target.is_none()),
             made: old.made.clone(),
-            ..Record::default()
+            ..UpgradeRecord::default()
         };
     }
     session.enter(UpgradeState::Preparing)?;
@@ -53,7 +53,7 @@ pub async fn prepare(session: &mut Session<'_>, target: Option<&Target>) -> Resu
     }
 }
 
-async fn build_and_precache(session: &mut Session<'_>, target: &Target) -> Result<()> {
+async fn build_and_precache(session: &mut UpgradeSession<'_>, target: &Target) -> Result<()> {
     if !session.record.is_built {
         cleanup::discard_new(session).await?;
         build(session, target).await?;
@@ -64,7 +64,7 @@ async fn build_and_precache(session: &mut Session<'_>, target: &Target) -> Resul
     precache::run(session, &precache::parse(&list)?)
 }
 
-async fn build(session: &mut Session<'_>, target: &Target) -> Result<()> {
+async fn build(session: &mut UpgradeSession<'_>, target: &Target) -> Result<()> {
     session.begin("checking the node")?;
     let api = Objects::connect(session.root).await?;
     let site = Site::read(&api).await?;
@@ -107,7 +107,7 @@ async fn build(session: &mut Session<'_>, target: &Target) -> Result<()> {
     session.begin("removing the seed image")
 }
 
-fn check_node(session: &mut Session, target: &Target) -> Result<()> {
+fn check_node(session: &mut UpgradeSession, target: &Target) -> Result<()> {
     let name = target.stateroot();
     ensure!(name != session.booted.stateroot, "{} is no upgrade: the node runs it already", target.version);
     ensure!(
@@ -124,7 +124,7 @@ fn check_node(session: &mut Session, target: &Target) -> Result<()> {
     check_fallback(session, target, &MachineConfig::current(session.root)?)
 }
 
-fn check_fallback(session: &mut Session, target: &Target, config: &MachineConfig) -> Result<()> {
+fn check_fallback(session: &mut UpgradeSession, target: &Target, config: &MachineConfig) -> Result<()> {
     let check = || {
         ensure!(
             !config.owned_paths().iter().any(|path| path == USER_CFG),
@@ -146,7 +146,7 @@ fn check_fallback(session: &mut Session, target: &Target, config: &MachineConfig
 }
 
 /// GRUB falls back to the default entry, so that has to be the one that is known to work.
-pub fn check_nothing_pending(session: &Session) -> Result<()> {
+pub fn check_nothing_pending(session: &UpgradeSession) -> Result<()> {
     ensure!(
         !session.ostree.has_staged() && session.ostree.is_default(&session.booted)?,
         "the next boot would start another deployment than the one that is running\n  \
@@ -155,7 +155,7 @@ pub fn check_nothing_pending(session: &Session) -> Result<()> {
     Ok(())
 }
 
-fn check_space(session: &Session, seed: u64) -> Result<()> {
+fn check_space(session: &UpgradeSession, seed: u64) -> Result<()> {
     let kernel = session
         .ostree
         .booted()?
@@ -187,7 +187,11 @@ fn check_space(session: &Session, seed: u64) -> Result<()> {
 }
 
 /// The secret is written to /run, so that a crash leaves it on no disk.
-async fn pull_secret(session: &Session<'_>, api: &Objects, target: &Target) -> Result<Option<NamedTempFile>> {
+async fn pull_secret(
+    session: &UpgradeSession<'_>,
+    api: &Objects,
+    target: &Target,
+) -> Result<Option<NamedTempFile>> {
     let Some(wanted) = &target.pull_secret else { return Ok(None) };
     let secret = api.namespaced::<Secret>(&wanted.namespace).get(&wanted.name).await?;
     let text = secret.text(".dockerconfigjson")?;

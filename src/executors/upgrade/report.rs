@@ -7,7 +7,7 @@ use sluice_api::kinds::upgrade::{UpgradeFacts, UpgradeState};
 use sluice_host::ostree::Ostree;
 use sluice_rules::{Masks, Rules};
 
-use crate::journal::upgrade::{Record, UpgradeJournal};
+use crate::journal::upgrade::{UpgradeJournal, UpgradeRecord};
 
 /// An error in reading the journal becomes the reason, since a report must go out regardless.
 pub fn facts(root: &Path) -> UpgradeFacts {
@@ -21,7 +21,7 @@ pub fn facts(root: &Path) -> UpgradeFacts {
     }
 }
 
-pub fn facts_of(root: &Path, record: Record) -> UpgradeFacts {
+pub fn facts_of(root: &Path, record: UpgradeRecord) -> UpgradeFacts {
     let can_roll_back = matches!(record.state, UpgradeState::OnTrial | UpgradeState::Upgraded);
     UpgradeFacts {
         stage: record.state.stage(),

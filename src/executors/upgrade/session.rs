@@ -11,19 +11,19 @@ use sluice_host::ostree::{Deployment, Ostree};
 
 use super::machine::Machine;
 use super::report;
-use crate::journal::upgrade::{Record, Trial, UpgradeJournal};
+use crate::journal::upgrade::{Trial, UpgradeJournal, UpgradeRecord};
 
-pub struct Session<'a> {
+pub struct UpgradeSession<'a> {
     pub machine: &'a Machine,
     pub root: &'a Path,
     pub ostree: Ostree<'a>,
     pub journal: UpgradeJournal<'a>,
-    pub record: Record,
+    pub record: UpgradeRecord,
     pub booted: Deployment,
     _lock: File,
 }
 
-impl<'a> Session<'a> {
+impl<'a> UpgradeSession<'a> {
     /// The record may not match what has booted since, so stages must use `settle::open_session`.
     pub fn open_unsettled(machine: &'a Machine) -> Result<Self> {
         let root = machine.root.as_path();

@@ -11,21 +11,21 @@ use super::fallback::return_to_old;
 use super::homes;
 use super::machine::Machine;
 use super::report::masked;
-use super::session::Session;
+use super::session::UpgradeSession;
 
 /// This file is kept beside the journal.
 const LOG: &str = "failed-boot.log";
 const LOG_LINES_REPORTED: usize = 20;
 
 /// Locks the record, and brings it into line with what has really booted.
-pub fn open_session(machine: &Machine) -> Result<Session<'_>> {
-    let mut session = Session::open_unsettled(machine)?;
+pub fn open_session(machine: &Machine) -> Result<UpgradeSession<'_>> {
+    let mut session = UpgradeSession::open_unsettled(machine)?;
     settle(&mut session)?;
     Ok(session)
 }
 
 /// Records a return to the old stateroot, however it came about.
-pub fn settle(session: &mut Session) -> Result<()> {
+pub fn settle(session: &mut UpgradeSession) -> Result<()> {
     let Some(trial) = session.record.trial.clone().filter(|_| !session.is_switched()) else { return Ok(()) };
     match session.record.state {
         UpgradeState::OnTrial if sluice_os::boot_id(session.root)? != trial.armed_in => {
@@ -68,12 +68,12 @@ pub fn settle(session: &mut Session) -> Result<()> {
     }
 }
 
-fn carry_homes_back(session: &mut Session) -> Result<()> {
+fn carry_homes_back(session: &mut UpgradeSession) -> Result<()> {
     session.target().map(|target| homes::catch_up(session, &target.stateroot()))
 }
 
 /// Copies the end of the failed boot's log beside the journal, and returns the part that may leave the node.
-fn keep_log(session: &Session) -> Result<Vec<String>> {
+fn keep_log(session: &UpgradeSession) -> Result<Vec<String>> {
     let dir = session.ostree.stateroot_dir(&session.target()?.stateroot()).join("var/log/journal");
     let read = |options: &[&str]| {
         let mut command = Command::new("journalctl");

@@ -13,7 +13,7 @@ use sluice_os::{document, file};
 
 use super::fallback;
 use super::seed::{Seed, is_checksum};
-use super::session::Session;
+use super::session::UpgradeSession;
 use super::tree::Tree;
 
 /// This folder is beside the journal, and so on the repository's file system, where an import only makes links.
@@ -21,7 +21,7 @@ pub const WORK: &str = "work";
 /// The copy of tar goes in /var, which unlike /sysroot is sure to let a program change its SELinux domain.
 pub const OWN_TAR: &str = "var/lib/sluice-tar";
 
-pub fn build(session: &mut Session, seed: &Seed, target: &Target) -> Result<()> {
+pub fn build(session: &mut UpgradeSession, seed: &Seed, target: &Target) -> Result<()> {
     let (root, name, work) = (session.root, target.stateroot(), session.journal.dir().join(WORK));
     session.record.made.stateroot = Some(name.clone());
     session.begin("unpacking the seed")?;
@@ -71,7 +71,7 @@ fn labelling_tar(root: &Path) -> Result<PathBuf> {
     Ok(copy)
 }
 
-fn import(session: &mut Session, seed: &Seed, tar: &Path, staged: &Path) -> Result<()> {
+fn import(session: &mut UpgradeSession, seed: &Seed, tar: &Path, staged: &Path) -> Result<()> {
     let repo = session.ostree.repo();
     let is_new = |path: &Path| {
         Ok(path.extension().is_none_or(|it| it != "file") || repo.join(path).symlink_metadata().is_err())
@@ -104,7 +104,7 @@ fn import(session: &mut Session, seed: &Seed, tar: &Path, staged: &Path) -> Resu
     session.ostree.in_repo(&repo, &arguments).map(drop).context("the seed's ostree commit cannot be imported")
 }
 
-fn deploy(session: &mut Session, seed: &Seed, target: &Target, work: &Path) -> Result<()> {
+fn deploy(session: &mut UpgradeSession, seed: &Seed, target: &Target, work: &Path) -> Result<()> {
     session.begin("deploying the commit")?;
     let (origin, overlay) = (work.join("origin"), work.join("overlay.img"));
     // A pin on the seed would keep this deployment from ever being cleaned up.

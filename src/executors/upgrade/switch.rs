@@ -17,11 +17,11 @@ use super::coordinators::Coordinators;
 use super::handoff::Handoff;
 use super::machine::Machine;
 use super::seed::SeedInfo;
-use super::session::Session;
+use super::session::UpgradeSession;
 use super::site::Site;
 use super::tree::Tree;
 use super::{carry, fallback, health, homes, manifests, prep, settle, volumes};
-use crate::journal::upgrade::{Record, Trial, UpgradeJournal};
+use crate::journal::upgrade::{Trial, UpgradeJournal, UpgradeRecord};
 
 /// A node that is still up this long after a request to reboot is not going to reboot.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_mins(20);
@@ -29,7 +29,11 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_mins(20);
 const RENEWAL_MARGIN: Duration = Duration::from_mins(30);
 
 /// Says whether the node now has to reboot.
-pub async fn start(session: &mut Session<'_>, action: &UpgradeAction, order: Option<u64>) -> Result<bool> {
+pub async fn start(
+    session: &mut UpgradeSession<'_>,
+    action: &UpgradeAction,
+    order: Option<u64>,
+) -> Result<bool> {
     if session.is_switched() {
         return Ok(false);
     }
@@ -45,7 +49,11 @@ pub async fn start(session: &mut Session<'_>, action: &UpgradeAction, order: Opt
     armed.map(|()| true).map_err(|error| cancel_trial(session, error))
 }
 
-async fn hand_over(session: &mut Session<'_>, action: &UpgradeAction, order: Option<u64>) -> Result<()> {
+async fn hand_over(
+    session: &mut UpgradeSession<'_>,
+    action: &UpgradeAction,
+    order: Option<u64>,
+) -> Result<()> {
     let (root, machine, target) = (session.root, session.machine, session.target()?);
     let resumed = session.record.trial.as_ref().filter(|_| session.record.state == UpgradeState::Starting);
     let deployments = session.ostree.entries()?.into_iter().map(|entry| entry.deployment);
@@ -117,7 +125,7 @@ fn rollback_expiry(root: &Path) -> Option<Timestamp> {
 }
 
 /// A trial that was armed and not rebooted into must not begin on some later boot.
-fn cancel_trial(session: &mut Session, error: anyhow::Error) -> anyhow::Error {
+fn cancel_trial(session: &mut UpgradeSession, error: anyhow::Error) -> anyhow::Error {
     match session.record.state {
         UpgradeState::OnTrial => match fallback::return_to_old(session) {
             Ok(()) => session.fail(UpgradeState::StartFailed, error),
@@ -128,7 +136,7 @@ fn cancel_trial(session: &mut Session, error: anyhow::Error) -> anyhow::Error {
 }
 
 /// Says whether the node now has to reboot.
-pub async fn roll_back(session: &mut Session<'_>, force: bool) -> Result<bool> {
+pub async fn roll_back(session: &mut UpgradeSession<'_>, force: bool) -> Result<bool> {
     let (trial, machine) = (session.trial()?.clone(), session.machine);
     let is_begun = session.record.state == UpgradeState::RollingBack;
     if let Some(at) = trial.rollback_expires_at.filter(|at| *at < Timestamp::now() && !force && !is_begun) {
@@ -160,7 +168,7 @@ pub async fn roll_back(session: &mut Session<'_>, force: bool) -> Result<bool> {
     Ok(session.is_switched())
 }
 
-pub async fn reboot(session: &mut Session<'_>) -> Result<Reboot> {
+pub async fn reboot(session: &mut UpgradeSession<'_>) -> Result<Reboot> {
     session.show("rebooting".into());
     super::session::fail_point("rebooting");
     let asked = async { Systemd::connect(session.root).await?.reboot().await }.await;
@@ -168,7 +176,7 @@ pub async fn reboot(session: &mut Session<'_>) -> Result<Reboot> {
 }
 
 /// Waits for the trial's verdict, unless the reboot ends this process first.
-pub async fn await_result(machine: &Machine) -> Result<Record> {
+pub async fn await_result(machine: &Machine) -> Result<UpgradeRecord> {
     let mut started = Instant::now();
     loop {
         let record = UpgradeJournal(&machine.root).read()?;

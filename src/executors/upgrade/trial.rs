@@ -20,7 +20,7 @@ use super::carry::AGENT_UNIT;
 use super::coordinators::Coordinators;
 use super::machine::Machine;
 use super::manifests::Waves;
-use super::session::Session;
+use super::session::UpgradeSession;
 use super::settle::open_session;
 use super::{cleanup, fallback, handoff, health, homes};
 use crate::journal::upgrade::{Trial, UpgradeJournal};
@@ -37,7 +37,7 @@ fn poll_interval(span: Duration) -> Duration {
 }
 
 /// Opens a session only if this boot is a trial.
-fn on_trial(machine: &Machine) -> Result<Option<Session<'_>>> {
+fn on_trial(machine: &Machine) -> Result<Option<UpgradeSession<'_>>> {
     if UpgradeJournal(&machine.root).read()?.state != UpgradeState::OnTrial {
         return Ok(None);
     }
@@ -93,7 +93,7 @@ fn too_many_reboots(trial: &Trial) -> anyhow::Error {
 }
 
 /// The reason is saved first, because it also keeps the shutdown from arming a further trial.
-fn fail_trial(session: &mut Session, reason: &anyhow::Error) -> Result<()> {
+fn fail_trial(session: &mut UpgradeSession, reason: &anyhow::Error) -> Result<()> {
     tracing::error!("the trial has failed: {reason:#}");
     session.record.reason = Some(format!("{reason:#}"));
     session.begin("going back to the old stateroot")?;

@@ -10,12 +10,12 @@ use sluice_host::mounts::Location;
 use sluice_openshift::objects::Objects;
 use sluice_openshift::resources::kubernetes::PersistentVolume;
 
-use super::session::Session;
+use super::session::UpgradeSession;
 
 /// No real path has nearly this many folders and links.
 const MAX_STEPS: usize = 256;
 
-pub async fn check_none_is_left_behind(session: &Session<'_>, api: &Objects) -> Result<()> {
+pub async fn check_none_is_left_behind(session: &UpgradeSession<'_>, api: &Objects) -> Result<()> {
     let stateroot = Location::of(&session.ostree.stateroot_dir(&session.booted.stateroot))?;
     // /usr is read-only, and the new system has its own.
     let usr = Location::of(&session.ostree.dir(&session.booted).join("usr"))?;

@@ -30,7 +30,7 @@ pub enum Command {
     )]
     Prep {
         #[command(flatten)]
-        scope: Scope,
+        scope: StageFlags,
         #[command(flatten)]
         seed: SeedFlags,
     },
@@ -38,7 +38,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  sluice upgrade start --pools wave-1 --healthy-for 10m --wait")]
     Start {
         #[command(flatten)]
-        scope: Scope,
+        scope: StageFlags,
         #[command(flatten)]
         trial: TrialFlags,
         /// Start even if the cluster is not healthy
@@ -49,7 +49,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  sluice upgrade rollback --nodes edge-7/sno --wait")]
     Rollback {
         #[command(flatten)]
-        scope: Scope,
+        scope: StageFlags,
         /// Go back even if the old stateroot's certificates have expired
         #[arg(long)]
         force: bool,
@@ -61,7 +61,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  sluice upgrade finalize --pools wave-1")]
     Finalize {
         #[command(flatten)]
-        scope: Scope,
+        scope: StageFlags,
         /// Delete the way back even if the cluster is not healthy
         #[arg(long)]
         force: bool,
@@ -70,7 +70,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  sluice upgrade abort --failed")]
     Abort {
         #[command(flatten)]
-        scope: Scope,
+        scope: StageFlags,
     },
     /// Prep, start, soak and finalize
     #[command(
@@ -78,7 +78,7 @@ pub enum Command {
     )]
     Run {
         #[command(flatten)]
-        scope: Scope,
+        scope: StageFlags,
         #[command(flatten)]
         seed: SeedFlags,
         #[command(flatten)]
@@ -89,11 +89,11 @@ pub enum Command {
     },
     /// Show where each node stands
     #[command(after_help = "Examples:\n  sluice upgrade status --failed\n  sluice upgrade status --local")]
-    Status(Selection),
+    Status(NodeSelection),
 }
 
 #[derive(Args)]
-pub struct Selection {
+pub struct NodeSelection {
     /// These pools, in this order
     #[arg(long, value_delimiter = ',', value_name = "A,B")]
     pub pools: Vec<PoolName>,
@@ -113,9 +113,9 @@ pub struct Selection {
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("where").args(["pools", "nodes", "failed", "local"]).required(true).multiple(true)))]
-pub struct Scope {
+pub struct StageFlags {
     #[command(flatten)]
-    selection: Selection,
+    selection: NodeSelection,
     #[command(flatten)]
     pacing: Pacing,
     #[command(flatten)]
@@ -166,7 +166,7 @@ pub struct TrialFlags {
 /// A command without `--local` asks one of these of the coordinator.
 pub enum Remote {
     Change(Box<UpgradeRequest>, StartFlags),
-    Status(Selection),
+    Status(NodeSelection),
 }
 
 impl Command {
@@ -191,7 +191,8 @@ impl Command {
                 (Verb::Run, scope, Some(seed), Some(trial), Some(*soak), false)
             }
         };
-        let Scope { selection: Selection { pools, nodes, failed, local, config }, pacing, start } = scope;
+        let StageFlags { selection: NodeSelection { pools, nodes, failed, local, config }, pacing, start } =
+            scope;
         let seed = seed.unwrap_or_default();
         let spec = UpgradeSpec {
             stage,

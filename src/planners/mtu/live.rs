@@ -37,7 +37,8 @@ pub fn plan(
     gate.check_claim(&claim, clusters.iter().flat_map(|cluster| gate.cluster(cluster)))?;
     claim.clusters.clear();
     let skipped = members::resolve_skips(gate, request, &clusters)?;
-    let Selection { members: mut all, deferred, warnings: mut left_out } = choose(gate, &clusters, &skipped)?;
+    let ChosenMembers { members: mut all, deferred, warnings: mut left_out } =
+        choose(gate, &clusters, &skipped)?;
     let pools = pool_order(gate, request, &all)?;
     let pause_before = pause_before(gate, request, &pools)?;
     for member in &all {
@@ -133,7 +134,7 @@ fn facts_of<'a>(members: &[Member<'a>]) -> Vec<&'a NetworkFacts> {
 }
 
 #[derive(Default)]
-struct Selection<'a> {
+struct ChosenMembers<'a> {
     members: Vec<Member<'a>>,
     /// These nodes are offline, and alone in their clusters. They get the setting, and catch up when they return.
     deferred: Vec<&'a Node>,
@@ -145,8 +146,8 @@ fn choose<'a>(
     gate: &'a Gate,
     clusters: &BTreeSet<ClusterName>,
     skipped: &[NodeId],
-) -> Result<Selection<'a>, Refusal> {
-    let (mut selection, mut refusals, mut left_out) = (Selection::default(), Vec::new(), Vec::new());
+) -> Result<ChosenMembers<'a>, Refusal> {
+    let (mut selection, mut refusals, mut left_out) = (ChosenMembers::default(), Vec::new(), Vec::new());
     for cluster in clusters {
         match (members::members(gate, cluster, skipped), members::lone_offline_node(gate, cluster, skipped)) {
             (Ok(members), _) => selection.members.extend(members),

@@ -23,11 +23,11 @@ use self::normal::{Normaliser, Note};
 use crate::cluster::Cluster;
 use crate::finding::{Difference, DifferenceKind};
 use crate::gather::{Gather, Object, ReadFilter};
-use crate::report::{Ignored, NotCollected, Report};
+use crate::report::{Ignored, NotCollected, SkewReport};
 
 const SIDES: [&str; 2] = ["fresh", "updated"];
 
-pub fn diff(sources: [&Path; 2], rules: &Rules, explains: bool) -> Result<(Report, Vec<Difference>)> {
+pub fn diff(sources: [&Path; 2], rules: &Rules, explains: bool) -> Result<(SkewReport, Vec<Difference>)> {
     let is_compared = |collection: &Collection| !rules.skip.iter().any(|rule| rule.on.covers(collection));
     let is_needed = |it: &Object| !rules.skip.iter().any(|rule| rule.on.matches(&it.id, Some(&it.body)));
     let load = |side: usize| -> Result<(Cluster, Gather)> {
@@ -61,7 +61,8 @@ pub fn diff(sources: [&Path; 2], rules: &Rules, explains: bool) -> Result<(Repor
     let follows: Vec<_> =
         rules.follows.iter().filter(|it| mismatches.iter().any(|m| follows::applies_to(it, m))).collect();
     let masks = Masks::new(rules);
-    let mut report = Report { fresh: Some(fresh), updated: Some(updated), mismatches, ..Report::default() };
+    let mut report =
+        SkewReport { fresh: Some(fresh), updated: Some(updated), mismatches, ..SkewReport::default() };
     let mut differences = Vec::new();
     let mut ignored: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
     for (id, outcome) in outcomes {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use regex::{Regex, RegexSet};
 use sluice_rules::Rules;
 use sluice_rules::embedded::{self, Certificate};
-use sluice_rules::files::{Field, Rewrite, Treatment};
+use sluice_rules::files::{FieldRule, Rewrite, Treatment};
 use sluice_rules::path::{self, PathStep, Segment};
 use sluice_rules::value::{Text, Value};
 
@@ -36,7 +36,7 @@ pub struct Note<'a> {
 
 #[derive(Clone, Copy)]
 enum Rule<'a> {
-    Field(&'a Field),
+    FieldRule(&'a FieldRule),
     Rewrite(&'a Rewrite),
 }
 
@@ -59,7 +59,7 @@ impl<'a> Normaliser<'a> {
     pub fn walk(&self, object: &Object, takes_notes: bool) -> Walk<'a, '_> {
         let mut pending = Vec::new();
         for rule in self.rules.field.iter().filter(|it| it.on.matches(&object.id, Some(&object.body))) {
-            pending.extend(rule.paths.iter().map(|path| (Rule::Field(rule), &path.segments[..])));
+            pending.extend(rule.paths.iter().map(|path| (Rule::FieldRule(rule), &path.segments[..])));
         }
         for rule in self.rules.rewrite.iter().filter(|it| it.on.matches(&object.id, Some(&object.body))) {
             pending.extend(rule.paths.iter().map(|path| (Rule::Rewrite(rule), &path.segments[..])));
@@ -109,7 +109,7 @@ impl<'a> Walk<'a, '_> {
 
     fn treated(&self, treatment: Treatment) -> Option<&'a str> {
         self.pending[self.from..].iter().find_map(|pending| match pending {
-            (Rule::Field(rule), []) if rule.treat == treatment => Some(rule.reason.0.as_str()),
+            (Rule::FieldRule(rule), []) if rule.treat == treatment => Some(rule.reason.0.as_str()),
             _ => None,
         })
     }
@@ -127,7 +127,7 @@ impl<'a> Walk<'a, '_> {
         let ignored =
             self.treated(Treatment::Ignore).or(ignored).filter(|_| self.treated(Treatment::Keep).is_none());
         if let Some(reason) = ignored {
-            let keeps = |it: &Pending| matches!(it.0, Rule::Field(rule) if rule.treat == Treatment::Keep);
+            let keeps = |it: &Pending| matches!(it.0, Rule::FieldRule(rule) if rule.treat == Treatment::Keep);
             if matches!(value, Value::Text(_)) || !self.pending[self.from..].iter().any(keeps) {
                 self.note(reason, value);
                 return Value::Null;

@@ -2,7 +2,7 @@
 
 use maud::{DOCTYPE, PreEscaped, html};
 
-use super::{Report, Severity, printable};
+use super::{Severity, SkewReport, printable};
 
 const STYLE: &str = ":root{color-scheme:light dark}\
     body{font:15px/1.5 system-ui,sans-serif;max-width:75rem;margin:2rem auto;padding:0 1rem}\
@@ -11,7 +11,7 @@ const STYLE: &str = ":root{color-scheme:light dark}\
     pre{background:#8882;margin:0;max-height:24rem;overflow:auto;padding:.5rem;white-space:pre-wrap}\
     .fails>summary,.warning{color:#d33}";
 
-pub fn render(report: &Report) -> String {
+pub fn render(report: &SkewReport) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {

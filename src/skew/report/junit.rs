@@ -4,7 +4,7 @@ use anyhow::Result;
 use quick_xml::Writer;
 use quick_xml::events::{BytesDecl, BytesText, Event};
 
-use super::{Report, Severity, printable};
+use super::{Severity, SkewReport, printable};
 
 struct Case {
     class: String,
@@ -14,7 +14,7 @@ struct Case {
     lines: Vec<String>,
 }
 
-pub fn render(report: &Report, allows_gaps: bool) -> Result<String> {
+pub fn render(report: &SkewReport, allows_gaps: bool) -> Result<String> {
     // This case always passes, so that a clean run is not an empty suite.
     let mut cases =
         vec![Case { class: "Run".into(), name: "the report was made".into(), outcome: None, lines: vec![] }];

@@ -16,7 +16,7 @@ use crate::finding::{self, Difference, DifferenceKind, Exception, Finding};
 use crate::gather::Damage;
 
 #[derive(Default, Serialize)]
-pub struct Report {
+pub struct SkewReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fresh: Option<Cluster>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -92,7 +92,7 @@ pub enum Severity {
     Background,
 }
 
-impl Report {
+impl SkewReport {
     /// Groups the differences, and sorts them into those that fail the run and those that do not.
     pub fn review(
         &mut self,

@@ -1,11 +1,11 @@
 //! Renders the report for a terminal or a CI log.
 
-use super::{Report, Section, Severity, printable};
+use super::{Section, Severity, SkewReport, printable};
 
 const MAX_LINES: usize = 12;
 const MAX_WIDTH: usize = 300;
 
-pub fn render(report: &Report, explains: bool) -> String {
+pub fn render(report: &SkewReport, explains: bool) -> String {
     let mut out = report.header();
     let mut is_abridged = false;
     for Section { title, severity, entries } in report.sections() {
