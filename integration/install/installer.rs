@@ -208,7 +208,7 @@ fn a_wrong_image_or_checksum_installs_nothing() {
         ("\x7fELF for another machine", "", String::new(), "does not run on this node".into()),
         (
             "",
-            "rm sluice; mkdir sluice; touch sluice/other",
+            "rm sluice-node; mkdir sluice-node; touch sluice-node/other",
             String::new(),
             "is not an image of Sluice".into(),
         ),

@@ -146,7 +146,8 @@ impl Sno {
     pub fn write_common_files(&self, root: &Path, config_arguments: &[&str]) {
         let start_timeout = if self.is_guest() { 300 } else { 90 };
         let manager = format!(
-            "[Manager]\nDefaultEnvironment=SLUICE_FAIL_POINTS={FAIL_POINTS}\nDefaultTimeoutStartSec={start_timeout}\nDefaultTimeoutStopSec=15\n"
+            "[Manager]\nDefaultEnvironment=SLUICE_FAIL_POINTS={FAIL_POINTS}\nDefaultTimeoutStartSec={start_timeout}\n\
+             DefaultDeviceTimeoutSec={start_timeout}\nDefaultTimeoutStopSec=15\n"
         );
         for (path, text) in [
             (ADMIN, self.api.kubectl("config view --flatten", "")),
