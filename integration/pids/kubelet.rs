@@ -6,7 +6,7 @@ use sluice_test_kit::pods::PodCluster;
 use sluice_test_kit::prelude::*;
 use sluice_test_kit::systemd::NSPAWN;
 
-use crate::change;
+use crate::{change, reloads};
 
 const CONFIG: &str = "--config=/etc/kubernetes/kubelet.conf";
 const DROP_IN: &str = "/etc/openshift/kubelet.conf.d/zz-sluice-pids.conf";
@@ -15,6 +15,7 @@ pub fn all() -> Vec<Test> {
     tests![NSPAWN;
         a_config_directory_gets_a_drop_in_and_a_delete_finds_the_nodes_own_value,
         the_override_is_rebuilt_from_the_unit_that_a_reboot_brings,
+        a_kubelet_that_the_ran_profile_wraps_gets_the_limit,
         a_kubelet_that_will_not_start_gets_its_old_configuration_back,
         a_kubelet_that_is_still_starting_is_not_taken_to_have_the_new_limit,
         an_override_that_is_outranked_is_shown_as_failed_and_tried_again,
@@ -70,6 +71,32 @@ fn the_override_is_rebuilt_from_the_unit_that_a_reboot_brings() {
     assert_eq!(cluster.json("kubeletconfig describe --cluster lab")["nodes"][0]["loaded"], 8192);
 }
 
+fn a_kubelet_that_the_ran_profile_wraps_gets_the_limit() {
+    let mut cluster = PodCluster::prepare();
+    let wrapper = r#"
+        ExecStartPre=sh -c 'sed -n s/^ExecStart=/ORIG_EXECSTART=/p /etc/systemd/system/kubelet.service >/run/kubelet.env'
+        EnvironmentFile=-/run/kubelet.env
+        ExecStart=
+        ExecStart=bash -c "unshare --mount \
+            ${ORIG_EXECSTART} --housekeeping-interval=30s""#;
+    cluster.add_drop_in("kubelet.service", wrapper);
+    cluster.node.boot();
+    cluster.approve();
+    let pod = cluster.kubelet().add_pod("du", "", 4096);
+    cluster.ok(&change("create", "--pod-pids-limit 6000"));
+    assert_eq!(pod.limit(), Some(6000));
+
+    cluster.ok("kubeletconfig edit --cluster lab --pod-pids-limit 8192 --reboot --yes");
+    cluster.node.finish_reboot();
+    cluster.ok("rollout watch 2");
+    let flags = format!("|{CONFIG}|--housekeeping-interval=30s|--pod-max-pids=8192|");
+    assert!(command_line(&cluster).ends_with(&flags), "{}", command_line(&cluster));
+
+    let pod = cluster.kubelet().add_pod("du", "", 8192);
+    cluster.ok(&change("delete", ""));
+    assert_eq!(pod.limit(), Some(4096));
+}
+
 fn a_kubelet_that_will_not_start_gets_its_old_configuration_back() {
     let mut cluster = PodCluster::prepare();
     let picky = "#!/bin/sh\ncase $* in *--pod-max-pids*) exit 1; esac\nwhile sleep 600; do :; done\n";
@@ -112,7 +139,7 @@ fn an_override_that_is_outranked_is_shown_as_failed_and_tried_again() {
     until("the rollout halts", || cluster.ok("rollout show 1").contains("another drop-in"));
     let kubelet = cluster.kubelet();
     ["a", "b", "c"].iter().for_each(|name| kubelet.add_pod(name, "", 4096).until_limit(8192));
-    assert_eq!(cluster.node.run("journalctl --output cat _PID=1 | grep -c '^Reloading\\.'"), "1");
+    assert_eq!(reloads(&cluster), "1");
 
     cluster.ok("rollout skip 1 lab/n1");
     for command in ["kubeletconfig describe --cluster lab", "node show n1"] {

@@ -8,6 +8,8 @@ mod kubelet;
 mod running;
 
 use sluice_test_kit::harness;
+use sluice_test_kit::pods::PodCluster;
+use sluice_test_kit::prelude::*;
 use sluice_test_kit::rootfs;
 
 fn main() -> std::process::ExitCode {
@@ -18,4 +20,9 @@ fn main() -> std::process::ExitCode {
 /// Returns the arguments that change the cluster's only kubelet config, and wait for the rollout.
 fn change(verb: &str, flags: &str) -> String {
     format!("kubeletconfig {verb} --cluster lab --yes --wait {flags}")
+}
+
+/// Counts the times that systemd has reloaded its units in this boot.
+fn reloads(cluster: &PodCluster) -> String {
+    cluster.node.run("journalctl --output cat _PID=1 | grep -c '^Reloading\\.' || true")
 }

@@ -7,7 +7,7 @@ use sluice_test_kit::prelude::*;
 use sluice_test_kit::rootfs::AGENT;
 use sluice_test_kit::systemd::NSPAWN;
 
-use crate::change;
+use crate::{change, reloads};
 
 pub fn all() -> Vec<Test> {
     tests![NSPAWN;
@@ -41,6 +41,7 @@ fn a_pod_at_its_limit_forks_on_and_nothing_restarts() {
     cluster.ok(&change("create", "--pod-pids-limit 8192"));
     assert_eq!(pods.each_ref().map(|pod| pod.limit()), [Some(8192); 3]);
     pods[0].until_using(4200);
+    assert_eq!(reloads(&cluster), "0");
     cluster.node.run("systemctl daemon-reload");
     assert_eq!(pods[0].limit(), Some(8192));
     assert_eq!(untouched(), before);
@@ -56,6 +57,11 @@ fn a_pod_at_its_limit_forks_on_and_nothing_restarts() {
     pods[0].until_using(4200);
     assert_eq!(untouched(), before);
     assert_eq!(cluster.node.run("find /run/systemd/system -name '*sluice*'"), "");
+    assert_eq!(reloads(&cluster), "1");
+
+    // systemd still has the deleted limit in the unit, so the agent goes on correcting pods.
+    cluster.node.run("systemctl restart kubelet");
+    kubelet.add_pod("late", "", 8192).until_limit(4096);
 }
 
 fn new_pods_are_corrected_until_the_kubelet_has_the_limit() {
@@ -81,7 +87,7 @@ fn new_pods_are_corrected_until_the_kubelet_has_the_limit() {
     cluster.until_status("connected");
     cluster.ok(&change("delete", ""));
     kubelet.add_pod("late", "besteffort", 8192).until_limit(4096);
-    cluster.node.run("systemctl restart kubelet");
+    cluster.node.run("systemctl daemon-reload; systemctl restart kubelet");
     until("the agent has let go", || {
         cluster.node.run("cat /var/lib/sluice/journal.json").matches("swept").count() == 0
     });

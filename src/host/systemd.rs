@@ -38,6 +38,9 @@ pub struct ExecStart {
 #[derive(Debug)]
 pub struct Service {
     pub command: ExecStart,
+    /// systemd read this file and these drop-ins when it last loaded the unit.
+    pub unit_file: String,
+    pub drop_ins: Vec<String>,
     pub state: String,
     pub main_pid: u32,
     /// The times are those of the latest main process, in microseconds since boot.
@@ -71,11 +74,15 @@ impl Systemd {
     pub async fn service(&self, name: &str) -> Result<Service> {
         type Command = (String, Vec<String>, bool, u64, u64, u64, u64, u32, i32, i32);
         let unit: OwnedObjectPath = self.call("LoadUnit", &name).await?.body().deserialize()?;
+        // The drop-ins are read first, so that a reload in between cannot hide one that the command came from.
+        let drop_ins = self.get(&unit, "Unit", "DropInPaths").await?;
         let commands: Vec<Command> = self.get(&unit, "Service", "ExecStart").await?;
         let (program, arguments, ignores_failure, ..) =
             commands.into_iter().next().with_context(|| format!("there is no {name}"))?;
         Ok(Service {
             command: ExecStart { program, arguments, ignores_failure },
+            unit_file: self.get(&unit, "Unit", "FragmentPath").await?,
+            drop_ins,
             state: self.get(&unit, "Unit", "SubState").await?,
             main_pid: self.get(&unit, "Service", "MainPID").await?,
             started_at: self.get(&unit, "Service", "ExecMainStartTimestampMonotonic").await?,

@@ -7,15 +7,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use sluice_api::kinds::pids::{PidLimit, PidsMax};
+use sluice_host::cgroups::Hierarchy;
 use sluice_host::systemd::{ExecStart, Service, Systemd};
 use sluice_os::{document, file};
+
+use super::command::{self, FLAG, flag};
 
 pub const UNIT: &str = "kubelet.service";
 /// Both kinds of drop-in apply in name order, and the last wins.
 const DROP_IN: &str = "zz-sluice-pids.conf";
 /// The unit's override is under /run, so that no copy of an old command line outlives a boot.
 const OVERRIDES: &str = "run/systemd/system/kubelet.service.d";
-const FLAG: &str = "--pod-max-pids";
 /// A kubelet that exits within this many microseconds has failed to start.
 const SHORT_LIFE: u64 = 30_000_000;
 
@@ -24,27 +26,24 @@ pub struct Kubelet<'a> {
     service: Service,
     /// This is the unit's own command, without Sluice's flag.
     command: ExecStart,
-}
-
-/// Returns the value of the last `--name=value` or `--name value`.
-fn flag<'a>(arguments: &'a [String], name: &str) -> Option<&'a str> {
-    arguments.iter().enumerate().rev().find_map(|(at, argument)| match argument.strip_prefix(name)? {
-        "" => arguments.get(at + 1).map(String::as_str),
-        rest => rest.strip_prefix('='),
-    })
+    /// The kubelet gets these arguments from that command.
+    arguments: Vec<String>,
 }
 
 impl<'a> Kubelet<'a> {
     pub async fn inspect(root: &'a Path, systemd: &Systemd) -> Result<Self> {
         let service = systemd.service(UNIT).await?;
-        let mut command = service.command.clone();
-        // Sluice's override is told from the unit's own flag by its place: it is last, and the file is there.
-        if root.join(OVERRIDES).join(DROP_IN).exists() {
-            command.arguments.pop_if(|last| last.starts_with(FLAG));
-        }
-        flag(&command.arguments, "--config")
+        // Sluice's flag is told from the unit's own by its place: it is last, and systemd has read the override.
+        let command = match service.drop_ins.iter().any(|path| Path::new(path).ends_with(DROP_IN)) {
+            true => command::without_limit(&service.command),
+            false => service.command.clone(),
+        };
+        let unit_file = || document::read_text(&root.join(service.unit_file.trim_start_matches('/')));
+        let arguments = command::kubelet_arguments(&command, unit_file)
+            .with_context(|| format!("cannot tell how {UNIT} starts the kubelet"))?;
+        flag(&arguments, "--config")
             .with_context(|| format!("{UNIT} does not start the kubelet with --config"))?;
-        Ok(Self { root, service, command })
+        Ok(Self { root, service, command, arguments })
     }
 
     fn within_root(&self, path: &str) -> PathBuf {
@@ -53,7 +52,7 @@ impl<'a> Kubelet<'a> {
 
     /// A flag beats every file, so a unit that has one of its own needs the override.
     fn drop_in_dir(&self) -> Option<PathBuf> {
-        let arguments = &self.command.arguments;
+        let arguments = &self.arguments;
         flag(arguments, "--config-dir")
             .filter(|dir| dir.starts_with('/') && flag(arguments, FLAG).is_none())
             .map(|dir| self.within_root(dir))
@@ -94,7 +93,7 @@ impl<'a> Kubelet<'a> {
     }
 
     pub fn platform_limit(&self) -> Result<PidsMax> {
-        self.limit_with(&self.command.arguments, |path| !path.ends_with(DROP_IN))
+        self.limit_with(&self.arguments, |path| !path.ends_with(DROP_IN))
     }
 
     pub fn is_running(&self) -> bool {
@@ -128,60 +127,58 @@ impl<'a> Kubelet<'a> {
         self.service.state == "failed"
     }
 
-    /// Makes the kubelet's next start take `limit`, or with none the platform's value. It restarts nothing.
-    /// `is_reloaded` says that systemd has read the override as it is, so that another reload would not help.
+    /// Writes `limit` into the kubelet's files, or with none removes it, and says whether the kubelet's next start will
+    /// follow. It restarts nothing. `is_reloaded` says that systemd has read the override as it is, so that another
+    /// reload would not help.
     pub async fn configure(
         &self,
         systemd: &Systemd,
         limit: Option<PidLimit>,
         is_reloaded: &mut bool,
-    ) -> Result<()> {
-        let (dir, overrides) = (self.drop_in_dir(), self.root.join(OVERRIDES));
+    ) -> Result<bool> {
+        let dir = self.drop_in_dir();
         if let Some(dir) = &dir {
             let head =
                 "# Written by Sluice.\napiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration";
             put(dir, limit.map(|limit| format!("{head}\npodPidsLimit: {limit}\n")))?;
         }
-        let command = limit.filter(|_| dir.is_none()).map(|limit| {
-            let mut command = self.command.clone();
-            command.arguments.push(format!("{FLAG}={limit}"));
-            command
-        });
-        let text = |command: &ExecStart| {
+        let command = limit.filter(|_| dir.is_none()).map(|limit| command::with_limit(&self.command, limit));
+        let text = command.as_ref().map(|command| {
             format!(
                 "# Written by Sluice at each boot.\n[Service]\nExecStart=\nExecStart={}\n",
                 command.to_line()
             )
-        };
+        });
+        *is_reloaded &= !put(&self.root.join(OVERRIDES), text)?;
         let expected = &command.as_ref().unwrap_or(&self.command).arguments;
-        let is_changed = match &command {
-            Some(command) => put(&overrides, Some(text(command)))?,
-            // The override is emptied now and removed after the reload, so that a crash in between cannot make Sluice's
-            // flag look like the unit's own.
-            None if *expected != self.service.command.arguments => put(&overrides, Some(String::new()))?,
-            None => false,
-        };
-        *is_reloaded &= !is_changed;
-        if *expected != self.service.command.arguments {
-            if !*is_reloaded {
-                systemd.reload().await?;
-                *is_reloaded = true;
+        if *expected == self.service.command.arguments {
+            return Ok(true);
+        }
+        if !*is_reloaded {
+            if !self.may_reload() {
+                return Ok(false);
             }
-            let found = systemd.service(UNIT).await?.command.arguments;
-            anyhow::ensure!(
-                command.is_none() || found == *expected,
-                "another drop-in of {UNIT} overrides Sluice's command line"
-            );
+            systemd.reload().await?;
+            *is_reloaded = true;
         }
-        if command.is_none() {
-            put(&overrides, None)?;
-        }
-        Ok(())
+        let found = systemd.service(UNIT).await?.command.arguments;
+        anyhow::ensure!(
+            command.is_none() || found == *expected,
+            "another drop-in of {UNIT} overrides Sluice's command line"
+        );
+        Ok(true)
+    }
+
+    /// A reload takes from running containers the devices that a runtime hook gave them, as a GPU's does. So with pods
+    /// running, the override waits for the next boot or reload, unless it may be what keeps the kubelet down.
+    fn may_reload(&self) -> bool {
+        let has_override = self.command.arguments != self.service.command.arguments;
+        Hierarchy::of(self.root).pods().is_empty() || (has_override && self.failed_start().is_some())
     }
 }
 
-/// Writes or removes Sluice's drop-in, and says whether it wrote. The write is atomic, since half a file would stop the
-/// kubelet.
+/// Writes or removes Sluice's drop-in, and says whether that changed it. The write is atomic, since half a file would
+/// stop the kubelet.
 fn put(dir: &Path, text: Option<String>) -> Result<bool> {
     let path = dir.join(DROP_IN);
     match text {
@@ -191,10 +188,9 @@ fn put(dir: &Path, text: Option<String>) -> Result<bool> {
             file::replace(&path, text.as_bytes(), file::PUBLIC).map(|()| true)
         }
         None => match fs::remove_file(&path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                Err(error).with_context(|| format!("cannot remove {}", path.display()))
-            }
-            _ => Ok(false),
+            Ok(()) => Ok(true),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            Err(error) => Err(error).with_context(|| format!("cannot remove {}", path.display())),
         },
     }
 }

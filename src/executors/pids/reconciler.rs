@@ -166,14 +166,14 @@ impl PidsReconciler {
         if loaded != Some(target) || record.swept != Some(target) {
             pods::set_limit(&self.root, target).await?;
         }
-        configured?;
+        let is_configured = configured?;
         if record.pending.take().is_some() && record.limit.is_some() {
             let pods = Hierarchy::of(&self.root).pods();
             let is_enforced = pods.is_empty() || pods.iter().any(|pod| pod.limit().is_some());
             ensure!(is_enforced, "pods' cgroups have no pids controller, so no limit can take effect");
         }
         record.swept = Some(target).filter(|_| loaded == Some(target));
-        let is_over = record.limit.is_none() && record.swept.is_some();
+        let is_over = record.limit.is_none() && record.swept.is_some() && is_configured;
         self.journal.update(|entry| entry.pids = Some(record).filter(|_| !is_over))?;
         Ok(Some(ReconciledLimits { target, loaded }))
     }
