@@ -8,6 +8,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 pub fn all() -> Vec<Test> {
     tests![&["ip"];
         the_clamp_covers_every_kind_of_route_and_changes_no_routing_decision,
+        policy_routes_are_clamped_and_keep_their_order,
         the_clamp_follows_route_changes_and_mends_itself,
         a_route_with_a_larger_mtu_of_its_own_stops_a_decrease,
         a_learned_path_mtu_neither_lifts_the_clamp_nor_outlasts_it,
@@ -44,11 +45,11 @@ fn the_clamp_covers_every_kind_of_route_and_changes_no_routing_decision() {
         "198.51.100.49",
         "2001:db8:2::1",
         "198.51.100.65",
+        "198.51.100.97",
         "198.51.100.200",
     ];
     let decisions = || {
-        let all =
-            clamped.iter().chain(&["198.51.100.33", "198.51.100.97", "203.0.113.9", "fe80::9 oif eth0"]);
+        let all = clamped.iter().chain(&["198.51.100.33", "203.0.113.9", "fe80::9 oif eth0"]);
         let hop = |route: String| {
             route.split_whitespace().take_while(|word| *word != "dev").collect::<Vec<_>>().join(" ")
         };
@@ -56,7 +57,6 @@ fn the_clamp_covers_every_kind_of_route_and_changes_no_routing_decision() {
     };
     let (before, main_table) = (decisions(), exec(host, "ip route"));
 
-    cluster.exits(0, &format!("{} --dry-run", SMALL.command()), &["n1", "routing table 9"]);
     cluster.run_up_to(SMALL, "resize");
     assert_eq!(decisions(), before);
     assert_eq!(exec(host, "ip route"), main_table);
@@ -71,6 +71,62 @@ fn the_clamp_covers_every_kind_of_route_and_changes_no_routing_decision() {
     cluster.resume_all();
     cluster.ends("succeeded", SMALL);
     assert_eq!(exec(host, "ip route"), main_table);
+}
+
+const POLICY_ROUTES: [&str; 17] = [
+    "link add eth1 up type veth peer eth2",
+    "addr add 203.0.113.1/24 dev eth1",
+    "route add default via 192.0.2.107 table 7",
+    "route add throw 198.51.100.64/28 table 7",
+    "route add default via 2001:db8::107 table 7",
+    "route add default via 203.0.113.8 table 8",
+    "route add default via 192.0.2.109 table 1009",
+    "route add default via 192.0.2.110 table 10",
+    "rule add priority 30 fwmark 0x1745ec lookup 7",
+    "-6 rule add priority 30 fwmark 0x1745ec lookup 7",
+    "rule add priority 5999 fwmark 0x3f0 lookup main",
+    "rule add priority 6000 to 198.51.100.0/30 lookup 8",
+    "rule add priority 6000 to 198.51.100.0/28 ipproto tcp lookup 1009",
+    "rule add priority 6000 to 198.51.100.0/28 lookup 1009",
+    "rule add priority 7000 iif cni0 to 198.51.100.32/28 lookup 10",
+    "route add 198.51.100.48/28 via 192.0.2.111 table 11",
+    "rule add priority 8000 not fwmark 0x1 lookup 11",
+];
+
+fn policy_routes_are_clamped_and_keep_their_order() {
+    let cluster = Cluster::start(3, LARGE);
+    let host = cluster.host(0);
+    POLICY_ROUTES.iter().for_each(|line| drop(exec(host, &format!("ip {line}"))));
+    let rules = || exec(host, "ip rule") + &exec(host, "ip -6 rule");
+    let before = rules();
+    let plan = cluster.ok(&format!("{} --dry-run", SMALL.command()));
+    assert_says(&plan, "lab/n1 sends through routing table 11, which is not clamped");
+
+    cluster.run_up_to(SMALL, "resize");
+    for (packet, gateway, mtu) in [
+        ("198.51.100.99 mark 0x1745ec", "192.0.2.107", Some(1500)),
+        ("2001:db8:9::1 mark 0x1745ec", "2001:db8::107", Some(1500)),
+        ("198.51.100.99 mark 0x1745ec ipproto udp dport 4789", "192.0.2.107", None),
+        ("198.51.100.99 mark 0x1745ec from 198.18.1.2 iif cni0", "192.0.2.107", None),
+        ("198.51.100.65 mark 0x1745ec", "192.0.2.254", Some(1500)),
+        ("198.51.100.9 mark 0x3f0", "192.0.2.254", Some(1500)),
+        ("198.51.100.1", "203.0.113.8", None),
+        ("198.51.100.9", "192.0.2.109", Some(1500)),
+        ("198.51.100.33", "192.0.2.254", Some(1500)),
+        ("198.51.100.49", "192.0.2.111", None),
+    ] {
+        assert_says(&exec(host, &format!("ip route get {packet}")), &format!("via {gateway} "));
+        assert_eq!(route_mtu(host, packet), mtu, "{packet}");
+    }
+
+    let late = "priority 6000 to 198.51.100.32/28 lookup 10";
+    exec(host, &format!("ip rule add {late}"));
+    until("the new rule is clamped", || exec(host, "ip route get 198.51.100.33").contains("table 744300010"));
+    exec(host, &format!("ip rule del {late}"));
+    until("its copy has gone", || !exec(host, "ip route show table all").contains("744300010"));
+    cluster.resume_all();
+    cluster.ends("succeeded", SMALL);
+    assert_eq!(rules(), before);
 }
 
 fn the_clamp_follows_route_changes_and_mends_itself() {

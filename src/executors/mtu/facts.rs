@@ -6,9 +6,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use netlink_packet_route::link::InfoKind;
-use netlink_packet_route::route::RouteType;
 use sluice_api::kinds::mtu::{Floor, Interface, Layer, Network, NetworkFacts, OvnFacts, PodCount, Reset};
-use sluice_host::netlink::{self, Address, LOCAL_TABLE, Link, MAIN_TABLE, Netlink};
+use sluice_host::netlink::{Address, Link, Netlink};
 use sluice_host::ovnkube::Ovnkube;
 
 use super::clamp;
@@ -82,6 +81,7 @@ impl Survey {
         let is_ovn = survey::is_ovn(stack);
         let ipsec = if switch.interfaces.iter().any(|port| port.has_ipsec()) { IPSEC } else { 0 };
         let of_links = stack.iter().filter_map(|(_, link)| overhead(link)).max().unwrap_or(0);
+        let is_moved = |index| stack.iter().any(|(_, link)| link.index == index);
         let interface = |(at, (layer, link)): (usize, &(Layer, &Link))| Interface {
             name: link.name.clone(),
             layer: *layer,
@@ -97,7 +97,7 @@ impl Survey {
                 .map(|on| (on, self.addresses_on(stack, on)))
                 .into(),
             overhead: if is_ovn { GENEVE + ipsec } else { of_links },
-            other_tables: self.other_tables(stack),
+            other_tables: clamp::tables_out_of_reach(host, &self.routes, is_moved).await?,
             ovn: is_ovn.then(|| OvnFacts { config: Ovnkube::find().and_then(|it| it.config().ok()) }),
             untouched,
             ..NetworkFacts::default()
@@ -126,17 +126,6 @@ impl Survey {
         });
         all.dedup_by_key(|address| address.ip.is_ipv6());
         all.iter().map(|address| address.ip).collect()
-    }
-
-    fn other_tables(&self, stack: &Stack) -> BTreeSet<u32> {
-        let is_moved = |index| stack.iter().any(|(_, link)| link.index == index);
-        let routes = self.routes.iter().filter(|route| {
-            route.header.kind == RouteType::Unicast && netlink::links_of(route).any(is_moved)
-        });
-        routes
-            .map(netlink::table_of)
-            .filter(|table| ![MAIN_TABLE, LOCAL_TABLE, clamp::TABLE].contains(table))
-            .collect()
     }
 }
 

@@ -8,6 +8,7 @@ mod links;
 mod network;
 mod offline;
 mod owners;
+mod path_mtu;
 mod probe;
 mod profiles;
 mod reconciler;

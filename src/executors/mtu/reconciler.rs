@@ -13,8 +13,9 @@ use sluice_host::netns;
 use sluice_host::netns_finder::NamespaceFinder;
 use sluice_host::ovs::GENEVE_PORT;
 
-use super::clamp::{self, Clamp};
+use super::clamp::Clamp;
 use super::links::{self, NicResets};
+use super::path_mtu;
 use super::survey::{MANAGEMENT_PORT, Pod, Stack, Survey};
 use crate::environment::NetworkConfig;
 use crate::journal::Entry;
@@ -120,7 +121,7 @@ impl Reconciler {
         let may_grow = clamped.is_ok() || change.links == ResizeState::Restored;
         for (_, link, mtu) in moves.iter().filter(|(_, link, mtu)| may_grow && *mtu > link.mtu) {
             let set = self.resets.set(&self.host, &survey, change, link, *mtu);
-            grow(set, clamp::forget_ipv4_path_mtus).await?;
+            grow(set, path_mtu::forget_ipv4).await?;
         }
         let pods = self.reconcile_pods(&survey, &stack, &desired).await;
         let (lower, upper) = moves.split_at(moves.partition_point(|(layer, ..)| *layer <= Layer::Bond));
@@ -153,11 +154,11 @@ impl Reconciler {
             stack.iter().filter_map(|(layer, link)| Some((link.index, desired.clamp(layer.network())?)));
         Clamp { limits: limits.collect(), exempt_ports }.enforce(&self.host).await?;
         if let Some((mtu, port)) = desired.route_mtu_to_lift().zip(survey.link_by_name(MANAGEMENT_PORT)) {
-            clamp::lift_route_mtus(&self.host, port.index, mtu).await?;
+            path_mtu::lift_route_mtus(&self.host, port.index, mtu).await?;
         }
         if desired.is_releasing() {
-            clamp::forget_ipv4_path_mtus()?;
-            clamp::forget_ipv6_path_mtus(&self.host).await?;
+            path_mtu::forget_ipv4()?;
+            path_mtu::forget_ipv6(&self.host).await?;
         }
         Ok(())
     }
@@ -200,7 +201,7 @@ impl Reconciler {
             return Ok(());
         };
         let inside = Netlink::open_in(&namespace)?;
-        let forget = || netns::within(&namespace, clamp::forget_ipv4_path_mtus);
+        let forget = || netns::within(&namespace, path_mtu::forget_ipv4);
         if desired.change.is_some() {
             let limits = desired.clamp(Network::Overlay).map(|limit| (pod.inner_index, limit));
             Clamp { limits: limits.into_iter().collect(), ..Clamp::default() }.enforce(&inside).await?;
@@ -221,11 +222,11 @@ impl Reconciler {
             }
         }
         if let Some(mtu) = desired.route_mtu_to_lift() {
-            clamp::lift_route_mtus(&inside, pod.inner_index, mtu).await?;
+            path_mtu::lift_route_mtus(&inside, pod.inner_index, mtu).await?;
         }
         if desired.is_releasing() {
             forget()?;
-            clamp::forget_ipv6_path_mtus(&inside).await?;
+            path_mtu::forget_ipv6(&inside).await?;
         }
         Ok(())
     }

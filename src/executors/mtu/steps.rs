@@ -13,7 +13,7 @@ use sluice_host::netlink::Netlink;
 use super::network::{NodeNetwork, retry_briefly};
 use super::profiles::Profiles;
 use super::survey::{self, Survey};
-use super::{clamp, connections, probe, reload};
+use super::{clamp, connections, path_mtu, probe, reload};
 use crate::journal::Entry;
 use crate::journal::mtu::{ClampState, MtuRecord, OriginalNetwork, ResizeState};
 
@@ -49,7 +49,7 @@ impl NodeNetwork {
             );
         }
         // Later steps must flush the route cache, so a read-only /proc/sys has to fail the check.
-        clamp::forget_ipv4_path_mtus()?;
+        path_mtu::forget_ipv4()?;
         retry_briefly(async || self.check_routes(action).await).await?;
         // Blocked ICMP should stop the change now, and not undo it days later.
         let sizes = probe_sizes(action, &facts).into_keys().map(|network| (network, SMALLEST)).collect();

@@ -189,7 +189,10 @@ impl Netlink {
     }
 
     pub async fn rules(&self) -> Result<Vec<RuleMessage>> {
-        let pick = |message| if let Message::NewRule(rule) = message { Some(rule) } else { None };
+        let pick = |message| match message {
+            Message::NewRule(rule) if FAMILIES.contains(&rule.header.family) => Some(rule),
+            _ => None,
+        };
         let query = Message::GetRule(RuleMessage::default());
         self.request(query, NLM_F_DUMP, pick).await.context("cannot list routing rules")
     }
