@@ -7,6 +7,7 @@ mod demo;
 mod faults;
 mod hosts;
 mod outside;
+mod pods;
 mod refusals;
 mod routes;
 mod stores;
@@ -20,6 +21,7 @@ fn main() -> std::process::ExitCode {
     let tests = [
         changes::all(),
         routes::all(),
+        pods::all(),
         faults::all(),
         refusals::all(),
         stores::all(),

@@ -23,6 +23,7 @@ pub mod network_manager;
 pub mod ostree;
 pub mod ovnkube;
 pub mod ovs;
+mod processes;
 pub mod program;
 pub mod retry;
 pub mod service;

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use crate::netlink::Netlink;
+use crate::processes;
 
 /// Maps the ids that links carry to namespace files. It keeps paths and no open files,
 /// since an open file or socket would keep a deleted pod's network alive.
@@ -26,12 +27,32 @@ impl NamespaceFinder {
         {
             return Some(file);
         }
+        let own_view = self.dirs.clone();
+        if let Some(file) = self.try_dirs(host, own_view, id).await {
+            return Some(file);
+        }
+        // With `kubens.service` or the RAN profile, the mounts exist only in CRI-O's own mount namespace.
+        let crios_view = processes::daemons("crio").flat_map(|(_, crio)| {
+            self.dirs.iter().filter_map(move |dir| Some(crio.join("root").join(dir.strip_prefix("/").ok()?)))
+        });
+        let crios_view = crios_view.collect();
+        if let Some(file) = self.try_dirs(host, crios_view, id).await {
+            return Some(file);
+        }
+        for process in entries(Path::new("/proc")) {
+            if let Some(file) = self.try_path(host, process.join("ns/net"), id).await {
+                return Some(file);
+            }
+        }
+        None
+    }
+
+    /// Files that are known to be other pods' are tried last.
+    async fn try_dirs(&mut self, host: &Netlink, dirs: Vec<PathBuf>, id: i32) -> Option<File> {
         let known: BTreeSet<&PathBuf> = self.known.values().collect();
         let (old, new): (Vec<_>, Vec<_>) =
-            self.dirs.iter().flat_map(|dir| entries(dir)).partition(|path| known.contains(path));
-        let processes =
-            [Path::new("/proc")].into_iter().flat_map(entries).map(|process| process.join("ns/net"));
-        for path in new.into_iter().chain(old).chain(processes) {
+            dirs.iter().flat_map(|dir| entries(dir)).partition(|path| known.contains(path));
+        for path in new.into_iter().chain(old) {
             if let Some(file) = self.try_path(host, path, id).await {
                 return Some(file);
             }

@@ -1,7 +1,6 @@
 //! Finds and stops this node's ovnkube. It reads its MTUs only when it starts, and the kubelet starts it again.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -12,7 +11,7 @@ use nix::unistd::Pid;
 use sluice_api::kinds::mtu::operator::OvnkubeConfig;
 use sluice_os::document;
 
-use crate::kernel;
+use crate::{kernel, processes};
 
 const CNI_SOCKET: &str = "run/ovn-kubernetes/cni/ovn-cni-server.sock";
 /// A process's start is known to a hundredth of a second, and a file's time is coarser still.
@@ -25,21 +24,12 @@ pub struct Ovnkube {
 }
 
 impl Ovnkube {
-    /// The process must be root's and on the host's network, so that no ordinary pod can pose as ovnkube.
     pub fn find() -> Option<Self> {
-        let namespace = |process: &Path| fs::read_link(process.join("ns/net")).ok();
-        let own = namespace(Path::new("/proc/self"))?;
-        fs::read_dir("/proc").ok()?.flatten().find_map(|entry| {
-            let (pid, dir) = (entry.file_name().to_str()?.parse().ok()?, entry.path());
-            fs::read(dir.join("comm")).ok().filter(|name| name == b"ovnkube\n")?;
+        processes::daemons("ovnkube").find_map(|(pid, dir)| {
             let line = fs::read_to_string(dir.join("cmdline")).ok()?;
             let config = line.split('\0').find_map(|argument| argument.strip_prefix("--config-file=/"))?;
             let is_the_nodes = line.split('\0').any(|argument| argument.starts_with("--init-node"));
-            (is_the_nodes && dir.metadata().ok()?.uid() == 0 && namespace(&dir)? == own).then(|| Self {
-                pid,
-                config: dir.join("root").join(config),
-                dir,
-            })
+            is_the_nodes.then(|| Self { pid, config: dir.join("root").join(config), dir })
         })
     }
 

@@ -113,7 +113,7 @@ impl NodeNetwork {
     /// crash or a reboot has left.
     pub async fn keep_in_force(&self, monitor: Monitor) -> Result<()> {
         let mut changes = NetworkEvents { everywhere: true, ..NetworkEvents::default() };
-        let mut last_error = None;
+        let (mut last_error, mut has_missed_a_pod) = (None, false);
         loop {
             let mut reconciler = self.reconciler().await?;
             let clamped = self.open_change().is_some();
@@ -124,7 +124,7 @@ impl NodeNetwork {
                 if let Some(error) = error.as_ref().filter(|_| !is_repeat) {
                     tracing::warn!("cannot keep the network as ordered, and will try again: {error}");
                 }
-                last_error = error;
+                (last_error, has_missed_a_pod) = (error, reconciler.has_missed_a_pod());
                 drop(reconciler);
                 if is_repeat {
                     // A failing pass may cause events of its own.
@@ -133,13 +133,14 @@ impl NodeNetwork {
             } else {
                 drop(reconciler);
             }
-            let quiet = if last_error.is_some() { Duration::from_secs(2) } else { RECHECK };
+            let is_urgent = last_error.is_some() || (clamped && has_missed_a_pod);
+            let quiet = if is_urgent { Duration::from_secs(2) } else { RECHECK };
             match timeout(quiet, monitor.wait(&mut changes)).await {
                 Ok(result) => {
                     result.context("cannot read network events")?;
                     self.events.fetch_add(1, Relaxed);
                 }
-                Err(_) => changes.host = self.open_change().is_some(),
+                Err(_) => changes.host = self.open_change().is_some() || has_missed_a_pod,
             }
         }
     }

@@ -28,6 +28,8 @@ pub struct Reconciler {
     resets: NicResets,
     /// This maps the veth index of each pod that already matches the journal to the pod's namespace.
     done: BTreeMap<u32, i32>,
+    /// The last pass could not open some pod's namespace.
+    has_missed_a_pod: bool,
 }
 
 /// This is what the journal asks of the network now.
@@ -73,7 +75,13 @@ impl Reconciler {
             finder,
             resets: NicResets::default(),
             done: BTreeMap::new(),
+            has_missed_a_pod: false,
         })
+    }
+
+    /// A namespace gets its name or its first process with no event, so such a pod has to be looked for again.
+    pub fn has_missed_a_pod(&self) -> bool {
+        self.has_missed_a_pod
     }
 
     /// Makes the next pass visit every pod.
@@ -94,6 +102,7 @@ impl Reconciler {
 
     /// Goes on past a pod that fails, and returns the first error.
     pub async fn reconcile(&mut self, entry: &Entry) -> Result<()> {
+        self.has_missed_a_pod = false;
         let change = entry.open_mtu();
         if change.is_none() && entry.pod_mtu.is_none() {
             return Ok(());
@@ -180,7 +189,17 @@ impl Reconciler {
                     && (mtu.is_some()
                         || desired.is_releasing()
                         || desired.clamp(Network::Overlay).is_some()));
-            let result = if has_work { self.reconcile_pod(survey, pod, mtu, desired).await } else { Ok(()) };
+            let result = match has_work {
+                false => Ok(()),
+                true => match self.namespace_of(pod).await {
+                    Some(namespace) => self.reconcile_pod(survey, pod, &namespace, mtu, desired).await,
+                    None => {
+                        tracing::debug!("the namespace of the pod on {} cannot be found yet", pod.port.name);
+                        self.has_missed_a_pod = true;
+                        continue;
+                    }
+                },
+            };
             if result.is_ok() {
                 self.done.insert(pod.port.index, pod.namespace);
             }
@@ -190,18 +209,15 @@ impl Reconciler {
     }
 
     async fn reconcile_pod(
-        &mut self,
+        &self,
         survey: &Survey,
         pod: &Pod<'_>,
+        namespace: &File,
         mtu: Option<u32>,
         desired: &DesiredNetwork<'_>,
     ) -> Result<()> {
-        let Some(namespace) = self.finder.open(&self.host, pod.namespace).await else {
-            tracing::info!("passing over {}: its namespace has no name and no process", pod.port.name);
-            return Ok(());
-        };
-        let inside = Netlink::open_in(&namespace)?;
-        let forget = || netns::within(&namespace, path_mtu::forget_ipv4);
+        let inside = Netlink::open_in(namespace)?;
+        let forget = || netns::within(namespace, path_mtu::forget_ipv4);
         if desired.change.is_some() {
             let limits = desired.clamp(Network::Overlay).map(|limit| (pod.inner_index, limit));
             Clamp { limits: limits.into_iter().collect(), ..Clamp::default() }.enforce(&inside).await?;
