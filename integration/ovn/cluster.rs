@@ -6,9 +6,10 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use serde_json::Value;
 use sluice_test_kit::cluster::{Cluster, assert_unclamped, link_mtu};
-use sluice_test_kit::lab::{Lab, Mtus, Process, Traffic, exec};
+use sluice_test_kit::lab::{Lab, Mtus, Process, Traffic, exec, send_signal};
 use sluice_test_kit::ovn::{self, Operators};
 use sluice_test_kit::paths::checkout;
 use sluice_test_kit::prelude::*;
@@ -82,7 +83,7 @@ impl OvnCluster {
     }
 
     /// Has ovnkube attach the pod to br-int, with the MTUs that ovnkube read when it started.
-    fn plug(&self, node: usize, pod: usize) {
+    pub fn plug(&self, node: usize, pod: usize) {
         let socket = self.root(node).join("run/ovn-kubernetes/cni/ovn-cni-server.sock");
         let pin = self.dir.join(format!("netns/{}-pod{pod}", self.nodes[node].name));
         until("ovnkube has set the pod up", || {
@@ -107,6 +108,19 @@ impl OvnCluster {
     /// Returns one line for each time that the node's ovnkube has started or failed to start.
     pub fn ovnkube_log(&self, node: usize) -> Vec<String> {
         fs::read_to_string(self.root(node).join("ovnkube.log")).unwrap().lines().map(String::from).collect()
+    }
+
+    /// Stops the node's ovnkube, which the rig starts again, and waits until it has found br-ex too small.
+    pub fn crash_ovnkube(&self, node: usize) {
+        let pid = fs::read_to_string(self.root(node).join("ovnkube.pid")).unwrap();
+        send_signal(pid.parse().unwrap(), Signal::SIGTERM);
+        until("ovnkube has crashed", || self.ovnkube_log(node).contains(&"crashed".into()));
+    }
+
+    /// Takes the failed starts that a test has caused out of the node's log, so that `assert_at` sees only later ones.
+    pub fn forget_crashes(&self, node: usize) {
+        let starts = self.ovnkube_log(node).into_iter().filter(|line| line != "crashed");
+        self.write(node, "ovnkube.log", &starts.map(|line| line + "\n").collect::<String>());
     }
 
     #[track_caller]

@@ -14,6 +14,7 @@ pub fn all() -> Vec<Test> {
         an_abort_in_any_phase_loses_nothing_and_restores_the_operators,
         changes_lose_nothing_and_reboot_nothing_with_a_policy_or_paused_pools,
         an_abort_waits_for_a_migration_that_the_operator_has_yet_to_take_up,
+        a_node_whose_ovnkube_finds_br_ex_too_small_catches_up,
     ]
 }
 
@@ -151,4 +152,29 @@ fn an_abort_waits_for_a_migration_that_the_operator_has_yet_to_take_up() {
     assert_no_loss(traffic);
     operators.assert_settled(1400, &[]);
     assert_eq!(operators.logged("rebooted"), [""; 0]);
+}
+
+fn a_node_whose_ovnkube_finds_br_ex_too_small_catches_up() {
+    let (mut cluster, operators) = OvnCluster::with_operators(SMALL);
+    for (to, is_new) in [(LARGE, true), (Mtus { machine: 9100, overlay: 9000 }, false)] {
+        cluster.nodes[2].agent = None;
+        cluster.ok(&format!("{} --skip n3 --wait", to.command()));
+        cluster.crash_ovnkube(2);
+        if is_new {
+            cluster.vsctl(2, "del-port ovn-k8s-mp0 -- del-port veth0 -- del-port veth1");
+        }
+        cluster.start_agent(2).unwrap();
+        let started = format!("started {} 0", to.overlay);
+        until("ovnkube has started", || cluster.ovnkube_log(2).last() == Some(&started));
+        if is_new {
+            (0..2).for_each(|pod| cluster.plug(2, pod));
+        }
+        until("the pods have their MTU", || {
+            cluster.status(2)["network"]["pods"] == json!([{"mtu": to.overlay, "count": 2}])
+        });
+        cluster.until_ended("succeeded");
+        cluster.forget_crashes(2);
+        cluster.assert_at(to);
+    }
+    operators.assert_settled(9000, &[]);
 }

@@ -105,8 +105,18 @@ impl Survey {
     }
 
     fn detect_overlay(&self) -> Result<Vec<&Link>> {
-        if let Some(port) = self.switch()?.interfaces.iter().find(|port| port.tunnel_port().is_some()) {
-            bail!("Open vSwitch bridge {} has an overlay, but not one of OVN-Kubernetes", port.bridge);
+        let ports = &self.switch()?.interfaces;
+        if let Some(bridge) = ports.iter().find(|port| port.tunnel_port().is_some()).map(|port| &port.bridge)
+        {
+            // OVN can make its tunnels before ovnkube has attached the host or any pod to them.
+            let own = self.link_by_name(bridge).map(|link| link.index);
+            let mut others = ports.iter().filter(|port| port.bridge == *bridge && port.name != *bridge);
+            ensure!(
+                others.all(|port| port.tunnel_port().is_some() || port.kind == "patch")
+                    && self.addresses.iter().all(|address| Some(address.link) != own),
+                "Open vSwitch bridge {bridge} has an overlay, but not one of OVN-Kubernetes"
+            );
+            return Ok(Vec::new());
         }
         let tunnels: Vec<&Link> = self.links.iter().filter(|link| link.tunnel.is_some()).collect();
         let tunnel = match tunnels[..] {

@@ -1,7 +1,9 @@
 //! Plans the rollout that brings a late node to its cluster's MTU.
 
 use sluice_api::kinds::Change;
-use sluice_api::kinds::mtu::{MtuAction, MtuChange, MtuSetting, Network, check};
+use sluice_api::kinds::mtu::{
+    Mtu, MtuAction, MtuChange, MtuSetting, Network, NetworkFacts, PerNetwork, check,
+};
 use sluice_api::node::Presence;
 use sluice_api::rollout::{CATCH_UP, Claim};
 use sluice_gate::{Gate, Node, Proposal};
@@ -13,23 +15,29 @@ use super::{impact, operator};
 use crate::planner::Timing;
 
 /// Plans a rollout for one node that joined, was skipped, or lost its MTU in a reboot.
-/// A node gets one for each setting and boot, so Sluice neither loops on a failure nor fights an administrator.
+/// Each network gets one for each setting and boot, so Sluice neither loops on a failure nor fights an administrator.
 pub fn plan(gate: &Gate, node: &Node, setting: Option<&MtuSetting>, timing: Timing) -> Option<Proposal> {
     let (record, facts) = (&node.record, node.record.facts.as_ref()?);
     let network = &facts.network;
-    let had_its_turn = record.last_rollouts.get(RESOURCE).is_some_and(|last| {
-        last.boot_id == facts.boot_id && setting.is_none_or(|setting| last.rollout >= setting.rollout)
-    });
     // With no setting, the only thing to mend is a clamp that was left on.
     let to = match setting {
-        Some(setting) => setting.mtu.clone(),
+        Some(setting) => next_sizes(network, &setting.mtu),
         None => {
             network.clamp.keys().filter_map(|on| Some((*on, network.mtu(*on)?.try_into().ok()?))).collect()
         }
     };
-    // Early in a boot the overlay may not exist yet, and a try now would waste the node's turn.
+    let had_its_turn = record.last_rollouts.get(RESOURCE).is_some_and(|last| {
+        let left_one_out = matches!(&last.catch_up, Some(Change::Mtu(change)) if to.keys().any(|on| !change.to.contains_key(on)));
+        last.boot_id == facts.boot_id
+            && setting.is_none_or(|setting| last.rollout >= setting.rollout)
+            && !left_one_out
+    });
+    // Early in a boot the overlay or ovnkube may not be there yet, and a try now would waste the node's turn.
+    let awaits_ovnkube =
+        check::overlay_moves(network, &to) && network.ovn.as_ref().is_some_and(|ovn| ovn.config.is_none());
     let ready = node.presence == Presence::Online
         && network.problem.is_none()
+        && !awaits_ovnkube
         && to.keys().all(|wanted| network.mtu(*wanted).is_some());
     if had_its_turn || !ready || to.is_empty() || network.settled_at(&to) {
         return None;
@@ -51,4 +59,16 @@ pub fn plan(gate: &Gate, node: &Node, setting: Option<&MtuSetting>, timing: Timi
         losing_network,
         ..Proposal::new(Change::Mtu(change), claim, phases, CATCH_UP)
     })
+}
+
+/// ovnkube exits while br-ex is too small for it, and on a new node it does so before it has made the overlay.
+/// So a machine network that has to grow goes first, by itself.
+fn next_sizes(network: &NetworkFacts, setting: &PerNetwork<Mtu>) -> PerNetwork<Mtu> {
+    let machine = setting.get(&Network::Machine).filter(|to| network.mtu(Network::Machine) < Some(to.get()));
+    match machine {
+        Some(to) if network.ovn.is_some() || network.mtu(Network::Overlay).is_none() => {
+            [(Network::Machine, *to)].into()
+        }
+        _ => setting.clone(),
+    }
 }
