@@ -39,6 +39,15 @@ fn changes_lose_nothing_and_reboot_nothing_with_a_policy_or_paused_pools() {
     cluster.ok(&format!("{} --wait", SMALL.command()));
     cluster.assert_at(SMALL);
 
+    // No policy keeps a layered pool from rebooting, so from here on the pools are paused again.
+    let group = "machineconfiguration.openshift.io/v1";
+    operators.api.create(schemaless_crd(group, "MachineOSConfig", "machineosconfigs", "Cluster"));
+    let layered = json!({"apiVersion": group, "kind": "MachineOSConfig", "metadata": {"name": "infra"}});
+    until("the kind is served", || operators.api.try_kubectl("create -f -", &layered.to_string()).is_ok());
+    assert_says(&cluster.ok(&format!("{} --dry-run", LARGE.command())), "pause pools");
+    operators.api.kubectl("delete machineosconfigs infra", "");
+    operators.api.kubectl("annotate node n2 machineconfiguration.openshift.io/currentImage=layered", "");
+
     // A pod is created during the migration, while the coordinator is down.
     cluster.ok(&LARGE.command());
     until("the first node has restarted ovnkube", || cluster.ovnkube_log(0).len() == 6);

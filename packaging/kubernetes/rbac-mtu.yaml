@@ -15,6 +15,10 @@ rules:
   - apiGroups: [machineconfiguration.openshift.io]
     resources: [machineconfigs]
     verbs: [get, list, create, patch, delete]
+  # These tell whether a pool is layered.
+  - apiGroups: [machineconfiguration.openshift.io]
+    resources: [machineosconfigs]
+    verbs: [list]
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [ovnkube-config, applied-cluster]

@@ -9,7 +9,7 @@ use crate::objects::Objects;
 use crate::resources::Resource;
 use crate::resources::kubernetes::{Node, SelfSubjectAccessReview};
 use crate::resources::machine_config::{
-    MIGRATION_SCRIPT, MIGRATION_UNIT, MachineConfigPool, MachineConfiguration,
+    MIGRATION_SCRIPT, MIGRATION_UNIT, MachineConfigPool, MachineConfiguration, MachineOsConfig,
 };
 use crate::resources::network::{
     Network, NodeNetworkConfigurationPolicy, OPERATOR_NAMESPACE, OVN_NAMESPACE, SriovNetworkNodeState,
@@ -31,7 +31,8 @@ pub async fn read(api: &Objects, strategy: Option<Strategy>) -> Result<Operators
             }
         }
         operators.takes_policy =
-            api.all::<MachineConfiguration>().find("cluster").await?.is_some_and(|it| takes_policy(&it));
+            api.all::<MachineConfiguration>().find("cluster").await?.is_some_and(|it| takes_policy(&it))
+                && !may_be_layered(api).await?;
     }
     Ok(Operators { network, ..operators })
 }
@@ -72,6 +73,22 @@ fn takes_policy(configuration: &MachineConfiguration) -> bool {
     let mut for_migration = rules.filter(|rule| rule.path == MIGRATION_SCRIPT || rule.name == MIGRATION_UNIT);
     configuration.status.node_disruption_policy_status.is_some()
         && for_migration.all(|rule| rule.does_nothing())
+}
+
+/// A layered pool reboots for every new rendered MachineConfig, whatever the policy says. Credentials that may not
+/// list MachineOSConfigs cannot rule one out.
+async fn may_be_layered(api: &Objects) -> Result<bool> {
+    if !api.all::<MachineOsConfig>().list().await.is_ok_and(|configs| configs.is_empty()) {
+        return Ok(true);
+    }
+    // A node keeps its image for a while after its pool's MachineOSConfig has been deleted.
+    let has_image = |node: &Node| {
+        ["current", "desired"].iter().any(|which| {
+            let image = node.metadata.annotation(&format!("machineconfiguration.openshift.io/{which}Image"));
+            image.is_some_and(|image| !image.is_empty())
+        })
+    };
+    Ok(api.all::<Node>().list().await?.iter().any(has_image))
 }
 
 async fn missing_right(api: &Objects, strategy: Strategy) -> Result<Option<String>> {

@@ -25,6 +25,7 @@ resources! {
     "/apis/machineconfiguration.openshift.io/v1":
     MachineConfig = "machineconfigs",
     MachineConfigPool = "machineconfigpools",
+    MachineOsConfig = "machineosconfigs",
 }
 resources!("/apis/operator.openshift.io/v1": MachineConfiguration = "machineconfigurations");
 
@@ -55,6 +56,9 @@ fields! {
     struct FileContents { source: Option<String> }
     struct IgnitionSystemd { units: Vec<IgnitionUnit> }
     struct IgnitionUnit { name: String, contents: String, dropins: Vec<IgnitionUnit> }
+
+    /// This object makes a pool layered: its nodes boot an image that is built from their rendered MachineConfig.
+    struct MachineOsConfig { metadata: Metadata }
 
     struct KubeletConfig { spec: KubeletConfigSpec }
     struct KubeletConfigSpec { machine_config_pool_selector: Option<LabelSelector>, kubelet_config: KubeletSettings }
