@@ -1,4 +1,4 @@
-//! This test changes the MTU through the Machine Config Operator (`--strategy mco`), on a cluster with no agents.
+//! These tests change the MTU through the Machine Config Operator (`--strategy mco`), on a cluster with no agents.
 
 use serde_json::json;
 use sluice_test_kit::ovn::{Operators, SMALL};
@@ -7,7 +7,10 @@ use sluice_test_kit::prelude::*;
 use crate::cluster::{OvnCluster, WITH_API};
 
 pub fn all() -> Vec<Test> {
-    tests![WITH_API; five_pools_update_one_at_a_time_through_pauses_a_restart_a_bad_port_and_an_abort]
+    tests![WITH_API;
+        five_pools_update_one_at_a_time_through_pauses_a_restart_a_bad_port_and_an_abort,
+        an_abort_ends_the_migration_before_it_deletes_the_control_planes_machine_config,
+    ]
 }
 
 const CHANGE: &str = "mtu set --cluster lab --machine 9000 --overlay 8900 --strategy mco";
@@ -81,4 +84,19 @@ fn five_pools_update_one_at_a_time_through_pauses_a_restart_a_bad_port_and_an_ab
     cluster.assert_machine_at(9000);
     operators.assert_settled(8900, &["gateways"]);
     assert_eq!(cluster.json("mtu list"), json!([]));
+}
+
+fn an_abort_ends_the_migration_before_it_deletes_the_control_planes_machine_config() {
+    let mut cluster = OvnCluster::build(2, SMALL);
+    cluster.start_coordinator().unwrap();
+    let operators = Operators::start(&cluster, &["master", "worker"], SMALL.overlay);
+    cluster.ok(&format!("{CHANGE} --yes --pools master,worker"));
+    until("the machine phase has begun", || cluster.latest()["phase"] == "machine");
+    cluster.ok("pool pause lab/worker");
+    until("the control plane has its MachineConfig", || operators.logged("rebooted").len() >= 3);
+    cluster.abort();
+    cluster.ok("pool resume lab/worker");
+    cluster.until_ended("aborted");
+    cluster.assert_machine_at(1500);
+    operators.assert_settled(1400, &[]);
 }

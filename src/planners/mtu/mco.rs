@@ -191,7 +191,6 @@ fn phases(
     let unset = [
         pause,
         tidy.clone(),
-        task("restore MachineConfigs", MtuJob::Configure { machine: None }),
         task(
             "end migration",
             MtuJob::Settle {
@@ -199,6 +198,9 @@ fn phases(
                 machine: Some(machine.unwrap_or(0).max(from.max(to) + overhead)),
             },
         ),
+        // This comes last, because the Machine Config Operator passes on no change of the migration while the
+        // control plane's pool still runs a MachineConfig that has been deleted.
+        task("restore MachineConfigs", MtuJob::Configure { machine: None }),
     ];
     let turns_back =
         turns().zip(before.len()..).map(|(turn, forward)| Task { undoes: Some(forward), ..turn });
