@@ -3,7 +3,7 @@
 use serde_json::json;
 use sluice_test_kit::cluster::{assert_no_loss, route_mtu};
 use sluice_test_kit::kube::schemaless_crd;
-use sluice_test_kit::lab::Mtus;
+use sluice_test_kit::lab::{Mtus, exec};
 use sluice_test_kit::ovn::{LARGE, Operators, SMALL};
 use sluice_test_kit::prelude::*;
 
@@ -15,6 +15,7 @@ pub fn all() -> Vec<Test> {
         changes_lose_nothing_and_reboot_nothing_with_a_policy_or_paused_pools,
         an_abort_waits_for_a_migration_that_the_operator_has_yet_to_take_up,
         a_node_whose_ovnkube_finds_br_ex_too_small_catches_up,
+        flows_that_come_late_do_not_stop_a_change,
     ]
 }
 
@@ -186,4 +187,18 @@ fn a_node_whose_ovnkube_finds_br_ex_too_small_catches_up() {
         cluster.assert_at(to);
     }
     operators.assert_settled(9000, &[]);
+}
+
+fn flows_that_come_late_do_not_stop_a_change() {
+    let (cluster, _operators) = OvnCluster::with_operators(SMALL);
+    cluster.ok(&format!("{} --pause-before c", LARGE.command()));
+    cluster.until_it_waits_for("paused");
+    let bridge = cluster.root(0).join("run/openvswitch/br-int.mgmt");
+    let flow = format!("unix:{} priority=65535", bridge.display());
+    exec(cluster.host(0), &format!("ovs-ofctl add-flow {flow},actions=drop"));
+    cluster.ok("pool resume c");
+    until("a probe has failed", || cluster.log("n1").contains("OVN may not be ready yet"));
+    exec(cluster.host(0), &format!("ovs-ofctl --strict del-flows {flow}"));
+    cluster.until_ended("succeeded");
+    cluster.assert_at(LARGE);
 }

@@ -51,9 +51,16 @@ pub async fn reload(config: &NetworkConfig, facts: &NetworkFacts, wanted: &[Ovnk
     let has_started = async || {
         ensure!(Some(running()?.pid) != stopped, "ovnkube does not stop");
         ensure!(Ovnkube::is_serving(&config.root), "ovnkube does not serve pods");
-        let links = Netlink::open()?.links().await?;
-        let has_set_port = links.iter().any(|link| link.name == MANAGEMENT_PORT && link.mtu == sizes.mtu);
-        ensure!(has_set_port || stopped.is_none(), "ovnkube has not given {MANAGEMENT_PORT} its MTU");
+        let host = Netlink::open()?;
+        let port = host.links().await?.into_iter().find(|link| link.name == MANAGEMENT_PORT);
+        let port = port.filter(|port| port.mtu == sizes.mtu || stopped.is_none());
+        let port = port.with_context(|| format!("ovnkube has not given {MANAGEMENT_PORT} its MTU"))?;
+        // Some releases of ovnkube take the port's addresses off when they start.
+        let addresses = host.addresses().await?;
+        for ip in facts.addresses.get(&Network::Overlay).into_iter().flatten() {
+            let is_back = addresses.iter().any(|address| address.link == port.index && address.ip == *ip);
+            ensure!(is_back, "ovnkube has not given {MANAGEMENT_PORT} its address {ip} back");
+        }
         Ok(())
     };
     keep_trying(START_TIMEOUT, POLL, has_started).await.context("after its restart")

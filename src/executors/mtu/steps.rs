@@ -1,6 +1,7 @@
 //! Runs the MTU steps. Each writes the desired state to the journal, and then has the reconciler apply it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use sluice_api::kinds::mtu::check::{self, overlay_moves};
@@ -9,6 +10,7 @@ use sluice_api::name::NodeId;
 use sluice_api::protocol::{Order, StepState};
 use sluice_host::icmp::SMALLEST;
 use sluice_host::netlink::Netlink;
+use sluice_host::retry::keep_trying;
 
 use super::network::{NodeNetwork, retry_briefly};
 use super::profiles::Profiles;
@@ -16,6 +18,9 @@ use super::survey::{self, Survey};
 use super::{clamp, connections, path_mtu, probe, reload};
 use crate::journal::Entry;
 use crate::journal::mtu::{ClampState, MtuRecord, OriginalNetwork, ResizeState};
+
+/// After a restart, ovnkube and ovn-controller get this long to program the node's flows.
+const OVN_FLOWS_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl NodeNetwork {
     pub async fn run(&self, node: &NodeId, order: &Order, action: &MtuAction) -> StepState {
@@ -253,7 +258,19 @@ impl NodeNetwork {
 
     async fn probe(&self, node: &NodeId, action: &MtuAction) -> Result<()> {
         let facts = self.facts_or_error().await?;
-        probe::probe(&node.name, &facts, action, &probe_sizes(action, &facts)).await
+        let mut sizes = probe_sizes(action, &facts);
+        let has_ovn_paths = facts.ovn.is_some() && sizes.remove(&Network::Overlay).is_some();
+        probe::probe(&node.name, &facts, action, &sizes).await?;
+        if !has_ovn_paths {
+            return Ok(());
+        }
+        // The wire carries the size, so a fault in the overlay may only be a flow that OVN has yet to program.
+        let attempt = async || {
+            let facts = self.facts_or_error().await?;
+            let probed = probe::probe(&node.name, &facts, action, &probe_sizes(action, &facts)).await;
+            probed.inspect_err(|error| tracing::info!("OVN may not be ready yet: {error:#}"))
+        };
+        keep_trying(OVN_FLOWS_TIMEOUT, Duration::from_secs(1), attempt).await
     }
 
     /// This is also the node's own emergency undo, so a full disk must not stop it.
