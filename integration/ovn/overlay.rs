@@ -54,10 +54,12 @@ fn changes_lose_nothing_and_reboot_nothing_with_a_policy_or_paused_pools() {
     until("the first node has restarted ovnkube", || cluster.ovnkube_log(0).len() == 6);
     cluster.coordinator = None;
     cluster.add_pod(0);
+    cluster.write(0, "etc/cno/mtu-migration/mtu/br-ex", "ORIGINAL_MTU=1500\n");
     assert_eq!(route_mtu(&cluster.nodes[0].pods[2].host.namespace, "198.18.2.2"), Some(1400));
     cluster.start_coordinator().unwrap();
     cluster.until_ended("succeeded");
     cluster.assert_at(LARGE);
+    assert!(!cluster.root(0).join("etc/cno/mtu-migration").exists());
     assert_no_loss(traffic);
     operators.assert_settled(8900, &[]);
     assert_eq!(

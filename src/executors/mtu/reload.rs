@@ -1,5 +1,6 @@
-//! Restarts ovnkube, so that it takes the MTUs that the network operator has given it.
+//! Does a node's part in the network operator's migration: it restarts ovnkube, so that it takes its new MTUs.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -8,6 +9,8 @@ use sluice_api::kinds::mtu::{Network, NetworkFacts};
 use sluice_host::netlink::Netlink;
 use sluice_host::ovnkube::Ovnkube;
 use sluice_host::retry::keep_trying;
+use sluice_openshift::resources::machine_config::MIGRATION_SCRIPT;
+use sluice_os::file;
 
 use super::survey::MANAGEMENT_PORT;
 use crate::environment::NetworkConfig;
@@ -64,4 +67,13 @@ pub async fn reload(config: &NetworkConfig, facts: &NetworkFacts, wanted: &[Ovnk
         Ok(())
     };
     keep_trying(START_TIMEOUT, POLL, has_started).await.context("after its restart")
+}
+
+/// A node that boots during a migration saves its links' sizes, and the next migration's script would take them for
+/// the present ones. OpenShift removes them only at the first boot with no migration, which a live change never causes.
+pub fn remove_saved_sizes(root: &Path) -> Result<()> {
+    match root.join(MIGRATION_SCRIPT.trim_start_matches('/')).exists() {
+        true => Ok(()),
+        false => file::remove(&root.join("etc/cno/mtu-migration")),
+    }
 }

@@ -104,6 +104,7 @@ impl NodeNetwork {
             entry.mtu = Some(change);
         })?;
         self.enforce().await?;
+        reload::remove_saved_sizes(&self.config.root)?;
         if let Some(patience) = action.connection_wait {
             let note = connections::wait_for_close(&self.pinned_config(), action, patience).await;
             self.note(
@@ -306,6 +307,7 @@ impl NodeNetwork {
         }
         self.journal.update(|entry| set_clamp_state(entry, ClampState::Releasing))?;
         self.enforce().await?;
+        reload::remove_saved_sizes(&self.config.root)?;
         self.journal.update(|entry| set_clamp_state(entry, ClampState::Released))
     }
 }
