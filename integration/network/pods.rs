@@ -48,7 +48,9 @@ fn a_pod_that_could_not_be_found_is_clamped_when_its_first_process_starts() {
 
     let _first =
         Process(Lab::command(&pod.host.namespace, "sleep").unwrap().arg("infinity").spawn().unwrap());
-    until("the pod is clamped", || route_mtu(&pod.host.namespace, "198.18.2.2") == Some(SMALL.overlay));
+    until("the pod is clamped", || {
+        route_mtu(&pod.host.namespace, "198.18.2.2") == Some(SMALL.overlay.into())
+    });
     cluster.nodes[0].pods.push(pod);
     cluster.resume_all();
     cluster.ends("succeeded", SMALL);

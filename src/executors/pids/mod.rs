@@ -1,7 +1,7 @@
 //! Changes the pod PID limit of a node's kubelet and of its running pods.
 
-pub mod command;
-mod executor;
+mod command;
+pub mod executor;
 mod kubelet;
 mod pods;
 mod reconciler;
