@@ -99,8 +99,8 @@ fn policy_routes_are_clamped_and_keep_their_order() {
     POLICY_ROUTES.iter().for_each(|line| drop(exec(host, &format!("ip {line}"))));
     let rules = || exec(host, "ip rule") + &exec(host, "ip -6 rule");
     let before = rules();
-    let plan = cluster.ok(&format!("{} --dry-run", SMALL.command()));
-    assert_says(&plan, "lab/n1 sends through routing table 11, which is not clamped");
+    let warning = "lab/n1 sends through routing table 11, which is not clamped";
+    cluster.exits(0, &format!("{} --dry-run", SMALL.command()), &[warning]);
 
     cluster.run_up_to(SMALL, "resize");
     for (packet, gateway, mtu) in [
