@@ -104,10 +104,19 @@ need_guest() {
     --customize-hook='cp "$SLUICE_RIGS/kubernetes/bin/kubelet" "$1"/usr/bin'
 }
 
-# This guest is Debian 14, the first release whose NetworkManager can own an Open vSwitch bridge.
-need_network_guest() {
+# Debian 13 has the releases of OVN and Open vSwitch that OpenShift 4.20 has.
+need_ovn() {
   need python3 python3
-  suite=forky build_guest network network-manager,network-manager-ovs,openvswitch-switch,ethtool,mount,python3-minimal,libpython3-stdlib
+  suite=trixie build_guest ovn ovn-central,ovn-host,nftables,iptables,ethtool,mount,curl,jq,containerd,runc \
+    --customize-hook='chroot "$1" systemctl enable systemd-networkd' \
+    --customize-hook='cp "$SLUICE_RIGS/kubernetes/bin/kubelet" "$1"/usr/bin'
+}
+
+# This guest is Debian 14, the first release whose NetworkManager can own an Open vSwitch bridge. It has no OVN, and
+# borrows Debian 13's.
+need_network_guest() {
+  need_ovn
+  suite=forky build_guest network network-manager,network-manager-ovs,openvswitch-switch,ethtool,mount,jq,python3-minimal,libpython3-stdlib
 }
 
 # Open vSwitch is only unpacked, since installing it would start its daemons.

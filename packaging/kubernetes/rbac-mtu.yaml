@@ -19,6 +19,10 @@ rules:
   - apiGroups: [machineconfiguration.openshift.io]
     resources: [machineosconfigs]
     verbs: [list]
+  # These tell which secondary and user-defined networks have the overlay's MTU.
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [network-attachment-definitions]
+    verbs: [list]
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [ovnkube-config, applied-cluster]

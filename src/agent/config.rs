@@ -91,6 +91,7 @@ impl Config {
         let labels =
             files.iter().try_fold(Labels::default(), |labels, file| labels.edited(&file.labels, &[]));
         let root: PathBuf = last!(root).unwrap_or("/".into());
+        let socket: PathBuf = last!(socket).unwrap_or(AGENT_SOCKET.into());
         Ok(Self {
             path: path.into(),
             coordinators: last!(coordinators).unwrap_or_default(),
@@ -99,11 +100,12 @@ impl Config {
             cluster: last!(cluster),
             node: last!(node),
             state_dir: last!(state_dir).unwrap_or("/var/lib/sluice".into()),
-            socket: last!(socket).unwrap_or(AGENT_SOCKET.into()),
+            socket: socket.clone(),
             root: root.clone(),
             labels: labels.map_err(|error| anyhow!("{}: {error}", path.display()))?,
             network: NetworkConfig {
                 root,
+                socket: std::path::absolute(socket)?,
                 machine_interface: last!(network.machine_interface),
                 overlay_interfaces: last!(network.overlay_interfaces),
                 pod_namespace_dirs: last!(network.pod_namespace_dirs).unwrap_or(vec!["/run/netns".into()]),

@@ -1,6 +1,7 @@
 //! The agent dials the coordinator, carries out one order at a time, and serves its status.
 
 mod config;
+pub mod diagnosis;
 mod identity;
 mod state;
 mod status;

@@ -1,4 +1,4 @@
-//! Serves the read-only status socket: `GET /v1/status` and `GET /metrics`.
+//! Serves the read-only status socket: `GET /v1/status`, `GET /v1/reconciled` and `GET /metrics`.
 
 use std::fs::{self, Permissions};
 use std::io::ErrorKind;
@@ -16,7 +16,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use prometheus_client::registry::Registry;
-use sluice_api::status::{AgentStatus, StepView};
+use sluice_api::status::{AgentStatus, RECONCILED, StepView};
 use sluice_executors::{Freshness, register_gauge};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::UnixListener;
@@ -69,7 +69,11 @@ async fn respond(agent: Arc<Agent>, request: Request<Incoming>) -> hyper::http::
             ("application/json", serde_json::to_string(&status(&agent).await).ok())
         }
         ("/metrics", &Method::GET | &Method::HEAD) => (OPENMETRICS, metrics(&agent).await.ok()),
-        ("/v1/status" | "/metrics", _) => {
+        (RECONCILED, &Method::GET | &Method::HEAD) => {
+            agent.executors.until_pods_are_reconciled().await;
+            return Response::builder().status(StatusCode::NO_CONTENT).body(String::new());
+        }
+        ("/v1/status" | "/metrics" | RECONCILED, _) => {
             return empty(StatusCode::METHOD_NOT_ALLOWED).header(ALLOW, "GET,HEAD").body(String::new());
         }
         _ => return empty(StatusCode::NOT_FOUND).body(String::new()),

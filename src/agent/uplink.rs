@@ -1,6 +1,7 @@
 //! Talks to the coordinator: it enrols, reports, and writes the orders that come back into the journal.
 
 use std::mem::discriminant;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -15,9 +16,11 @@ use sluice_executors::journal::{Entry, StepRecord};
 use sluice_host::{kubelet, memory};
 use sluice_openshift::{access, node};
 use sluice_os::document;
+use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::config::Config;
+use crate::diagnosis;
 use crate::identity::Identity;
 use crate::state::{Agent, ConnectionStatus};
 
@@ -28,7 +31,8 @@ pub struct Uplink<'a> {
     config: &'a Config,
     identity: Identity,
     ca: String,
-    client: Client,
+    client: Arc<Client>,
+    diagnosis: Option<JoinHandle<()>>,
     /// The coordinator has refused the certificate, whatever this node's clock makes of it.
     must_enrol: bool,
     published_at: Option<Instant>,
@@ -51,7 +55,8 @@ impl<'a> Uplink<'a> {
             config,
             identity,
             ca,
-            client,
+            client: client.into(),
+            diagnosis: None,
             must_enrol: false,
             published_at: None,
             must_reconnect: false,
@@ -131,6 +136,10 @@ impl<'a> Uplink<'a> {
         let reply = self.client.sync(&request).await.inspect_err(|error| self.record_revocation(error))?;
 
         self.agent.executors.on_reply(&reply).await?;
+        if reply.diagnose && self.diagnosis.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.diagnosis =
+                Some(tokio::spawn(diagnosis::send(self.client.clone(), self.config.path.clone())));
+        }
         if let Some(generation) = reply.acknowledged {
             self.agent.journal.update(|entry| {
                 // If the timer fired first, the links are back and the step has failed.
@@ -156,7 +165,8 @@ impl<'a> Uplink<'a> {
     }
 
     fn reconnect(&mut self) -> Result<()> {
-        self.client = Client::new(self.config.coordinators.clone(), &self.ca, self.identity.credentials())?;
+        self.client =
+            Client::new(self.config.coordinators.clone(), &self.ca, self.identity.credentials())?.into();
         self.must_reconnect = false;
         Ok(())
     }

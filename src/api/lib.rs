@@ -5,6 +5,7 @@ pub mod admin;
 pub mod apply;
 pub mod audit;
 pub mod cluster;
+pub mod diagnosis;
 pub mod encoded;
 pub mod host;
 pub mod kinds;

@@ -112,6 +112,9 @@ pub struct SyncReply {
     /// What the node's last MTU change left is no longer its cluster's setting.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub forget_mtu: bool,
+    /// The node is to run its checks, and send them to `/v1/agent/diagnosis`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub diagnose: bool,
     /// The coordinator is short of connections. The next report is due then, or sooner if a step moves on.
     #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<DurationSchema>")]

@@ -80,6 +80,11 @@ enum Command {
     /// Connect the coordinator to clusters' APIs
     #[command(subcommand, after_help = "Example:\n  sluice cluster list")]
     Cluster(cluster::Command),
+    /// Check what Sluice assumes about a cluster or this node, and change nothing
+    #[command(
+        after_help = "Examples:\n  sluice doctor --cluster edge-7\n  sluice doctor --only mtu,pids -o json"
+    )]
+    Doctor(sluice_node::doctor::Doctor),
     /// Change a cluster's MTU
     #[command(
         subcommand,
@@ -141,6 +146,9 @@ fn run(command: Command, global: &Global) -> Result<Exit> {
         Command::Node(node) => block_on(node.run(global)),
         Command::Pool(pool) => block_on(pool.run(global)),
         Command::Cluster(cluster) => block_on(cluster.run(global)),
+        Command::Doctor(doctor) => {
+            block_on(doctor.run(global, async |cluster| global.client()?.diagnose(cluster).await))
+        }
         Command::Mtu(mtu) => block_on(mtu.run(global)),
         Command::Kubeletconfig(config) => block_on(config.run(global)),
         Command::Upgrade(upgrade) => block_on(upgrade::run(upgrade, global)),

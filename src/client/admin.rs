@@ -12,6 +12,7 @@ use sluice_api::admin::{
 };
 use sluice_api::apply::{ApplyRequest, ItemOutcome};
 use sluice_api::audit::AuditEntry;
+use sluice_api::diagnosis::Diagnosis;
 use sluice_api::kinds::mtu::MtuSetting;
 use sluice_api::kinds::pids::KubeletConfig;
 use sluice_api::kinds::pids::request::KubeletConfigView;
@@ -135,6 +136,10 @@ impl Client {
 
     pub async fn resume_pool(&self, pool: &PoolName) -> Result<PoolView> {
         self.call(Method::POST, &["pools", &pool.to_string(), "resume"]).await
+    }
+
+    pub async fn diagnose(&self, cluster: &ClusterName) -> Result<Diagnosis> {
+        self.call(Method::GET, &["clusters", &cluster.to_string(), "diagnosis"]).await
     }
 
     pub async fn mtu_settings(&self) -> Result<Vec<MtuSetting>> {

@@ -16,6 +16,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use sluice_api::diagnosis::Check;
 use sluice_api::protocol::{EnrolReply, EnrolRequest, LONG_POLL, REPLY_TIMEOUT, SyncReply, SyncRequest};
 use sluice_api::refusal::{Refusal, RefusalKind};
 use url::Url;
@@ -160,6 +161,10 @@ impl Client {
     pub async fn sync(&self, request: &SyncRequest) -> Result<SyncReply> {
         let timeout = if request.wait { LONG_POLL + REPLY_TIMEOUT } else { REPLY_TIMEOUT };
         read(self.send(Method::POST, &["agent", "sync"], |it| it.json(request).timeout(timeout)).await?).await
+    }
+
+    pub async fn send_checks(&self, checks: &[Check]) -> Result<()> {
+        self.post(&["agent", "diagnosis"], &checks).await
     }
 
     async fn post<T: DeserializeOwned>(&self, path: &[&str], body: &impl Serialize) -> Result<T> {

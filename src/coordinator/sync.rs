@@ -107,7 +107,9 @@ impl State {
         let woken = self.sessions.take_woken().into_iter();
         let replies = woken.filter_map(|node| {
             let reply = self.reply_for(&node)?;
-            Some((self.sessions.close(&node)?, reply))
+            let sender = self.sessions.close(&node)?;
+            self.sessions.note_reply(&node, &reply);
+            Some((sender, reply))
         });
         replies.collect()
     }
@@ -126,6 +128,7 @@ impl State {
         }
         if !poll.has_news(node) {
             reply.report_now = poll.report_request == ReportRequest::Due;
+            reply.diagnose = self.sessions.is_to_diagnose(id);
             return (!poll.wait || reply != SyncReply::default()).then_some(reply);
         }
         // With no order to send, the empty reply brings the report that lets the gate withdraw it.

@@ -21,6 +21,8 @@ pub struct Environment {
 #[derive(Debug, Clone)]
 pub struct NetworkConfig {
     pub root: PathBuf,
+    /// New containers wait for the agent at this socket.
+    pub socket: PathBuf,
     pub machine_interface: Option<String>,
     pub overlay_interfaces: Option<Vec<String>>,
     /// The container runtime pins pods' network namespaces in these folders.

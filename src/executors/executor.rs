@@ -3,6 +3,7 @@
 use anyhow::Result;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
+use sluice_api::diagnosis::Check;
 use sluice_api::name::NodeId;
 use sluice_api::protocol::{Order, StepState, SyncReply};
 
@@ -26,6 +27,9 @@ pub trait Executor {
 
     /// Reads the host's real state. A failure is reported as a fact, since the report has to go out regardless.
     async fn survey(&self, freshness: Freshness) -> Self::Facts;
+
+    /// Checks what the kind assumes about the host, and changes nothing. It runs in `sluice doctor`, so it may block.
+    async fn diagnose(&self) -> Vec<Check>;
 
     /// Runs once when the agent starts, before any step, to deal with what the last boot left unfinished.
     async fn recover(&self);

@@ -12,6 +12,7 @@ pub mod upgrade;
 
 use anyhow::{Error, Result, bail};
 use prometheus_client::registry::Registry;
+use sluice_api::diagnosis::Check;
 use sluice_api::host::HostFacts;
 use sluice_api::kinds::{Action, Facts};
 use sluice_api::name::NodeId;
@@ -53,6 +54,19 @@ impl Executors {
             pids: pids.survey(freshness).await,
             upgrade: upgrade.survey(freshness).await,
         }
+    }
+
+    pub async fn diagnose(&self) -> Vec<Check> {
+        let Self { mtu, upgrade, pids } = self;
+        let (mut checks, pids, upgrade) =
+            (mtu.diagnose().await, pids.diagnose().await, upgrade.diagnose().await);
+        checks.extend(pids.into_iter().chain(upgrade));
+        checks
+    }
+
+    /// Only an MTU change holds new containers back, through its OCI hook.
+    pub async fn until_pods_are_reconciled(&self) {
+        self.mtu.until_pods_are_reconciled().await;
     }
 
     pub async fn recover(&self) {

@@ -51,6 +51,11 @@ impl Monitor {
     /// Waits for an event, then adds to `changes` all that are queued.
     pub async fn wait(&self, changes: &mut NetworkEvents) -> io::Result<()> {
         let mut ready = self.0.readable().await?;
+        self.take_queued(changes).map(|()| ready.clear_ready())
+    }
+
+    /// Adds to `changes` all the events that are queued, without waiting for any.
+    pub fn take_queued(&self, changes: &mut NetworkEvents) -> io::Result<()> {
         let mut control = nix::cmsg_space!(i32);
         loop {
             let mut first_byte = [0];
@@ -61,10 +66,7 @@ impl Monitor {
                     None => changes.host = true,
                 },
                 Err(Errno::ENOBUFS) => changes.everywhere = true,
-                Err(Errno::EAGAIN) => {
-                    ready.clear_ready();
-                    return Ok(());
-                }
+                Err(Errno::EAGAIN) => return Ok(()),
                 Err(errno) => return Err(errno.into()),
             }
         }

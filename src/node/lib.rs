@@ -1,6 +1,7 @@
 //! This crate is the command line of a node's program. The full program reuses its commands, flags and output.
 
 mod commands;
+pub mod doctor;
 mod exit;
 pub mod facts;
 mod flags;
@@ -40,6 +41,9 @@ struct Cli {
 enum Command {
     #[command(flatten)]
     Agent(AgentCommand),
+    /// Check what Sluice assumes about this node, and change nothing
+    #[command(after_help = "Example:\n  sluice doctor -o json")]
+    Doctor(doctor::Doctor),
     #[command(subcommand)]
     Upgrade(Box<upgrade::Command>),
     #[command(flatten)]
@@ -60,6 +64,9 @@ fn run(Cli { command, global }: Cli) -> Result<Exit> {
         Command::Lifecycle(command) => command.run(&global),
         Command::Upgrade(command) => block_on(command.run(&global, async |_| {
             bail!("this is the node's program, whose `upgrade` needs --local\n  {FULL_PROGRAM}")
+        })),
+        Command::Doctor(doctor) => block_on(doctor.run(&global, async |_| {
+            bail!("this is the node's program, whose `doctor` checks only this node\n  {FULL_PROGRAM}")
         })),
         Command::Other(words) => bail!(
             "this is the node's program, which has no command `{}`\n  `sluice --help` lists its commands. {FULL_PROGRAM}",

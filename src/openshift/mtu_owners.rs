@@ -12,9 +12,15 @@ use crate::resources::machine_config::MachineConfig;
 
 pub const SIZE: &str = r"(?i)mtu(?:bytes|_request)?[^0-9a-z\n]{1,4}([0-9]{3,5})\b";
 const PROFILES: &str = "/etc/NetworkManager/system-connections";
-/// OpenShift's own scripts own no MTU. They follow the one that they find, or a migration.
-const PLATFORM: [&str; 4] =
-    ["configure-ovs.sh", "nmstate-configuration.sh", "mtu-migration.sh", "mtu-migration.service"];
+pub const NMSTATE_SCRIPT: &str = "/usr/local/bin/sluice-nmstate-mtu";
+/// These scripts own no MTU. They follow the one that they find, a migration, or another file.
+const PLATFORM: [&str; 5] = [
+    "configure-ovs.sh",
+    "nmstate-configuration.sh",
+    "mtu-migration.sh",
+    "mtu-migration.service",
+    "sluice-nmstate-mtu",
+];
 
 /// Finds the owners for a node that has no agent, in its pool's rendered MachineConfig. NetworkManager's profiles
 /// are left out, because a pod reads those on the node.

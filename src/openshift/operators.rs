@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::json;
 use sluice_api::kinds::mtu::Strategy;
-use sluice_api::kinds::mtu::operator::{MachinePool, NetworkOperator, Operators, Policy};
+use sluice_api::kinds::mtu::operator::{MachinePool, NetworkOperator, Operators, Policy, SecondaryNetwork};
 
 use crate::objects::Objects;
 use crate::resources::Resource;
@@ -12,7 +12,8 @@ use crate::resources::machine_config::{
     MIGRATION_SCRIPT, MIGRATION_UNIT, MachineConfigPool, MachineConfiguration, MachineOsConfig,
 };
 use crate::resources::network::{
-    Network, NodeNetworkConfigurationPolicy, OPERATOR_NAMESPACE, OVN_NAMESPACE, SriovNetworkNodeState,
+    Network, NetworkAttachmentDefinition, NodeNetworkConfigurationPolicy, OPERATOR_NAMESPACE, OVN_NAMESPACE,
+    SriovNetworkNodeState,
 };
 
 /// If Sluice is to drive a migration by `strategy`, this also reads the pools and checks the credentials' rights.
@@ -20,7 +21,11 @@ pub async fn read(api: &Objects, strategy: Option<Strategy>) -> Result<Operators
     let mut network = api.all::<Network>().find("cluster").await?.as_ref().and_then(network_operator);
     let mut operators = Operators { policies: policies(api).await?, ..Operators::default() };
     if let Some((network, strategy)) = network.as_mut().zip(strategy) {
-        network.obstacle = network.obstacle.take().or(missing_right(api, strategy).await?);
+        let missing = missing_right(api, strategy).await?;
+        if missing.is_none() {
+            operators.secondary_networks = secondary_networks(api).await?;
+        }
+        network.obstacle = network.obstacle.take().or(missing);
         for pool in api.all::<MachineConfigPool>().list().await? {
             match machine_pool(&pool) {
                 Some(pool) => operators.pools.push(pool),
@@ -54,6 +59,16 @@ fn network_operator(Network { spec, status, .. }: &Network) -> Option<NetworkOpe
         has_ipv6: spec.cluster_network.iter().any(|network| network.cidr.contains(':')),
         obstacle: obstacles.iter().find(|(holds, _)| *holds).map(|(_, what)| what.to_string()),
     })
+}
+
+/// A network that serves several namespaces has a definition in each.
+async fn secondary_networks(api: &Objects) -> Result<Vec<SecondaryNetwork>> {
+    let definitions = api.all::<NetworkAttachmentDefinition>().list().await?;
+    let mut networks =
+        Vec::from_iter(definitions.iter().filter_map(NetworkAttachmentDefinition::ovn_network));
+    networks.sort_by(|a, b| a.name.cmp(&b.name));
+    networks.dedup();
+    Ok(networks)
 }
 
 fn machine_pool(pool: &MachineConfigPool) -> Option<MachinePool> {
@@ -91,12 +106,14 @@ async fn may_be_layered(api: &Objects) -> Result<bool> {
     Ok(api.all::<Node>().list().await?.iter().any(has_image))
 }
 
-async fn missing_right(api: &Objects, strategy: Strategy) -> Result<Option<String>> {
+/// Names a right that the credentials lack for a migration by `strategy`.
+pub async fn missing_right(api: &Objects, strategy: Strategy) -> Result<Option<String>> {
     let (operator, machines) = ("operator.openshift.io", "machineconfiguration.openshift.io");
     let mut rights = vec![
         ("patch", operator, "networks", "", "cluster"),
         ("patch", machines, "machineconfigpools", "", ""),
         ("get", machines, "machineconfigs", "", ""),
+        ("list", "k8s.cni.cncf.io", "network-attachment-definitions", "", ""),
         ("get", "", "configmaps", OVN_NAMESPACE, "ovnkube-config"),
         ("get", "", "configmaps", OPERATOR_NAMESPACE, "applied-cluster"),
     ];

@@ -8,6 +8,7 @@ mod upgrade;
 
 use std::time::Duration;
 
+use sluice_api::diagnosis::{Check, DiagnosedNode};
 use sluice_api::kinds::{Action, Change, Facts, Job, RolloutRequest};
 use sluice_api::name::PoolName;
 use sluice_api::node::Run;
@@ -145,6 +146,10 @@ macro_rules! register {
 
             pub fn problems(&self, node: &Node) -> impl Iterator<Item = String> {
                 [$(self.$kind.problem(node)),*].into_iter().flatten()
+            }
+
+            pub async fn diagnose(api: &Objects, nodes: &[DiagnosedNode]) -> Vec<Check> {
+                [$(<$Planner>::diagnose(api, nodes).await),*].into_iter().flatten().collect()
             }
 
             pub fn check_pool_removal(&self, is_removed: &dyn Fn(&PoolName) -> bool) -> Result<(), Refusal> {

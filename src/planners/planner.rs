@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sluice_api::cluster::ClusterRecord;
+use sluice_api::diagnosis::{Check, DiagnosedNode};
 use sluice_api::kinds::Facts;
 use sluice_api::name::{ClusterName, NodeId, NodeRef, PoolName};
 use sluice_api::node::Run;
@@ -20,7 +21,8 @@ use sluice_openshift::objects::Objects;
 /// A planner is the coordinator's side of one kind of change. Its value holds the kind's settings, which are what
 /// finished rollouts leave behind.
 ///
-/// No method has a default, so a new kind has to decide each of them. Only `read_clusters` and `run_task` do I/O.
+/// No method has a default, so a new kind has to decide each of them. Only `read_clusters`, `run_task` and `diagnose`
+/// do I/O.
 pub trait Planner: Clone + Send + 'static {
     type Request: ChangeRequest;
     /// This is the kind's variant of `kinds::Change`, which describes a rollout.
@@ -124,6 +126,9 @@ pub trait Planner: Clone + Send + 'static {
 
     /// Gives what else `sluice node show` should list as wrong with the node.
     fn problem(&self, node: &Node) -> Option<String>;
+
+    /// Checks what the kind assumes about an added cluster as a whole. Each node makes its own checks.
+    fn diagnose(api: &Objects, nodes: &[DiagnosedNode]) -> impl Future<Output = Vec<Check>> + Send;
 
     /// Refuses to let pools go if a setting depends on them.
     fn check_pool_removal(&self, is_removed: &dyn Fn(&PoolName) -> bool) -> Result<(), Refusal>;

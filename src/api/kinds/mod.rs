@@ -92,6 +92,7 @@ impl Facts {
         let lasting = |facts: &Self| {
             let mut facts = facts.clone();
             facts.network.pods.clear();
+            facts.network.secondary_networks.clear();
             facts.network.untouched.clear();
             facts.pids.usage = Default::default();
             facts.upgrade.progress = None;

@@ -3,6 +3,7 @@
 
 mod agents;
 mod clusters;
+mod diagnosis;
 mod error;
 mod extract;
 mod fleet;
@@ -56,6 +57,7 @@ macro_rules! routes {
 routes! {
     post "/v1/agent/enrol" agents::enrol: "Enrol a node's key, or renew its certificate",
     post "/v1/agent/sync" agents::sync: "Report a node's state, and wait for its next order",
+    post "/v1/agent/diagnosis" diagnosis::of_node: "Send the checks that a reply has asked for",
     post "/v1/tokens" people::create_token: "Make a join token",
     get "/v1/contexts" people::contexts: "List contexts",
     get "/v1/context" people::own_context: "Show the caller's own context",
@@ -72,6 +74,7 @@ routes! {
     get "/v1/clusters" clusters::list: "List added clusters",
     post "/v1/clusters/{cluster}" clusters::add: "Add a cluster, or replace its credentials",
     delete "/v1/clusters/{cluster}" clusters::remove: "Stop following a cluster's API",
+    get "/v1/clusters/{cluster}/diagnosis" diagnosis::of_cluster: "Check a cluster and its nodes",
     get "/v1/pools" fleet::pools: "List pools",
     post "/v1/pools/{pool}" fleet::set_pool: "Make or change a pool",
     delete "/v1/pools/{pool}" fleet::delete_pool: "Delete a pool",

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sluice_api::diagnosis::Check;
 use sluice_api::name::NodeId;
 use sluice_api::protocol::{StepState, SyncReply};
 use sluice_gate::{Gate, Node};
@@ -61,6 +62,10 @@ pub struct Sessions {
     pub connected: BTreeSet<NodeId>,
     /// These nodes may have something to hear after the next commit.
     woken: BTreeSet<NodeId>,
+    /// These nodes have yet to be asked for their checks.
+    to_diagnose: BTreeSet<NodeId>,
+    /// Several administrators may wait for one node's checks.
+    awaited_checks: BTreeMap<NodeId, Vec<oneshot::Sender<Vec<Check>>>>,
     offline_at: BTreeMap<NodeId, Timestamp>,
     expiries: BTreeSet<(Timestamp, NodeId)>,
 }
@@ -82,6 +87,8 @@ impl Sessions {
 
     pub fn forget(&mut self, node: &NodeId) {
         self.polls.remove(node);
+        self.to_diagnose.remove(node);
+        self.awaited_checks.remove(node);
         self.connected.remove(node);
         if let Some(was) = self.offline_at.remove(node) {
             self.expiries.remove(&(was, node.clone()));
@@ -107,6 +114,35 @@ impl Sessions {
             poll.report_request = ReportRequest::Due;
             self.wake(node);
         }
+    }
+
+    pub fn request_checks(&mut self, node: &NodeId) -> oneshot::Receiver<Vec<Check>> {
+        let (sender, checks) = oneshot::channel();
+        let waiting = self.awaited_checks.entry(node.clone()).or_default();
+        waiting.retain(|sender| !sender.is_closed());
+        waiting.push(sender);
+        self.to_diagnose.insert(node.clone());
+        self.wake(node);
+        checks
+    }
+
+    pub fn is_to_diagnose(&self, node: &NodeId) -> bool {
+        self.to_diagnose.contains(node)
+    }
+
+    pub fn note_reply(&mut self, node: &NodeId, reply: &SyncReply) {
+        if reply.diagnose {
+            self.to_diagnose.remove(node);
+        }
+    }
+
+    /// Checks that nobody waits for are dropped.
+    pub fn take_checks(&mut self, node: &NodeId, checks: &[Check]) {
+        self.awaited_checks
+            .remove(node)
+            .into_iter()
+            .flatten()
+            .for_each(|sender| drop(sender.send(checks.into())));
     }
 
     pub fn heard_since(&self, node: &NodeId, since: Timestamp) -> bool {

@@ -8,6 +8,8 @@ pub(crate) mod pids;
 mod record_file;
 pub mod upgrade;
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
@@ -40,6 +42,9 @@ pub struct Entry {
     pub(crate) earlier_mtu: Option<MtuRecord>,
     /// New pods get this overlay MTU, which a finished change left.
     pub(crate) pod_mtu: Option<u32>,
+    /// These outside hosts hold connections from before a decrease, so they have to be reminded of the path's MTU.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) outside_hosts: BTreeSet<IpAddr>,
     /// This record is kept until the kubelet and every pod are back at the platform's limit.
     pub(crate) pids: Option<PidsRecord>,
     /// This holds the generation of the last order to reboot, and the ID of the boot that asked for the reboot.

@@ -22,11 +22,19 @@ pub struct MtuRecord {
     /// The change is over, and its sizes are no longer the cluster's setting.
     #[serde(default)]
     pub is_forgotten: bool,
+    /// Pods' ports on these secondary and user-defined networks change with the overlay.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub overlay_networks: BTreeSet<String>,
 }
 
 impl MtuRecord {
     pub fn links_of(&self, network: Network) -> ResizeState {
         self.overlay_links.filter(|_| network == Network::Overlay).unwrap_or(self.links)
+    }
+
+    /// Says whether a pod's port on the network changes with the overlay. The default network has no name.
+    pub fn covers(&self, network: Option<&str>) -> bool {
+        network.is_none_or(|name| self.overlay_networks.contains(name))
     }
 
     pub fn set_links(&mut self, network: Network, links: ResizeState) {

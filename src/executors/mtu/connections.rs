@@ -1,77 +1,76 @@
-//! Finds connections to hosts outside the cluster that were opened at the large size. No clamp reaches those hosts, so
-//! they go on sending large segments until the connection ends.
+//! Finds connections to hosts outside the cluster that were opened at a larger size than the node now has. No clamp
+//! reaches those hosts, and TCP agrees on a segment size only once.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::net::IpAddr;
 
 use anyhow::Result;
 use ipnet::IpNet;
 use netlink_packet_route::route::RouteMessage;
-use sluice_api::kinds::mtu::{Mtu, MtuAction, Network};
-use sluice_api::refusal::some_of;
+use sluice_api::kinds::mtu::Network;
 use sluice_host::netlink::{self, Netlink};
 use sluice_host::netns;
 use sluice_host::netns_finder::NamespaceFinder;
 use sluice_host::sockets::{self, TcpConnection};
-use tokio::time::{Instant, sleep};
 
 use super::clamp;
+use super::network::NodeNetwork;
 use super::survey::Survey;
-use crate::environment::NetworkConfig;
 
-const POLL: Duration = Duration::from_secs(1);
-
-/// Waits for the oversized connections to close, and names any that are still open when `patience` runs out.
-pub async fn wait_for_close(
-    config: &NetworkConfig,
-    action: &MtuAction,
-    patience: Duration,
-) -> Result<Option<String>> {
-    let give_up_at = Instant::now() + patience;
-    loop {
-        let large = oversized(config, action).await?;
-        if large.is_empty() {
-            return Ok(None);
-        }
-        if Instant::now() >= give_up_at {
-            let names = some_of(large.iter().map(|(peer, holder)| format!("{peer} (from {holder})")));
-            return Ok(Some(format!(
-                "connections that still use the large size may stall until reopened: {names}"
-            )));
-        }
-        sleep(POLL).await;
-    }
+/// A host learns one MTU for each address that it sends to, so all the connections between two addresses share a path.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct OutsidePath {
+    /// A path that ends in a pod has the id of the pod's namespace.
+    pub namespace: Option<i32>,
+    pub local: IpAddr,
+    pub peer: IpAddr,
+    /// The peer has to keep its packets within this size.
+    pub mtu: u32,
 }
 
-/// Maps each peer of an oversized connection to the host, or to one pod, that holds the connection.
-async fn oversized(config: &NetworkConfig, action: &MtuAction) -> Result<BTreeMap<SocketAddr, String>> {
-    let host = Netlink::open()?;
-    let survey = Survey::take(&host, config).await?;
-    let stack = survey.stack(config)?;
-    let machine =
-        stack.iter().rfind(|(layer, _)| layer.network() == Network::Machine).map(|(_, it)| it.index);
-    let mut large = BTreeMap::new();
-    let mut note = |connections: Vec<TcpConnection>, limit: u32, holder: &str| {
-        let is_outside = |ip| !action.inside.contains(&ip) && egress_link(&survey, ip) == machine;
-        let found =
-            connections.into_iter().filter(|it| it.advertised_mtu > limit && is_outside(it.peer.ip()));
-        large.extend(found.map(|it| (it.peer, holder.to_owned())));
-    };
-    let limit = |network| action.to.get(&network).copied().map(Mtu::get);
+pub struct Connections {
+    /// This names one of the connections, and says whether the host or a pod holds it.
+    pub name: String,
+    /// The peer's recent packets were too large.
+    pub is_sending_large: bool,
+}
 
-    if let Some(limit) = limit(Network::Overlay).or(limit(Network::Machine)) {
+impl NodeNetwork {
+    pub async fn oversized_connections(
+        &self,
+        is_wanted: &dyn Fn(&IpAddr) -> bool,
+    ) -> Result<BTreeMap<OutsidePath, Connections>> {
+        let (host, config) = (Netlink::open()?, self.pinned_config());
+        let survey = Survey::take(&host, &config).await?;
+        let stack = survey.stack(&config)?;
+        let Some((_, machine)) = stack.iter().rfind(|(layer, _)| layer.network() == Network::Machine) else {
+            return Ok(BTreeMap::new());
+        };
+        let clamp = self.open_change().map(|change| change.clamp).unwrap_or_default();
+        let limit = |network, mtu: u32| clamp.get(&network).map_or(mtu, |clamp| mtu.min(*clamp));
+        let mut paths = BTreeMap::new();
+        let mut note = |connections: Vec<TcpConnection>, namespace, mtu: u32, holder: &str| {
+            let is_outside = |ip| is_wanted(&ip) && egress_link(&survey, ip) == Some(machine.index);
+            for found in connections.iter().filter(|it| it.advertised_mtu > mtu && is_outside(it.peer.ip())) {
+                let path = OutsidePath { namespace, local: found.local, peer: found.peer.ip(), mtu };
+                let name = format!("{} (from {holder})", found.peer);
+                let known = paths.entry(path).or_insert(Connections { name, is_sending_large: false });
+                known.is_sending_large |= found.received_mtu > mtu;
+            }
+        };
+
         let mut finder = NamespaceFinder::new(config.pod_namespace_dirs.clone());
         for pod in survey.pods(&stack)? {
             let Some(namespace) = finder.open(&host, pod.namespace).await else { continue };
             let read = tokio::task::spawn_blocking(move || netns::within(namespace, sockets::established));
-            note(read.await??, limit, &format!("the pod on {}", pod.port.name));
+            let (mtu, holder) =
+                (limit(Network::Overlay, pod.port.mtu), format!("the pod on {}", pod.port.name));
+            note(read.await??, Some(pod.namespace), mtu, &holder);
         }
+        let own = tokio::task::spawn_blocking(sockets::established).await??;
+        note(own, None, limit(Network::Machine, machine.mtu), "the host");
+        Ok(paths)
     }
-    if let Some(limit) = limit(Network::Machine) {
-        note(tokio::task::spawn_blocking(sockets::established).await??, limit, "the host");
-    }
-    Ok(large)
 }
 
 /// An address of this host gives `None`, and so does a route with its own MTU, such as OVN's route to services.

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use sluice_api::diagnosis::Check;
 use sluice_api::kinds::mtu::{MtuAction, NetworkFacts, PerNetwork};
 use sluice_api::name::NodeId;
 use sluice_api::protocol::{Order, StepState, SyncReply};
@@ -14,7 +15,7 @@ use sluice_host::monitor::Monitor;
 use tokio::sync::Mutex;
 
 use super::network::NodeNetwork;
-use super::offline;
+use super::{diagnosis, hook, offline};
 use crate::environment::Environment;
 use crate::executor::{Executor, Freshness, MID_ROLLOUT, UninstallPlan, register_gauge};
 use crate::journal::{Entry, StepRecord};
@@ -35,6 +36,12 @@ struct CachedFacts {
     events: u64,
     step: Option<StepRecord>,
     facts: NetworkFacts,
+}
+
+impl MtuExecutor {
+    pub async fn until_pods_are_reconciled(&self) {
+        self.network.until_reconciled().await;
+    }
 }
 
 impl Executor for MtuExecutor {
@@ -61,11 +68,16 @@ impl Executor for MtuExecutor {
         cache.insert(cached).facts.clone()
     }
 
+    async fn diagnose(&self) -> Vec<Check> {
+        diagnosis::checks(&self.network).await
+    }
+
     /// `keep_in_force` begins with whatever a crash or a reboot has left.
     async fn recover(&self) {}
 
     fn keep_in_force(&self) -> Result<impl Future<Output = Result<()>>> {
-        Ok(self.network.keep_in_force(Monitor::open()?))
+        let keep = self.network.keep_in_force(Monitor::open()?);
+        Ok(async { tokio::try_join!(keep, self.network.remind_outside_hosts()).map(drop) })
     }
 
     async fn run(&self, node: &NodeId, order: &Order, action: &MtuAction) -> StepState {
@@ -115,7 +127,8 @@ impl Executor for MtuExecutor {
 
     async fn uninstall(&self) -> Result<()> {
         let NodeNetwork { config, journal, .. } = &self.network;
-        offline::remove_clamp(config, journal).await.context("cannot undo the clamp")
+        let unclamped = offline::remove_clamp(config, journal).await.context("cannot undo the clamp");
+        unclamped.and(hook::remove(&config.root))
     }
 
     fn metrics(&self, facts: &NetworkFacts, registry: &mut Registry) {

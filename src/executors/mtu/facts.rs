@@ -11,7 +11,7 @@ use sluice_host::netlink::{Address, Link, Netlink};
 use sluice_host::ovnkube::Ovnkube;
 
 use super::clamp;
-use super::survey::{self, MANAGEMENT_PORT, Stack, Survey};
+use super::survey::{self, MANAGEMENT_PORT, Pod, Stack, Survey};
 
 /// OpenShift reserves this many bytes for Geneve, whose options vary in length.
 const GENEVE: u32 = 100;
@@ -30,12 +30,13 @@ struct PodLinks {
 }
 
 impl PodLinks {
-    fn add(&mut self, port: &Link, inner: &Link, all: &[Link]) {
+    /// `on_ovn` holds all the pod's ports on the overlay's bridge, which are counted by their networks.
+    fn add(&mut self, port: &Link, inner: &Link, all: &[Link], on_ovn: &[Pod]) {
         for mtu in BTreeSet::from([port.mtu, inner.mtu]) {
             *self.sizes.entry(mtu).or_default() += 1;
         }
-        let others =
-            || all.iter().filter(|link| link.index != inner.index && link.is_live && link.name != "lo");
+        let is_on_ovn = |link: &Link| on_ovn.iter().any(|pod| pod.inner_index == link.index);
+        let others = || all.iter().filter(|link| !is_on_ovn(link) && link.is_live && link.name != "lo");
         let has_guest = others().any(|link| link.kind == Some(InfoKind::Tun) && link.name.starts_with("tap"));
         let kinds = others().map(|link| match link.kind {
             _ if has_guest => "pods with a VM guest",
@@ -56,12 +57,18 @@ impl PodLinks {
 
 impl Survey {
     pub async fn facts(&self, host: &Netlink, stack: &Stack<'_>, root: &Path) -> Result<NetworkFacts> {
-        let mut pod_links = PodLinks::default();
-        for pod in self.pods(stack)? {
+        let (mut pod_links, mut secondary_networks) = (PodLinks::default(), BTreeMap::new());
+        let pods = self.pods_on_any_network(stack)?;
+        for (name, mtu) in pods.iter().filter_map(|pod| Some((pod.network?, pod.port.mtu))) {
+            let pods = secondary_networks.entry(name.to_owned()).or_insert(PodCount { mtu, count: 0 });
+            *pods = PodCount { mtu: pods.mtu.min(mtu), count: pods.count + 1 };
+        }
+        for ports in pods.chunk_by(|a, b| a.namespace == b.namespace) {
+            let Some(pod) = ports.iter().find(|pod| pod.network.is_none()) else { continue };
             // A pod that cannot be read is one being deleted.
             let Ok(links) = host.links_in(pod.namespace).await else { continue };
             if let Some(inner) = links.iter().find(|link| link.index == pod.inner_index) {
-                pod_links.add(pod.port, inner, &links);
+                pod_links.add(pod.port, inner, &links, ports);
             }
         }
         let PodLinks { sizes, mut untouched, on_host: mut needs } = pod_links;
@@ -99,6 +106,7 @@ impl Survey {
             overhead: if is_ovn { GENEVE + ipsec } else { of_links },
             other_tables: clamp::tables_out_of_reach(host, &self.routes, is_moved).await?,
             ovn: is_ovn.then(|| OvnFacts { config: Ovnkube::find().and_then(|it| it.config().ok()) }),
+            secondary_networks,
             untouched,
             ..NetworkFacts::default()
         })

@@ -2,11 +2,14 @@
 
 mod clamp;
 mod connections;
+mod diagnosis;
 pub mod executor;
 mod facts;
+mod hook;
 mod links;
 mod network;
 mod offline;
+mod outside;
 mod owners;
 mod path_mtu;
 mod probe;

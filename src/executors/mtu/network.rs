@@ -10,8 +10,8 @@ use sluice_api::kinds::mtu::{Layer, Network, NetworkFacts};
 use sluice_host::monitor::{Monitor, NetworkEvents};
 use sluice_host::netlink::Netlink;
 use sluice_host::retry::keep_trying;
-use tokio::sync::{Mutex, MutexGuard, OnceCell};
-use tokio::time::{sleep, timeout};
+use tokio::sync::{Mutex, MutexGuard, OnceCell, watch};
+use tokio::time::sleep;
 
 use super::clamp;
 use super::owners::OwnerCache;
@@ -33,6 +33,10 @@ pub struct NodeNetwork {
     reconciler: OnceCell<Mutex<Reconciler>>,
     owners: Mutex<OwnerCache>,
     events: AtomicU64,
+    /// This counts the requests for a pass.
+    requested: watch::Sender<u64>,
+    /// The last pass began after this many requests.
+    served: watch::Sender<u64>,
 }
 
 impl NodeNetwork {
@@ -43,6 +47,8 @@ impl NodeNetwork {
             reconciler: OnceCell::new(),
             owners: Mutex::default(),
             events: AtomicU64::default(),
+            requested: watch::Sender::default(),
+            served: watch::Sender::default(),
         }
     }
 
@@ -109,13 +115,28 @@ impl NodeNetwork {
         retry_briefly(async || self.reconciler().await?.reconcile(&self.journal.read()).await).await
     }
 
+    /// Returns after a pass that has seen everything that happened before the call.
+    pub async fn until_reconciled(&self) {
+        self.requested.send_modify(|count| *count += 1);
+        let own = *self.requested.borrow();
+        // The wait cannot fail, since `self` holds the sender.
+        drop(self.served.subscribe().wait_for(|served| *served >= own).await);
+    }
+
     /// Keeps the network as the journal says while routes change and pods start. The first pass repairs whatever a
     /// crash or a reboot has left.
     pub async fn keep_in_force(&self, monitor: Monitor) -> Result<()> {
         let mut changes = NetworkEvents { everywhere: true, ..NetworkEvents::default() };
         let (mut last_error, mut has_missed_a_pod) = (None, false);
+        let mut requests = self.requested.subscribe();
         loop {
             let mut reconciler = self.reconciler().await?;
+            let requested = *requests.borrow_and_update();
+            if requested > *self.served.borrow() {
+                monitor.take_queued(&mut changes).context("cannot read network events")?;
+                self.events.fetch_add(1, Relaxed);
+                changes.host = true;
+            }
             let clamped = self.open_change().is_some();
             if reconciler.invalidate(&std::mem::take(&mut changes), clamped) || last_error.is_some() {
                 let error =
@@ -126,6 +147,7 @@ impl NodeNetwork {
                 }
                 (last_error, has_missed_a_pod) = (error, reconciler.has_missed_a_pod());
                 drop(reconciler);
+                self.served.send_replace(requested);
                 if is_repeat {
                     // A failing pass may cause events of its own.
                     sleep(Duration::from_millis(250)).await;
@@ -135,12 +157,13 @@ impl NodeNetwork {
             }
             let is_urgent = last_error.is_some() || (clamped && has_missed_a_pod);
             let quiet = if is_urgent { Duration::from_secs(2) } else { RECHECK };
-            match timeout(quiet, monitor.wait(&mut changes)).await {
-                Ok(result) => {
+            tokio::select! {
+                result = monitor.wait(&mut changes) => {
                     result.context("cannot read network events")?;
                     self.events.fetch_add(1, Relaxed);
                 }
-                Err(_) => changes.host = self.open_change().is_some() || has_missed_a_pod,
+                _ = requests.changed() => (),
+                () = sleep(quiet) => changes.host = self.open_change().is_some() || has_missed_a_pod,
             }
         }
     }

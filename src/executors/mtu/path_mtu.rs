@@ -8,6 +8,8 @@ use sluice_host::netlink::{self, MAIN_TABLE, Netlink};
 
 use super::clamp::{delete, is_cached};
 
+pub const FLUSH: &str = "/proc/sys/net/ipv4/route/flush";
+
 /// In a migration, ovnkube gives this MTU to the routes of each pod that it sets up, and never takes it back.
 pub async fn lift_route_mtus(namespace: &Netlink, link: u32, mtu: u32) -> Result<()> {
     for mut route in namespace.routes().await? {
@@ -41,5 +43,5 @@ pub async fn forget_ipv6(namespace: &Netlink) -> Result<()> {
 
 /// Forgets learned IPv4 path MTUs, in the namespace of the calling thread.
 pub fn forget_ipv4() -> Result<()> {
-    std::fs::write("/proc/sys/net/ipv4/route/flush", "1").context("cannot flush the IPv4 route cache")
+    std::fs::write(FLUSH, "1").context("cannot flush the IPv4 route cache")
 }

@@ -15,8 +15,8 @@ use sluice_host::ovs::GENEVE_PORT;
 
 use super::clamp::Clamp;
 use super::links::{self, NicResets};
-use super::path_mtu;
 use super::survey::{MANAGEMENT_PORT, Pod, Stack, Survey};
+use super::{hook, path_mtu};
 use crate::environment::NetworkConfig;
 use crate::journal::Entry;
 use crate::journal::mtu::{ClampState, MtuRecord, ResizeState};
@@ -57,6 +57,11 @@ impl DesiredNetwork<'_> {
             (ResizeState::Restored, Layer::Pod) => original.odd_pods.get(name).copied().or(original.pods),
             (ResizeState::Restored, _) => before.map(|link| link.mtu),
         }
+    }
+
+    fn pod_mtu(&self, pod: &Pod, is_new: bool) -> Option<u32> {
+        let is_covered = self.change.map_or(pod.network.is_none(), |change| change.covers(pod.network));
+        self.mtu(Layer::Pod, &pod.port.name).or(self.new_pod_mtu.filter(|_| is_new)).filter(|_| is_covered)
     }
 
     /// Returns the MTU that ovnkube gave to routes during the migration, once it is time to remove it.
@@ -102,6 +107,12 @@ impl Reconciler {
 
     /// Goes on past a pod that fails, and returns the first error.
     pub async fn reconcile(&mut self, entry: &Entry) -> Result<()> {
+        // The hook goes in first. A pod that started without it is then old enough for this pass to see.
+        let hook = hook::keep(&self.config, entry);
+        self.reconcile_network(entry).await.and(hook)
+    }
+
+    async fn reconcile_network(&mut self, entry: &Entry) -> Result<()> {
         self.has_missed_a_pod = false;
         let change = entry.open_mtu();
         if change.is_none() && entry.pod_mtu.is_none() {
@@ -178,67 +189,70 @@ impl Reconciler {
         stack: &Stack<'_>,
         desired: &DesiredNetwork<'_>,
     ) -> Result<()> {
-        let pods = survey.pods(stack)?;
+        let pods = survey.pods_on_any_network(stack)?;
         let was_done = std::mem::take(&mut self.done);
         let mut outcome = Ok(());
-        for pod in &pods {
-            let is_new = !was_done.contains_key(&pod.port.index);
-            let mtu = desired.mtu(Layer::Pod, &pod.port.name).or(desired.new_pod_mtu.filter(|_| is_new));
-            let has_work = mtu.is_some_and(|mtu| mtu != pod.port.mtu)
-                || (is_new
-                    && (mtu.is_some()
-                        || desired.is_releasing()
-                        || desired.clamp(Network::Overlay).is_some()));
+        for ports in pods.chunk_by(|a, b| a.namespace == b.namespace) {
+            let is_new = ports.iter().any(|pod| !was_done.contains_key(&pod.port.index));
+            let sizes = Vec::from_iter(ports.iter().map(|pod| (pod, desired.pod_mtu(pod, is_new))));
+            let has_work = (is_new && (desired.is_releasing() || desired.clamp(Network::Overlay).is_some()))
+                || sizes.iter().any(|(pod, mtu)| mtu.is_some_and(|mtu| is_new || mtu != pod.port.mtu));
+            let name = &ports[0].port.name;
             let result = match has_work {
                 false => Ok(()),
-                true => match self.namespace_of(pod).await {
-                    Some(namespace) => self.reconcile_pod(survey, pod, &namespace, mtu, desired).await,
+                true => match self.namespace_of(&ports[0]).await {
+                    Some(namespace) => self.reconcile_pod(survey, &sizes, &namespace, desired).await,
                     None => {
-                        tracing::debug!("the namespace of the pod on {} cannot be found yet", pod.port.name);
+                        tracing::debug!("the namespace of the pod on {name} cannot be found yet");
                         self.has_missed_a_pod = true;
                         continue;
                     }
                 },
             };
             if result.is_ok() {
-                self.done.insert(pod.port.index, pod.namespace);
+                self.done.extend(ports.iter().map(|pod| (pod.port.index, pod.namespace)));
             }
-            outcome = outcome.and(result.with_context(|| format!("in the pod on {}", pod.port.name)));
+            outcome = outcome.and(result.with_context(|| format!("in the pod on {name}")));
         }
         outcome
     }
 
+    /// `ports` holds each port of one pod, with the MTU that it is to have.
     async fn reconcile_pod(
         &self,
         survey: &Survey,
-        pod: &Pod<'_>,
+        ports: &[(&Pod<'_>, Option<u32>)],
         namespace: &File,
-        mtu: Option<u32>,
         desired: &DesiredNetwork<'_>,
     ) -> Result<()> {
         let inside = Netlink::open_in(namespace)?;
         let forget = || netns::within(namespace, path_mtu::forget_ipv4);
-        if desired.change.is_some() {
-            let limits = desired.clamp(Network::Overlay).map(|limit| (pod.inner_index, limit));
-            Clamp { limits: limits.into_iter().collect(), ..Clamp::default() }.enforce(&inside).await?;
+        if let Some(change) = desired.change {
+            let covered = ports.iter().filter(|(pod, _)| change.covers(pod.network));
+            let limits =
+                covered.filter_map(|(pod, _)| Some((pod.inner_index, desired.clamp(Network::Overlay)?)));
+            Clamp { limits: limits.collect(), ..Clamp::default() }.enforce(&inside).await?;
         }
-        if let Some(mtu) = mtu {
-            let inner =
-                inside.link(pod.inner_index, None).await.context("cannot read its end of the veth")?;
-            if mtu > pod.port.mtu {
-                links::set(&self.host, survey, pod.port, mtu).await?;
+        for &(pod, mtu) in ports {
+            if let Some(mtu) = mtu {
+                let inner =
+                    inside.link(pod.inner_index, None).await.context("cannot read its end of the veth")?;
+                if mtu > pod.port.mtu {
+                    links::set(&self.host, survey, pod.port, mtu).await?;
+                }
+                match mtu.cmp(&inner.mtu) {
+                    Ordering::Greater => grow(inside.set_mtu(&inner, mtu), forget).await?,
+                    Ordering::Less => inside.set_mtu(&inner, mtu).await?,
+                    Ordering::Equal => (),
+                }
+                if mtu < pod.port.mtu {
+                    links::set(&self.host, survey, pod.port, mtu).await?;
+                }
             }
-            match mtu.cmp(&inner.mtu) {
-                Ordering::Greater => grow(inside.set_mtu(&inner, mtu), forget).await?,
-                Ordering::Less => inside.set_mtu(&inner, mtu).await?,
-                Ordering::Equal => (),
+            // ovnkube marks the routes of every network, even of one that has an MTU of its own.
+            if let Some(mtu) = desired.route_mtu_to_lift() {
+                path_mtu::lift_route_mtus(&inside, pod.inner_index, mtu).await?;
             }
-            if mtu < pod.port.mtu {
-                links::set(&self.host, survey, pod.port, mtu).await?;
-            }
-        }
-        if let Some(mtu) = desired.route_mtu_to_lift() {
-            path_mtu::lift_route_mtus(&inside, pod.inner_index, mtu).await?;
         }
         if desired.is_releasing() {
             forget()?;

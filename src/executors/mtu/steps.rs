@@ -11,11 +11,12 @@ use sluice_api::protocol::{Order, StepState};
 use sluice_host::icmp::SMALLEST;
 use sluice_host::netlink::Netlink;
 use sluice_host::retry::keep_trying;
+use sluice_host::sockets;
 
 use super::network::{NodeNetwork, retry_briefly};
 use super::profiles::Profiles;
-use super::survey::{self, Survey};
-use super::{clamp, connections, path_mtu, probe, reload};
+use super::survey::{self, Pod, Stack, Survey};
+use super::{clamp, hook, path_mtu, probe, reload};
 use crate::journal::Entry;
 use crate::journal::mtu::{ClampState, MtuRecord, OriginalNetwork, ResizeState};
 
@@ -55,13 +56,16 @@ impl NodeNetwork {
         }
         // Later steps must flush the route cache, so a read-only /proc/sys has to fail the check.
         path_mtu::forget_ipv4()?;
+        if facts.shrinks_to(&action.to) {
+            sockets::established().context("open connections cannot be listed")?;
+        }
         retry_briefly(async || self.check_routes(action).await).await?;
         // Blocked ICMP should stop the change now, and not undo it days later.
         let sizes = probe_sizes(action, &facts).into_keys().map(|network| (network, SMALLEST)).collect();
         probe::probe(&node.name, &facts, action, &sizes).await
     }
 
-    async fn check_routes(&self, action: &MtuAction) -> Result<()> {
+    pub async fn check_routes(&self, action: &MtuAction) -> Result<()> {
         let host = Netlink::open()?;
         let survey = Survey::take(&host, &self.config).await?;
         let stack = survey.stack(&self.pinned_config())?;
@@ -73,7 +77,7 @@ impl NodeNetwork {
             .filter_map(|(layer, link)| Some((link.index, action.to.get(&layer.network())?.get())));
         clamp::check_routes(&survey.routes, &moved.collect(), &follows)?;
         let Some(mtu) = action.to.get(&Network::Overlay) else { return Ok(()) };
-        for pod in survey.pods(&stack)? {
+        for pod in pods_to_resize(&survey, &stack, action)? {
             let name = &pod.port.name;
             let Some(namespace) = self.reconciler().await?.namespace_of(&pod).await else {
                 if host.link(pod.port.index, None).await.is_err() {
@@ -106,10 +110,7 @@ impl NodeNetwork {
         self.enforce().await?;
         reload::remove_saved_sizes(&self.config.root)?;
         if let Some(patience) = action.connection_wait {
-            let note = connections::wait_for_close(&self.pinned_config(), action, patience).await;
-            self.note(
-                note.unwrap_or_else(|error| Some(format!("open connections were not checked: {error:#}"))),
-            );
+            self.note(self.tell_outside_hosts(action, patience).await?);
         }
         Ok(())
     }
@@ -131,7 +132,8 @@ impl NodeNetwork {
             .max_by_key(|pods| pods.count)
             .map(|pods| pods.mtu)
             .or(facts.mtu(Network::Overlay));
-        let odd = survey.pods(&stack)?.into_iter().filter(|pod| Some(pod.port.mtu) != usual);
+        let odd =
+            pods_to_resize(&survey, &stack, action)?.into_iter().filter(|pod| Some(pod.port.mtu) != usual);
         let odd_pods: BTreeMap<String, u32> = odd.map(|pod| (pod.port.name.clone(), pod.port.mtu)).collect();
         // A node that joined late may have smaller links than any that the plan knew of.
         let clamp =
@@ -144,6 +146,7 @@ impl NodeNetwork {
             links: ResizeState::Untouched,
             overlay_links: None,
             is_forgotten: false,
+            overlay_networks: action.overlay_networks.clone(),
             original: OriginalNetwork {
                 siblings: BTreeMap::new(),
                 profiles: BTreeMap::new(),
@@ -308,8 +311,15 @@ impl NodeNetwork {
         self.journal.update(|entry| set_clamp_state(entry, ClampState::Releasing))?;
         self.enforce().await?;
         reload::remove_saved_sizes(&self.config.root)?;
-        self.journal.update(|entry| set_clamp_state(entry, ClampState::Released))
+        self.journal.update(|entry| set_clamp_state(entry, ClampState::Released))?;
+        hook::keep(&self.config, &self.journal.read())
     }
+}
+
+fn pods_to_resize<'a>(survey: &'a Survey, stack: &Stack, action: &MtuAction) -> Result<Vec<Pod<'a>>> {
+    let mut pods = survey.pods_on_any_network(stack)?;
+    pods.retain(|pod| pod.network.is_none_or(|name| action.overlay_networks.contains(name)));
+    Ok(pods)
 }
 
 fn set_clamp_state(entry: &mut Entry, state: ClampState) {

@@ -1,6 +1,6 @@
 //! Reads the host's network at one moment, as the kernel and Open vSwitch show it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, anyhow};
 use netlink_packet_route::link::InfoKind;
@@ -14,9 +14,11 @@ use crate::environment::NetworkConfig;
 /// This link is the host's port on OVN-Kubernetes' default network.
 pub const MANAGEMENT_PORT: &str = "ovn-k8s-mp0";
 
-/// A pod is seen as a veth from the overlay's bridge into another namespace.
+/// A pod is seen as a veth from the overlay's bridge into another namespace. It has one for each of OVN's networks.
 pub struct Pod<'a> {
     pub port: &'a Link,
+    /// A port of a secondary or user-defined network names its network.
+    pub network: Option<&'a str>,
     pub namespace: i32,
     pub inner_index: u32,
 }
@@ -31,12 +33,6 @@ pub struct Survey {
 
 /// A stack holds the links that an MTU change moves, from the wire up.
 pub type Stack<'a> = Vec<(Layer, &'a Link)>;
-
-/// A port of a secondary or user-defined network names its network.
-fn is_primary_pod(port: &ovs::Interface) -> bool {
-    port.external_ids.contains_key("sandbox")
-        && port.external_ids.get("k8s.ovn.org/network").is_none_or(|network| network == "default")
-}
 
 impl Survey {
     pub async fn take(host: &Netlink, config: &NetworkConfig) -> Result<Self> {
@@ -84,22 +80,34 @@ impl Survey {
         Vec::from_iter(siblings).into_iter()
     }
 
+    /// Lists the pods' ports on the default network.
     pub fn pods<'a>(&'a self, stack: &Stack) -> Result<Vec<Pod<'a>>> {
+        Ok(self.pods_on_any_network(stack)?.into_iter().filter(|pod| pod.network.is_none()).collect())
+    }
+
+    /// The ports of one pod are next to each other in the list.
+    pub fn pods_on_any_network<'a>(&'a self, stack: &Stack) -> Result<Vec<Pod<'a>>> {
         let switch = self.switch()?;
         let on_overlay = |link: &&Link| {
             stack.iter().filter(|(layer, _)| *layer == Layer::Bridge).any(|(_, bridge)| {
                 match switch.interface(&bridge.name).zip(switch.interface(&link.name)) {
-                    Some((own, port)) => port.bridge == own.bridge && is_primary_pod(port),
+                    Some((own, port)) => {
+                        port.bridge == own.bridge && port.external_ids.contains_key("sandbox")
+                    }
                     None => link.controller == Some(bridge.index),
                 }
             })
         };
         let veths = self.links.iter().filter(|link| link.kind == Some(InfoKind::Veth)).filter(on_overlay);
-        Ok(veths
-            .filter_map(|port| {
-                Some(Pod { port, namespace: port.parent_namespace?, inner_index: port.parent? })
-            })
-            .collect())
+        let mut by_namespace = BTreeMap::new();
+        for port in veths {
+            let Some((namespace, inner_index)) = port.parent_namespace.zip(port.parent) else { continue };
+            let network =
+                switch.interface(&port.name).and_then(|it| it.external_ids.get("k8s.ovn.org/network"));
+            let network = network.map(String::as_str).filter(|name| *name != "default");
+            by_namespace.insert((namespace, port.index), Pod { port, network, namespace, inner_index });
+        }
+        Ok(by_namespace.into_values().collect())
     }
 }
 

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use sluice_api::diagnosis::Check;
 use sluice_api::kinds::pids::{PidsAction, PidsFacts, PidsStep, check};
 use sluice_api::name::NodeId;
 use sluice_api::protocol::{Order, StepState, SyncReply};
@@ -13,6 +14,7 @@ use sluice_api::refusal::some_of;
 use sluice_host::systemd::Systemd;
 use tokio::time::{Instant, sleep};
 
+use super::diagnosis;
 use super::reconciler::{PidsReconciler, RETRY_POLL};
 use crate::environment::Environment;
 use crate::executor::{Executor, Freshness, NO_REVERT, UninstallPlan, register_gauge};
@@ -38,6 +40,10 @@ impl Executor for PidsExecutor {
             self.reconciler.forget_usage().await;
         }
         self.reconciler.facts().await
+    }
+
+    async fn diagnose(&self) -> Vec<Check> {
+        diagnosis::checks(&self.reconciler.facts_within(Duration::MAX).await, &self.reconciler.root)
     }
 
     /// `keep_in_force` begins with whatever a crash or a reboot has left.

@@ -14,12 +14,13 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use serde::{Deserialize, Serialize};
+use sluice_api::diagnosis::Check;
 use sluice_api::kinds::upgrade::{UpgradeAction, UpgradeFacts, UpgradeState, Verb};
 use sluice_api::name::NodeId;
 use sluice_api::protocol::{Order, StepState, SyncReply};
 use tokio::io::AsyncWriteExt;
 
-use super::{Machine, facts, is_unsettled};
+use super::{Machine, diagnosis, facts, is_unsettled};
 use crate::environment::Environment;
 use crate::executor::{Executor, Freshness, NO_REVERT, UninstallPlan, register_gauge};
 
@@ -49,6 +50,10 @@ impl Executor for UpgradeExecutor {
     /// Nothing is cached, because other processes write the upgrade's record.
     async fn survey(&self, _: Freshness) -> UpgradeFacts {
         facts(&self.root)
+    }
+
+    async fn diagnose(&self) -> Vec<Check> {
+        diagnosis::checks(&self.root).await
     }
 
     /// A fallback to the old stateroot has to be made final and reported, even if no order is open.

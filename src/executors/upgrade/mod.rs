@@ -5,6 +5,7 @@ mod backups;
 mod carry;
 mod cleanup;
 mod coordinators;
+mod diagnosis;
 pub mod executor;
 mod fallback;
 mod handoff;

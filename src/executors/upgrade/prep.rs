@@ -2,6 +2,7 @@
 //! nothing behind but its reason.
 
 use std::io::Write;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
@@ -10,6 +11,7 @@ use sluice_host::grub::{Grub, USER_CFG};
 use sluice_host::images::{self, Images};
 use sluice_host::machine_config::MachineConfig;
 use sluice_host::mounts;
+use sluice_host::ostree::{Deployment, Ostree};
 use sluice_openshift::objects::Objects;
 use sluice_openshift::resources::kubernetes::Secret;
 use sluice_os::document;
@@ -69,7 +71,7 @@ async fn build(session: &mut UpgradeSession<'_>, target: &Target) -> Result<()> 
     let api = Objects::connect(session.root).await?;
     let site = Site::read(&api).await?;
     check_node(session, target)?;
-    volumes::check_none_is_left_behind(session, &api).await?;
+    volumes::check_none_is_left_behind(session.root, &session.booted, &api).await?;
     manifests::extra(&api, &target.extra_manifests).await?;
     Backups::read(&api, &target.oadp_content).await?;
 
@@ -84,7 +86,7 @@ async fn build(session: &mut UpgradeSession<'_>, target: &Target) -> Result<()> 
     if let Some(info) = seed::check_labels(&remote)? {
         info.check(target, &site, session.root)?;
     }
-    check_space(session, remote.size())?;
+    check_space(session.root, remote.size())?;
 
     // A copy that was put here by hand is not Sluice's to delete.
     session.record.made.seed_image = Some(image.clone()).filter(|image| !images::is_here(image));
@@ -114,25 +116,28 @@ fn check_node(session: &mut UpgradeSession, target: &Target) -> Result<()> {
         !session.ostree.stateroot_dir(&name).exists(),
         "the stateroot {name} exists, and is not Sluice's to replace\n  Undeploy it, and delete /ostree/deploy/{name}."
     );
-    check_nothing_pending(session)?;
-    ensure!(
-        session.ostree.can_set_default()?,
-        "this ostree has no `admin set-default`, so no switch could be undone"
-    );
+    check_ostree(session.root, &session.booted)?;
     carry::check_paths(session.machine)?;
     session.record.has_fallback = true;
     check_fallback(session, target, &MachineConfig::current(session.root)?)
 }
 
+pub fn check_ostree(root: &Path, booted: &Deployment) -> Result<()> {
+    check_nothing_pending(root, booted)?;
+    ensure!(
+        Ostree(root).can_set_default()?,
+        "this ostree has no `admin set-default`, so no switch could be undone"
+    );
+    Ok(())
+}
+
+pub fn can_arm_fallback(root: &Path, config: &MachineConfig) -> Result<()> {
+    ensure!(!config.owned_paths().iter().any(|path| path == USER_CFG), "a MachineConfig owns /{USER_CFG}");
+    Grub(root).check()
+}
+
 fn check_fallback(session: &mut UpgradeSession, target: &Target, config: &MachineConfig) -> Result<()> {
-    let check = || {
-        ensure!(
-            !config.owned_paths().iter().any(|path| path == USER_CFG),
-            "a MachineConfig owns /{USER_CFG}"
-        );
-        Grub(session.root).check()
-    };
-    if let Err(error) = check() {
+    if let Err(error) = can_arm_fallback(session.root, config) {
         session.record.has_fallback = false;
         let problem = format!("no fallback can be armed, since {error:#}");
         if !target.allow_no_fallback {
@@ -146,18 +151,17 @@ fn check_fallback(session: &mut UpgradeSession, target: &Target, config: &Machin
 }
 
 /// GRUB falls back to the default entry, so that has to be the one that is known to work.
-pub fn check_nothing_pending(session: &UpgradeSession) -> Result<()> {
+pub fn check_nothing_pending(root: &Path, booted: &Deployment) -> Result<()> {
     ensure!(
-        !session.ostree.has_staged() && session.ostree.is_default(&session.booted)?,
+        !Ostree(root).has_staged() && Ostree(root).is_default(booted)?,
         "the next boot would start another deployment than the one that is running\n  \
          Reboot into it first, or drop it with `rpm-ostree cleanup --pending`."
     );
     Ok(())
 }
 
-fn check_space(session: &UpgradeSession, seed: u64) -> Result<()> {
-    let kernel = session
-        .ostree
+pub fn check_space(root: &Path, seed: u64) -> Result<()> {
+    let kernel = Ostree(root)
         .booted()?
         .files
         .iter()
@@ -165,7 +169,7 @@ fn check_space(session: &UpgradeSession, seed: u64) -> Result<()> {
         .map(|it| it.len())
         .sum::<u64>();
     // ostree keeps 3% of its file system free.
-    let reserve = mounts::space(&session.root.join("sysroot"))?.1 / 100 * 3;
+    let reserve = mounts::space(&root.join("sysroot"))?.1 / 100 * 3;
     for (dir, needed, way_out) in [
         (
             "sysroot",
@@ -175,7 +179,7 @@ fn check_space(session: &UpgradeSession, seed: u64) -> Result<()> {
         ("boot", kernel + kernel / 10, "`rpm-ostree cleanup --rollback` drops the previous kernel."),
         ("var/lib/containers", seed, "`crictl rmi --prune` deletes unused images."),
     ] {
-        let (free, _) = mounts::space(&session.root.join(dir))?;
+        let (free, _) = mounts::space(&root.join(dir))?;
         ensure!(
             free >= needed,
             "/{dir} has {} free, and needs about {}\n  {way_out}",

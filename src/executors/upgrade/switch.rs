@@ -79,8 +79,8 @@ async fn hand_over(
     let api = Objects::connect(root).await?;
     let site = Site::read(&api).await?;
     document::read_json::<SeedInfo>(&session.journal.dir().join(prep::INFO))?.check(&target, &site, root)?;
-    prep::check_nothing_pending(session)?;
-    volumes::check_none_is_left_behind(session, &api).await?;
+    prep::check_nothing_pending(session.root, &session.booted)?;
+    volumes::check_none_is_left_behind(session.root, &session.booted, &api).await?;
     health::check_programs(root)?;
     if !action.force {
         let hint =
@@ -99,8 +99,8 @@ async fn hand_over(
 
     session.begin("handing over")?;
     // These two checks are repeated, since the backups and the copy may have taken long.
-    prep::check_nothing_pending(session)?;
-    volumes::check_none_is_left_behind(session, &api).await?;
+    prep::check_nothing_pending(session.root, &session.booted)?;
+    volumes::check_none_is_left_behind(session.root, &session.booted, &api).await?;
     Coordinators::record(session)?;
     let tree = Tree::of(&session.ostree, &new);
     let binary = std::fs::read("/proc/self/exe").context("cannot read Sluice's own binary")?;

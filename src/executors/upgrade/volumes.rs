@@ -7,25 +7,24 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use sluice_host::mounts::Location;
+use sluice_host::ostree::{Deployment, Ostree};
 use sluice_openshift::objects::Objects;
 use sluice_openshift::resources::kubernetes::PersistentVolume;
-
-use super::session::UpgradeSession;
 
 /// No real path has nearly this many folders and links.
 const MAX_STEPS: usize = 256;
 
-pub async fn check_none_is_left_behind(session: &UpgradeSession<'_>, api: &Objects) -> Result<()> {
-    let stateroot = Location::of(&session.ostree.stateroot_dir(&session.booted.stateroot))?;
+pub async fn check_none_is_left_behind(root: &Path, booted: &Deployment, api: &Objects) -> Result<()> {
+    let stateroot = Location::of(&Ostree(root).stateroot_dir(&booted.stateroot))?;
     // /usr is read-only, and the new system has its own.
-    let usr = Location::of(&session.ostree.dir(&session.booted).join("usr"))?;
+    let usr = Location::of(&Ostree(root).dir(booted).join("usr"))?;
     let volumes = api.all::<PersistentVolume>().list_if_served("").await?;
     let mut left = Vec::new();
     for volume in volumes.context("the cluster does not list its PersistentVolumes")? {
         let name = volume.metadata.name;
         let Some(path) = volume.spec.host_path.or(volume.spec.local).map(|it| it.path) else { continue };
         let is_left = || {
-            let real = nearest_existing(&session.root.join(path.trim_start_matches('/')))?;
+            let real = nearest_existing(&root.join(path.trim_start_matches('/')))?;
             let place = Location::of(&real)?;
             let is_device = real.metadata()?.file_type().is_block_device();
             anyhow::Ok(!is_device && place.is_within(&stateroot) && !place.is_within(&usr))

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use sluice_api::kinds::mtu::operator::Migration;
+use sluice_api::kinds::mtu::operator::{Migration, SecondaryNetwork};
 
-use super::fields::{WithJson, fields};
+use super::fields::{WithJson, fields, parse};
 use super::meta::{ConditionsStatus, Metadata, resources};
 
 pub const OVN_NAMESPACE: &str = "openshift-ovn-kubernetes";
 pub const OPERATOR_NAMESPACE: &str = "openshift-network-operator";
 
 resources!("/apis/operator.openshift.io/v1": Network = "networks");
+resources!("/apis/k8s.cni.cncf.io/v1": NetworkAttachmentDefinition = "network-attachment-definitions");
 resources!("/apis/nmstate.io/v1": NodeNetworkConfigurationPolicy = "nodenetworkconfigurationpolicies");
 resources!("/apis/sriovnetwork.openshift.io/v1": SriovNetworkNodeState = "sriovnetworknodestates");
 
@@ -30,6 +31,10 @@ fields! {
     struct NetworkMigration { mtu: MtuMigration }
     struct MtuMigration { network: MtuMigrationValues, machine: MtuMigrationValues }
     struct MtuMigrationValues { from: Option<u32>, to: Option<u32> }
+
+    struct NetworkAttachmentDefinition { metadata: Metadata, spec: AttachmentSpec }
+    struct AttachmentSpec { config: String }
+    struct CniConfig { name: String, r#type: String, topology: String, mtu: u32, plugins: Vec<CniConfig> }
 
     struct NodeNetworkConfigurationPolicy { metadata: Metadata, spec: NmstatePolicySpec }
     struct NmstatePolicySpec { node_selector: BTreeMap<String, String>, desired_state: NmstateState }
@@ -60,11 +65,42 @@ impl NetworkSpec {
     }
 }
 
+impl NetworkAttachmentDefinition {
+    /// OVN-Kubernetes writes a definition for each user-defined network too. One with no topology is the default network's.
+    pub fn ovn_network(&self) -> Option<SecondaryNetwork> {
+        let config: CniConfig = parse(&serde_json::from_str(&self.spec.config).ok()?);
+        let plugin = config.plugins.first().unwrap_or(&config);
+        (plugin.r#type == "ovn-k8s-cni-overlay" && !plugin.topology.is_empty()).then(|| SecondaryNetwork {
+            name: config.name.clone(),
+            mtu: Some(plugin.mtu).filter(|mtu| *mtu > 0),
+            is_tunnelled: plugin.topology != "localnet",
+        })
+    }
+}
+
 impl NmstateInterface {
     pub fn mtu(&self) -> Option<u32> {
         match self.mtu.as_ref()? {
             IntOrString::Int(mtu) => (*mtu).try_into().ok(),
             IntOrString::String(mtu) => mtu.parse().ok(),
         }
+    }
+}
+
+#[test]
+fn only_ovns_own_secondary_networks_are_read_from_definitions() {
+    let read = |config: &str| {
+        let definition: NetworkAttachmentDefinition = parse(&serde_json::json!({"spec": {"config": config}}));
+        definition.ovn_network().map(|it| (it.name, it.mtu, it.is_tunnelled))
+    };
+    let ovn = r#""type": "ovn-k8s-cni-overlay""#;
+    assert_eq!(
+        read(&format!(r#"{{"name": "a", {ovn}, "topology": "layer2"}}"#)),
+        Some(("a".into(), None, true))
+    );
+    let list = format!(r#"{{"name": "b", "plugins": [{{{ovn}, "topology": "localnet", "mtu": 1500}}]}}"#);
+    assert_eq!(read(&list), Some(("b".into(), Some(1500), false)));
+    for other in [&format!(r#"{{"name": "ovn-kubernetes", {ovn}}}"#), r#"{"type": "macvlan"}"#, ""] {
+        assert_eq!(read(other), None);
     }
 }

@@ -1,5 +1,7 @@
 //! Plans the rollout that brings a late node to its cluster's MTU.
 
+use std::time::Duration;
+
 use sluice_api::kinds::Change;
 use sluice_api::kinds::mtu::{
     Mtu, MtuAction, MtuChange, MtuSetting, Network, NetworkFacts, PerNetwork, check,
@@ -42,11 +44,15 @@ pub fn plan(gate: &Gate, node: &Node, setting: Option<&MtuSetting>, timing: Timi
     if had_its_turn || !ready || to.is_empty() || network.settled_at(&to) {
         return None;
     }
-    let Sizes { from, clamp } = Sizes::of(&[network], &to);
+    let overlay_networks = setting.map(|setting| setting.overlay_networks.clone()).unwrap_or_default();
+    let Sizes { from, clamp } = Sizes::of(&[network], &to).with_networks(&[network], &overlay_networks);
     let force = setting.is_some_and(|setting| setting.force);
     let overlay = to.get(&Network::Overlay).filter(|_| check::overlay_moves(network, &to));
     let ovn = overlay.map(|to| operator::catching_up(&[network], to.get()));
-    let action = MtuAction { to: to.clone(), clamp, force, ..MtuAction::default() };
+    // The node's outside hosts are told of a decrease, but nobody is there to close a connection that it waited for.
+    let connection_wait = network.shrinks_to(&to).then_some(Duration::ZERO);
+    let action =
+        MtuAction { to: to.clone(), clamp, force, connection_wait, overlay_networks, ..MtuAction::default() };
     let phases = PhaseBuilder { action, has_peers: true, timing, ovn }.phases();
     let losing_network =
         impact::losing_network(gate, &[Member { node, pool: node.pool()?, facts: network }], &to);

@@ -64,11 +64,12 @@ pub(super) fn describe_nodes(
     members: &[Member],
     plan: &Proposal,
     to: &PerNetwork<Mtu>,
+    overlay_networks: &BTreeSet<String>,
     view: &mut MtuPlanView,
 ) {
     let (mut outages, mut kept) =
         <(BTreeMap<String, BTreeSet<&NodeId>>, BTreeMap<String, BTreeSet<&NodeId>>)>::default();
-    let mut counts: BTreeMap<&String, usize> = BTreeMap::new();
+    let mut counts: BTreeMap<String, usize> = BTreeMap::new();
     for member @ Member { node, facts, .. } in members {
         let id = &node.record.id;
         for (_, Reset { driver, is_certain, has_spare }) in resets(member, to) {
@@ -84,7 +85,10 @@ pub(super) fn describe_nodes(
             outages.entry(format!("driver {driver} {cause}. {effect}. {drain}")).or_default().insert(id);
         }
         for (what, count) in &facts.untouched {
-            *counts.entry(what).or_default() += count;
+            *counts.entry(what.clone()).or_default() += count;
+        }
+        for (name, pods) in facts.secondary_networks.iter().filter(|it| !overlay_networks.contains(it.0)) {
+            *counts.entry(format!("pods on the network {name}")).or_default() += pods.count;
         }
         for link in facts
             .interfaces

@@ -69,9 +69,11 @@ pub fn plan(
     if let Some(more) = left_out.len().checked_sub(MAX_WARNINGS).filter(|more| *more > 0) {
         left_out.splice(MAX_WARNINGS.., [format!("there are {more} more warnings like these")]);
     }
+    let migrating = request.spec.cluster.as_ref().filter(|_| ovn.is_some());
+    let overlay_networks = operator::overlay_networks(readings, migrating);
     let mut view = MtuPlanView {
         cluster: request.spec.cluster.clone(),
-        interfaces: interface_changes(&all, &pools, &to, spans_clusters),
+        interfaces: interface_changes(&all, &pools, &to, &overlay_networks, spans_clusters),
         pools: pools.clone(),
         warnings: left_out.into_iter().chain(skipped.iter().map(skip_warning)).collect(),
         ..MtuPlanView::default()
@@ -81,7 +83,8 @@ pub fn plan(
     }
 
     all.retain(|member| claim.clusters.contains(&member.node.record.id.cluster));
-    let Sizes { from, clamp } = Sizes::of(&facts_of(&all), &to);
+    let facts = facts_of(&all);
+    let Sizes { from, clamp } = Sizes::of(&facts, &to).with_networks(&facts, &overlay_networks);
     let action = MtuAction {
         to: to.clone(),
         clamp,
@@ -91,6 +94,7 @@ pub fn plan(
             .any(|it| it.facts.shrinks_to(&to))
             .then(|| request.spec.connection_wait.unwrap_or(CONNECTION_WAIT)),
         force: request.spec.force,
+        overlay_networks: overlay_networks.clone(),
         ..MtuAction::default()
     };
     let has_peers = !spans_clusters || all.len() > claim.clusters.len() || !request.spec.probe.is_empty();
@@ -112,6 +116,7 @@ pub fn plan(
         groups,
         strategy: Strategy::Live,
         force: request.spec.force,
+        overlay_networks: overlay_networks.clone(),
     });
     let losing_network = impact::losing_network(gate, &all, &to);
     let proposal = Proposal {
@@ -125,7 +130,7 @@ pub fn plan(
     let mut sizes: BTreeMap<&PoolName, usize> = BTreeMap::new();
     all.iter().for_each(|member| *sizes.entry(member.pool).or_default() += 1);
     impact::describe_phases(gate, &proposal, |pool| sizes.get(pool).copied().unwrap_or(0), &mut view);
-    impact::describe_nodes(&all, &proposal, &to, &mut view);
+    impact::describe_nodes(&all, &proposal, &to, &overlay_networks, &mut view);
     Ok(Plan { proposal: Some(proposal), settled, view })
 }
 
@@ -227,6 +232,7 @@ fn interface_changes(
     members: &[Member],
     pools: &[PoolName],
     to: &PerNetwork<Mtu>,
+    overlay_networks: &BTreeSet<String>,
     spans_clusters: bool,
 ) -> Vec<InterfaceChange> {
     let mut changes = Vec::new();
@@ -243,14 +249,19 @@ fn interface_changes(
         });
         let overlay = to.get(&Network::Overlay).map(|mtu| mtu.get());
         let pods = facts.pods.iter().map(|pods| (pods.to_string(), Layer::Pod, pods.mtu, overlay));
-        changes.extend(links.chain(pods).map(|(interface, layer, old_mtu, new_mtu)| InterfaceChange {
-            pool: (*pool).clone(),
-            cluster: spans_clusters.then(|| node.record.id.cluster.clone()),
-            node: node.record.id.name.clone(),
-            interface,
-            layer,
-            old_mtu,
-            new_mtu: new_mtu.unwrap_or(old_mtu),
+        let secondary = facts.secondary_networks.iter().filter(|(name, _)| overlay_networks.contains(*name));
+        let secondary =
+            secondary.map(|(name, pods)| (format!("{pods} on {name}"), Layer::Pod, pods.mtu, overlay));
+        changes.extend(links.chain(pods).chain(secondary).map(|(interface, layer, old_mtu, new_mtu)| {
+            InterfaceChange {
+                pool: (*pool).clone(),
+                cluster: spans_clusters.then(|| node.record.id.cluster.clone()),
+                node: node.record.id.name.clone(),
+                interface,
+                layer,
+                old_mtu,
+                new_mtu: new_mtu.unwrap_or(old_mtu),
+            }
         }));
     }
     changes

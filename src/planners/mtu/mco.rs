@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sluice_api::kinds::Change;
-use sluice_api::kinds::mtu::operator::{MachinePool, Migration, MtuJob, RebootGuard};
+use sluice_api::kinds::mtu::operator::{Confirmation, MachinePool, Migration, MtuJob, RebootGuard};
 use sluice_api::kinds::mtu::request::{MtuPlanView, MtuRequest};
 use sluice_api::kinds::mtu::{Mtu, MtuChange, Network, Strategy};
 use sluice_api::name::{ClusterName, PoolName};
@@ -37,6 +37,7 @@ pub(super) fn plan(
     let (machine, to) =
         (request.spec.machine.map(Mtu::get), request.spec.overlay.map_or(network.mtu, Mtu::get));
     operator::check_sizes(cluster, network, to, machine)?;
+    operator::check_secondary_networks(operators, machine)?;
     let pools = pool_order(gate, request, cluster, &operators.pools)?;
     let names: Vec<PoolName> = pools.iter().map(|(name, _)| name.clone()).collect();
     let mut view =
@@ -86,8 +87,7 @@ pub(super) fn plan(
         view.reboots,
         nodes * view.reboots
     ));
-    view.keeps_old_mtu
-        .push("SR-IOV devices and secondary networks, unless their own definitions change".into());
+    view.keeps_old_mtu.push("SR-IOV devices, and secondary networks that have an MTU of their own".into());
     let size = |name: &PoolName| pools.iter().find(|(own, _)| own == name).map_or(0, |(_, pool)| pool.nodes);
     let from = [(Network::Overlay, network.mtu)].into();
     let change = MtuChange {
@@ -164,12 +164,12 @@ fn phases(
     overhead: u32,
 ) -> Vec<Phase> {
     let Migration { from, to, machine } = migration;
-    let turns = || {
-        pools.iter().map(|(name, pool)| Task {
+    let turns = |confirm: Option<Confirmation>| {
+        pools.iter().map(move |(name, pool)| Task {
             pool: Some(name.clone()),
             deadline: NODE_DEADLINE * u32::try_from(pool.nodes).unwrap_or(1),
             needs: NODE_UPDATE_TIME,
-            ..task("update pool", MtuJob::UpdatePool { name: pool.name.clone() })
+            ..task("update pool", MtuJob::UpdatePool { name: pool.name.clone(), confirm })
         })
     };
     let phase = |name: &str, tasks: Vec<Task>, undo: &[Phase]| Phase {
@@ -181,9 +181,11 @@ fn phases(
     let give_back = [task("check pools", MtuJob::ExpectUpdated), give_back];
     let probe = task("probe paths", MtuJob::Probe { size: machine, outside: request.spec.probe.clone() });
     let tidy = task("remove pods", MtuJob::Tidy);
+    let adapt = |is_migrating| task("adapt to nmstate", MtuJob::AdaptNmstate { is_migrating });
     let before = [
         task("inspect nodes", MtuJob::Inspect { machine, least: to + overhead, force: request.spec.force }),
         pause.clone(),
+        adapt(true),
         task("set migration", MtuJob::Migrate(migration)),
     ];
 
@@ -198,26 +200,32 @@ fn phases(
                 machine: Some(machine.unwrap_or(0).max(from.max(to) + overhead)),
             },
         ),
-        // This comes last, because the Machine Config Operator passes on no change of the migration while the
+        // These come last, because the Machine Config Operator passes on no change of the migration while the
         // control plane's pool still runs a MachineConfig that has been deleted.
         task("restore MachineConfigs", MtuJob::Configure { machine: None }),
+        adapt(false),
     ];
     let turns_back =
-        turns().zip(before.len()..).map(|(turn, forward)| Task { undoes: Some(forward), ..turn });
+        turns(None).zip(before.len()..).map(|(turn, forward)| Task { undoes: Some(forward), ..turn });
     let back =
         [phase("restore", unset.into_iter().chain(turns_back).chain(give_back.clone()).collect(), &[])];
 
     let (inspect, set) = before.split_at(1);
     let mut phases = vec![
         phase("check", inspect.into(), &[phase("restore", vec![tidy], &[])]),
-        Phase { paced: true, ..phase("migrate", set.iter().cloned().chain(turns()).collect(), &back) },
+        Phase { paced: true, ..phase("migrate", set.iter().cloned().chain(turns(None)).collect(), &back) },
     ];
     if machine.is_some() {
         // The links are large by now, and a bad switch is cheaper to find before another pass.
         let first = [probe.clone(), task("write MachineConfigs", MtuJob::Configure { machine })];
-        phases.push(phase("machine", first.into_iter().chain(turns()).collect(), &back));
+        phases.push(phase(
+            "machine",
+            first.into_iter().chain(turns(machine.map(Confirmation::Profile))).collect(),
+            &back,
+        ));
     }
-    let last = [task("end migration", MtuJob::Settle { overlay: to, machine })].into_iter().chain(turns());
+    let last = [task("end migration", MtuJob::Settle { overlay: to, machine }), adapt(false)];
+    let last = last.into_iter().chain(turns(machine.map(Confirmation::Links)));
     phases.push(phase("probe", vec![probe], &back));
     phases.push(Phase { is_final: true, ..phase("finalize", last.chain(give_back).collect(), &[]) });
     phases

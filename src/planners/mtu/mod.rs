@@ -1,6 +1,7 @@
 //! Plans MTU changes, and runs their tasks through a cluster's API. Its settings are each cluster's MTU.
 
 mod catch_up;
+mod diagnosis;
 mod impact;
 mod jobs;
 mod live;
@@ -14,6 +15,7 @@ mod settings;
 
 use std::time::Duration;
 
+use sluice_api::diagnosis::{Check, DiagnosedNode};
 use sluice_api::kinds::mtu::operator::MtuJob;
 use sluice_api::kinds::mtu::request::{MtuPlanView, MtuRequest};
 use sluice_api::kinds::mtu::{
@@ -220,6 +222,10 @@ impl Planner for MtuPlanner {
             "it is not at its cluster's MTU ({}); `sluice mtu set` brings it there",
             describe(&setting.mtu)
         ))
+    }
+
+    async fn diagnose(api: &Objects, nodes: &[DiagnosedNode]) -> Vec<Check> {
+        diagnosis::checks(api, nodes).await
     }
 
     fn check_pool_removal(&self, _: &dyn Fn(&PoolName) -> bool) -> Result<(), Refusal> {

@@ -1,6 +1,6 @@
 //! Reads a cluster's operators, checks that they allow a change, and says what they have to do for it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -115,6 +115,29 @@ pub(super) fn check_sizes(
     ))
 }
 
+/// A network with an MTU of its own keeps it, so the machine network must still carry that in a tunnel.
+pub(super) fn check_secondary_networks(operators: &Operators, machine: Option<u32>) -> Result<(), Refusal> {
+    let overhead = operators.network.as_ref().map_or(0, |network| network.overhead);
+    let tunnelled = operators.secondary_networks.iter().filter(|it| it.is_tunnelled);
+    match tunnelled.filter_map(|it| Some((it.mtu?, &it.name))).max().zip(machine) {
+        Some(((mtu, name), machine)) if mtu.saturating_add(overhead) > machine => Err(Refusal::conflict(
+            format!("the network {name} has its own MTU of {mtu}, which does not fit machine MTU {machine}"),
+            format!(
+                "Make it anew with MTU {} or less, or use --machine {} or more.",
+                machine.saturating_sub(overhead),
+                mtu.saturating_add(overhead)
+            ),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Names the cluster's secondary and user-defined networks that have the overlay's MTU.
+pub(super) fn overlay_networks(readings: &Readings, cluster: Option<&ClusterName>) -> BTreeSet<String> {
+    let operators = cluster.and_then(|it| readings.operators.get(it)?.as_ref().ok());
+    operators.map(Operators::overlay_networks).unwrap_or_default()
+}
+
 /// Describes the overlay change for nodes whose cluster's operator has the MTU already.
 pub(super) fn catching_up(facts: &[&NetworkFacts], to: u32) -> Ovn {
     let from = facts.iter().flat_map(|it| it.sizes(Network::Overlay)).min().unwrap_or(to);
@@ -163,6 +186,7 @@ pub(super) fn check_cluster(
     };
     let (overlay, (operators, network)) = (overlay.get(), ready(readings, cluster)?);
     check_sizes(cluster, network, overlay, machine)?;
+    check_secondary_networks(operators, machine.filter(|_| machine < now))?;
     if let Some(member) =
         members.iter().find(|it| it.facts.ovn.as_ref().is_some_and(|ovn| ovn.config.is_none()))
     {

@@ -32,6 +32,16 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
+    /// Lowers the overlay's clamp to what every pod on the networks carries. A pod may be older than the last change.
+    pub fn with_networks(mut self, nodes: &[&NetworkFacts], networks: &BTreeSet<String>) -> Self {
+        let pods =
+            nodes.iter().flat_map(|node| networks.iter().filter_map(|it| node.secondary_networks.get(it)));
+        if let Some(clamp) = self.clamp.get_mut(&Network::Overlay) {
+            *clamp = pods.map(|pods| pods.mtu).fold(*clamp, u32::min);
+        }
+        self
+    }
+
     pub fn of(nodes: &[&NetworkFacts], to: &PerNetwork<Mtu>) -> Self {
         let mut sizes = Self::default();
         for (network, mtu) in to {

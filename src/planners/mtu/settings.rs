@@ -36,7 +36,8 @@ impl MtuSettings {
     /// Adds sizes that the cluster's nodes have reached by no rollout that this store holds.
     pub fn extend(&mut self, cluster: &ClusterName, sizes: PerNetwork<Mtu>) -> Option<Update> {
         let old = self.0.get(cluster);
-        let empty = MtuSetting { cluster: cluster.clone(), mtu: PerNetwork::new(), rollout: 0, force: false };
+        let (mtu, overlay_networks) = Default::default();
+        let empty = MtuSetting { cluster: cluster.clone(), mtu, rollout: 0, force: false, overlay_networks };
         let mut setting = old.cloned().unwrap_or(empty);
         setting.mtu.extend(sizes);
         (old != Some(&setting)).then(|| Update::Store(self.put(setting)))
@@ -164,5 +165,7 @@ fn left_by(
     mtu.extend(left);
     let force =
         change.force || before.is_some_and(|it| it.force && !change.to.contains_key(&Network::Machine));
-    Some(MtuSetting { cluster: cluster.clone(), mtu, rollout: rollout.id, force })
+    let earlier = before.filter(|_| change.overlay_networks.is_empty() && !change.moves_overlay());
+    let overlay_networks = earlier.map_or(&change.overlay_networks, |it| &it.overlay_networks).clone();
+    Some(MtuSetting { cluster: cluster.clone(), mtu, rollout: rollout.id, force, overlay_networks })
 }

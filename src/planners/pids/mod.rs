@@ -10,6 +10,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use sluice_api::apply::UndoneConfig;
+use sluice_api::diagnosis::{Check, DiagnosedNode};
 use sluice_api::kinds::Facts;
 use sluice_api::kinds::pids::request::{
     CoveredNode, KubeletConfigPlan, KubeletConfigRequest, KubeletConfigView,
@@ -300,6 +301,11 @@ impl Planner for PidsPlanner {
             };
             format!("it does not have the pod PID limit that its config asks for: {why}")
         })
+    }
+
+    /// The limit needs nothing of the cluster's API. A plan warns of a KubeletConfig that it would outrank.
+    async fn diagnose(_: &Objects, _: &[DiagnosedNode]) -> Vec<Check> {
+        Vec::new()
     }
 
     /// A pool that went away would take its limit off running pods unasked.

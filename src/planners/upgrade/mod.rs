@@ -5,6 +5,7 @@ mod plan;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use sluice_api::diagnosis::{Check, DiagnosedNode};
 use sluice_api::kinds::Facts;
 use sluice_api::kinds::upgrade::request::{UpgradePlan, UpgradeRequest};
 use sluice_api::kinds::upgrade::{UpgradeAction, UpgradeState, Verb};
@@ -134,6 +135,11 @@ impl Planner for UpgradePlanner {
     fn problem(&self, node: &Node) -> Option<String> {
         let state = node.record.facts.as_ref()?.upgrade.state;
         state.is_failed().then(|| format!("its upgrade ended as \"{}\"", state.in_words()))
+    }
+
+    /// A node checks its own cluster, with the credentials that its upgrade would use.
+    async fn diagnose(_: &Objects, _: &[DiagnosedNode]) -> Vec<Check> {
+        Vec::new()
     }
 
     fn check_pool_removal(&self, _: &dyn Fn(&PoolName) -> bool) -> Result<(), Refusal> {

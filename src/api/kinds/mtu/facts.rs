@@ -97,6 +97,9 @@ pub struct NetworkFacts {
     pub interfaces: Vec<Interface>,
     /// This counts the pods at each MTU. A pod whose two veth ends differ counts under both.
     pub pods: Vec<PodCount>,
+    /// This counts the pods on each of OVN's secondary and user-defined networks, with the smallest MTU among them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub secondary_networks: BTreeMap<String, PodCount>,
     /// Each network has at most one address of each family.
     pub addresses: PerNetwork<Vec<IpAddr>>,
     /// The tunnel adds this many bytes to a packet.

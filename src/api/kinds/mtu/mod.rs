@@ -44,9 +44,12 @@ pub struct MtuChange {
     pub groups: Vec<MtuGroup>,
     #[serde(default)]
     pub strategy: Strategy,
-    /// A forced change goes ahead where someone else owns a link's MTU.
+    /// A forced change goes ahead where someone else owns a link's MTU, or where a connection would stall.
     #[serde(default)]
     pub force: bool,
+    /// These secondary and user-defined networks state no MTU, so they have the overlay's.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub overlay_networks: BTreeSet<String>,
 }
 
 /// A group holds the clusters that start from the same sizes.
@@ -58,6 +61,10 @@ pub struct MtuGroup {
 }
 
 impl MtuChange {
+    pub fn moves_overlay(&self) -> bool {
+        self.to.get(&Network::Overlay).is_some_and(|to| self.from.get(&Network::Overlay) != Some(&to.get()))
+    }
+
     pub fn group_of(&self, cluster: &ClusterName) -> Option<&MtuGroup> {
         self.groups.iter().find(|group| group.clusters.contains(cluster))
     }
@@ -81,6 +88,9 @@ pub struct MtuSetting {
     pub rollout: RolloutId,
     #[serde(default)]
     pub force: bool,
+    /// These secondary and user-defined networks had the overlay's MTU when that last changed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub overlay_networks: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -118,7 +128,7 @@ pub struct MtuAction {
     /// These hosts outside the cluster are probed too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub outside: Vec<HostName>,
-    /// After clamping for a decrease, the node waits this long for connections to the outside that use the large size.
+    /// After clamping for a decrease, the node waits this long for connections whose outside host keeps the large size.
     #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<DurationSchema>")]
     #[serde(rename = "linger")]
@@ -129,6 +139,9 @@ pub struct MtuAction {
     pub inside: BTreeSet<IpAddr>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub force: bool,
+    /// Pods' ports on these secondary and user-defined networks change with the overlay.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub overlay_networks: BTreeSet<String>,
 }
 
 impl MtuAction {

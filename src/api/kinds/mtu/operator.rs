@@ -92,8 +92,14 @@ pub enum MtuJob {
     Configure {
         machine: Option<u32>,
     },
+    /// A MachineConfig makes OpenShift's migration, and Sluice's MTU, work on a br-ex that nmstate made.
+    AdaptNmstate {
+        is_migrating: bool,
+    },
     UpdatePool {
         name: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        confirm: Option<Confirmation>,
     },
     /// This job fails if more than one pool would update when the pools are unpaused.
     ExpectUpdated,
@@ -106,6 +112,15 @@ pub enum MtuJob {
     Tidy,
 }
 
+/// Once a pool has updated, each of its nodes must show the machine MTU in one of these places.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Confirmation {
+    /// While the migration's script sets the links, only br-ex's profile shows what the node would have without it.
+    Profile(u32),
+    Links(u32),
+}
+
 /// An inspection finds out what the nodes of a cluster with no agents have.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct InspectionResult {
@@ -116,6 +131,12 @@ pub struct InspectionResult {
     pub kept: BTreeMap<String, BTreeMap<String, u32>>,
     /// An earlier change left this file in the MachineConfig of each MachineConfigPool.
     pub earlier: BTreeMap<String, String>,
+    /// In these MachineConfigPools, nmstate has made some node's br-ex.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub with_nmstate: BTreeSet<String>,
+    /// An earlier change left its unit for nmstate in these MachineConfigPools.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub adapted_earlier: BTreeSet<String>,
 }
 
 /// The operators' state is read just before a change is planned.
@@ -127,6 +148,23 @@ pub struct Operators {
     /// If this is set, a nodeDisruptionPolicy can cover a migration's file and unit.
     pub takes_policy: bool,
     pub policies: Vec<Policy>,
+    pub secondary_networks: Vec<SecondaryNetwork>,
+}
+
+impl Operators {
+    /// Names the secondary and user-defined networks that have the overlay's MTU.
+    pub fn overlay_networks(&self) -> BTreeSet<String> {
+        self.secondary_networks.iter().filter(|it| it.mtu.is_none()).map(|it| it.name.clone()).collect()
+    }
+}
+
+/// This is one of OVN-Kubernetes' networks other than the default. A user-defined network is one too.
+#[derive(Debug, Clone, PartialEq)]
+pub struct SecondaryNetwork {
+    pub name: String,
+    pub mtu: Option<u32>,
+    /// Its packets cross between nodes in Geneve. Those of a localnet network do not.
+    pub is_tunnelled: bool,
 }
 
 #[derive(Debug, Clone, Default)]

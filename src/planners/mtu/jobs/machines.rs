@@ -1,12 +1,10 @@
-//! This module inspects, configures and probes the machine network of a cluster that has no agents.
+//! This module inspects and probes the machine network of a cluster that has no agents.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
-use serde_json::json;
-use sluice_api::kinds::mtu::operator::InspectionResult;
+use sluice_api::kinds::mtu::operator::{Confirmation, InspectionResult};
 use sluice_api::kinds::mtu::{HostName, Owner};
 use sluice_api::refusal::some_of;
 use sluice_api::task::{TaskOrder, TaskStatus};
@@ -14,17 +12,16 @@ use sluice_openshift::mtu_owners;
 use sluice_openshift::objects::Objects;
 use sluice_openshift::resources::Resource;
 use sluice_openshift::resources::kubernetes::Node;
-use sluice_openshift::resources::machine_config::{MachineConfig, ROLE, is_windows, pools_of};
+use sluice_openshift::resources::machine_config::{MachineConfig, is_windows, pools_of};
 
+use super::configs::FILE;
 use super::status::DONE;
-use super::{pods, pools};
+use super::{configs, pods, pools};
 use crate::mtu::peers::neighbours;
-
-const FILE: &str = "/etc/NetworkManager/conf.d/99-sluice-mtu.conf";
-const OWN_LABEL: &str = "sluice/mtu";
 
 struct LinuxNode {
     name: String,
+    pool: String,
     /// A MachineConfig needs this role to reach the node.
     role: String,
     rendered: String,
@@ -43,6 +40,10 @@ struct Inspection {
     arguments: Vec<String>,
     profiles: BTreeMap<String, (String, u32)>,
     has_nmstate_bridge: bool,
+    /// Open vSwitch has this many links as ports of br-ex.
+    ports: usize,
+    /// NetworkManager's profile for br-ex states this MTU.
+    profile_mtu: Option<u32>,
 }
 
 impl Inspection {
@@ -64,23 +65,33 @@ impl Inspection {
     fn other_owner(&self, mtu: u32, rendered: &MachineConfig) -> Result<Option<String>> {
         let links: Vec<String> = self.links_for(mtu).cloned().chain(["br-ex".into()]).collect();
         let mut owners = mtu_owners::in_rendered(rendered, FILE, &self.arguments, &links)?.into_iter();
-        Ok(owners.find(|owner| owner.mtu != Some(mtu)).map(|Owner { what, link, .. }| {
+        // Sluice's unit runs after nmstate at each boot, so nmstate's own file has no say.
+        let decides =
+            |owner: &Owner| !(self.has_nmstate_bridge && owner.what.contains("/etc/nmstate/openshift/"));
+        Ok(owners.find(|owner| owner.mtu != Some(mtu) && decides(owner)).map(|Owner { what, link, .. }| {
             format!(
                 "the MTU of {link} belongs to {what}; remove it there, or add --force if it decides nothing"
             )
         }))
     }
 
+    /// Says what the node shows, if that is not the MTU that its MachineConfig should have given it.
+    fn departure_from(&self, confirmation: Confirmation) -> Option<String> {
+        let (place, found, wanted) = match confirmation {
+            Confirmation::Profile(mtu) => ("the profile of br-ex", self.profile_mtu, mtu),
+            Confirmation::Links(mtu) => ("br-ex", Some(self.mtu), mtu),
+        };
+        let has = found.map_or("no MTU".into(), |mtu| format!("MTU {mtu}"));
+        (found != Some(wanted)).then(|| format!("{place} has {has}, and not {wanted}"))
+    }
+
     /// Says why this node cannot take `mtu` from a MachineConfig for its pool that names `links`.
     fn obstacle(&self, mtu: u32, links: &BTreeSet<String>) -> Option<String> {
-        if self.has_nmstate_bridge || self.uplinks.is_empty() {
-            return Some(
-                "br-ex is not one that configure-ovs made, so its MTU has to change in its own file".into(),
-            );
-        }
         let own: BTreeSet<&String> = self.links_for(mtu).collect();
-        if let Some((link, (file, theirs))) =
-            self.profiles.iter().find(|(link, it)| own.contains(link) && it.1 != mtu)
+        if let Some((link, (file, theirs))) = self
+            .profiles
+            .iter()
+            .find(|(link, it)| own.contains(link) && it.1 != mtu && !self.has_nmstate_bridge)
         {
             return Some(format!(
                 "the profile {file} gives {link} MTU {theirs}, which would override the MachineConfig; remove it there"
@@ -110,6 +121,7 @@ async fn machines(api: &Objects) -> Result<Vec<LinuxNode>> {
         ensure!(!addresses.is_empty(), "node {name} has not reported its address");
         Ok(LinuxNode {
             name: name.into(),
+            pool: own.clone(),
             role: if pool.takes_role(&own) { own } else { "worker".into() },
             rendered: pool.spec.configuration.name.clone(),
             addresses,
@@ -123,17 +135,6 @@ async fn machines(api: &Objects) -> Result<Vec<LinuxNode>> {
     Ok(machines)
 }
 
-fn file_in(config: &MachineConfig) -> Option<&String> {
-    config.files().iter().find(|file| file.path == FILE)?.contents.source.as_ref()
-}
-
-/// Returns the file that each role's MachineConfig of Sluice's holds now.
-async fn written(api: &Objects) -> Result<BTreeMap<String, String>> {
-    let entry =
-        |config: &MachineConfig| Some((config.metadata.labels.get(ROLE)?.clone(), file_in(config)?.clone()));
-    Ok(api.all().list_labelled(OWN_LABEL).await?.iter().filter_map(entry).collect())
-}
-
 pub async fn inspect(
     api: &Objects,
     task_order: &TaskOrder,
@@ -141,7 +142,7 @@ pub async fn inspect(
     least: u32,
     force: bool,
 ) -> Result<TaskStatus> {
-    let (machines, earlier) = (machines(api).await?, written(api).await?);
+    let (machines, earlier) = (machines(api).await?, configs::written(api).await?);
     let arguments = machines.iter().map(|it| (it.name.clone(), vec!["inspect".into()])).collect();
     let mut answers = pods::run::<Inspection>(api, task_order, arguments).await?;
     let reject = |machine: &LinuxNode, reason| {
@@ -150,13 +151,27 @@ pub async fn inspect(
     let mut all = Vec::new();
     for machine in &machines {
         match answers.remove(&machine.name).context("a node has no answer")? {
+            Ok(found) if found.ports != 1 => {
+                let ports = found.ports;
+                return reject(
+                    machine,
+                    format!("br-ex has {ports} uplinks of its own, and OpenShift's migration needs one"),
+                );
+            }
             Ok(found) => all.push((machine, found)),
             Err(reason) => return reject(machine, reason),
         }
     }
     let (smallest, found) =
         all.iter().min_by_key(|(_, found)| found.mtu).context("the cluster has no nodes")?;
-    let mut findings = InspectionResult { machine: found.mtu, earlier, ..InspectionResult::default() };
+    let with_nmstate = all.iter().filter(|(_, found)| found.has_nmstate_bridge);
+    let mut findings = InspectionResult {
+        machine: found.mtu,
+        earlier,
+        with_nmstate: with_nmstate.map(|(machine, _)| machine.role.clone()).collect(),
+        adapted_earlier: configs::adapted(api).await?,
+        ..InspectionResult::default()
+    };
     if wanted.unwrap_or(found.mtu) < least {
         return reject(
             smallest,
@@ -185,51 +200,26 @@ pub async fn inspect(
     Ok(TaskStatus::Done(Some(findings)))
 }
 
-/// The worker role's MachineConfig sorts first, so that a custom pool's own takes its place.
-fn config_name(role: &str) -> String {
-    format!("{}-{role}-sluice-mtu", if role == "worker" { 98 } else { 99 })
-}
-
-pub async fn configure(
+/// Fails unless every node of the pool shows that Sluice's MachineConfig has taken effect.
+pub async fn confirm(
     api: &Objects,
-    findings: &InspectionResult,
-    machine: Option<u32>,
+    task_order: &TaskOrder,
+    pool: &str,
+    confirmation: Confirmation,
 ) -> Result<TaskStatus> {
-    let mut wanted = findings.earlier.clone();
-    for (role, links) in &findings.links {
-        let Some(mtu) = machine else { break };
-        let kept = findings.kept.get(role).into_iter().flatten();
-        let sizes = links.iter().map(|link| (link, &mtu)).chain(kept).enumerate();
-        let text: String = sizes
-            .map(|(at, (link, mtu))| {
-                format!("[connection-sluice-{at}]\nmatch-device=interface-name:={link}\nethernet.mtu={mtu}\n")
-            })
-            .collect();
-        wanted.insert(
-            role.clone(),
-            format!("data:text/plain;charset=utf-8;base64,{}", BASE64_STANDARD.encode(text)),
-        );
+    let machines = machines(api).await?.into_iter().filter(|machine| machine.pool == pool);
+    let arguments = machines.map(|machine| (machine.name, vec!["inspect".into()])).collect();
+    let answers = pods::run::<Inspection>(api, task_order, arguments).await?;
+    let faults = answers.into_iter().filter_map(|(node, answer)| {
+        let fault = answer.map_or_else(Some, |found| found.departure_from(confirmation))?;
+        Some(format!("on {node}, {fault}"))
+    });
+    match some_of(faults) {
+        faults if faults.is_empty() => DONE,
+        faults => Ok(TaskStatus::Failed(format!(
+            "the MachineConfig has not taken effect: {faults}. Find what else gives the uplink an MTU there"
+        ))),
     }
-    let present = written(api).await?;
-    for role in present.keys().filter(|role| !wanted.contains_key(*role)) {
-        api.all::<MachineConfig>().delete(&config_name(role)).await?;
-    }
-    for (role, source) in wanted.iter().filter(|(role, source)| present.get(*role) != Some(source)) {
-        let file = json!({"path": FILE, "mode": 0o644, "overwrite": true, "contents": {"source": source}});
-        let config = json!({
-            "apiVersion": "machineconfiguration.openshift.io/v1",
-            "kind": "MachineConfig",
-            "metadata": {"name": config_name(role), "labels": {ROLE: role, OWN_LABEL: ""}},
-            "spec": {"config": {"ignition": {"version": "3.2.0"}, "storage": {"files": [file]}}},
-        });
-        api.all::<MachineConfig>().apply(&config_name(role), pools::FIELD_MANAGER, &config).await?;
-    }
-    pools::await_rendered(api, |pool, rendered| {
-        let own =
-            wanted.iter().filter(|(role, _)| pool.takes_role(role)).max_by_key(|(role, _)| config_name(role));
-        file_in(rendered) == own.map(|(_, source)| source)
-    })
-    .await
 }
 
 pub async fn probe(
@@ -260,13 +250,14 @@ pub async fn probe(
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
     use sluice_openshift::resources::parse;
 
     use super::*;
 
     fn vlan_on_a_bond() -> Inspection {
         let found = json!({"mtu": 9000, "uplinks": ["bond0.10"], "parents": {"bond0": 9000}, "others": [],
-            "siblings": {"bond0.20": ["bond0", 1500]}, "arguments": [], "profiles": {}, "has_nmstate_bridge": false});
+            "siblings": {"bond0.20": ["bond0", 1500]}, "arguments": [], "profiles": {}, "has_nmstate_bridge": false, "ports": 1});
         serde_json::from_value(found).unwrap()
     }
 

@@ -1,6 +1,7 @@
 //! These modules do the coordinator's part of an MTU change. A job is polled, and each time does whatever the
 //! cluster's own state calls for, so it resumes after any crash.
 
+mod configs;
 mod machines;
 mod migration;
 mod pods;
@@ -33,8 +34,20 @@ pub async fn advance(api: &Objects, task_order: &TaskOrder, job: &MtuJob) -> Tas
         MtuJob::Inspect { machine, least, force } => {
             machines::inspect(api, task_order, *machine, *least, *force).await
         }
-        MtuJob::Configure { machine } => machines::configure(api, found, *machine).await,
-        MtuJob::UpdatePool { name } => pools::update(api, name, task_order.undoing).await,
+        MtuJob::Configure { machine } => configs::configure(api, found, *machine).await,
+        MtuJob::AdaptNmstate { is_migrating } => {
+            configs::adapt_nmstate(api, found, *is_migrating, task_order.undoing).await
+        }
+        MtuJob::UpdatePool { name, confirm } => {
+            // No MachineConfig is written if every node had the MTU before.
+            let confirm = confirm.filter(|_| !found.links.is_empty());
+            match (pools::update(api, name, task_order.undoing).await, confirm) {
+                (Ok(TaskStatus::Done(_)), Some(confirm)) => {
+                    machines::confirm(api, task_order, name, confirm).await
+                }
+                (status, _) => status,
+            }
+        }
         MtuJob::ExpectUpdated => pools::expect_updated(api).await,
         MtuJob::Probe { size, outside } => {
             machines::probe(api, task_order, size.unwrap_or(found.machine), outside).await

@@ -1,6 +1,7 @@
 """Runs in a pod on the host's network, under Python 3.6 or later. Its answer is the pod's termination message."""
 
 import configparser
+import itertools
 import json
 import os
 import socket
@@ -10,7 +11,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Dict, List
+from typing import Dict, Iterator, List, Optional, Tuple
 
 HOST = Path("/host")
 NET = Path("/sys/class/net")
@@ -26,6 +27,22 @@ def beneath(link: str) -> List[str]:
     return lower + [deeper for name in lower for deeper in beneath(name)]
 
 
+def profiles_in(top: str) -> Iterator[Tuple[str, configparser.ConfigParser, int]]:
+    """Yields each of NetworkManager's profiles under /etc or /run, with its file's name and its MTU."""
+    for path in (HOST / top / "NetworkManager/system-connections").glob("*"):
+        profile = configparser.ConfigParser(strict=False, interpolation=None)
+        if path.suffix != ".nmmeta" and profile.read(str(path), encoding="utf-8"):
+            yield path.name, profile, max(profile.getint(it, "mtu", fallback=0) for it in ("ethernet", "802-3-ethernet"))
+
+
+def profile_mtu() -> Optional[int]:
+    """Returns the MTU in br-ex's profile. One in memory hides a stored one."""
+    for _, profile, size in itertools.chain(profiles_in("run"), profiles_in("etc")):
+        if [profile.get("connection", key, fallback="") for key in ("type", "interface-name")] == ["ovs-interface", "br-ex"]:
+            return size or None
+    return None
+
+
 def inspect() -> Dict[str, object]:
     database = "--db=unix:{}/run/openvswitch/db.sock".format(HOST)
     ports = subprocess.check_output(["ovs-vsctl", database, "--timeout=10", "list-ifaces", "br-ex"]).decode().split()
@@ -38,14 +55,11 @@ def inspect() -> Dict[str, object]:
     siblings = {path.name[len("upper_") :]: name for name in own for path in (NET / name).glob("upper_*")}
     by_address = {(NET / name / "address").read_text().strip(): name for name in own}
     profiles = {}
-    for path in (HOST / "etc/NetworkManager/system-connections").glob("*"):
-        profile = configparser.ConfigParser(strict=False, interpolation=None)
-        profile.read(str(path), encoding="utf-8")
-        size = max(profile.getint(group, "mtu", fallback=0) for group in ("ethernet", "802-3-ethernet"))
+    for file, profile, size in profiles_in("etc"):
         bound_to = by_address.get(profile.get("ethernet", "mac-address", fallback="").lower())
         link = profile.get("connection", "interface-name", fallback=bound_to)
         if size and link in own:
-            profiles[link] = [path.name, size]
+            profiles[link] = [file, size]
     return {
         "mtu": mtu("br-ex"),
         "uplinks": uplinks + [name for name in lower if name not in parents],
@@ -54,6 +68,8 @@ def inspect() -> Dict[str, object]:
         "siblings": {name: [on, mtu(name)] for name, on in siblings.items() if name not in own + ["ovs-system"]},
         "arguments": [word for word in Path("/proc/cmdline").read_text().split() if word.startswith(("ip=", "bond="))],
         "profiles": profiles,
+        "profile_mtu": profile_mtu(),
+        "ports": len(uplinks),
         "has_nmstate_bridge": (HOST / "etc/nmstate/openshift/applied").exists(),
     }
 

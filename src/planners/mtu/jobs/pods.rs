@@ -26,7 +26,7 @@ pub async fn remove_all(api: &Objects) -> Result<()> {
 
 fn manifest(node: &str, run: &str, image: &str, arguments: &[String]) -> Value {
     let script = ["python3", "-c", include_str!("node.py")].map(String::from);
-    let mounts = [("etc", "/etc"), ("ovs", "/run/openvswitch")];
+    let mounts = [("etc", "/etc"), ("ovs", "/run/openvswitch"), ("profiles", "/run/NetworkManager")];
     json!({
         "metadata": {"generateName": "sluice-mtu-", "labels": {LABEL: run}},
         "spec": {

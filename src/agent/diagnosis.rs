@@ -1,0 +1,86 @@
+//! Runs this node's checks for `sluice doctor`. They need no running agent, and change nothing.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+use sluice_api::diagnosis::{Check, DiagnosedNode, Diagnosis};
+use sluice_api::status::AgentStatus;
+use sluice_client::Client;
+use sluice_executors::journal::Journal;
+
+use crate::config::Config;
+
+const CHECKS_TIMEOUT: Duration = Duration::from_mins(1);
+const BOOT_UNIT: &str = "sluice-boot.service";
+
+pub async fn run(config_path: &Path) -> Result<Diagnosis> {
+    let config = Config::load_what_is_left(config_path)?;
+    let (status, journal) =
+        (sluice_client::agent_status(&config.socket).await, Journal::open(&config.state_dir));
+    let is_enabled =
+        config.root.join("etc/systemd/system/multi-user.target.wants").join(BOOT_UNIT).is_symlink();
+    let mut checks = vec![
+        Check::of(
+            "agent.connection",
+            connection(&status),
+            "Install the agent and start it; `sluice status` shows it.",
+        ),
+        Check::of(
+            "agent.journal",
+            journal.as_ref().map(|it| format!("the last order was number {}", it.read().generation())),
+            "Run as root. If the journal is damaged, put it back or run `sluice uninstall`.",
+        ),
+        Check::unless(
+            "agent.boot-unit",
+            (!is_enabled).then(|| {
+                format!("{BOOT_UNIT} is not enabled, so a reboot would drop a clamp or a PID limit")
+            }),
+            &format!("{BOOT_UNIT} is enabled"),
+            &format!("Run `systemctl enable {BOOT_UNIT}`."),
+        ),
+    ];
+    let journal = journal.unwrap_or_else(|_| Journal::empty(&config.state_dir));
+    checks.extend(config.executors(Arc::new(journal)).diagnose().await);
+    let cluster = status.as_ref().ok().map(|status| status.cluster.clone());
+    let nodes =
+        status.into_iter().map(|it| DiagnosedNode { name: it.node, facts: it.facts.into() }).collect();
+    Ok(Diagnosis { sluice_version: env!("CARGO_PKG_VERSION").into(), cluster, checks, nodes })
+}
+
+fn connection(status: &Result<AgentStatus>) -> Result<String, String> {
+    match status.as_ref().map_err(ToString::to_string)? {
+        AgentStatus { connection_problem: Some(problem), .. } => Err(problem.clone()),
+        AgentStatus { connected: false, .. } => Err("the agent has yet to reach the coordinator".into()),
+        status => Ok(format!("agent {} is connected", status.facts.agent_version)),
+    }
+}
+
+/// Answers the coordinator's request. The checks block and take memory, so they run in a process of their own.
+pub(crate) async fn send(client: Arc<Client>, config_path: PathBuf) {
+    let checks = in_child(&config_path).await.unwrap_or_else(|error| {
+        vec![Check::fail("agent.checks", &format!("{error:#}"), "Run `sluice doctor` on the node.")]
+    });
+    client
+        .send_checks(&checks)
+        .await
+        .unwrap_or_else(|error| tracing::warn!("cannot send the checks: {error:#}"));
+}
+
+async fn in_child(config_path: &Path) -> Result<Vec<Check>> {
+    #[derive(Deserialize)]
+    struct Printed {
+        checks: Vec<Check>,
+    }
+    let mut command = tokio::process::Command::new("/proc/self/exe");
+    command.arg0("sluice").args(["doctor", "--output", "json", "--config"]).arg(config_path);
+    let running = command.env_remove("NOTIFY_SOCKET").stdin(Stdio::null()).kill_on_drop(true).output();
+    let output = tokio::time::timeout(CHECKS_TIMEOUT, running).await.context("the checks did not end")??;
+    match serde_json::from_slice::<Printed>(&output.stdout) {
+        Ok(printed) => Ok(printed.checks),
+        Err(_) => bail!("{}", sluice_host::program::failure_message(&output)),
+    }
+}
