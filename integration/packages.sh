@@ -78,7 +78,7 @@ build_system() {
 need_nspawn() {
   need systemd-nspawn systemd-container
   # Ignition is only unpacked, since installing it would bring in an initramfs builder.
-  build_system nspawn podman,crun,docker-registry,rpm,shellcheck \
+  build_system nspawn podman,crun,curl,docker-registry,rpm,shellcheck \
     --customize-hook='chroot "$1" sh -ec "cd /tmp; apt-get -qq download ignition; dpkg -x ignition_*.deb .
       mv usr/bin/ignition-validate /usr/bin"'
 }

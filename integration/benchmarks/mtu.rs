@@ -98,6 +98,7 @@ fn new_pods(lab: &mut Lab) -> Result<Value> {
         while !is_over.load(Relaxed) && pods < 240 {
             let [node, next] = [0, 1].map(|step| &lab.nodes[(usize::from(pods) + step) % lab.nodes.len()]);
             let pod = lab.new_pod(node, 2 + pods, new_pod_mtu.load(Relaxed))?;
+            sluice_test_kit::lab::run_container_hook(lab, node);
             let traffic = Traffic::start(&Flow::between(&pod.host, &next.pods[0].host).collect::<Vec<_>>())?;
             sleep(Duration::from_millis(100));
             let counts = traffic.stop()?;

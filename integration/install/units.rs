@@ -109,6 +109,22 @@ fn a_change_is_restored_before_the_kubelet_and_then_finishes() {
     assert_says(&cluster.node.run("ip -n pod link show eth0"), "mtu 8950");
     assert_says(&cluster.node.run("ip -n pod rule"), "lookup 7443");
 
+    // podman reads hooks with CRI-O's own library. The agent is stopped until the container has begun to wait for it.
+    let in_new_container = cluster.node.run(
+        "systemctl kill --signal STOP sluice-agent
+         ip netns add late
+         ip link add late0 mtu 1450 master cni0 up type veth peer name eth0 mtu 1450 netns late
+         ip -n late address add 198.18.1.3/24 dev eth0
+         ip -n late link set eth0 up
+         mkdir -p /tmp/system; ln -s usr/lib usr/lib64 /tmp/system
+         podman --hooks-dir /run/containers/oci/hooks.d run --rm --cgroups disabled --network ns:/run/netns/late \
+           --privileged --pid host --volume /usr:/usr:ro --rootfs /tmp/system /usr/bin/ip route get 198.18.1.9 &
+         until grep -qsx curl /proc/[0-9]*/comm || ! kill -0 $!; do sleep 0.02; done
+         systemctl kill --signal CONT sluice-agent
+         wait $!",
+    );
+    assert_says(&in_new_container, "mtu 1450");
+
     // The network namespace outlives the container, so the test removes what a real reboot would lose.
     cluster.node.run(
         "systemctl mask --runtime sluice-agent.service

@@ -8,7 +8,8 @@ use crate::paths::data;
 
 pub struct Test {
     pub name: String,
-    /// These programs must be on the PATH. A name that ends in `/` is instead a folder of the test data.
+    /// These programs must be on the PATH. A name that ends in `/` is instead a folder of the test data, and one
+    /// that begins with `$` is a variable that names a program of another project.
     pub needs: &'static [&'static str],
     pub run: Box<dyn FnOnce() + Send>,
 }
@@ -43,13 +44,19 @@ pub fn run(tests: Vec<Test>, rig: Result<(), String>) -> ExitCode {
     }
     let path = std::env::var_os("PATH").unwrap_or_default();
     let is_installed = |program: &str| std::env::split_paths(&path).any(|dir| dir.join(program).is_file());
+    let is_unset = |variable: &&str| std::env::var_os(variable).is_none();
     let is_ci = std::env::var("CI").is_ok_and(|value| value == "true");
     let trials = tests.into_iter().map(|Test { name, needs, run }| {
         if let Some(folder) = needs.iter().find(|need| need.ends_with('/') && !data(need).is_dir()) {
             let why = format!("the test data has no {folder}");
             return Trial::test(name, || Err(why.into())).with_ignored_flag(!(is_ci && is_data_offered()));
         }
-        let absent = needs.iter().find(|need| !need.ends_with('/') && !is_installed(need));
+        if let Some(variable) = needs.iter().filter_map(|need| need.strip_prefix('$')).find(is_unset) {
+            let why = format!("{variable} is not set");
+            return Trial::test(name, || Err(why.into())).with_ignored_flag(true);
+        }
+        let absent =
+            needs.iter().find(|need| !need.ends_with('/') && !need.starts_with('$') && !is_installed(need));
         match rig.clone().err().or(absent.map(|program| format!("{program} is missing"))) {
             Some(why) => Trial::test(name, || Err(why.into())).with_ignored_flag(!is_ci),
             None => Trial::test(name, || {

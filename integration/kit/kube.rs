@@ -90,7 +90,8 @@ impl ApiServer {
         let arguments = "--etcd-servers=http://127.0.0.1:2379 --advertise-address=192.0.2.254 --endpoint-reconciler-type=none \
             --tls-cert-file=server.pem --tls-private-key-file=server.pem --client-ca-file=ca.crt --cert-dir=. \
             --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction \
-            --allow-privileged --disable-admission-plugins=ServiceAccount --service-cluster-ip-range=198.51.100.0/24 \
+            --allow-privileged --disable-admission-plugins=ServiceAccount,ValidatingAdmissionWebhook \
+            --service-cluster-ip-range=198.51.100.0/24,fd00:3::/112 \
             --service-account-key-file=accounts.pub --service-account-signing-key-file=accounts.key \
             --service-account-issuer=https://192.0.2.254:6443";
         self.process = Some(start_daemon(&self.hub, &self.dir, "kube-apiserver", arguments));

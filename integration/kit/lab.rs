@@ -54,6 +54,16 @@ pub fn spawn(command: &mut Command, log: File) -> Process {
     Process(command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap())
 }
 
+/// Runs the node's OCI hook, if it has one, as CRI-O does before it starts a container. Says whether it had one.
+pub fn run_container_hook(lab: &Lab, node: &Node) -> bool {
+    let path = lab.dir.join(&node.name).join("root/run/containers/oci/hooks.d/sluice.json");
+    let Ok(text) = std::fs::read(path) else { return false };
+    let hook = serde_json::from_slice::<serde_json::Value>(&text).unwrap()["hook"].take();
+    let arguments = hook["args"].as_array().unwrap().iter().skip(1).map(|it| it.as_str().unwrap());
+    assert!(Command::new(hook["path"].as_str().unwrap()).args(arguments).status().unwrap().success());
+    true
+}
+
 pub fn send_signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid.cast_signed()), signal).unwrap();
 }

@@ -1,16 +1,18 @@
-//! These tests hide pods' network namespaces from the agent, as real container runtimes do.
+//! These tests do to pods what real container runtimes do: they hide their network namespaces, and run hooks.
 
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use sluice_test_kit::cluster::{Cluster, route_mtu};
-use sluice_test_kit::lab::{LARGE, Lab, Process, SMALL, exec};
+use nix::sys::signal::Signal;
+use sluice_test_kit::cluster::{Cluster, link_mtu, route_mtu};
+use sluice_test_kit::lab::{LARGE, Lab, Process, SMALL, exec, run_container_hook};
 use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
-    tests![&["ip", "unshare"];
+    tests![&["ip", "unshare", "curl"];
         pods_that_only_crios_mount_namespace_holds_are_resized,
         a_pod_that_could_not_be_found_is_clamped_when_its_first_process_starts,
+        a_new_container_is_held_until_its_pod_is_clamped_and_only_briefly_by_a_dead_agent,
     ]
 }
 
@@ -54,4 +56,28 @@ fn a_pod_that_could_not_be_found_is_clamped_when_its_first_process_starts() {
     cluster.nodes[0].pods.push(pod);
     cluster.resume_all();
     cluster.ends("succeeded", SMALL);
+}
+
+fn a_new_container_is_held_until_its_pod_is_clamped_and_only_briefly_by_a_dead_agent() {
+    let cluster = Cluster::start(3, LARGE);
+    let (node, mut numbers) = (&cluster.nodes[0], 2..);
+    assert!(!run_container_hook(&cluster, node));
+    let mut start_pod = || {
+        let pod = cluster.new_pod(node, numbers.next().unwrap(), LARGE.overlay).unwrap();
+        assert!(run_container_hook(&cluster, node));
+        pod.host.namespace
+    };
+    cluster.run_up_to(SMALL, "resize");
+    for _ in 0..10 {
+        assert_eq!(route_mtu(&start_pod(), "198.18.2.2"), Some(SMALL.overlay.into()));
+    }
+    cluster.resume_all();
+    cluster.ends("succeeded", SMALL);
+    assert_eq!(link_mtu(&start_pod(), "eth0"), u64::from(SMALL.overlay));
+
+    cluster.signal(0, Signal::SIGSTOP);
+    assert_eq!(link_mtu(&start_pod(), "eth0"), u64::from(LARGE.overlay));
+    cluster.signal(0, Signal::SIGCONT);
+    cluster.ok("mtu unset --cluster lab --yes");
+    until("the hook has gone", || !run_container_hook(&cluster, node));
 }

@@ -10,6 +10,7 @@ pub fn all() -> Vec<Test> {
     tests![WITH_API;
         five_pools_update_one_at_a_time_through_pauses_a_restart_a_bad_port_and_an_abort,
         an_abort_ends_the_migration_before_it_deletes_the_control_planes_machine_config,
+        an_nmstate_bridge_gets_its_mtu_and_a_node_that_does_not_is_named,
     ]
 }
 
@@ -99,4 +100,28 @@ fn an_abort_ends_the_migration_before_it_deletes_the_control_planes_machine_conf
     cluster.until_ended("aborted");
     cluster.assert_machine_at(1500);
     operators.assert_settled(1400, &[]);
+}
+
+fn an_nmstate_bridge_gets_its_mtu_and_a_node_that_does_not_is_named() {
+    let mut cluster = OvnCluster::build(2, SMALL);
+    cluster.start_coordinator().unwrap();
+    let operators = Operators::start(&cluster, &["worker", "master"], SMALL.overlay);
+    cluster.write(0, "etc/nmstate/openshift/applied", "");
+    let profile = "[connection]\ninterface-name=eth0\n[ethernet]\nmtu=1500";
+    cluster.write(0, "etc/NetworkManager/system-connections/eth0.nmconnection", profile);
+    cluster.write(1, "keeps-its-mtu", "");
+    let says = ["halted", "on n2, the profile of br-ex has MTU 1500, and not 9000"];
+    cluster.exits(1, &format!("{CHANGE} --yes --wait"), &says);
+    cluster.ok("rollout abort 1 --wait");
+    cluster.assert_machine_at(1500);
+    assert_eq!(operators.api.kubectl("get machineconfigs -o name -l sluice/nmstate", ""), "");
+
+    std::fs::remove_file(cluster.root(1).join("keeps-its-mtu")).unwrap();
+    cluster.ok(&format!("{CHANGE} --yes --wait"));
+    cluster.assert_machine_at(9000);
+    operators.assert_settled(8900, &[]);
+    assert_says(
+        &operators.api.kubectl("get machineconfigs -o name -l sluice/nmstate", ""),
+        "98-worker-sluice-nmstate",
+    );
 }

@@ -85,6 +85,15 @@ fn refusals(cluster: &OvnCluster, operators: &Operators) {
     let (on, off) = (ipsec(json!({"mode": "Full"})), ipsec(json!({"mode": "Disabled"})));
     refused(network, on, off, "--overlay 9000", &["IPsec needs 146 bytes", "--overlay 8980 or less"]);
 
+    let set_degraded = |status| {
+        let conditions =
+            json!([{"type": "Degraded", "status": status, "lastTransitionTime": "2025-01-01T00:00:00Z"}]);
+        operators.api.patch("mcp infra --subresource status", json!({"status": {"conditions": conditions}}));
+    };
+    set_degraded("True");
+    cluster.refuses("mtu set --cluster lab --yes --overlay 8900", "MachineConfigPool infra is Degraded");
+    set_degraded("False");
+
     let link = |mtu: u32| json!([{"name": "eth0", "mtu": mtu, "vfGroups": [{"policyName": "vfs"}]}]);
     for (group, kind, plural, spec, says) in [
         (

@@ -107,10 +107,16 @@ fn lower_ceilings_are_named() {
     cluster.ok(&change("create", "--pod-pids-limit 8192"));
     cluster.node.run("systemctl set-property --runtime kubepods.slice TasksMax=6000");
     let described = cluster.ok("kubeletconfig describe --cluster lab");
+    let checks = cluster.exits(1, "doctor --cluster lab --only pids", &[]);
+    assert_says(&checks, "PASS  pids.cgroups");
     for (source, ceiling) in
         [("container scope", 2000), ("CRI-O pids_limit", 1024), ("node allocatable", 6000)]
     {
         assert_says(&described, &format!("{source} {ceiling}"));
+        assert_says(&checks, &format!("the {source} of {ceiling}"));
         assert_says(&metrics(&cluster), &format!("lower_ceiling{{source=\"{source}\"}} {ceiling}\n"));
     }
+
+    cluster.node.run("cd /sys/fs/cgroup; [ -e cgroup.controllers ] || cd pids; mkdir kubepods");
+    cluster.refuses(&change("edit", "--pod-pids-limit 9000"), "the cgroupfs driver");
 }

@@ -36,6 +36,8 @@ fn a_rollback_takes_later_settings_back_and_expires() {
         "echo '{}' >/var/lib/kubelet/pki/kubelet-server-current.pem",
         openshift::certificate("n1", 2020)
     ));
+    let checks = |sno: &Sno| sno.try_run("sluice doctor --only upgrade");
+    assert_says(&checks(&sno).unwrap(), "GRUB can boot a trial once");
     refuses(&sno, "start --pools a", "`upgrade prep` has to succeed first");
     refuses(&sno, "start --pools a --healthy-for 1h", "not shorter than --timeout");
     sno.succeeds(&format!("prep --pools a {image}"));
@@ -44,6 +46,10 @@ fn a_rollback_takes_later_settings_back_and_expires() {
 
     openshift::set_degraded(&sno.api, true);
     sno.fails(&format!("start --pools a {SHORT_TRIAL}"), "cluster operators are not settled: dns");
+    assert_says(
+        &checks(&sno).unwrap_err(),
+        "FAIL  upgrade.health        cluster operators are not settled: dns",
+    );
     // An operator that leaves out some of its conditions does not count as healthy.
     let available = json!({"status": {"conditions": [{"type": "Available", "status": "True"}]}});
     sno.api.patch("clusteroperator dns", available);

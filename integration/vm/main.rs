@@ -4,6 +4,7 @@
 
 mod network;
 mod pids;
+mod ran;
 mod upgrade;
 
 use sluice_test_kit::harness;
@@ -12,11 +13,14 @@ use sluice_test_kit::rootfs;
 
 fn main() -> std::process::ExitCode {
     // Each scenario fails by name if its own system has not been built.
-    let rig = ["ostree", "guest", "network"]
+    let rig = ["ostree", "guest", "network", "ovn"]
         .map(rootfs::available)
         .into_iter()
         .reduce(Result::or)
         .unwrap()
         .and_then(|()| lab::sandbox());
-    harness::run([network::all(), pids::all(), upgrade::all()].into_iter().flatten().collect(), rig)
+    harness::run(
+        [network::all(), pids::all(), ran::all(), upgrade::all()].into_iter().flatten().collect(),
+        rig,
+    )
 }

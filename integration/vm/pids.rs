@@ -67,7 +67,7 @@ fn scenario(kernel_arguments: &str, hierarchy: &'static str, kubelet_flag: &str)
 
     let change = |arguments: &str| lab.ok(&format!("kubeletconfig {arguments} --cluster lab --yes --wait"));
 
-    let mut guest = Guest::new(&lab);
+    let mut guest = Guest::with_kubelet("guest", &lab);
     guest.rootfs.install_agent(&lab);
     guest.rootfs.write("/etc/sluice/agent.toml.d/name.toml", "cluster = 'lab'", 0o644);
     guest.rootfs.write("/etc/openshift/kubelet.conf.d/.keep", "", 0o644);

@@ -29,6 +29,11 @@ impl Hierarchy {
         Cgroup(self.0.join("kubepods.slice"))
     }
 
+    /// The kubelet's cgroupfs driver keeps pods where systemd, and so Sluice, does not look.
+    pub fn is_under_cgroupfs_driver(&self) -> bool {
+        self.0.join("kubepods").exists()
+    }
+
     fn parents(&self) -> [PathBuf; 3] {
         QOS_SLICES.map(|slice| self.all_pods().0.join(slice))
     }

@@ -36,9 +36,9 @@ impl Guest {
         Self { qemu: None, hub: lab.hub.try_clone().unwrap(), system, devices: Vec::new(), rootfs }
     }
 
-    /// Prepares a guest that has a real kubelet and containerd.
-    pub fn new(lab: &Lab) -> Self {
-        let guest = Self::over("guest", lab);
+    /// Prepares a guest that has a real kubelet and containerd, from a system that has them.
+    pub fn with_kubelet(system: &'static str, lab: &Lab) -> Self {
+        let guest = Self::over(system, lab);
         let rootfs = &guest.rootfs;
         for (path, text) in [
             ("/etc/systemd/network/all.network", "[Match]\nName=eth0\n[Network]\nDHCP=ipv4\n"),

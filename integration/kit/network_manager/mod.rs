@@ -1,18 +1,16 @@
 //! This rig puts two nodes in one guest. n1 is the guest itself: NetworkManager owns two NICs, their bond, two VLANs
-//! and br-ex, on the kernel's Open vSwitch. n2 is a namespace on the same wire. Both reach the coordinator by other
+//! and br-ex, on the kernel's Open vSwitch with OVN. n2 is a namespace on the same wire. Both reach the coordinator by other
 //! NICs.
 
-use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
-
-use serde_json::Value;
 
 use crate::cli::Cli;
 use crate::guest::Guest;
 use crate::lab::{self, COORDINATOR, Lab, Mtus};
+use crate::overlay_guest::{Endpoint, Flows, WITH_OVN};
 use crate::ovn;
-use crate::paths::checkout;
+use crate::paths::source;
 use crate::shell::Shell;
 
 const NO_ADDRESS: &str = "[ipv4]\nmethod=disabled\n[ipv6]\nmethod=disabled";
@@ -20,12 +18,15 @@ const CONFIGURE: &str = "[Unit]\nWants=openvswitch-switch.service\n\
     After=NetworkManager.service openvswitch-switch.service\n\
     [Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=configure-ovs";
 /// This unit stands in for the kubelet, and records the state of the network when it starts.
-const KUBELET: &str = "[Unit]\nAfter=ovs-configuration.service\nStartLimitIntervalSec=0\n[Service]\nRestart=always\n\
+const KUBELET: &str = "[Unit]\nAfter=ovs-configuration.service ovn-central.service\nStartLimitIntervalSec=0\n[Service]\nRestart=always\n\
     ExecStartPre=sh -c '(ip rule; ip route show table 7443; ip link show br-ex; :) >>/run/kubelet-saw 2>&1'\n\
     ExecStart=ovnkube --init-node 1 --config-file=/ovnkube.conf / 203.0.113.2";
 const PODS: &str = "[Unit]\nAfter=kubelet.service neighbour-agent.service\n\
-    [Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=traffic pods";
-const NEIGHBOUR: &str = "[Unit]\nAfter=ovs-configuration.service\n[Service]\nExecStart=neighbour\n\
+    [Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=outside eth5 10\n\
+    ExecStart=ip netns add pod1\nExecStart=attach / 1 /run/netns/pod1 2\n\
+    ExecStart=ip netns add pod2\nExecStart=nsenter --net=/run/netns/n2 attach /n2 2 /run/netns/pod2 2";
+const CONTROLLER: &str = "[Unit]\nAfter=ovs-configuration.service ovn-central.service\n[Service]\nExecStart=ovn-controller -vconsole:warn";
+const NEIGHBOUR: &str = "[Unit]\nAfter=ovs-configuration.service ovn-central.service\n[Service]\nExecStart=neighbour\n\
     ExecStartPost=sh -c 'until grep -qs br-ex /proc/$MAINPID/net/route; do sleep 3; done'\n\
     ExecStop=sh -c 'ip netns exec n2 cat /sys/class/net/br-ex/mtu >/n2/mtu'";
 const NEIGHBOUR_AGENT: &str = "[Unit]\nAfter=neighbour.service\n[Service]\n\
@@ -54,7 +55,7 @@ impl NetworkManagerCluster {
             .for_each(|it| drop(lab.run(&format!("pool set {it} --selector pool={it}")).unwrap()));
 
         let mut guest = Guest::over("network", &lab);
-        let on_wire = ["hubport,hubid=0"; 3].into_iter().chain(["user"]);
+        let on_wire = ["hubport,hubid=0"; 3].into_iter().chain(["user", "hubport,hubid=0"]);
         guest.devices =
             on_wire.flat_map(|it| ["-nic".into(), format!("{it},model=virtio-net-pci")]).collect();
         let rootfs = &guest.rootfs;
@@ -75,22 +76,20 @@ impl NetworkManagerCluster {
             rootfs.write(&format!("/etc/NetworkManager/system-connections/{name}.nmconnection"), text, 0o600);
         }
         rootfs.write("/etc/NetworkManager/conf.d/own.conf", "[main]\nno-auto-default=*\n", 0o644);
-        for script in [
-            "network_manager/configure-ovs",
-            "network_manager/neighbour",
-            "network_manager/traffic",
-            "ovn/switch",
-            "ovn/ovnkube",
-        ] {
-            let from = checkout("integration/kit").join(script);
-            let name = from.file_name().unwrap().display();
-            rootfs.write(&format!("/usr/bin/{name}"), fs::read(&from).unwrap(), 0o755);
+        guest.install_ovn();
+        for name in ["configure-ovs", "neighbour"] {
+            rootfs.write(
+                &format!("/usr/bin/{name}"),
+                source(&format!("integration/kit/network_manager/{name}")),
+                0o755,
+            );
         }
         for (name, text) in [
             ("ovs-configuration", CONFIGURE),
-            ("kubelet", KUBELET),
+            ("kubelet", &format!("{KUBELET}\n{WITH_OVN}")),
+            ("ovn-controller", CONTROLLER),
             ("pods", PODS),
-            ("neighbour", NEIGHBOUR),
+            ("neighbour", &format!("{NEIGHBOUR}\n{WITH_OVN}")),
             ("neighbour-agent", NEIGHBOUR_AGENT),
         ] {
             rootfs.add_unit(&format!("{name}.service"), text, Some("multi-user.target"));
@@ -135,38 +134,29 @@ impl NetworkManagerCluster {
         }
     }
 
-    /// Copies the network operator's `ovnkube.conf` to both nodes, as their kubelets would.
-    pub fn deliver_config(&self, delivered: &mut String) {
-        let text = fs::read_to_string(self.lab.dir.join("n2/root/ovnkube.conf")).unwrap_or_default();
-        if text != *delivered {
-            self.guest.run(&format!(
-                "for at in / /n2; do echo '{text}' >$at/new; mv $at/new $at/ovnkube.conf; done"
-            ));
-            *delivered = text;
-        }
-    }
-
     /// Runs the change under traffic. No packet may be lost, no connection reactivated and no link recreated.
     #[track_caller]
     pub fn under_traffic(&self, largest: u32, change: impl FnOnce()) {
+        let host = |number, namespace| {
+            Endpoint::new(namespace, &format!("203.0.113.{number}"), &format!("2001:db8:1::{number}"))
+        };
+        let pod = |n| {
+            Endpoint::new(&format!("/run/netns/pod{n}"), &format!("198.18.{n}.2"), &format!("fd00:1:{n}::2"))
+        };
+        let (hosts, pods) = ([host(1, "/proc/1/ns/net"), host(2, "/run/netns/n2")], [pod(1), pod(2)]);
+        let flows = Flows::default()
+            .between(&hosts[0], &hosts[1])
+            .between(&pods[0], &pods[1])
+            .between(&hosts[0], &pods[1])
+            .to_service(&pods[0], 2, &pods[1])
+            .there_and_back(&pods[0], &Endpoint::outside())
+            .there_and_back(&hosts[0], &Endpoint::outside());
         let connections = || {
             self.guest
                 .run("nmcli -g name,active-path connection show --active | sort; ip -o link | cut -d: -f1,2")
         };
-        self.guest.run("rm -f /run/counts; systemd-run traffic send");
-        self.guest.until("[ -e /run/traffic ]");
         let before = connections();
-        change();
-        self.guest.run("rm /run/traffic");
-        let counts: Value = serde_json::from_str(&self.guest.until("grep } /run/counts")).unwrap();
-        eprintln!("{counts}");
-        assert!(counts["lost"] == Value::Array(Vec::new()) && counts["largest"] == largest, "{counts:#}");
+        self.guest.under_traffic(&flows, largest, change);
         assert_eq!(connections(), before);
-    }
-
-    /// Returns the MTUs that the kernel reports for these links of n1.
-    pub fn mtus(&self, links: &str) -> Vec<u32> {
-        let sizes = self.guest.run(&format!("for link in {links}; do cat /sys/class/net/$link/mtu; done"));
-        sizes.lines().map(|line| line.parse().unwrap()).collect()
     }
 }

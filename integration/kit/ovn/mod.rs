@@ -1,12 +1,14 @@
 //! This rig is an API server with OpenShift's CRDs and the objects of an OVN-Kubernetes cluster. The `operators` script
 //! plays the controllers, and the coordinator has only the rights of the shipped manifests.
 
+pub mod peers;
+
 use std::fs;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::kube::{ApiServer, list, object};
+use crate::kube::{ApiServer, list, object, schemaless_crd};
 use crate::lab::{Lab, Mtus, Process};
 use crate::paths::{checkout, data};
 use crate::wait::until;
@@ -20,7 +22,7 @@ pub fn ovnkube_conf(mtu: u32) -> String {
 }
 
 pub struct Operators {
-    _process: Process,
+    _processes: Vec<Process>,
     pub api: ApiServer,
     log: PathBuf,
 }
@@ -38,18 +40,40 @@ impl Operators {
         ];
         api.install_crds(crds.map(|name| data(&format!("crds/{name}.openshift.io.yaml"))));
         api.kubectl("create -f -", &list(objects(pools, overlay)));
-        let manifests = checkout("packaging/kubernetes");
-        api.kubectl(&format!("create -f {0}/rbac.yaml -f {0}/rbac-mtu.yaml", manifests.display()), "");
-
         let mut command = Lab::command(&lab.hub, checkout("integration/kit/ovn/operators")).unwrap();
         let process = Process(command.arg(&lab.dir).spawn().unwrap());
-        let operators = Self { _process: process, api, log: lab.dir.join("operators.log") };
+        let operators = Self { _processes: vec![process], api, log: lab.dir.join("operators.log") };
         operators.set_network_health(Some("False"));
-        operators.until_updated();
-        let account = "system:serviceaccount:sluice:coordinator";
-        let config = operators.api.write_user("own", account, "own", &lab.dir.join("own.pem"));
-        lab.run(&format!("cluster add lab --kubeconfig {}", config.display())).unwrap();
+        operators.add_cluster(lab);
         operators
+    }
+
+    fn add_cluster(&self, lab: &Lab) {
+        let manifests = checkout("packaging/kubernetes");
+        self.api.kubectl(&format!("create -f {0}/rbac.yaml -f {0}/rbac-mtu.yaml", manifests.display()), "");
+        self.until_updated();
+        let account = "system:serviceaccount:sluice:coordinator";
+        let config = self.api.write_user("own", account, "own", &lab.dir.join("own.pem"));
+        lab.run(&format!("cluster add lab --kubeconfig {}", config.display())).unwrap();
+    }
+
+    /// Defines the layer 3 networks "follows", which states no MTU, and "own", which states 1300.
+    pub fn define_secondary_networks(&self) -> [Value; 2] {
+        let (group, kind) = ("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition");
+        if self.api.try_kubectl("get network-attachment-definitions", "").is_err() {
+            self.api.create(schemaless_crd(group, kind, "network-attachment-definitions", "Namespaced"));
+            self.api.until_crds_are_served();
+        }
+        [("follows", 1, None), ("own", 2, Some(1300))].map(|(name, subnet, mtu)| {
+            let mut definition = json!({
+                "cniVersion": "0.4.0", "name": name, "type": "ovn-k8s-cni-overlay", "topology": "layer3",
+                "subnets": format!("10.{subnet}.0.0/16/24"), "netAttachDefName": format!("default/{name}"),
+            });
+            definition.as_object_mut().unwrap().extend(mtu.map(|mtu| ("mtu".into(), mtu.into())));
+            let spec = json!({"spec": {"config": definition.to_string()}});
+            self.api.create(object(group, kind, &format!("default/{name}"), spec));
+            definition
+        })
     }
 
     pub fn until_updated(&self) {
@@ -102,7 +126,7 @@ impl Operators {
         for pool in pools {
             let name = pool["metadata"]["name"].as_str().unwrap();
             assert_eq!(pool["spec"]["paused"] == true, paused.contains(&name), "{name}");
-            assert_eq!(pool["metadata"]["annotations"], Value::Null, "{name}");
+            assert!(!pool["metadata"]["annotations"].to_string().contains("sluice"), "{pool:#}");
             assert_eq!(pool["status"]["updatedMachineCount"], pool["status"]["machineCount"], "{name}");
         }
         assert_eq!(self.logged("degraded"), [""; 0]);
@@ -148,17 +172,29 @@ fn objects(pools: &[&str], overlay: u32) -> Vec<Value> {
             json!({"spec": {"managementState": "Managed"}}),
         ),
     ];
-    for (number, pool) in (1..).zip(pools) {
-        let status = json!({
-            "conditions": [{"type": "Ready", "status": "True"}],
-            "addresses": [
-                {"type": "InternalIP", "address": format!("192.0.2.{number}")},
-                {"type": "InternalIP", "address": format!("2001:db8::{number}")},
-            ],
-        });
-        let node = json!({"metadata": {"labels": {"pool": pool}}, "status": status});
-        objects.push(object("v1", "Node", &format!("n{number}"), node));
-    }
+    objects.extend(nodes_and_pools(pools));
+    objects
+}
+
+/// Builds the Node of the lab's node with this number.
+pub fn node(number: u8, pool: &str) -> Value {
+    let status = json!({
+        "conditions": [{"type": "Ready", "status": "True"}],
+        "addresses": [
+            {"type": "InternalIP", "address": format!("192.0.2.{number}")},
+            {"type": "InternalIP", "address": format!("2001:db8::{number}")},
+        ],
+    });
+    object(
+        "v1",
+        "Node",
+        &format!("n{number}"),
+        json!({"metadata": {"labels": {"pool": pool}}, "status": status}),
+    )
+}
+
+fn nodes_and_pools(pools: &[&str]) -> Vec<Value> {
+    let mut objects = Vec::from_iter((1..).zip(pools).map(|(number, pool)| node(number, pool)));
     for pool in std::collections::BTreeSet::from_iter(pools) {
         let roles = if *pool == "master" { vec!["master"] } else { vec!["worker", pool] };
         let role =

@@ -85,6 +85,8 @@ impl PidsReconciler {
             ..Default::default()
         };
         let read = async {
+            let is_unknown = Hierarchy::of(&self.root).is_under_cgroupfs_driver();
+            anyhow::ensure!(!is_unknown, "the kubelet uses the cgroupfs driver, and Sluice needs systemd's");
             let kubelet = Kubelet::inspect(&self.root, &Systemd::connect(&self.root).await?).await?;
             let run = if kubelet.is_running() { self.current_run(&kubelet, &record)? } else { None };
             let limits = (kubelet.platform_limit()?, run.map(|run| run.loaded));

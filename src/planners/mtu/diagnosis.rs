@@ -22,7 +22,11 @@ pub async fn checks(api: &Objects, nodes: &[DiagnosedNode]) -> Vec<Check> {
     let (missing, found) = match read.await {
         Ok(read) => read,
         Err(error) => {
-            return vec![Check::fail("mtu.operator", &format!("{error:#}"), "Grant the rights in rbac.yaml.")];
+            return vec![Check::fail(
+                "mtu.operator",
+                &format!("{error:#}"),
+                "Grant the rights in rbac.yaml.",
+            )];
         }
     };
     let policies = found.policies.iter().filter(|policy| {

@@ -198,6 +198,11 @@ pub(super) fn check_cluster(
     if network.mtu == overlay {
         return Ok(Some(catching_up(&facts, overlay)));
     }
+    // Such a pool would never take the migration's unit off its nodes again, so the change could not end.
+    if let Some(pool) = operators.pools.iter().find(|pool| pool.is_degraded) {
+        let hint = "Wait until `oc get mcp` shows that it is not degraded.";
+        return Err(Refusal::conflict(format!("MachineConfigPool {} is Degraded", pool.name), hint));
+    }
     // A node that reboots runs the operator's script, which does nothing if its links have this size already.
     let meanwhile =
         if network.mtu < overlay { machine } else { now.max(Some(network.mtu + network.overhead)) };

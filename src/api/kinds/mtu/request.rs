@@ -70,12 +70,13 @@ pub struct MtuSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[arg(long, value_delimiter = ',', value_name = "HOST")]
     pub probe: Vec<HostName>,
-    /// On a decrease, how long each node waits for connections to the outside that use the large size [default: 30s]
+    /// On a decrease, how long each node waits for connections whose outside host cannot be told the new size [default: 30s]
     #[serde(default, with = "humantime_serde", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<DurationSchema>")]
     #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
     pub connection_wait: Option<Duration>,
-    /// Go ahead even where a MachineConfig, a policy or a kernel argument gives a link another MTU
+    /// Go ahead even where a MachineConfig, a policy or a kernel argument gives a link another MTU, or where a
+    /// connection from an outside host would stall
     #[serde(default, skip_serializing_if = "is_default")]
     #[arg(long)]
     pub force: bool,
