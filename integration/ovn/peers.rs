@@ -26,6 +26,10 @@ fn live_changes_lose_nothing_and_reboot_nothing_and_a_later_node_catches_up() {
     cluster.add_pod_on(0, &networks);
     assert_says(&cluster.exits(1, "doctor --cluster lab", &[]), "1 of 2 secondary");
 
+    let daemon_set = |cluster: &OvnkubeCluster| {
+        cluster.operators.api.get("daemonset ovnkube-node -n openshift-ovn-kubernetes")["spec"].take()
+    };
+    let before = daemon_set(&cluster);
     let traffic = Traffic::start_with(&cluster.flows(), Duration::from_secs(5)).unwrap();
     // The pools are paused for the first change, and a policy covers the others.
     for to in [LARGE, SMALL, LARGE] {
@@ -51,7 +55,8 @@ fn live_changes_lose_nothing_and_reboot_nothing_and_a_later_node_catches_up() {
     cluster.operators.until_updated();
     cluster.operators.assert_settled(9000, &[]);
     // The operator restarts no ovnkube for an MTU, which is why the agent does.
-    assert_eq!([cluster.operators.logged("rebooted"), cluster.operators.logged("rolled")].concat(), [""; 0]);
+    assert_eq!(daemon_set(&cluster), before);
+    assert_eq!(cluster.operators.logged("rebooted"), [""; 0]);
 }
 
 fn mco_goes_through_two_pools_with_one_paused_and_an_abort_goes_back() {

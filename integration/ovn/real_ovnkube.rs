@@ -90,8 +90,9 @@ impl OvnkubeCluster {
         };
         pod.host.addresses = [0, 1].map(|at| address(at).unwrap());
         pod.port = result["interfaces"][0]["name"].as_str().unwrap().into();
-        // Open vSwitch in user space does not finish checksums.
+        // Open vSwitch in user space neither finishes checksums nor splits aggregated packets.
         exec(&pod.host.namespace, "ethtool -K eth0 tx off");
+        exec(self.host(at), &format!("ethtool -K {} gro off", pod.port));
         for (number, definition) in (1..).zip(secondary) {
             self.attach(at, &name, &format!("net{number}"), definition);
         }

@@ -85,6 +85,10 @@ class LogicalNetwork:
                 f"ls-lb-add n{n} {protocol}",
             ]
         run(f"ovn-nbctl -- {' -- '.join(commands)}")
+        # The real one has br-ex reassemble the fragments that arrive, which a probe's reply has to survive.
+        uplink = next(port for port in run("ovs-vsctl list-ifaces br-ex").split() if not port.startswith(("patch", "br-ex")))
+        for family in ("ip", "ipv6"):
+            run(f"ovs-ofctl add-flow br-ex priority=110,in_port={uplink},{family},nw_frag=yes,actions=ct(table=0,zone=64004)")
         run(
             f"ovs-vsctl set open . external_ids:system-id=n{n} external_ids:ovn-remote=unix:/run/ovn/sb.sock"
             " external_ids:ovn-encap-type=geneve external_ids:ovn-bridge-mappings=physnet:br-ex"

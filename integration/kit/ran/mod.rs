@@ -20,7 +20,7 @@ const ENTER: &str = "nsenter --mount=/run/container-mount-namespace/mnt";
 const HIDE: &str = "[Service]\nType=oneshot\nRemainAfterExit=yes\nRuntimeDirectory=container-mount-namespace\n\
     ExecStart=sh -ec 'cd /run/container-mount-namespace; mount --make-unbindable --bind $PWD $PWD; touch $PWD/mnt; \
     unshare --mount=$PWD/mnt --propagation slave mount --make-rshared /'";
-const SWITCH: &str = "[Unit]\nAfter=ovn-central.service\n[Service]\nExecStartPre=modprobe -a openvswitch geneve\n\
+const SWITCH: &str = "[Unit]\nAfter=ovn-central.service systemd-networkd-wait-online.service\n[Service]\nExecStartPre=modprobe -a openvswitch geneve\n\
     ExecStartPre=outside eth2\nExecStartPre=ip link set eth1 up\n\
     ExecStart=switch / system eth1 1500 1 '203.0.113.1/24 2001:db8:1::1/64'";
 const POLICY: &str =
@@ -78,7 +78,7 @@ impl RanNode {
         for (path, text) in [
             ("/etc/cni/net.d/ovn.conflist", plugins.to_string()),
             ("/ovnkube.conf", ovn::ovnkube_conf(SMALL.overlay)),
-            ("/etc/sluice/token", lab.run("token create --cluster lab").unwrap()),
+            ("/etc/sluice/token", lab.run("token create --cluster lab --label pool=a").unwrap()),
             (
                 "/etc/sluice/agent.toml.d/join.toml",
                 "cluster = 'lab'\njoin_token_file = '/etc/sluice/token'".into(),

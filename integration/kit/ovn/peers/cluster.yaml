@@ -107,7 +107,8 @@ metadata: {name: cluster}
 spec:
   managementState: Managed
   disableNetworkDiagnostics: true
-  defaultNetwork: {type: OVNKubernetes, ovnKubernetesConfig: {}}
+  # With a shared gateway, ovnkube's flows need the kernel to reassemble fragments, and they loop in user space.
+  defaultNetwork: {type: OVNKubernetes, ovnKubernetesConfig: {gatewayConfig: {routingViaHost: true}}}
 ---
 apiVersion: operator.openshift.io/v1
 kind: MachineConfiguration
@@ -121,9 +122,9 @@ metadata:
   # A controller that was built with no version takes this one for its own.
   annotations: {machineconfiguration.openshift.io/generated-by-version: v0.0.0-was-not-built-properly}
 spec:
-  additionalTrustBundle: ''
+  additionalTrustBundle: null
   baseOSContainerImage: registry.example/os
-  cloudProviderCAData: ''
+  cloudProviderCAData: null
   cloudProviderConfig: ''
   clusterDNSIP: 198.51.100.10
   dns: {apiVersion: config.openshift.io/v1, kind: DNS, spec: {}}
@@ -134,9 +135,15 @@ spec:
     spec: {}
     status: {apiServerInternalURI: 'https://192.0.2.254:6443', platformStatus: {type: None}}
   ipFamilies: DualStack
-  kubeAPIServerServingCAData: ''
+  kubeAPIServerServingCAData: Cg==
   network: null
+  proxy: null
   networkType: OVNKubernetes
   pullSecret: {name: pull-secret, namespace: openshift-config}
   releaseImage: registry.example/release
-  rootCAData: ''
+  rootCAData: Cg==
+---
+apiVersion: config.openshift.io/v1
+kind: ClusterOperator
+metadata: {name: network}
+spec: {}

@@ -8,6 +8,7 @@ use super::{Operators, nodes_and_pools};
 use crate::kube::{ApiServer, list, schemaless_crd};
 use crate::lab::{Lab, Process, append_to, spawn};
 use crate::paths::checkout;
+use crate::rootfs::put;
 use crate::wait::until;
 
 const IMAGES: &str = "KUBE_PROXY KUBE_RBAC_PROXY MULTUS MULTUS_ADMISSION_CONTROLLER CNI_PLUGINS BOND_CNI_PLUGIN \
@@ -18,7 +19,12 @@ pub fn program(variable: &str) -> PathBuf {
 }
 
 fn start(lab: &Lab, program: &Path, arguments: &str, log: &str) -> Process {
-    let mut command = Lab::command(&lab.hub, program).unwrap();
+    // The network operator counts as degraded unless it finds a trust bundle where RHEL keeps one.
+    let authority = fs::read(lab.dir.join("kube/ca.crt")).unwrap();
+    put(&lab.dir.join("etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem"), authority, 0o644);
+    let mut command = Lab::command(&lab.hub, "unshare").unwrap();
+    command.args(["--mount", "sh", "-ec", r#"mount -t overlay -o "lowerdir=$0/etc:/etc" etc /etc; exec "$@""#]);
+    command.args([&lab.dir, program]);
     command.env_clear().current_dir(program.parent().unwrap()).args(arguments.split_whitespace());
     command.envs([("RELEASE_VERSION", "4.20.0"), ("POD_NAME", log), ("GOGC", "400")]).env("TMPDIR", &lab.dir);
     command.envs(IMAGES.split_whitespace().map(|name| (format!("{name}_IMAGE"), "registry.example/image")));
@@ -80,6 +86,9 @@ impl Operators {
             Process(surroundings.arg(&lab.dir).spawn().unwrap()),
         ];
         let operators = Self { _processes: processes, api, log: lab.dir.join("operators.log") };
+        until("the network operator has applied its objects", || {
+            operators.api.get("network.config cluster")["status"]["clusterNetworkMTU"] == 1400
+        });
         until("the network operator is available", || {
             let wait = "wait network.operator cluster --timeout 1s --for condition=";
             ["Available", "Degraded=False"]

@@ -70,7 +70,11 @@ pub async fn release(api: &Objects) -> Result<TaskStatus> {
             set_pause(api, &pool, before == "true", json!({WAS_PAUSED: null, UPDATING: null})).await?;
         }
     }
-    DONE
+    // The controller takes seconds to look at a pool again, and until then the next change would be refused.
+    match list(api).await?.iter().all(MachineConfigPool::has_current_status) {
+        true => DONE,
+        false => waiting("the Machine Config Operator has yet to look at every pool"),
+    }
 }
 
 /// Returns each node's name, with the names of its current and its desired rendered MachineConfig.
