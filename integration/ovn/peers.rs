@@ -21,7 +21,7 @@ pub fn all() -> Vec<Test> {
 }
 
 fn live_changes_lose_nothing_and_reboot_nothing_and_a_later_node_catches_up() {
-    let mut cluster = OvnkubeCluster::start();
+    let (mut cluster, late) = OvnkubeCluster::start();
     let networks = cluster.operators.define_secondary_networks();
     cluster.add_pod_on(0, &networks);
     assert_says(&cluster.exits(1, "doctor --cluster lab", &[]), "1 of 2 secondary");
@@ -43,7 +43,7 @@ fn live_changes_lose_nothing_and_reboot_nothing_and_a_later_node_catches_up() {
     }
     assert_no_loss(traffic);
 
-    cluster.add_node("a", 0, SMALL).unwrap();
+    cluster.nodes.push(late);
     cluster.operators.api.create(ovn::node(3, "worker"));
     cluster.boot(2);
     until("ovnkube has refused br-ex", || cluster.ovnkube_log(2).contains("is too small"));

@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use sluice_test_kit::cluster::{Cluster, assert_unclamped, link_mtu};
 use sluice_test_kit::kube::object;
-use sluice_test_kit::lab::{Lab, Mtus, Process, append_to, exec, spawn};
+use sluice_test_kit::lab::{Lab, Mtus, Node, Process, append_to, exec, spawn};
 use sluice_test_kit::ovn::{Operators, SMALL, peers};
 use sluice_test_kit::paths::checkout;
 use sluice_test_kit::prelude::*;
@@ -23,12 +23,13 @@ pub struct OvnkubeCluster {
 sluice_test_kit::deref_to!(OvnkubeCluster, cluster: Cluster);
 
 impl OvnkubeCluster {
-    /// Starts a worker and a control-plane node, each with two pods and an agent.
-    pub fn start() -> Self {
+    /// Starts a worker and a control-plane node, each with two pods and an agent. A third node is only wired up.
+    pub fn start() -> (Self, Node) {
         let mut cluster = Cluster::start(0, SMALL);
         // Pods that come later must reach ovnkube's own mount namespace.
         exec(&cluster.hub, &format!("mount --make-shared {}/netns", cluster.dir.display()));
-        ["a", "b"].iter().for_each(|pool| cluster.add_node(pool, 0, SMALL).unwrap());
+        ["a", "b", "a"].iter().for_each(|pool| cluster.add_node(pool, 0, SMALL).unwrap());
+        let late = cluster.nodes.pop().unwrap();
         let operators = Operators::start_real(&cluster, &["worker", "master"]);
         let mut cluster = Self { cluster, systems: Vec::new(), operators };
         (0..2).for_each(|at| cluster.boot(at));
@@ -37,7 +38,7 @@ impl OvnkubeCluster {
             cluster.start_agent(at).unwrap();
         }
         cluster.wait_until_online().unwrap();
-        cluster
+        (cluster, late)
     }
 
     pub fn root(&self, node: usize) -> PathBuf {
