@@ -118,7 +118,7 @@ fn a_change_is_restored_before_the_kubelet_and_then_finishes() {
          ip -n late link set eth0 up
          mkdir -p /tmp/system; ln -s usr/lib usr/lib64 /tmp/system
          podman --hooks-dir /run/containers/oci/hooks.d run --rm --cgroups disabled --network ns:/run/netns/late \
-           --privileged --pid host --volume /usr:/usr:ro --rootfs /tmp/system /usr/bin/ip route get 198.18.1.9 &
+           --privileged --volume /usr:/usr:ro --rootfs /tmp/system /usr/bin/ip route get 198.18.1.9 &
          until grep -qsx curl /proc/[0-9]*/comm || ! kill -0 $!; do sleep 0.02; done
          systemctl kill --signal CONT sluice-agent
          wait $!",
@@ -132,6 +132,7 @@ fn a_change_is_restored_before_the_kubelet_and_then_finishes() {
          systemctl disable sluice-agent.service
          systemctl enable sluice-boot.service
          ip netns delete pod
+         ip netns delete late
          for family in -4 -6; do while ip $family rule delete priority 32765; do :; done; done
          for link in cni0 vx0; do ip link set $link mtu 1450; done
          ip link set eth0 mtu 1500",
@@ -139,6 +140,9 @@ fn a_change_is_restored_before_the_kubelet_and_then_finishes() {
     assert!(!cluster.node.run("ip rule").contains("7443"));
     cluster.node.power_off();
     cluster.node.boot();
+    assert_eq!(cluster.node.property("sluice-boot", "ActiveState"), "active");
+    let checks = cluster.node.try_run("systemctl start sluice-agent.socket; sluice doctor").unwrap_err();
+    assert_says(&checks, "sluice-agent.service is stopped");
     assert_eq!(cluster.node.property(AGENT, "ActiveState"), "inactive");
     let seen = cluster.node.run("cat /run/kubelet-saw");
     ["lookup 7443", "mtu 9000"].iter().for_each(|words| assert_says(&seen, words));

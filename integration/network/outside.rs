@@ -62,6 +62,7 @@ fn with_outside_host() -> (Cluster, File) {
     for (subnet, node) in [("198.18.1.0/24", "192.0.2.1"), ("fd00:1:1::/64", "2001:db8::1")] {
         exec(&outside, &format!("ip route add {subnet} via {node}"));
     }
+    exec(cluster.host(1), "ip address add 192.0.2.200/32 dev eth0");
     cluster.start().unwrap();
     (cluster, outside)
 }
@@ -71,9 +72,21 @@ fn connections_from_outside_hosts_go_on_after_a_decrease() {
     let servers = [&cluster.nodes[0].host, &cluster.nodes[0].pods[0].host];
     let open = |host: &Host| host.addresses.map(|address| Upload::open(&outside, &host.namespace, address));
     let mut uploads = Vec::from_iter(servers.into_iter().flat_map(open));
+    // Another node's VIP is not outside, and a pod's second link is no part of the change.
+    let pod = &cluster.nodes[0].pods[0].host.namespace;
+    let vip = Upload::open(pod, cluster.host(1), [192, 0, 2, 200].into());
+    let (far, pin) = (&cluster.nodes[1].pods[1].host.namespace, cluster.dir.join("netns/n2-pod1"));
+    exec(pod, &format!("ip link add net1 mtu 9000 up type veth peer net1 mtu 9000 netns {}", pin.display()));
+    exec(far, "ip link set net1 up");
+    exec(pod, "ip address add 10.1.0.1/24 dev net1");
+    exec(far, "ip address add 10.1.0.2/24 dev net1");
+    let storage = Upload::open(far, pod, [10, 1, 0, 1].into());
     cluster.ok(&format!("{} --wait", SMALL.command()));
     assert_says(&cluster.ok("rollout show 1"), "were told the new size");
     uploads.iter_mut().for_each(Upload::send);
+    assert_eq!([route_mtu(cluster.host(1), "198.18.1.2"), route_mtu(far, "10.1.0.1")], [None; 2]);
+    assert!(!cluster.ok("rollout show 1").contains("192.0.2.200"));
+    drop((vip, storage));
 
     // The host forgets what it was told, and an agent that has restarted tells it again.
     cluster.nodes[0].agent = None;

@@ -85,6 +85,20 @@ fn refusals(cluster: &OvnCluster, operators: &Operators) {
     let (on, off) = (ipsec(json!({"mode": "Full"})), ipsec(json!({"mode": "Disabled"})));
     refused(network, on, off, "--overlay 9000", &["IPsec needs 146 bytes", "--overlay 8980 or less"]);
 
+    operators.define_secondary_networks();
+    let define = |name: &str, rest: &str| {
+        let config = format!(r#"{{"name":"{name}","type":"ovn-k8s-cni-overlay",{rest}}}"#);
+        operators
+            .api
+            .patch(&format!("network-attachment-definitions {name}"), json!({"spec": {"config": config}}));
+    };
+    define("own", r#""topology":"layer2","mtu":9026"#);
+    define("follows", r#""topology":"localnet""#);
+    cluster.refuses("mtu set --cluster lab --yes --machine 9125 --overlay 8900", "the network own has its own MTU of 9026");
+    cluster
+        .refuses("mtu set --cluster lab --yes --machine 9200 --overlay 9100", "the localnet network follows");
+    operators.api.kubectl("delete network-attachment-definitions --all", "");
+
     let set_degraded = |status| {
         let conditions =
             json!([{"type": "Degraded", "status": status, "lastTransitionTime": "2025-01-01T00:00:00Z"}]);

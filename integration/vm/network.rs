@@ -80,6 +80,7 @@ fn with_br_ex_from_nmstate_the_mtu_outlasts_reapplies_reboots_and_restarts() {
         guest.run(&format!(
             "echo '{defaults}' >/etc/NetworkManager/conf.d/99-sluice-mtu.conf; sluice-nmstate-mtu"
         ));
+        guest.run(&format!("ovs-vsctl set Open_vSwitch . external_ids:reapplied={mtu}"));
         assert_eq!(guest.mtus("eth1 bond0 bond0.10 br-ex bond0.20"), [9126, 9126, mtu, mtu, 9000]);
         let profiles = guest.run(
             "nmcli -g connection.interface-name,802-3-ethernet.mtu connection show ovs-if-br-ex ovs-if-phys0",

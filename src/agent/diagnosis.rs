@@ -9,8 +9,9 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use sluice_api::diagnosis::{Check, DiagnosedNode, Diagnosis};
 use sluice_api::status::AgentStatus;
-use sluice_client::Client;
+use sluice_client::{AGENT_SOCKET, Client};
 use sluice_executors::journal::Journal;
+use sluice_host::systemd::Systemd;
 
 use crate::config::Config;
 
@@ -19,8 +20,7 @@ const BOOT_UNIT: &str = "sluice-boot.service";
 
 pub async fn run(config_path: &Path) -> Result<Diagnosis> {
     let config = Config::load_what_is_left(config_path)?;
-    let (status, journal) =
-        (sluice_client::agent_status(&config.socket).await, Journal::open(&config.state_dir));
+    let (status, journal) = (status(&config).await, Journal::open(&config.state_dir));
     let is_enabled =
         config.root.join("etc/systemd/system/multi-user.target.wants").join(BOOT_UNIT).is_symlink();
     let mut checks = vec![
@@ -45,10 +45,26 @@ pub async fn run(config_path: &Path) -> Result<Diagnosis> {
     ];
     let journal = journal.unwrap_or_else(|_| Journal::empty(&config.state_dir));
     checks.extend(config.executors(Arc::new(journal)).diagnose().await);
+    // Only the running agent knows how its last try went.
+    checks.extend(status.iter().map(|status| {
+        let (failure, way_out) =
+            (status.facts.pids.failure.clone(), "The agent keeps trying; its log has the cause.");
+        Check::unless("pids.setting", failure, "any limit that Sluice has set is in force", way_out)
+    }));
     let cluster = status.as_ref().ok().map(|status| status.cluster.clone());
     let nodes =
         status.into_iter().map(|it| DiagnosedNode { name: it.node, facts: it.facts.into() }).collect();
     Ok(Diagnosis { sluice_version: env!("CARGO_PKG_VERSION").into(), cluster, checks, nodes })
+}
+
+/// Asking the socket would start an agent that somebody has stopped. A host with no systemd has no such socket.
+async fn status(config: &Config) -> Result<AgentStatus> {
+    let unit =
+        async { Systemd::connect(&config.root).await?.state_and_restarts("sluice-agent.service").await };
+    if config.socket == Path::new(AGENT_SOCKET) && unit.await.is_ok_and(|(state, _)| state == "inactive") {
+        bail!("sluice-agent.service is stopped");
+    }
+    sluice_client::agent_status(&config.socket).await
 }
 
 fn connection(status: &Result<AgentStatus>) -> Result<String, String> {

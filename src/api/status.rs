@@ -7,7 +7,7 @@ use crate::name::{ClusterName, NodeName, RolloutId};
 use crate::protocol::StepState;
 use crate::trust::Fingerprint;
 
-/// An agent's socket answers a `GET` of this path once every pod that exists has its clamp and its MTU.
+/// An agent's socket answers a `GET` of this path once it has been over every pod that exists.
 pub const RECONCILED: &str = "/v1/reconciled";
 
 /// An agent's socket gives this answer to `GET /v1/status`.

@@ -20,12 +20,15 @@ use crate::resources::network::{
 pub async fn read(api: &Objects, strategy: Option<Strategy>) -> Result<Operators> {
     let mut network = api.all::<Network>().find("cluster").await?.as_ref().and_then(network_operator);
     let mut operators = Operators { policies: policies(api).await?, ..Operators::default() };
+    if network.is_some() {
+        match secondary_networks(api).await {
+            Ok(networks) => operators.secondary_networks = networks,
+            Err(error) => operators.networks_unread = Some(format!("{error:#}")),
+        }
+    }
     if let Some((network, strategy)) = network.as_mut().zip(strategy) {
         let missing = missing_right(api, strategy).await?;
-        if missing.is_none() {
-            operators.secondary_networks = secondary_networks(api).await?;
-        }
-        network.obstacle = network.obstacle.take().or(missing);
+        network.obstacle = network.obstacle.take().or(missing).or(operators.networks_unread.clone());
         for pool in api.all::<MachineConfigPool>().list().await? {
             match machine_pool(&pool) {
                 Some(pool) => operators.pools.push(pool),

@@ -11,6 +11,7 @@ use sluice_api::kinds::mtu::Network;
 use sluice_host::netlink::{self, Netlink};
 use sluice_host::netns;
 use sluice_host::netns_finder::NamespaceFinder;
+use sluice_host::ovnkube::Ovnkube;
 use sluice_host::sockets::{self, TcpConnection};
 
 use super::clamp;
@@ -49,8 +50,14 @@ impl NodeNetwork {
         let clamp = self.open_change().map(|change| change.clamp).unwrap_or_default();
         let limit = |network, mtu: u32| clamp.get(&network).map_or(mtu, |clamp| mtu.min(*clamp));
         let mut paths = BTreeMap::new();
+        // OVN gives these addresses to clients of services, whose own addresses then cannot be known.
+        let of_ovn = Ovnkube::find().map(|ovnkube| ovnkube.internal_subnets()).unwrap_or_default();
         let mut note = |connections: Vec<TcpConnection>, namespace, mtu: u32, holder: &str| {
-            let is_outside = |ip| is_wanted(&ip) && egress_link(&survey, ip) == Some(machine.index);
+            let is_outside = |ip| {
+                is_wanted(&ip)
+                    && egress_link(&survey, ip) == Some(machine.index)
+                    && !of_ovn.iter().any(|subnet| subnet.contains(&ip))
+            };
             for found in connections.iter().filter(|it| it.advertised_mtu > mtu && is_outside(it.peer.ip())) {
                 let path = OutsidePath { namespace, local: found.local, peer: found.peer.ip(), mtu };
                 let name = format!("{} (from {holder})", found.peer);
@@ -62,10 +69,15 @@ impl NodeNetwork {
         let mut finder = NamespaceFinder::new(config.pod_namespace_dirs.clone());
         for pod in survey.pods(&stack)? {
             let Some(namespace) = finder.open(&host, pod.namespace).await else { continue };
+            let addresses = Netlink::open_in(&namespace)?.addresses().await?;
             let read = tokio::task::spawn_blocking(move || netns::within(namespace, sockets::established));
+            let mut connections = read.await??;
+            // The pod's other links, such as an SR-IOV device, do not lead through this host.
+            connections
+                .retain(|it| addresses.iter().any(|own| (own.link, own.ip) == (pod.inner_index, it.local)));
             let (mtu, holder) =
                 (limit(Network::Overlay, pod.port.mtu), format!("the pod on {}", pod.port.name));
-            note(read.await??, Some(pod.namespace), mtu, &holder);
+            note(connections, Some(pod.namespace), mtu, &holder);
         }
         let own = tokio::task::spawn_blocking(sockets::established).await??;
         note(own, None, limit(Network::Machine, machine.mtu), "the host");

@@ -97,7 +97,10 @@ impl Survey {
             floor: floor(stack, at, &needs),
             reset: reset(stack, link, root).filter(|_| *layer == Layer::Nic),
         };
+        let main = self.addresses_on(stack, Network::Machine);
+        let others = self.all_addresses_on(stack, Network::Machine).into_iter().map(|address| address.ip);
         Ok(NetworkFacts {
+            other_addresses: others.filter(|ip| !main.contains(ip)).collect(),
             interfaces: stack.iter().enumerate().map(interface).collect(),
             pods: sizes.into_iter().map(|(mtu, count)| PodCount { mtu, count }).collect(),
             addresses: [Network::Machine, Network::Overlay]
@@ -112,14 +115,17 @@ impl Survey {
         })
     }
 
+    fn all_addresses_on(&self, stack: &Stack, network: Network) -> Vec<&Address> {
+        let links = stack.iter().rev().filter(|(layer, _)| layer.network() == network);
+        let all =
+            links.flat_map(|(_, link)| self.addresses.iter().filter(|address| address.link == link.index));
+        all.filter(|address| !matches!(address.ip, IpAddr::V4(ip) if ip.is_link_local())).collect()
+    }
+
     /// Picks one address of each family. One with a real subnet is preferred, since the others are VIPs that move, or
     /// OVN's masquerade address, which every node has.
     fn addresses_on(&self, stack: &Stack, network: Network) -> Vec<IpAddr> {
-        let links = stack.iter().rev().filter(|(layer, _)| layer.network() == network);
-        let mut all: Vec<&Address> = links
-            .flat_map(|(_, link)| self.addresses.iter().filter(|address| address.link == link.index))
-            .collect();
-        all.retain(|address| !matches!(address.ip, IpAddr::V4(ip) if ip.is_link_local()));
+        let mut all = self.all_addresses_on(stack, network);
         let encap_ip = self.switch().ok().and_then(|switch| switch.encap_ip);
         all.sort_by_key(|address| {
             (

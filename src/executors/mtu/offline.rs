@@ -30,7 +30,7 @@ pub async fn restore_at_boot(config: &NetworkConfig, journal: &Journal) -> Resul
         change.to.remove(&Network::Overlay);
         change.clamp_state = ClampState::Releasing;
     }
-    retry_briefly(async || Reconciler::new(config.clone())?.reconcile(&entry).await).await
+    retry_briefly(async || Reconciler::new(config.clone())?.reconcile_network(&entry).await).await
 }
 
 /// Removes the clamp of an unfinished change, with no barrier. Links keep the sizes that they have.
@@ -41,5 +41,5 @@ pub async fn remove_clamp(config: &NetworkConfig, journal: &Journal) -> Result<(
     };
     (change.clamp_state, change.links, entry.pod_mtu) = (ClampState::Releasing, ResizeState::Untouched, None);
     change.overlay_links = None;
-    retry_briefly(async || Reconciler::new(config.clone())?.reconcile(&entry).await).await
+    retry_briefly(async || Reconciler::new(config.clone())?.reconcile_network(&entry).await).await
 }

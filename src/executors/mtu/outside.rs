@@ -71,7 +71,7 @@ impl NodeNetwork {
         let shrinks = action.to.get(&Network::Machine).is_some_and(|to| Some(to.get()) < machine);
         let stalling = names(&|path, found| is_at_risk(path, found) && found.is_sending_large);
         ensure!(
-            stalling.is_empty() || !shrinks || action.force,
+            stalling.is_empty() || !shrinks || action.force || action.is_catch_up,
             "these connections would stall, since their hosts send large packets and do not take an ICMP \
              \"packet too big\": {stalling}. Reopen them and retry, or abort and repeat the change with --force"
         );

@@ -108,11 +108,15 @@ impl Reconciler {
     /// Goes on past a pod that fails, and returns the first error.
     pub async fn reconcile(&mut self, entry: &Entry) -> Result<()> {
         // The hook goes in first. A pod that started without it is then old enough for this pass to see.
-        let hook = hook::keep(&self.config, entry);
-        self.reconcile_network(entry).await.and(hook)
+        if let Err(error) = hook::keep(&self.config, entry) {
+            // This is no reason to fail, least of all while links are being put back.
+            tracing::warn!("cannot keep the hook for new containers: {error:#}");
+        }
+        self.reconcile_network(entry).await
     }
 
-    async fn reconcile_network(&mut self, entry: &Entry) -> Result<()> {
+    /// Leaves the hook alone, which is of no use while no agent runs.
+    pub async fn reconcile_network(&mut self, entry: &Entry) -> Result<()> {
         self.has_missed_a_pod = false;
         let change = entry.open_mtu();
         if change.is_none() && entry.pod_mtu.is_none() {

@@ -33,11 +33,5 @@ pub fn checks(facts: &PidsFacts, root: &Path) -> Vec<Check> {
             &format!("nothing caps a pod below its limit of {limit}"),
             "Raise that too, or the limit will not be reached.",
         ),
-        Check::unless(
-            "pids.setting",
-            facts.failure.clone(),
-            "any limit that Sluice has set is in force",
-            "The agent keeps trying; its log has the cause.",
-        ),
     ]
 }

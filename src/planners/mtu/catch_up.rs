@@ -51,8 +51,15 @@ pub fn plan(gate: &Gate, node: &Node, setting: Option<&MtuSetting>, timing: Timi
     let ovn = overlay.map(|to| operator::catching_up(&[network], to.get()));
     // The node's outside hosts are told of a decrease, but nobody is there to close a connection that it waited for.
     let connection_wait = network.shrinks_to(&to).then_some(Duration::ZERO);
-    let action =
-        MtuAction { to: to.clone(), clamp, force, connection_wait, overlay_networks, ..MtuAction::default() };
+    let action = MtuAction {
+        to: to.clone(),
+        clamp,
+        force,
+        connection_wait,
+        overlay_networks,
+        is_catch_up: true,
+        ..MtuAction::default()
+    };
     let phases = PhaseBuilder { action, has_peers: true, timing, ovn }.phases();
     let losing_network =
         impact::losing_network(gate, &[Member { node, pool: node.pool()?, facts: network }], &to);

@@ -38,6 +38,7 @@ pub(super) fn plan(
         (request.spec.machine.map(Mtu::get), request.spec.overlay.map_or(network.mtu, Mtu::get));
     operator::check_sizes(cluster, network, to, machine)?;
     operator::check_secondary_networks(operators, machine)?;
+    operator::check_localnets(operators, network.mtu < to && !request.spec.force)?;
     let pools = pool_order(gate, request, cluster, &operators.pools)?;
     let names: Vec<PoolName> = pools.iter().map(|(name, _)| name.clone()).collect();
     let mut view =

@@ -132,6 +132,18 @@ pub(super) fn check_secondary_networks(operators: &Operators, machine: Option<u3
     }
 }
 
+/// A localnet network that states no MTU grows with the overlay, but over a path of its own that no probe takes.
+pub(super) fn check_localnets(operators: &Operators, must_not_grow: bool) -> Result<(), Refusal> {
+    match operators.secondary_networks.iter().find(|it| must_not_grow && it.mtu.is_none() && !it.is_tunnelled)
+    {
+        Some(network) => Err(Refusal::conflict(
+            format!("the localnet network {} states no MTU, so it would grow with the overlay", network.name),
+            "Give it an `mtu`, or add --force if its bridge and its switches carry the new size.",
+        )),
+        None => Ok(()),
+    }
+}
+
 /// Names the cluster's secondary and user-defined networks that have the overlay's MTU.
 pub(super) fn overlay_networks(readings: &Readings, cluster: Option<&ClusterName>) -> BTreeSet<String> {
     let operators = cluster.and_then(|it| readings.operators.get(it)?.as_ref().ok());
@@ -178,6 +190,13 @@ pub(super) fn check_cluster(
 
     let now = facts.iter().filter_map(|it| it.mtu(Network::Machine)).min();
     let machine = to.get(&Network::Machine).map(|mtu| mtu.get()).or(now);
+    if let Some(operators) = operators.filter(|_| machine < now) {
+        check_secondary_networks(operators, machine)?;
+        let unread = operators.networks_unread.iter();
+        warnings.extend(
+            unread.map(|why| format!("the secondary networks of \"{cluster}\" were not checked: {why}")),
+        );
+    }
     let Some(overlay) =
         to.get(&Network::Overlay).filter(|_| facts.iter().any(|it| check::overlay_moves(it, to)))
     else {
@@ -186,7 +205,7 @@ pub(super) fn check_cluster(
     };
     let (overlay, (operators, network)) = (overlay.get(), ready(readings, cluster)?);
     check_sizes(cluster, network, overlay, machine)?;
-    check_secondary_networks(operators, machine.filter(|_| machine < now))?;
+    check_localnets(operators, network.mtu < overlay && !force)?;
     if let Some(member) =
         members.iter().find(|it| it.facts.ovn.as_ref().is_some_and(|ovn| ovn.config.is_none()))
     {

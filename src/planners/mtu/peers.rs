@@ -43,7 +43,10 @@ pub fn peers(gate: &Gate, order: &Order, node: &Node, action: &MtuAction) -> Vec
 /// Lists the machine addresses of the node's cluster, whose senders are clamped.
 pub fn cluster_addresses(gate: &Gate, node: &Node) -> BTreeSet<IpAddr> {
     let networks = gate.cluster(&node.record.id.cluster).filter_map(network_of);
-    networks.filter_map(|facts| facts.addresses.get(&Network::Machine)).flatten().copied().collect()
+    let all = networks.flat_map(|facts| {
+        facts.addresses.get(&Network::Machine).into_iter().flatten().chain(&facts.other_addresses)
+    });
+    all.copied().collect()
 }
 
 /// Takes each node's pool, sorted. A node probes its two neighbours on a ring, and one pair of nodes probes for

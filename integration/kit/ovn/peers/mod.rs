@@ -23,7 +23,12 @@ fn start(lab: &Lab, program: &Path, arguments: &str, log: &str) -> Process {
     let authority = fs::read(lab.dir.join("kube/ca.crt")).unwrap();
     put(&lab.dir.join("etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem"), authority, 0o644);
     let mut command = Lab::command(&lab.hub, "unshare").unwrap();
-    command.args(["--mount", "sh", "-ec", r#"mount -t overlay -o "lowerdir=$0/etc:/etc" etc /etc; exec "$@""#]);
+    command.args([
+        "--mount",
+        "sh",
+        "-ec",
+        r#"mount -t overlay -o "lowerdir=$0/etc:/etc" etc /etc; exec "$@""#,
+    ]);
     command.args([&lab.dir, program]);
     command.env_clear().current_dir(program.parent().unwrap()).args(arguments.split_whitespace());
     command.envs([("RELEASE_VERSION", "4.20.0"), ("POD_NAME", log), ("GOGC", "400")]).env("TMPDIR", &lab.dir);

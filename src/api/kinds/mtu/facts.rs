@@ -102,6 +102,9 @@ pub struct NetworkFacts {
     pub secondary_networks: BTreeMap<String, PodCount>,
     /// Each network has at most one address of each family.
     pub addresses: PerNetwork<Vec<IpAddr>>,
+    /// These are the machine network's further addresses, such as a VIP that the node holds now.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_addresses: Vec<IpAddr>,
     /// The tunnel adds this many bytes to a packet.
     pub overhead: u32,
     /// Routes are clamped to these sizes. The map is empty while no clamp is on.

@@ -139,6 +139,9 @@ pub struct MtuAction {
     pub inside: BTreeSet<IpAddr>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub force: bool,
+    /// Nobody watches a catch-up, so a connection that would stall does not stop it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_catch_up: bool,
     /// Pods' ports on these secondary and user-defined networks change with the overlay.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub overlay_networks: BTreeSet<String>,

@@ -149,6 +149,8 @@ pub struct Operators {
     pub takes_policy: bool,
     pub policies: Vec<Policy>,
     pub secondary_networks: Vec<SecondaryNetwork>,
+    /// The secondary networks could not be listed, for this reason. Only a migration needs the right to.
+    pub networks_unread: Option<String>,
 }
 
 impl Operators {

@@ -75,8 +75,8 @@ pub struct MtuSpec {
     #[schemars(with = "Option<DurationSchema>")]
     #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
     pub connection_wait: Option<Duration>,
-    /// Go ahead even where a MachineConfig, a policy or a kernel argument gives a link another MTU, or where a
-    /// connection from an outside host would stall
+    /// Go ahead even where a MachineConfig, a policy or a kernel argument gives a link another MTU, where a
+    /// connection from an outside host would stall, or where a localnet network would grow
     #[serde(default, skip_serializing_if = "is_default")]
     #[arg(long)]
     pub force: bool,
