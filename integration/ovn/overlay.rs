@@ -94,7 +94,10 @@ fn refusals(cluster: &OvnCluster, operators: &Operators) {
     };
     define("own", r#""topology":"layer2","mtu":9026"#);
     define("follows", r#""topology":"localnet""#);
-    cluster.refuses("mtu set --cluster lab --yes --machine 9125 --overlay 8900", "the network own has its own MTU of 9026");
+    cluster.refuses(
+        "mtu set --cluster lab --yes --machine 9125 --overlay 8900",
+        "the network own has its own MTU of 9026",
+    );
     cluster
         .refuses("mtu set --cluster lab --yes --machine 9200 --overlay 9100", "the localnet network follows");
     operators.api.kubectl("delete network-attachment-definitions --all", "");

@@ -51,6 +51,7 @@ pub async fn run(config_path: &Path) -> Result<Diagnosis> {
             (status.facts.pids.failure.clone(), "The agent keeps trying; its log has the cause.");
         Check::unless("pids.setting", failure, "any limit that Sluice has set is in force", way_out)
     }));
+    checks.sort_by_key(|check| check.name.split('.').next().map(String::from));
     let cluster = status.as_ref().ok().map(|status| status.cluster.clone());
     let nodes =
         status.into_iter().map(|it| DiagnosedNode { name: it.node, facts: it.facts.into() }).collect();
@@ -61,7 +62,7 @@ pub async fn run(config_path: &Path) -> Result<Diagnosis> {
 async fn status(config: &Config) -> Result<AgentStatus> {
     let unit =
         async { Systemd::connect(&config.root).await?.state_and_restarts("sluice-agent.service").await };
-    if config.socket == Path::new(AGENT_SOCKET) && unit.await.is_ok_and(|(state, _)| state == "inactive") {
+    if config.socket == Path::new(AGENT_SOCKET) && unit.await.is_ok_and(|(state, _)| state == "dead") {
         bail!("sluice-agent.service is stopped");
     }
     sluice_client::agent_status(&config.socket).await
