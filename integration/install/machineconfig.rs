@@ -43,11 +43,12 @@ fn ignition_accepts_it_and_it_names_no_node_and_no_secret() {
     assert_eq!(serde_saphyr::from_slice::<Value>(&output.stdout).unwrap(), machineconfig);
 
     let text = |name: &str| files(&machineconfig).find(|file| file.0.ends_with(name)).unwrap().2;
-    assert_eq!(text("ca.crt"), ca);
+    assert_eq!(text("coordinator-ca"), ca);
+    assert!(files(&machineconfig).all(|file| !file.0.ends_with(".crt") && !file.0.ends_with(".pem")));
     assert_eq!(text("install.env"), format!("IMAGE={}\n", image()));
     let expected = json!({
         "coordinators": ["https://192.0.2.254:7443", "https://[2001:db8::1]:7443"],
-        "ca_file": "/etc/sluice/ca.crt",
+        "ca_file": "/etc/sluice/coordinator-ca",
         "labels": {"a.b/c": "no"},
     });
     assert_eq!(toml::from_str::<Value>(&text("agent.toml")).unwrap(), expected);

@@ -73,7 +73,7 @@ fn the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent() {
     sno.registry.push("release", &seed.system.join("var/lib/lca"), "amd64", &json!({}));
     put(
         &seed.image.join("containers.list"),
-        format!("{HOST}/tool@{tool}\n{HOST}/tool@{tool}\nseed.example.com/release:latest"),
+        format!("{HOST}/tool@{tool}\n{HOST}/tool:v1@{tool}\nseed.example.com/release:latest"),
         0o644,
     );
     let image = seed.pack().push(&sno, "seed");
@@ -218,7 +218,7 @@ fn applications_are_backed_up_and_restored_in_waves() {
         object(
             kind,
             &format!("openshift-adp/{name}"),
-            json!({"metadata": {"annotations": annotations}, "spec": {"backupName": name}}),
+            json!({"metadata": {"annotations": annotations}, "spec": {"backupName": name, "labelSelector": {"matchLabels": {"app": name}}}}),
         )
         .to_string()
     };
@@ -273,10 +273,9 @@ fn applications_are_backed_up_and_restored_in_waves() {
     sno.until_node(&format!("test $(date +%s) -gt {begun_at}"));
     sno.ok(&format!("rollout retry {start}"));
     let backup = end_next(&mut sno, "backups", "acm", "Completed");
-    assert_eq!(
-        backup["spec"]["labelSelector"]["matchLabels"],
-        sno.api.get("secret hub")["metadata"]["labels"]
-    );
+    let mut selector = sno.api.get("secret hub")["metadata"]["labels"].take();
+    selector["app"] = "acm".into();
+    assert_eq!(backup["spec"]["labelSelector"]["matchLabels"], selector);
     assert_eq!((policy(&sno), sno.reboots), ("Retain".into(), 0));
     end_next(&mut sno, "backups", "app", "Completed");
     assert_eq!(
@@ -287,6 +286,7 @@ fn applications_are_backed_up_and_restored_in_waves() {
     end_next(&mut sno, "restores", "app", "Completed");
     assert_eq!(sno.outcome(start)["state"], "succeeded");
     assert_eq!(policy(&sno), "Delete");
+    sno.run("test ! -e /opt/OADP");
 
     sno.succeeds("finalize --pools a");
     assert_eq!(sno.api.get("deletebackuprequests -n openshift-adp")["items"].as_array().unwrap().len(), 3);

@@ -18,6 +18,7 @@ pub fn all() -> Vec<Test> {
         an_unsuitable_seed_fails_prep_before_it_is_pulled,
         a_damaged_seed_fails_prep_and_leaves_nothing,
         a_registry_that_fails_or_a_full_disk_fails_prep_and_leaves_nothing,
+        a_seed_comes_through_a_tag_mirror_and_a_deleted_stateroot_is_never_rebooted_into,
         an_agent_killed_at_every_step_resumes,
         a_reboot_request_that_gets_no_reply_calls_nothing_off,
     ]
@@ -230,4 +231,38 @@ fn a_reboot_request_that_gets_no_reply_calls_nothing_off() {
         assert_eq!(sno.outcome(rollout)["state"], "succeeded", "{stage}");
         sno.assert_at(state, booted);
     }
+}
+
+fn a_seed_comes_through_a_tag_mirror_and_a_deleted_stateroot_is_never_rebooted_into() {
+    let mut sno = Sno::start(Kind::Container);
+    let delete = |stateroot: &str| {
+        format!(
+            "unshare -m sh -ec 'mount -o remount,rw /sysroot; ostree admin pin --unpin 1; ostree admin undeploy 1 \
+             ; rm -rf /sysroot/ostree/deploy/{stateroot}'"
+        )
+    };
+    let seed = Seed::new(&sno, "good");
+    let hook = format!("ostree admin set-default 1; {}; false", delete("rhcos"));
+    let hook = format!("[ -e /var/deleted ] || {{ touch /var/deleted; {hook}; }}; false");
+    let image =
+        seed.write("/etc/first-boot-hook", &hook).pack().push(&sno, "seed").replace(HOST, "seeds.invalid");
+    let mirror = format!(
+        "[[registry]]\nlocation = 'seeds.invalid'\n\
+         [[registry.mirror]]\nlocation = '{HOST}'\ninsecure = true\npull-from-mirror = 'tag-only'"
+    );
+    sno.run(&format!("echo \"{mirror}\" >/etc/containers/registries.conf.d/tags.conf"));
+    sno.succeeds(&format!("prep --pools a {image}"));
+    assert!(!sno.run("podman images").contains("seeds.invalid"));
+
+    sno.run(&delete(STATEROOT));
+    assert_says(&sno.run("sluice upgrade status --local"), "so the node cannot boot it");
+    assert_says(&sno.try_run("sluice upgrade start --local --yes").unwrap_err(), "prepare it again");
+    sno.run("sluice upgrade abort --local --yes");
+    assert_eq!(sno.reboots, 0);
+
+    sno.until_shown("upgrade status", "idle");
+    sno.succeeds(&format!("prep --pools a {image}"));
+    sno.fails(&format!("start --pools a {SHORT_TRIAL}"), "it was not rolled back, since the old deployment");
+    sno.assert_at("upgraded", STATEROOT);
+    assert_eq!(sno.reboots, 1);
 }

@@ -24,23 +24,27 @@ const ENVIRONMENT_SIZE: usize = 1024;
 const HEADER: &str = "# GRUB Environment Block\n";
 
 /// The entry is taken only once the request for it is known to be erased. A disk that GRUB cannot write
-/// would otherwise boot a broken system for ever.
+/// would otherwise boot a broken system for ever. The hook runs only once, because a node that was installed as 4.16
+/// to 4.18 sources user.cfg twice, and a second pass would put the default back.
 const HOOK: &str = r#"
 # BEGIN sluice
-load_env -f "${prefix}/grubenv" sluice_entry sluice_arguments sluice_home
-if [ -n "${sluice_home}" ]; then
-  set default="${sluice_home}"
-fi
-if [ -n "${sluice_entry}" ]; then
-  set sluice_wanted="${sluice_entry}"
-  set sluice_entry=
-  save_env -f "${prefix}/grubenv" sluice_entry
-  set sluice_entry=unread
-  load_env -f "${prefix}/grubenv" sluice_entry
-  if [ -z "${sluice_entry}" ]; then
-    set default="${sluice_wanted}"
-    set fallback=0
-    set sluice_trial="${sluice_arguments}"
+if [ -z "${sluice_has_run}" ]; then
+  set sluice_has_run=1
+  load_env -f "${prefix}/grubenv" sluice_entry sluice_arguments sluice_home
+  if [ -n "${sluice_home}" ]; then
+    set default="${sluice_home}"
+  fi
+  if [ -n "${sluice_entry}" ]; then
+    set sluice_wanted="${sluice_entry}"
+    set sluice_entry=
+    save_env -f "${prefix}/grubenv" sluice_entry
+    set sluice_entry=unread
+    load_env -f "${prefix}/grubenv" sluice_entry
+    if [ -z "${sluice_entry}" ]; then
+      set default="${sluice_wanted}"
+      set fallback=0
+      set sluice_trial="${sluice_arguments}"
+    fi
   fi
 fi
 # END sluice

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use backon::{BlockingRetryable, ExponentialBuilder};
 use serde::Deserialize;
 use sluice_api::kinds::upgrade::ImageRef;
@@ -70,13 +70,13 @@ impl Images {
             let mut command = Command::new(program);
             command.args(arguments).envs(self.proxy.clone());
             command.args(self.auth_file.iter().map(|path| format!("--authfile={}", path.display())));
-            program::run(command.arg(format!("docker://{image}")))
+            program::run(command.arg(format!("docker://{}", reference(image))))
         };
         let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_secs(1)).with_max_times(4);
         ask.retry(pauses).when(|error| !FINAL.iter().any(|it| error.to_string().contains(it))).call()
     }
 
-    pub fn inspect(&self, image: &ImageRef) -> Result<RemoteImage> {
+    fn inspect(&self, image: &ImageRef) -> Result<RemoteImage> {
         let read = || {
             anyhow::Ok(serde_json::from_str(&self.ask_registry(
                 "skopeo",
@@ -85,6 +85,35 @@ impl Images {
             )?)?)
         };
         read().with_context(|| format!("cannot look at {image}"))
+    }
+
+    /// Looks at the image that `pinned` names, or else `image`, and returns the name to pull it by. That is the tag for
+    /// as long as the tag has the digest, because a pull by digest passes an ImageTagMirrorSet's mirrors by.
+    pub fn resolve(&self, image: &ImageRef, pinned: Option<&ImageRef>) -> Result<(ImageRef, RemoteImage)> {
+        match (self.inspect(image), pinned) {
+            (Ok(remote), Some(pinned)) if pinned.digest() == Some(&remote.digest) => {
+                Ok((image.clone(), remote))
+            }
+            (_, Some(pinned)) => Ok((pinned.clone(), self.inspect(pinned)?)),
+            (remote, None) => Ok((image.clone(), remote?)),
+        }
+    }
+
+    /// Pulls `source`, which must turn out to be the image that `pinned` names.
+    pub fn fetch_as(&self, source: &ImageRef, pinned: &ImageRef) -> Result<()> {
+        if is_here(pinned) {
+            return Ok(());
+        }
+        let was_here = is_here(source);
+        self.ask_registry("podman", &["pull", "--quiet"], source)
+            .with_context(|| format!("cannot pull {source}"))?;
+        if is_here(pinned) {
+            return Ok(());
+        }
+        if !was_here {
+            remove(source)?;
+        }
+        bail!("{source} was moved to another image while it was being pulled")
     }
 
     /// A tag is pulled again, since it may have moved, but a local copy will do if the pull fails.
@@ -100,8 +129,13 @@ impl Images {
     }
 }
 
+/// The tools refuse a tag beside a digest, which operators' related images have. The digest alone decides.
+fn reference(image: &ImageRef) -> String {
+    image.digest().and_then(|digest| image.pinned_to(digest).ok()).as_ref().unwrap_or(image).to_string()
+}
+
 fn podman(arguments: &[&str], image: &ImageRef) -> Result<String> {
-    program::run(Command::new("podman").arg("image").args(arguments).arg(image.to_string()))
+    program::run(Command::new("podman").arg("image").args(arguments).arg(reference(image)))
 }
 
 pub fn is_here(image: &ImageRef) -> bool {

@@ -15,7 +15,9 @@ pub const CREATED: [&str; 5] = [
 ];
 
 pub const CONFIG: &str = "/etc/sluice/agent.toml";
-pub const CA: &str = "/etc/sluice/ca.crt";
+/// Making a seed rewrites each MachineConfig file that ends in .crt or .pem, but not its copy on the disk, and the
+/// node is then degraded. So this name has no such suffix.
+pub const CA: &str = "/etc/sluice/coordinator-ca";
 pub const SETTINGS: &str = "/etc/sluice/install.env";
 pub const SCRIPT: &str = "/usr/local/bin/sluice-install";
 

@@ -105,6 +105,17 @@ impl Ostree<'_> {
         found.with_context(|| format!("the stateroot {stateroot} has no deployment"))
     }
 
+    /// Checks that the stateroot can still be booted. From 4.20 the lifecycle agent deletes every other stateroot,
+    /// pinned or not, when it is installed.
+    pub fn check_whole(&self, stateroot: &str) -> Result<()> {
+        let entry = self.first_in(stateroot)?;
+        let folders = [self.dir(&entry.deployment).join("usr"), self.stateroot_dir(stateroot).join("var")];
+        match entry.files.iter().chain(&folders).find(|path| !path.exists()) {
+            Some(lost) => anyhow::bail!("the stateroot {stateroot} has lost {}", lost.display()),
+            None => Ok(()),
+        }
+    }
+
     pub fn is_default(&self, deployment: &Deployment) -> Result<bool> {
         Ok(self.entries()?.first().is_some_and(|entry| entry.deployment == *deployment))
     }

@@ -98,7 +98,7 @@ pub fn populate(api: &ApiServer) {
     create(api, KINDS.map(definition).into_iter().chain(namespaces));
     api.until_crds_are_served();
 
-    let install = "metadata:\n  name: edge-7\nbaseDomain: example.com\nnetworking:\n  machineNetwork:\n  - cidr: 192.0.2.0/24\n";
+    let install = "metadata:\n  name: edge-7\nbaseDomain: example.com\nnetworking:\n  machineNetwork:\n  - cidr: 203.0.113.0/24\n  - cidr: 192.0.2.0/24\n";
     let labels = json!({"app": "cvo"});
     let pod = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "cvo", "image": "192.0.2.254:5000/release:4.18"}]}});
     let operator =

@@ -3,6 +3,9 @@
 use serde_json::{Value, json};
 use sluice_host::install::{CA, CONFIG, INSTALL_UNIT, SCRIPT, SETTINGS, UNITS};
 
+/// A fleet's MachineConfig may still hold this file, and taking it away must not reboot the nodes.
+const EARLIER_CA: &str = "/etc/sluice/ca.crt";
+
 /// Only the installer is restarted, and it restarts the agent. A restart that fails degrades the node,
 /// and the installer's returns at once.
 pub fn for_install() -> Value {
@@ -20,7 +23,7 @@ fn policy(actions: &Value) -> Value {
         "kind": "MachineConfiguration",
         "metadata": {"name": "cluster"},
         "spec": {"nodeDisruptionPolicy": {
-            "files": ([CONFIG, CA, SETTINGS, SCRIPT].map(|path| json!({"path": path, "actions": actions}))),
+            "files": ([CONFIG, CA, EARLIER_CA, SETTINGS, SCRIPT].map(|path| json!({"path": path, "actions": actions}))),
             "units": UNITS.map(|(name, _)| json!({"name": name, "actions": actions})),
         }},
     })

@@ -52,6 +52,10 @@ impl Backups {
                 "{what} has no valid name"
             );
             ensure!(object["spec"].is_object(), "{what} has no spec");
+            let selector = &object["spec"]["labelSelector"];
+            let are_maps =
+                [selector, &selector["matchLabels"]].iter().all(|it| it.is_null() || it.is_object());
+            ensure!(are_maps, "the label selector of {what} is not a map");
             let is_backed = kind == "Backup" || backups.iter().any(|it| spec.backup_name == name_of(it));
             ensure!(is_backed, "{what} names no Backup that is there too");
             labelled_objects(object).with_context(|| format!("cannot use {what}"))?;
@@ -78,7 +82,7 @@ impl Backups {
         for backup in self.backups.iter_mut().flatten() {
             let (objects, label) = (labelled_objects(backup)?, json!({BACKUP_LABEL: name_of(backup)}));
             if !objects.is_empty() {
-                backup["spec"]["labelSelector"] = json!({"matchLabels": label});
+                backup["spec"]["labelSelector"]["matchLabels"][BACKUP_LABEL] = label[BACKUP_LABEL].clone();
             }
             labels.extend(objects.into_iter().map(|object| (object, label.clone())));
             rename(&mut backup["metadata"]["name"]);

@@ -5,7 +5,7 @@ use std::io::Cursor;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cpio::NewcBuilder;
 use sluice_api::kinds::upgrade::TrialTerms;
 use sluice_host::grub::Grub;
@@ -79,6 +79,7 @@ pub fn remove(tree: &Tree) -> Result<()> {
 /// Makes the next boot a trial of the new stateroot. The boot after that starts the old system.
 pub fn arm(session: &mut UpgradeSession) -> Result<()> {
     let (stateroot, trial) = (session.target()?.stateroot(), session.trial()?.clone());
+    session.ostree.check_whole(&stateroot)?;
     if !session.record.has_fallback {
         return session.ostree.set_default(&session.ostree.first_in(&stateroot)?.deployment);
     }
@@ -98,6 +99,15 @@ pub fn arm(session: &mut UpgradeSession) -> Result<()> {
 
 pub fn disarm(session: &UpgradeSession) -> Result<()> {
     if session.record.has_fallback { Grub(session.root).disarm() } else { Ok(()) }
+}
+
+pub fn check_way_back(session: &mut UpgradeSession) -> Result<()> {
+    let old = session.trial()?.old.clone();
+    ensure!(
+        session.ostree.entries()?.iter().any(|it| it.deployment == old),
+        "the old deployment {old} is gone"
+    );
+    session.ostree.check_whole(&old.stateroot)
 }
 
 /// Makes every later boot start the old system.

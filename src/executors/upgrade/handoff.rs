@@ -12,8 +12,8 @@ use sluice_openshift::objects::Objects;
 use sluice_openshift::resources::addons::{
     CatalogSource, Certificate, DataProtectionApplication, LocalVolume,
 };
-use sluice_openshift::resources::config::{ImageTagMirrorSet, Infrastructure, InstallConfig};
-use sluice_openshift::resources::kubernetes::{ConfigMap, Secret, StorageClass};
+use sluice_openshift::resources::config::{ImageTagMirrorSet, Infrastructure};
+use sluice_openshift::resources::kubernetes::{Secret, StorageClass};
 use sluice_openshift::resources::{Manifest, Resource, WithJson, parse};
 use sluice_os::{document, file};
 
@@ -27,7 +27,8 @@ const MANIFESTS: &str = "var/opt/openshift/cluster-configuration/manifests";
 const NETWORK: &str = "var/opt/openshift/network-configuration";
 const LVM: &str = "var/opt/openshift/lvm-configuration";
 const EXTRA: &str = "var/opt/openshift/extra-manifests";
-const OADP: &str = "var/opt/OADP";
+/// This folder holds the credentials of the object store.
+pub const OADP: &str = "var/opt/OADP";
 /// With these files the seed's own monitor would roll back a healthy node, and its operator would join in.
 const LIFECYCLE_AGENT_FILES: [&str; 2] = ["var/lib/lca/autorollback_config.json", "var/lib/lca/ibu.json"];
 
@@ -202,12 +203,8 @@ async fn crypto(api: &Objects) -> Result<Value> {
 }
 
 async fn reconfiguration(root: &Path, api: &Objects, site: &Site) -> Result<Value> {
-    let install: ConfigMap = api.namespaced("kube-system").get("cluster-config-v1").await?;
-    let install_text = install.text("install-config");
-    let install: InstallConfig = parse(
-        &serde_saphyr::from_str(install_text).ok().context("the cluster's install-config is not YAML")?,
-    );
-    let networks: Vec<_> = install.networking.machine_network.iter().map(|it| &it.cidr).collect();
+    let Site { install, install_text, .. } = site;
+    let networks = Vec::from_iter(site.machine_networks.iter().map(ToString::to_string));
     let infrastructure: Infrastructure = api.all().get("cluster").await?;
     let kubeadmin: Secret = api.namespaced("kube-system").find("kubeadmin").await?.unwrap_or_default();
     let host_file = |path: &str| document::read_if_present(&root.join(path)).map(Option::unwrap_or_default);

@@ -79,9 +79,8 @@ async fn build(session: &mut UpgradeSession<'_>, target: &Target) -> Result<()> 
     let mut registry = Images::of(session.root)?;
     let secret = pull_secret(session, &api, target).await?;
     registry.auth_file = secret.as_ref().map(|file| file.path().into()).or(registry.auth_file);
-    let image = session.record.pinned_image.clone().unwrap_or(target.image.clone());
-    let remote = registry.inspect(&image)?;
-    let image = image.pinned_to(image.digest().unwrap_or(&remote.digest)).map_err(anyhow::Error::msg)?;
+    let (source, remote) = registry.resolve(&target.image, session.record.pinned_image.as_ref())?;
+    let image = source.pinned_to(source.digest().unwrap_or(&remote.digest)).map_err(anyhow::Error::msg)?;
     session.record.pinned_image = Some(image.clone());
     if let Some(info) = seed::check_labels(&remote)? {
         info.check(target, &site, session.root)?;
@@ -91,7 +90,7 @@ async fn build(session: &mut UpgradeSession<'_>, target: &Target) -> Result<()> 
     // A copy that was put here by hand is not Sluice's to delete.
     session.record.made.seed_image = Some(image.clone()).filter(|image| !images::is_here(image));
     session.begin("pulling the seed image")?;
-    registry.fetch(&image)?;
+    registry.fetch_as(&source, &image)?;
     drop(secret);
     let built = Seed::open(images::mount(&image)?).and_then(|seed| {
         seed.info.check(target, &site, session.root)?;

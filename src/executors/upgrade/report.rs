@@ -23,11 +23,18 @@ pub fn facts(root: &Path) -> UpgradeFacts {
 
 pub fn facts_of(root: &Path, record: UpgradeRecord) -> UpgradeFacts {
     let can_roll_back = matches!(record.state, UpgradeState::OnTrial | UpgradeState::Upgraded);
+    let booted = Ostree(root).booted().ok().map(|entry| entry.deployment.stateroot);
+    let needed = match record.state {
+        UpgradeState::Prepared | UpgradeState::StartFailed => record.target.as_ref().map(|it| it.stateroot()),
+        _ => record.trial.as_ref().filter(|_| can_roll_back).map(|trial| trial.old.stateroot.clone()),
+    };
+    let lost = needed.and_then(|stateroot| Ostree(root).check_whole(&stateroot).err());
+    let lost = lost.map(|error| format!("{error:#}, so the node cannot boot it"));
     UpgradeFacts {
         stage: record.state.stage(),
         state: record.state,
         since: record.since,
-        booted: Ostree(root).booted().ok().map(|entry| entry.deployment.stateroot),
+        booted,
         old: record.trial.as_ref().map(|trial| trial.old.stateroot.clone()),
         target: record.target,
         pinned_image: record.pinned_image,
@@ -35,7 +42,7 @@ pub fn facts_of(root: &Path, record: UpgradeRecord) -> UpgradeFacts {
         reason: record.reason,
         failed_boot_log: record.failed_boot_log,
         rollback_expires_at: record.trial.filter(|_| can_roll_back).and_then(|it| it.rollback_expires_at),
-        warnings: record.warnings,
+        warnings: record.warnings.into_iter().chain(lost).collect(),
     }
 }
 

@@ -8,6 +8,7 @@ use sluice_host::systemd::Reboot;
 use super::machine::Machine;
 use super::settle::open_session;
 use super::{cleanup, prep, switch, trial};
+use crate::journal::upgrade::UpgradeRecord;
 
 /// Says whether the action has anything to do, and refuses one that the node's state does not allow.
 pub fn admit(facts: &UpgradeFacts, action: &UpgradeAction) -> Result<bool, Refusal> {
@@ -19,6 +20,11 @@ pub fn admit(facts: &UpgradeFacts, action: &UpgradeAction) -> Result<bool, Refus
             format!("Instead, {way_out}."),
         )),
     }
+}
+
+/// A trial that fails with no old stateroot to go back to leaves the node in the new one.
+fn has_failed_in_place(record: &UpgradeRecord) -> bool {
+    record.state == UpgradeState::Upgraded && record.reason.is_some()
 }
 
 impl Machine {
@@ -43,7 +49,12 @@ impl Machine {
         let is_resumed = order.is_some() && session.record.trial.as_ref().is_some_and(|it| it.order == order);
         let needs_reboot = match action.verb {
             // This order has begun a trial before, and must not begin a second.
-            Verb::Start if is_resumed && session.record.state.is_failed() => false,
+            Verb::Start
+                if is_resumed
+                    && (session.record.state.is_failed() || has_failed_in_place(&session.record)) =>
+            {
+                false
+            }
             _ if !admit(&session.facts(), action)? => return Ok(()),
             Verb::Prep => return prep::prepare(&mut session, action.target.as_ref()).await,
             Verb::Start => switch::start(&mut session, action, order).await?,
@@ -74,7 +85,11 @@ impl Machine {
             let asked_for =
                 if action.verb == Verb::Rollback { UpgradeState::RolledBack } else { UpgradeState::Upgraded };
             let state = format!("the node is {}", ended.state.in_words());
-            ensure!(ended.state == asked_for, "{}", ended.reason.unwrap_or(state));
+            ensure!(
+                ended.state == asked_for && !has_failed_in_place(&ended),
+                "{}",
+                ended.reason.unwrap_or(state)
+            );
         }
         Ok(())
     }

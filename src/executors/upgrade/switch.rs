@@ -76,6 +76,8 @@ async fn hand_over(
     session.enter(UpgradeState::Starting)?;
 
     // Prep's checks are repeated, since days may have passed.
+    let hint = |error| anyhow!("{error:#}\n  Run `upgrade abort`, and prepare it again.");
+    session.ostree.check_whole(&target.stateroot()).map_err(hint)?;
     let api = Objects::connect(root).await?;
     let site = Site::read(&api).await?;
     document::read_json::<SeedInfo>(&session.journal.dir().join(prep::INFO))?.check(&target, &site, root)?;
@@ -146,11 +148,11 @@ pub async fn roll_back(session: &mut UpgradeSession<'_>, force: bool) -> Result<
         )
         .into());
     }
-    if !session.ostree.entries()?.iter().any(|entry| entry.deployment == trial.old) {
+    if let Err(error) = fallback::check_way_back(session) {
         if is_begun {
             session.enter(UpgradeState::Upgraded)?;
         }
-        let error = format!("the old deployment {} is gone", trial.old);
+        let error = format!("{error:#}");
         return Err(
             Refusal::conflict(error, "There is nothing to go back to. Run `upgrade finalize`.").into()
         );

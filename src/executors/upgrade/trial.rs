@@ -64,12 +64,20 @@ pub async fn supervise(machine: &Machine) -> Result<()> {
         };
         // A rollback may have been ordered meanwhile.
         let Some(mut session) = on_trial(machine)? else { return Ok(()) };
-        if let Err(error) = verdict {
-            fail_trial(&mut session, &error)?;
-            // If this unit fails, another reboots the node without logind.
-            let asked = Systemd::connect(session.root).await?.reboot().await?;
-            ensure!(asked == Reboot::Accepted, "the reboot may not have begun");
-            return Ok(());
+        match (verdict, fallback::check_way_back(&mut session)) {
+            (Ok(()), _) => file::remove(&session.root.join(handoff::OADP))?,
+            // A reboot would only bring this system back, for ever, and nobody could mend it meanwhile.
+            (Err(error), Err(lost)) => {
+                session.record.reason = Some(format!("{error:#}; it was not rolled back, since {lost:#}"));
+                session.trial()?.finalize_after = None;
+            }
+            (Err(error), Ok(())) => {
+                fail_trial(&mut session, &error)?;
+                // If this unit fails, another reboots the node without logind.
+                let asked = Systemd::connect(session.root).await?.reboot().await?;
+                ensure!(asked == Reboot::Accepted, "the reboot may not have begun");
+                return Ok(());
+            }
         }
         session.begin("making the new stateroot the default")?;
         fallback::disarm(&session)?;
