@@ -37,7 +37,7 @@ fn the_machineconfig_and_its_policy_apply_and_spare_other_policies() {
         api.kubectl("apply --server-side --field-manager sluice -f -", &policy);
         let stored = &api.get("machineconfiguration cluster")["spec"]["nodeDisruptionPolicy"];
         let files = stored["files"].as_array().unwrap();
-        assert!(files.len() == 5 && files.contains(&theirs), "{stored:#}");
+        assert!(files.len() == 6 && files.contains(&theirs), "{stored:#}");
         assert_eq!(stored.to_string().contains("Restart"), restarts);
     }
 }

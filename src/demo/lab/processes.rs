@@ -118,7 +118,7 @@ impl Lab {
             "labels": { "pool": node.pool },
             "network": { "pod_namespace_dirs": [self.pins.path()] },
         });
-        fs::create_dir_all(&dir)?;
+        fs::create_dir_all(dir.join("root"))?;
         fs::write(dir.join("agent.toml"), toml::to_string(&config)?)?;
         let mut command = Self::command(&node.host.namespace, &self.agent_program)?;
         command.args(["agent", "--config"]).arg(dir.join("agent.toml"));

@@ -3,6 +3,7 @@
 //! The CNI plugin has finished by then, and nothing in the pod has yet sent a packet.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -23,8 +24,14 @@ fn path(root: &Path) -> PathBuf {
     root.join(HOOKS_DIR.trim_start_matches('/')).join("sluice.json")
 }
 
-/// Installs the hook while new pods need the agent, and removes it afterwards.
-pub fn keep(config: &NetworkConfig, entry: &Entry) -> Result<()> {
+/// Installs the hook while new pods need the agent, and removes it afterwards. A fault here is no reason to fail a
+/// step, least of all while links are being put back.
+pub fn keep_or_warn(config: &NetworkConfig, entry: &Entry) {
+    keep(config, entry)
+        .unwrap_or_else(|error| tracing::warn!("cannot keep the hook for new containers: {error:#}"));
+}
+
+fn keep(config: &NetworkConfig, entry: &Entry) -> Result<()> {
     let changes_pods = entry.open_mtu().is_some_and(|change| change.clamp.contains_key(&Network::Overlay));
     if !changes_pods && entry.pod_mtu.is_none() {
         return remove(&config.root);
@@ -37,7 +44,15 @@ pub fn keep(config: &NetworkConfig, entry: &Entry) -> Result<()> {
     if document::read_if_present(&path)?.as_ref() == Some(&text) {
         return Ok(());
     }
-    fs::create_dir_all(path.parent().unwrap_or(&path)).with_context(|| format!("cannot make {HOOKS_DIR}"))?;
+    // The root itself is never made, so one that is being taken away, as the demo's is, does not come back.
+    let mut folder = config.root.clone();
+    for name in HOOKS_DIR.split('/').skip(1) {
+        folder.push(name);
+        match fs::create_dir(&folder) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => (),
+            made => made.with_context(|| format!("cannot make {}", folder.display()))?,
+        }
+    }
     file::replace(&path, text.as_bytes(), file::PUBLIC)
 }
 

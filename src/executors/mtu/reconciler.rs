@@ -108,10 +108,7 @@ impl Reconciler {
     /// Goes on past a pod that fails, and returns the first error.
     pub async fn reconcile(&mut self, entry: &Entry) -> Result<()> {
         // The hook goes in first. A pod that started without it is then old enough for this pass to see.
-        if let Err(error) = hook::keep(&self.config, entry) {
-            // This is no reason to fail, least of all while links are being put back.
-            tracing::warn!("cannot keep the hook for new containers: {error:#}");
-        }
+        hook::keep_or_warn(&self.config, entry);
         self.reconcile_network(entry).await
     }
 

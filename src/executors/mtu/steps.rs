@@ -312,7 +312,8 @@ impl NodeNetwork {
         self.enforce().await?;
         reload::remove_saved_sizes(&self.config.root)?;
         self.journal.update(|entry| set_clamp_state(entry, ClampState::Released))?;
-        hook::keep(&self.config, &self.journal.read())
+        hook::keep_or_warn(&self.config, &self.journal.read());
+        Ok(())
     }
 }
 
