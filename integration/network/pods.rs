@@ -78,6 +78,4 @@ fn a_new_container_is_held_until_its_pod_is_clamped_and_only_briefly_by_a_dead_a
     cluster.signal(0, Signal::SIGSTOP);
     assert_eq!(link_mtu(&start_pod(), "eth0"), u64::from(LARGE.overlay));
     cluster.signal(0, Signal::SIGCONT);
-    cluster.ok("mtu unset --cluster lab");
-    until("the hook has gone", || !run_container_hook(&cluster, node));
 }

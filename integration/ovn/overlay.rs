@@ -3,7 +3,7 @@
 use serde_json::json;
 use sluice_test_kit::cluster::{assert_no_loss, route_mtu};
 use sluice_test_kit::kube::schemaless_crd;
-use sluice_test_kit::lab::{Mtus, exec};
+use sluice_test_kit::lab::{Mtus, exec, run_container_hook};
 use sluice_test_kit::ovn::{LARGE, Operators, SMALL};
 use sluice_test_kit::prelude::*;
 
@@ -221,6 +221,7 @@ fn flows_that_come_late_do_not_stop_a_change() {
     let (cluster, _operators) = OvnCluster::with_operators(SMALL);
     cluster.ok(&format!("{} --pause-before c", LARGE.command()));
     cluster.until_it_waits_for("paused");
+    assert!(run_container_hook(&cluster, &cluster.nodes[0]));
     let bridge = cluster.root(0).join("run/openvswitch/br-int.mgmt");
     let flow = format!("unix:{} priority=65535", bridge.display());
     exec(cluster.host(0), &format!("ovs-ofctl add-flow {flow},actions=drop"));
@@ -228,5 +229,7 @@ fn flows_that_come_late_do_not_stop_a_change() {
     until("a probe has failed", || cluster.log("n1").contains("OVN may not be ready yet"));
     exec(cluster.host(0), &format!("ovs-ofctl --strict del-flows {flow}"));
     cluster.until_ended("succeeded");
+    // ovnkube gives new pods the right MTU, so nothing has to hold them any more.
+    assert!(!run_container_hook(&cluster, &cluster.nodes[0]));
     cluster.assert_at(LARGE);
 }

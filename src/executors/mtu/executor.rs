@@ -94,7 +94,6 @@ impl Executor for MtuExecutor {
         }
         if reply.forget_mtu {
             self.network.journal.update(Entry::forget_mtu)?;
-            hook::keep_or_warn(&self.network.config, &self.network.journal.read());
         }
         Ok(())
     }
