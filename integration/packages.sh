@@ -142,9 +142,10 @@ need_ovs() {
   touch "$tree/complete"
 }
 
-# Builds Debian 13 as an ostree commit, and the commits that seed images carry. Debian 12's ostree has no `set-default`.
-need_ostree() {
-  local tree=$SLUICE_RIGS/ostree script=integration/kit/ostree/commit
+# `build_ostree NAME PACKAGES` builds Debian 13 as an ostree commit, and the commits that seed images carry.
+# Debian 12's ostree has no `set-default`.
+build_ostree() {
+  local tree=$SLUICE_RIGS/$1 kit=$PWD/integration/kit/ostree
   need ostree ostree
   need systemd-nspawn systemd-container
   need qemu-system-x86_64 qemu-system-x86
@@ -154,12 +155,22 @@ need_ostree() {
   need setfacl acl
   need setfattr attr
   need_kubernetes
-  suite=trixie INITRD=No build_system ostree \
-    udev,kmod,zstd,acl,attr,linux-image-cloud-amd64,dracut,ostree,ostree-boot,grub-pc-bin,grub2-common,podman,crun,skopeo,docker-registry
-  # The commits are made again whenever the script has changed, other than in its comments.
-  [ -e "$tree/complete" ] && ! cmp -s <(grep -v '^#' "$script") <(grep -sv '^#' "$tree/committed") || return 0
-  unshare --mount --net "$script" "$tree" >&2
-  cp "$script" "$tree/committed"
+  suite=trixie INITRD=No build_system "$1" \
+    "udev,kmod,zstd,acl,attr,linux-image-cloud-amd64,dracut,ostree,ostree-boot,$2,podman,crun,skopeo,docker-registry"
+  # The commits are made again whenever their sources have changed, other than in comments.
+  sources() { grep -hv '^#' "$kit"/{commit,policy/*}; }
+  [ -e "$tree/complete" ] && ! sources | cmp -s - "$tree/committed" || return 0
+  unshare --mount --net "$kit/commit" "$tree" >&2
+  sources >"$tree/committed"
+}
+
+need_ostree() { build_ostree ostree grub-pc-bin,grub2-common; }
+
+# This system boots as RHCOS does on a server. Its GRUB is Debian 14's, the first that reads BLS entries.
+need_uefi_ostree() {
+  need mcopy mtools
+  suite=forky build_system uefi grub-efi-amd64-bin,grub2-common,ovmf
+  build_ostree selinux selinux-policy-default,selinux-policy-dev,policycoreutils,make,kexec-tools
 }
 
 # Installs everything that the suites need, except for the virtual-machine scenarios' own guests.

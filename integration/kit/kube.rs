@@ -93,7 +93,7 @@ impl ApiServer {
             --allow-privileged --disable-admission-plugins=ServiceAccount,ValidatingAdmissionWebhook \
             --service-cluster-ip-range=198.51.100.0/24,fd00:3::/112 \
             --service-account-key-file=accounts.pub --service-account-signing-key-file=accounts.key \
-            --service-account-issuer=https://192.0.2.254:6443";
+            --etcd-prefix=/kubernetes.io --service-account-issuer=https://192.0.2.254:6443";
         self.process = Some(start_daemon(&self.hub, &self.dir, "kube-apiserver", arguments));
         let is_ready = eventually(TIMEOUT, || {
             let has_exited = self.process.as_mut().unwrap().0.try_wait().unwrap().is_some();
@@ -181,7 +181,7 @@ impl ApiServer {
     /// Applies a JSON merge patch. `what` names the object as kubectl does, and may add flags.
     #[track_caller]
     pub fn patch(&self, what: &str, patch: Value) {
-        self.kubectl(&format!("patch {what} --type merge -p {patch}"), "");
+        self.kubectl(&format!("patch {what} --type merge --patch-file /dev/stdin"), &patch.to_string());
     }
 
     pub fn install_crds(&self, files: impl IntoIterator<Item = PathBuf>) {

@@ -14,6 +14,7 @@ pub fn all() -> Vec<Test> {
     tests![PROGRAMS;
         the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent,
         applications_are_backed_up_and_restored_in_waves,
+        the_mtu_is_in_place_before_the_kubelet_with_no_coordinator,
         a_seed_made_on_a_managed_node_keeps_its_machineconfig_and_loses_its_identity,
     ]
 }
@@ -49,6 +50,7 @@ fn the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent() {
             ),
             object("Certificate", "default/web", json!({"spec": {"secretName": "web-tls"}})),
             openshift::key_pair("default/web-tls", "web.example.com"),
+            object("ConfigMap", "default/late", json!({"data": {"is": "replaced"}})),
             object("ConfigMap", "default/extra", json!({"data": {"all.yaml": EXTRA}})),
         ],
     );
@@ -90,8 +92,14 @@ fn the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent() {
         format!("{USER_CFG}ro")
     );
 
-    sno.succeeds(&format!("start --pools a {SHORT_TRIAL}"));
+    assert_eq!(sno.api.kubectl("get configmap early --ignore-not-found", ""), "");
+    // The kubelet's garbage collection may take an image between the stages.
+    sno.run(&format!("podman rmi {HOST}/release"));
+    sno.succeeds(&format!("start --pools a {SHORT_TRIAL} --kexec"));
     sno.assert_at("upgraded", STATEROOT);
+    sno.run(&format!("podman image exists {HOST}/release"));
+    // The container has no kexec program.
+    assert_says(&sno.ok("upgrade status"), "kexec was refused, so the node reboots as usual");
     assert_eq!(sno.status()["rollback_expires_at"], "2089-12-31T23:30:00Z");
     assert_eq!(sno.json("node show n1")["fingerprint"], key);
     sno.run("test -e /usr/share/new-release; test ! -e /etc/deleted-on-the-seed; test ! -e /var/lib/lca/autorollback_config.json");
@@ -103,8 +111,8 @@ fn the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent() {
     }
     let entry = sno.run(&format!("grep -h '^options.*{STATEROOT}' /boot/loader/entries/*"));
     assert_says(&entry, "root=LABEL=root rw console=ttyS0");
-    assert_says(&entry, "isolcpus=1 dyndbg=\"file a.c +p\" ibu=4.19.0-0.nightly-7 $sluice_trial");
-    assert!(!entry.contains("isolcpus=7"), "{entry}");
+    assert_says(&entry, "psi=0 dyndbg=\"file a.c +p\" ibu=4.19.0-0.nightly-7 $sluice_trial");
+    assert!(!entry.contains("psi=1"), "{entry}");
     assert_says(
         &sno.run("tr '\\0' ' ' </proc/$(systemctl show -P MainPID kubelet)/cmdline"),
         "--pod-max-pids=8192",
@@ -121,12 +129,16 @@ fn the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent() {
         "cluster-configuration/manifests/LocalVolume_disks_default.json",
         "cluster-configuration/manifests/Secret_web-tls_default.json",
         "cluster-configuration/manifests/StorageClass_fast_.json",
-        "extra-manifests/00000.json",
-        "extra-manifests/00001.json",
         "network-configuration/system-connections/eth0.nmconnection",
     ];
     assert_eq!(files, expected.map(|name| format!("{name} 600")).join("\n"));
-    assert_says(&sno.run("cat /var/handed-over/extra-manifests/00000.json"), "early");
+    let revision = |name: &str| {
+        let object = sno.api.get(&format!("configmap {name}"));
+        object["metadata"]["resourceVersion"].as_str().unwrap().parse::<u64>().unwrap()
+    };
+    assert!(revision("early") < revision("late"));
+    assert_eq!(sno.api.get("configmap late")["data"], Value::Null);
+    sno.run("test ! -e /var/opt/sluice-extra-manifests.json");
     // The manifests are applied as the first boot would apply them, to a cluster that has none of their objects.
     let manifests = sno.run("cat /var/handed-over/cluster-configuration/manifests/[A-Z]*");
     sno.api.kubectl("delete -f -", &manifests);
@@ -155,6 +167,20 @@ fn the_new_stateroot_gets_the_seed_the_hand_off_and_the_agent() {
     );
     assert_says(&sno.ok(&format!("upgrade run --pools a {image} --yes")), "nothing to do");
     assert_eq!(sno.reboots, 1);
+}
+
+fn the_mtu_is_in_place_before_the_kubelet_with_no_coordinator() {
+    let mut sno = Sno::start(Kind::Container);
+    sno.ok("mtu set --cluster lab --machine 1800 --yes --wait");
+    let seed = Seed::new(&sno, "good");
+    // The real first boot restarts NetworkManager, and builds br-ex, long after the agent has started.
+    seed.write("/etc/first-boot-hook", "systemctl start sluice-agent; ip link set eth0 mtu 1500")
+        .write("/var/usrlocal/bin/kubelet", "#!/bin/sh\nip link show eth0 >/run/seen\nexec sleep infinity");
+    sno.succeeds(&format!("prep --pools a {}", seed.pack().push(&sno, "seed")));
+    sno.lab.coordinator = None;
+    sno.try_run(&format!("sluice upgrade start --local --yes {SHORT_TRIAL}")).ok();
+    sno.until_node("grep -q '\"upgraded\"' /ostree/sluice/upgrade.json; test -s /run/seen");
+    assert_says(&sno.run("cat /run/seen"), "mtu 1800");
 }
 
 fn check_reconfiguration(file: &Value) {
@@ -249,6 +275,15 @@ fn applications_are_backed_up_and_restored_in_waves() {
         "prep --nodes n1 {} --oadp-content openshift-adp/content",
         Seed::new(&sno, "good").pack().push(&sno, "seed")
     );
+    let set_oadp = |sno: &Sno, version: &str| {
+        sno.api.patch(
+            "clusterserviceversion oadp-operator -n openshift-adp",
+            json!({"spec": {"version": version}}),
+        )
+    };
+    set_oadp(&sno, "1.3.0");
+    sno.fails(&prep, "needs 1.3.1 or later");
+    set_oadp(&sno, "1.3.1");
     sno.fails(&prep, "one reconciled DataProtectionApplication");
     let application = json!({
         "spec": {"backupLocations": [{"velero": {"credential": {"name": "s3"}}}]},

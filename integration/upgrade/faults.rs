@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use sluice_test_kit::ostree::openshift::{self, SECRET, object};
 use sluice_test_kit::ostree::registry::HOST;
-use sluice_test_kit::ostree::seed::{STATEROOT, Seed};
+use sluice_test_kit::ostree::seed::{STATEROOT, Seed, VERSION};
 use sluice_test_kit::ostree::{FAIL_POINTS, Kind, PROGRAMS, Sno, sh};
 use sluice_test_kit::prelude::*;
 use sluice_test_kit::rootfs::AGENT;
@@ -28,12 +28,13 @@ fn an_unsuitable_seed_fails_prep_before_it_is_pulled() {
     let mut sno = Sno::start(Kind::Container);
     let before = sno.disk_state();
     type Change = fn(&mut Seed);
-    let cases: [(Change, &str); 9] = [
+    let cases: [(Change, &str); 10] = [
         (|seed| seed.format = Some("3"), "has format \"3\""),
         (|seed| seed.format = None, "not a seed image"),
         (|seed| seed.architecture = "arm64", "is for \"arm64\""),
         (|seed| seed.info["seed_cluster_ocp_version"] = "4.18.4".into(), "4.18.4 is no upgrade"),
         (|seed| seed.info["has_fips"] = true.into(), "the seed has FIPS mode"),
+        (|seed| seed.info["sluice_cpu_layout"] = json!({"isolated": "0-8191"}), "which this node lacks"),
         (|seed| seed.info["has_proxy"] = true.into(), "the seed has a proxy"),
         (|seed| seed.info["additionalTrustBundle"]["hasUserCaBundle"] = true.into(), "user CA bundle"),
         (
@@ -58,6 +59,23 @@ fn an_unsuitable_seed_fails_prep_before_it_is_pulled() {
     sno.fails(&format!("{prep} --extra-manifests default/extra"), "is a Subscription");
     openshift::create(&sno.api, [object("ConfigMap", "default/empty", json!({"data": {"a": ""}}))]);
     sno.fails(&format!("{prep} --oadp-content default/empty"), "holds no object");
+    let invalid = object("Service", "default/a", json!({"spec": {"type": "Odd"}})).to_string();
+    sno.api.patch("configmap extra", json!({"data": {"a": invalid}}));
+    sno.fails(&format!("{prep} --extra-manifests default/extra"), "rejects the extra manifest Service a");
+    openshift::set_degraded(&sno.api, true);
+    sno.fails(&prep, "cluster operators are not settled: dns");
+    sno.fails(&format!("{prep} --extra-manifests default/extra --force"), "holds version");
+    assert_says(&sno.status()["warnings"].to_string(), "1 of the extra manifests did not pass a dry run");
+    openshift::set_degraded(&sno.api, false);
+    sno.run(r#"cp /etc/containers/policy.json /run
+        echo '{"default": [{"type": "signedBy", "keyType": "GPGKeys", "keyPath": "/dev/null"}]}' >/etc/containers/policy.json"#);
+    sno.fails(&prep.replace("4.20.1", VERSION), "A signature was required, but no signature exists");
+    sno.run("cp /run/policy.json /etc/containers");
+    sno.api.patch(
+        "node n1 --subresource status",
+        json!({"status": {"addresses": [{"type": "InternalIP", "address": "198.51.100.1"}]}}),
+    );
+    sno.fails(&prep, "no machine network of the install-config holds");
     sno.api.register_node("n2");
     sno.fails(&prep, "the cluster has 2 nodes");
 
@@ -80,6 +98,10 @@ fn a_damaged_seed_fails_prep_and_leaves_nothing() {
         ("rm var.tgz".into(), "the seed image has no var.tgz"),
         ("echo '{' >rpm-ostree.json".into(), "rpm-ostree.json is damaged"),
         ("sed -i s/4.19.0/4.19.1/ manifest.json".into(), "the seed holds version"),
+        (
+            r#"echo '{"spec": {"kernelArguments": ["nohz_full=2-8191"]}}' >mco-currentconfig.json"#.into(),
+            "which this node lacks",
+        ),
         ("echo /etc/../../../../../var/victim/file >etc.deletions".into(), "escapes the stateroot"),
         ("truncate --size -2000 ostree.tgz".into(), "ostree.tgz: it is truncated"),
         ("truncate --size -4 var.tgz".into(), "var.tgz: it is truncated"),
@@ -152,6 +174,13 @@ fn a_registry_that_fails_or_a_full_disk_fails_prep_and_leaves_nothing() {
     sno.run("mkdir /run/b; cp -a /boot/. /run/b; mount -t tmpfs -o size=$(($(du -sm /boot | cut -f1) + 2))m none /boot; cp -a /run/b/. /boot");
     sno.fails(&prep, "/boot has");
     sno.run("umount /boot");
+
+    // The image would fit, but only above the mark at which the kubelet deletes it again.
+    sno.run("echo 'imageGCHighThresholdPercent: 60' >>/etc/kubernetes/kubelet.conf");
+    sno.registry.push("tool", &seed.system.join("var"), "amd64", &json!({}));
+    sh(&sno.dir, "mount -o remount,size=$((($(df -m --output=used . | tail -1) + 300) * 100 / 60))m .");
+    fails(&mut sno, &prep, "the images to precache need at least 200");
+    leave(&sno, 2000);
 
     // A retry takes the digest that was pinned, wherever the tag has gone since.
     sno.registry.push("tool", &seed.system.join("etc/kubernetes"), "amd64", &json!({}));

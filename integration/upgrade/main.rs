@@ -5,7 +5,10 @@
 
 mod contents;
 mod data;
+mod downloads;
 mod faults;
+mod peers;
+mod seeds;
 mod stages;
 mod trials;
 
@@ -18,10 +21,19 @@ const SHORT_TRIAL: &str = "--healthy-for 1s --timeout 2m";
 fn main() -> std::process::ExitCode {
     let rig = rootfs::sandbox("ostree");
     harness::run(
-        [contents::all(), data::all(), faults::all(), stages::all(), trials::all()]
-            .into_iter()
-            .flatten()
-            .collect(),
+        [
+            contents::all(),
+            data::all(),
+            downloads::all(),
+            faults::all(),
+            peers::all(),
+            seeds::all(),
+            stages::all(),
+            trials::all(),
+        ]
+        .into_iter()
+        .flatten()
+        .collect(),
         rig,
     )
 }

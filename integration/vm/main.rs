@@ -13,7 +13,7 @@ use sluice_test_kit::rootfs;
 
 fn main() -> std::process::ExitCode {
     // Each scenario fails by name if its own system has not been built.
-    let rig = ["ostree", "guest", "network", "ovn"]
+    let rig = ["ostree", "selinux", "guest", "network", "ovn"]
         .map(rootfs::available)
         .into_iter()
         .reduce(Result::or)

@@ -96,6 +96,8 @@ enum Command {
     Kubeletconfig(kubeletconfig::Command),
     #[command(subcommand)]
     Upgrade(sluice_node::upgrade::Command),
+    #[command(subcommand)]
+    Seed(sluice_node::seed::Command),
     /// Bring pools, kubelet configs and rollouts to what TOML or YAML files say
     #[command(
         after_help = "Examples:\n  sluice apply -f fleet/ --dry-run\n  sluice apply -f upgrade.yaml --yes --wait"
@@ -152,6 +154,9 @@ fn run(command: Command, global: &Global) -> Result<Exit> {
         Command::Mtu(mtu) => block_on(mtu.run(global)),
         Command::Kubeletconfig(config) => block_on(config.run(global)),
         Command::Upgrade(upgrade) => block_on(upgrade::run(upgrade, global)),
+        Command::Seed(seed) => {
+            block_on(seed.run(global, async |pools| upgrade::nodes_of(pools, global).await))
+        }
         Command::Rollout(rollout) => block_on(rollout.run(global)),
         Command::Skew(skew) => skew.run(global),
         Command::Machineconfig(machineconfig) => machineconfig.run(global),

@@ -1,7 +1,8 @@
 //! This module carries out `sluice upgrade` through the coordinator. The node's crate declares its flags.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Serialize;
+use sluice_api::admin::NodeView;
 use sluice_api::kinds::upgrade::UpgradeFacts;
 use sluice_api::kinds::upgrade::request::{PlannedNode, UpgradePlan, UpgradeRequest};
 use sluice_api::name::{NodeId, PoolName};
@@ -57,12 +58,25 @@ struct Row {
     upgrade: UpgradeFacts,
 }
 
-async fn status(NodeSelection { pools, nodes, failed, .. }: NodeSelection, global: &Global) -> Result<Exit> {
+/// Lists all nodes, once the pools are known to exist.
+async fn all_nodes(pools: &[PoolName], global: &Global) -> Result<Vec<NodeView>> {
     let client = global.client()?;
     let (all, known) = (client.nodes(&Default::default()).await?, client.pools().await?);
-    if let Some(pool) = pools.iter().find(|pool| !known.iter().any(|it| it.pool.name == **pool)) {
-        return Err(Refusal::unknown("pool", pool).into());
+    match pools.iter().find(|pool| !known.iter().any(|it| it.pool.name == **pool)) {
+        Some(pool) => Err(Refusal::unknown("pool", pool).into()),
+        None => Ok(all),
     }
+}
+
+pub async fn nodes_of(pools: &[PoolName], global: &Global) -> Result<Vec<NodeView>> {
+    let mut nodes = all_nodes(pools, global).await?;
+    nodes.retain(|node| node.pool.as_ref().is_some_and(|pool| pools.contains(pool)));
+    ensure!(!nodes.is_empty(), "the pools have no nodes\n  `sluice pool list` shows how many each has.");
+    Ok(nodes)
+}
+
+async fn status(NodeSelection { pools, nodes, failed, .. }: NodeSelection, global: &Global) -> Result<Exit> {
+    let all = all_nodes(&pools, global).await?;
     if let Some(node) = nodes.iter().find(|node| !all.iter().any(|it| node.matches(&it.id()))) {
         return Err(Refusal::unknown("node", node).into());
     }

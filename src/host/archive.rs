@@ -1,21 +1,24 @@
-//! Unpacks a gzipped tarball. Sluice inflates it and checks each member. The host's tar writes the files, since it
-//! knows SELinux labels, extended attributes and ACLs.
+//! Packs and unpacks gzipped tarballs. Sluice inflates one and checks each member. The host's tar handles the files,
+//! since it knows SELinux labels, extended attributes and ACLs.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, Output};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use flate2::Compression;
 use flate2::bufread::MultiGzDecoder;
+use flate2::write::GzEncoder;
 use nix::fcntl::{FcntlArg, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use sluice_os::file;
 use tar::EntryType;
 
+use crate::install_domain::path_to;
 use crate::program;
 
 const BLOCK: usize = 512;
@@ -63,48 +66,70 @@ impl Symlinks<'_> {
     }
 }
 
+/// Runs tar to its end. The caller chooses its SELinux domain.
+pub type Runner<'a> = &'a (dyn Fn(&Command) -> Result<Output> + Sync);
+
+/// Runs tar on one end of a pipe, which it opens by path, while `work` has the other end.
+fn beside_tar(
+    run: Runner,
+    tar: &mut Command,
+    its_end: OwnedFd,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    // A larger pipe is only faster, so a failure is ignored.
+    fcntl(&its_end, FcntlArg::F_SETPIPE_SZ(1 << 20)).ok();
+    tar.args(["--numeric-owner", "--selinux", "--xattrs", "--xattrs-include=*", "--acls"])
+        .args(["--blocking-factor=256", &format!("--file={}", path_to(&its_end))]);
+    let (worked, output) = std::thread::scope(|scope| {
+        // tar's end is closed when it exits, so that `work` cannot wait for it for ever.
+        let tar = scope.spawn(move || (run(tar), drop(its_end)).0);
+        (work(), tar.join())
+    });
+    let mut output = output.map_err(|_| anyhow!("a thread panicked"))??;
+    // The first line of tar's errors names the cause.
+    output.stderr.truncate(output.stderr.iter().position(|it| *it == b'\n').unwrap_or(output.stderr.len()));
+    let tar_gave_up = |error: &anyhow::Error| {
+        error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
+    };
+    match worked {
+        Err(error) if !tar_gave_up(&error) => Err(error),
+        // tar only warns when it cannot set a label or an attribute.
+        Ok(()) if output.status.success() && output.stderr.is_empty() => Ok(()),
+        _ => bail!("{}", program::failure_message(&output)),
+    }
+}
+
 /// `wanted` picks members by their relative path, and may refuse one.
-pub fn unpack(tar: &Path, archive: &Path, into: &Path, wanted: impl Fn(&Path) -> Result<bool>) -> Result<()> {
+pub fn unpack(
+    run: Runner,
+    archive: &Path,
+    into: &Path,
+    wanted: impl Fn(&Path) -> Result<bool>,
+) -> Result<()> {
     let unpack = || {
-        let source = File::open(archive)?;
-        // Warnings go to a file, since tar would block once a pipe was full of them.
-        let mut stderr_file = File::from(memfd_create("tar", MFdFlags::MFD_CLOEXEC)?);
-        let mut child = Command::new(tar)
-            .args([
-                "--extract",
-                "--file=-",
-                "--read-full-records",
-                "--blocking-factor=256",
-                "--numeric-owner",
-            ])
-            .args(["--preserve-permissions", "--selinux", "--xattrs", "--xattrs-include=*", "--acls"])
-            .args(["--warning=no-timestamp", "--warning=no-unknown-keyword"])
-            .current_dir(into)
-            .env_remove("TAR_OPTIONS")
-            .stdin(Stdio::piped())
-            .stderr(stderr_file.try_clone()?)
-            .spawn()
-            .context("cannot run tar")?;
-        let input = child.stdin.take().context("tar has no input")?;
-        // A larger pipe is only faster, so a failure is ignored.
-        fcntl(&input, FcntlArg::F_SETPIPE_SZ(1 << 20)).ok();
-        let fed = feed(source, BufWriter::with_capacity(CHUNK, input), into, wanted);
-        let status = child.wait()?;
-        let mut stderr = Vec::new();
-        stderr_file.rewind()?;
-        // The first line of tar's errors names the cause.
-        BufReader::new(stderr_file).read_until(b'\n', &mut stderr)?;
-        let tar_gave_up = |error: &anyhow::Error| {
-            error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
-        };
-        match fed {
-            Err(error) if !tar_gave_up(&error) => Err(error),
-            // tar only warns when it cannot set a label or an attribute.
-            Ok(()) if status.success() && stderr.is_empty() => Ok(()),
-            _ => bail!("{}", program::failure_message(&Output { status, stdout: Vec::new(), stderr })),
-        }
+        let (source, (reader, writer)) = (File::open(archive)?, io::pipe()?);
+        let mut tar = Command::new("tar");
+        tar.args(["--extract", "--read-full-records", "--preserve-permissions", "--directory"]).arg(into);
+        tar.args(["--warning=no-timestamp", "--warning=no-unknown-keyword"]);
+        let input = BufWriter::with_capacity(CHUNK, writer);
+        beside_tar(run, &mut tar, reader.into(), || feed(source, input, into, wanted))
     };
     unpack().with_context(|| format!("cannot unpack {}", archive.file_name().unwrap_or_default().display()))
+}
+
+/// Packs the named entries of the folder, with all that is in them.
+pub fn pack(run: Runner, dir: &Path, entries: &[&str], archive: &Path) -> Result<()> {
+    let pack = || {
+        let (mut reader, writer) = io::pipe()?;
+        let mut tar = Command::new("tar");
+        tar.args(["--create", "--directory"]).arg(dir).args(entries);
+        let mut packed = GzEncoder::new(BufWriter::new(File::create(archive)?), Compression::new(3));
+        beside_tar(run, &mut tar, writer.into(), move || {
+            io::copy(&mut reader, &mut packed)?;
+            Ok(packed.finish()?.flush()?)
+        })
+    };
+    pack().with_context(|| format!("cannot pack {}", dir.display()))
 }
 
 fn feed(
@@ -190,7 +215,8 @@ mod tests {
         [&into, &outside].iter().for_each(|dir| fs::create_dir(dir).unwrap());
         std::os::unix::fs::symlink(&outside, into.join("old-link")).unwrap();
         fs::write(&archive, bytes).unwrap();
-        let result = unpack(Path::new("tar"), &archive, &into, |path| Ok(!path.ends_with("unwanted")));
+        let run = |tar: &Command| Ok(Command::new("tar").args(tar.get_args()).output()?);
+        let result = unpack(&run, &archive, &into, |path| Ok(!path.ends_with("unwanted")));
         assert_eq!(fs::read_dir(outside).unwrap().count(), 0);
         (dir, result)
     }

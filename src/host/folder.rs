@@ -5,15 +5,18 @@ use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::OFlag;
-use rustix::fs::{XattrFlags, fgetxattr, flistxattr, fremovexattr, fsetxattr, fstatvfs, ioctl_ficlone};
+use rustix::fs::{
+    XattrFlags, fgetxattr, flistxattr, fremovexattr, fsetxattr, fstatvfs, ioctl_ficlone, lgetxattr, lsetxattr,
+};
 use rustix::io::Errno;
 
 /// An entry has this name until it is complete.
 pub const STAGED: &str = ".sluice-staged";
+const LABEL: &str = "security.selinux";
 /// The kernel limits one extended attribute, and the list of their names, to this size.
 const XATTR_MAX: usize = 64 << 10;
 /// A copy leaves this much of the disk to the running system.
@@ -51,6 +54,18 @@ impl Folder {
     /// Gives `source` a second name, which takes no room.
     pub fn add_hard_link(&self, name: &OsStr, source: &Path) -> io::Result<()> {
         self.add(name, |staged| fs::hard_link(source, staged))
+    }
+
+    /// Copies a symbolic link, with its owner and its SELinux label.
+    pub fn add_symlink(&self, name: &OsStr, source: &Path) -> io::Result<()> {
+        let (found, mut label) = (source.symlink_metadata()?, [0; 1024]);
+        self.add(name, |staged| {
+            symlink(fs::read_link(source)?, staged)?;
+            if let Ok(length) = lgetxattr(source, LABEL, &mut label[..]) {
+                lsetxattr(staged, LABEL, &label[..length], XattrFlags::empty())?;
+            }
+            lchown(staged, Some(found.uid()), Some(found.gid()))
+        })
     }
 
     /// Copies a regular file. Where the file system can, the two share their blocks.

@@ -143,6 +143,13 @@ impl Grub<'_> {
         })
     }
 
+    /// Takes back the one-time entry alone, for a trial that is entered without GRUB.
+    pub fn forget_entry(&self) -> Result<()> {
+        let mut own = self.variables()?;
+        own.retain(|line| line.starts_with(HOME));
+        mounts::writable(self.0, || self.set_variables(&own))
+    }
+
     /// Says whether GRUB has yet to boot the armed entry.
     pub fn is_armed(&self) -> Result<bool> {
         Ok(self

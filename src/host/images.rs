@@ -1,18 +1,27 @@
 //! Handles container images through the host's podman and skopeo, which know its mirrors and its signature policy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::env;
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use backon::{BlockingRetryable, ExponentialBuilder};
 use serde::Deserialize;
 use sluice_api::kinds::upgrade::ImageRef;
+use sluice_api::kinds::upgrade::rate::DownloadRate;
 use sluice_os::document;
+use tempfile::NamedTempFile;
 
 use crate::program;
+use crate::proxy::{LocalProxy, ProxySettings};
 
+/// These paths are relative to the host's root.
+pub const STORAGE: &str = "var/lib/containers";
+pub const PULL_SECRET: &str = "var/lib/kubelet/config.json";
+const INSPECT: [&str; 2] = ["inspect", "--no-tags"];
 /// These errors are not retried, since asking again would get the same answer.
 const FINAL: [&str; 7] = [
     "manifest unknown",
@@ -23,6 +32,13 @@ const FINAL: [&str; 7] = [
     "no space left",
     "rejected",
 ];
+/// A download that keeps getting further is tried this often in all.
+const MAX_TRIES: usize = 30;
+const MAX_TRIES_IN_VAIN: u32 = 5;
+/// A try has got further if it has received this much.
+const PROGRESS: u64 = 1 << 20;
+/// podman keeps a finished layer only once all those below it are finished too.
+const ONE_LAYER_AT_A_TIME: &str = "[engine]\nimage_parallel_copies = 1\n";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -30,61 +46,128 @@ pub struct RemoteImage {
     pub digest: String,
     pub architecture: String,
     pub labels: Option<BTreeMap<String, String>>,
-    layers_data: Vec<ImageLayer>,
+    #[serde(rename = "LayersData")]
+    pub layers: Vec<ImageLayer>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct ImageLayer {
-    size: u64,
+pub struct ImageLayer {
+    #[serde(rename = "MIMEType")]
+    pub media_type: String,
+    pub digest: String,
+    pub size: u64,
 }
 
 impl RemoteImage {
     pub fn size(&self) -> u64 {
-        self.layers_data.iter().fold(0, |sum, layer| sum.saturating_add(layer.size))
+        self.layers.iter().fold(0, |sum, layer| sum.saturating_add(layer.size))
     }
 }
 
-#[derive(Clone)]
+/// Names this machine's architecture as images do.
+pub fn architecture() -> &'static str {
+    match env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
 pub struct Images {
     pub auth_file: Option<PathBuf>,
-    proxy: Vec<(String, String)>,
+    proxy: ProxySettings,
+    local_proxy: Option<LocalProxy>,
+    /// This file is added to podman's configuration.
+    options: Option<NamedTempFile>,
 }
 
 impl Images {
-    /// Uses the node's pull secret and the cluster's proxy.
+    /// Uses the node's pull secret and the cluster's proxy, or else this process's own.
     pub fn of(root: &Path) -> Result<Self> {
-        let proxy = document::read_if_present(&root.join("etc/mco/proxy.env"))?.unwrap_or_default();
-        let proxy =
-            proxy.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('='));
+        let file = document::read_if_present(&root.join("etc/mco/proxy.env"))?.unwrap_or_default();
+        let setting = |name: &str| {
+            let in_file = file.lines().find_map(|line| line.trim().strip_prefix(name)?.strip_prefix('='));
+            let in_file = in_file.map(|value| value.trim().trim_matches('"').to_owned());
+            in_file.or(env::var(name).or(env::var(name.to_lowercase())).ok()).unwrap_or_default()
+        };
+        let [http, https, exceptions] = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"].map(setting);
         Ok(Self {
-            auth_file: Some(root.join("var/lib/kubelet/config.json")).filter(|path| path.exists()),
-            proxy: proxy
-                .map(|(key, value)| (key.trim().into(), value.trim().trim_matches('"').into()))
-                .collect(),
+            auth_file: Some(root.join(PULL_SECRET)).filter(|path| File::open(path).is_ok()),
+            proxy: ProxySettings { http, https, exceptions },
+            local_proxy: None,
+            options: None,
+        })
+    }
+
+    /// Also counts what is downloaded, holds it to the rate, and keeps finished layers when a pull is cut off.
+    pub fn for_downloads(root: &Path, rate: Option<DownloadRate>) -> Result<Self> {
+        let mut this = Self::of(root)?;
+        if this.proxy.is_plain() {
+            let local = LocalProxy::start(this.proxy, rate.map(DownloadRate::bytes_per_second))?;
+            (this.proxy, this.local_proxy) = (local.settings()?, Some(local));
+        } else if rate.is_some() {
+            bail!(
+                "downloads cannot be held to a rate through a proxy whose URL is not http://\n  Leave out --download-rate."
+            );
+        }
+        let mut options = NamedTempFile::with_prefix_in("sluice-podman-", root.join("run"))?;
+        options.write_all(ONE_LAYER_AT_A_TIME.as_bytes())?;
+        Ok(Self { options: Some(options), ..this })
+    }
+
+    pub fn received(&self) -> Option<u64> {
+        self.local_proxy.as_ref().map(LocalProxy::received)
+    }
+
+    fn ask_once(&self, program: &str, arguments: &[&str], image: &ImageRef) -> Result<String> {
+        let mut command = Command::new(program);
+        command.args(arguments).envs(self.proxy.variables());
+        command.envs(self.options.iter().map(|file| ("CONTAINERS_CONF_OVERRIDE", file.path())));
+        command.args(self.auth_file.iter().map(|path| format!("--authfile={}", path.display())));
+        program::run(command.arg(format!("docker://{}", reference(image)))).map_err(|error| {
+            let cause = self.local_proxy.as_ref().and_then(LocalProxy::last_failure);
+            cause.filter(|_| error.to_string().contains("Bad Gateway")).map_or(error, anyhow::Error::msg)
         })
     }
 
     fn ask_registry(&self, program: &str, arguments: &[&str], image: &ImageRef) -> Result<String> {
-        let ask = || {
-            let mut command = Command::new(program);
-            command.args(arguments).envs(self.proxy.clone());
-            command.args(self.auth_file.iter().map(|path| format!("--authfile={}", path.display())));
-            program::run(command.arg(format!("docker://{}", reference(image))))
-        };
-        let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_secs(1)).with_max_times(4);
-        ask.retry(pauses).when(|error| !FINAL.iter().any(|it| error.to_string().contains(it))).call()
+        let (mut tries, mut in_vain) = (0, 0);
+        loop {
+            let before = self.received().unwrap_or_default();
+            let answer = self.ask_once(program, arguments, image);
+            let is_further = self.received().unwrap_or_default() - before >= PROGRESS;
+            (tries, in_vain) = (tries + 1, if is_further { 1 } else { in_vain + 1 });
+            let is_final = |error: &anyhow::Error| FINAL.iter().any(|it| error.to_string().contains(it));
+            if answer.as_ref().err().is_none_or(is_final)
+                || tries == MAX_TRIES
+                || in_vain == MAX_TRIES_IN_VAIN
+            {
+                return answer;
+            }
+            std::thread::sleep(Duration::from_secs(1 << (in_vain - 1)));
+        }
     }
 
-    fn inspect(&self, image: &ImageRef) -> Result<RemoteImage> {
-        let read = || {
-            anyhow::Ok(serde_json::from_str(&self.ask_registry(
-                "skopeo",
-                &["inspect", "--no-tags"],
-                image,
-            )?)?)
-        };
+    pub fn inspect(&self, image: &ImageRef) -> Result<RemoteImage> {
+        let read = || anyhow::Ok(serde_json::from_str(&self.ask_registry("skopeo", &INSPECT, image)?)?);
         read().with_context(|| format!("cannot look at {image}"))
+    }
+
+    /// Asks only once, and gives no layers if there is no answer.
+    pub fn layers(&self, image: &ImageRef) -> Vec<ImageLayer> {
+        let answer = self.ask_once("skopeo", &INSPECT, image).unwrap_or_default();
+        serde_json::from_str(&answer).map(|it: RemoteImage| it.layers).unwrap_or_default()
+    }
+
+    /// Pushes the OCI layout in the folder, and returns the digest that it has in the registry.
+    pub fn push(&self, layout: &Path, image: &ImageRef) -> Result<String> {
+        let (digest, source) = (layout.join("digest"), format!("oci:{}", layout.display()));
+        // The node's signature policy is for what it pulls, and this image was made here.
+        let copy =
+            ["copy", "--quiet", "--insecure-policy", &format!("--digestfile={}", digest.display()), &source];
+        self.ask_registry("skopeo", &copy, image).with_context(|| format!("cannot push {image}"))?;
+        Ok(document::read_text(&digest)?.trim().into())
     }
 
     /// Looks at the image that `pinned` names, or else `image`, and returns the name to pull it by. That is the tag for
@@ -130,7 +213,7 @@ impl Images {
 }
 
 /// The tools refuse a tag beside a digest, which operators' related images have. The digest alone decides.
-fn reference(image: &ImageRef) -> String {
+pub fn reference(image: &ImageRef) -> String {
     image.digest().and_then(|digest| image.pinned_to(digest).ok()).as_ref().unwrap_or(image).to_string()
 }
 
@@ -153,4 +236,35 @@ pub fn unmount(image: &ImageRef) -> Result<()> {
 
 pub fn remove(image: &ImageRef) -> Result<()> {
     podman(&["rm"], image).map(drop)
+}
+
+/// One call answers for any number of images.
+pub fn are_all_here<'a>(images: impl IntoIterator<Item = &'a ImageRef>) -> bool {
+    let names = Vec::from_iter(images.into_iter().map(reference));
+    let inspect = ["image", "inspect", "--format={{.Id}}"];
+    names.is_empty() || program::run(Command::new("podman").args(inspect).args(names)).is_ok()
+}
+
+/// Lists the names of all images in the storage that podman and CRI-O share.
+pub fn names() -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Listed {
+        #[serde(rename = "Names")]
+        names: Option<Vec<String>>,
+    }
+    let listed = program::run(Command::new("podman").args(["image", "list", "--format=json"]))?;
+    let listed: Vec<Listed> = serde_json::from_str(&listed).context("cannot read podman's list of images")?;
+    Ok(listed.into_iter().filter_map(|it| it.names).flatten().collect())
+}
+
+/// Returns the digests, as a registry has them, of the layers that need no download. No command lists them.
+pub fn stored_layers(root: &Path) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct StoredLayer {
+        #[serde(rename = "compressed-diff-digest")]
+        digest: Option<String>,
+    }
+    let path = root.join(STORAGE).join("storage/overlay-layers/layers.json");
+    let layers: Vec<StoredLayer> = if path.exists() { document::read_json(&path)? } else { Vec::new() };
+    Ok(layers.into_iter().filter_map(|it| it.digest).collect())
 }

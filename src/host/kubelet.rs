@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use sluice_api::name::{ClusterName, NodeName};
-use sluice_os::document;
+use sluice_os::{document, file};
 
 use crate::certificate;
 
@@ -53,6 +53,25 @@ pub fn node_name(root: &Path) -> Result<Option<NodeName>> {
     };
     let certificate = certificate::read(&text).with_context(|| format!("cannot use {}", path.display()))?;
     Ok(certificate.common_name.strip_prefix("system:node:").and_then(|name| name.parse().ok()))
+}
+
+/// Returns how full the image storage may get, in percent, before the kubelet deletes the images that no pod uses.
+pub fn image_gc_threshold(root: &Path) -> Result<u64> {
+    #[derive(Deserialize)]
+    struct KubeletConfig {
+        #[serde(rename = "imageGCHighThresholdPercent")]
+        threshold: Option<u64>,
+    }
+    let mut drop_ins = file::list(&root.join("etc/openshift/kubelet.conf.d"))?;
+    drop_ins.retain(|path| path.extension().is_some_and(|it| it == "conf"));
+    let mut threshold = 85;
+    for path in [root.join("etc/kubernetes/kubelet.conf")].iter().chain(&drop_ins) {
+        let configs: Vec<KubeletConfig> =
+            document::parse_yaml(&document::read_if_present(path)?.unwrap_or_default())
+                .with_context(|| format!("cannot use {}", path.display()))?;
+        threshold = configs.iter().find_map(|it| it.threshold).unwrap_or(threshold);
+    }
+    Ok(threshold)
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::Deserialize;
+use sluice_api::kinds::upgrade::cpus::CpuLayout;
 use sluice_os::document::read_json;
 
 use crate::kernel;
@@ -65,6 +66,10 @@ impl MachineConfig {
             .flat_map(|it| kernel::split_arguments(it))
             .chain(fips)
             .collect()
+    }
+
+    pub fn cpu_layout(&self) -> CpuLayout {
+        CpuLayout::of(&self.kernel_arguments())
     }
 
     /// Lists the files and units that the MachineConfig writes, relative to the root.

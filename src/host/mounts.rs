@@ -48,6 +48,12 @@ pub fn space(dir: &Path) -> Result<(u64, u64)> {
     Ok((found.blocks_available() * found.fragment_size(), found.blocks() * found.fragment_size()))
 }
 
+pub fn is_mount_point(dir: &Path) -> Result<bool> {
+    let mounts = fs::read("/proc/self/mountinfo").context("cannot read the mounts")?;
+    let mounts = String::from_utf8_lossy(&mounts);
+    Ok(mounts.lines().any(|line| line.split(' ').nth(4).is_some_and(|point| unescape(point) == dir)))
+}
+
 /// A location in a file system is the same through every link and bind mount that leads there.
 pub struct Location {
     device: String,

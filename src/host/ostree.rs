@@ -134,16 +134,20 @@ impl Ostree<'_> {
         Ok(program::run(Command::new("ostree").args(["admin", "--help"]))?.contains("set-default"))
     }
 
-    pub fn admin(&self, arguments: &[&str]) -> Result<()> {
+    pub fn admin_command(&self) -> Command {
         let mut command = Command::new("ostree");
-        command.arg("admin").arg(format!("--sysroot={}", self.0.display())).args(arguments);
-        mounts::writable(self.0, || program::run(&mut command)).map(drop)
+        command.arg("admin").arg(format!("--sysroot={}", self.0.display()));
+        command
     }
 
-    pub fn in_repo(&self, repo: &Path, arguments: &[&str]) -> Result<String> {
+    pub fn repo_command(&self) -> Command {
         let mut command = Command::new("ostree");
-        command.arg(format!("--repo={}", repo.display())).args(arguments);
-        mounts::writable(self.0, || program::run(&mut command))
+        command.arg(format!("--repo={}", self.repo().display()));
+        command
+    }
+
+    fn admin(&self, arguments: &[&str]) -> Result<()> {
+        mounts::writable(self.0, || program::run(self.admin_command().args(arguments))).map(drop)
     }
 
     fn index(&self, deployment: &Deployment) -> Result<String> {
@@ -170,9 +174,9 @@ impl Ostree<'_> {
     /// Refs are left to rpm-ostree where it exists, since it knows whether the running system has come to need one.
     pub fn delete_refs(&self, refs: &[String]) -> Result<()> {
         if !refs.is_empty() && !self.has_rpm_ostree() {
-            let arguments: Vec<&str> =
-                ["refs", "--delete"].into_iter().chain(refs.iter().map(String::as_str)).collect();
-            self.in_repo(&self.repo(), &arguments)?;
+            mounts::writable(self.0, || {
+                program::run(self.repo_command().args(["refs", "--delete"]).args(refs))
+            })?;
         }
         Ok(())
     }

@@ -8,11 +8,16 @@ use regex::Regex;
 
 /// Returns the program's output. An error quotes the last lines that it printed, and none of its arguments.
 pub fn run(command: &mut Command) -> Result<String> {
-    let name = command.get_program().to_string_lossy().into_owned();
-    let output = command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {name}"))?;
+    let output = command.stdin(Stdio::null()).output();
+    let output = output.with_context(|| format!("cannot run {}", command.get_program().display()))?;
+    result_of(command, &output)
+}
+
+pub(crate) fn result_of(command: &Command, output: &Output) -> Result<String> {
+    let name = command.get_program().display();
     match output.status.success() {
         true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        false => Err(anyhow!("{name}: {}", failure_message(&output))),
+        false => Err(anyhow!("{name}: {}", failure_message(output))),
     }
 }
 

@@ -16,6 +16,8 @@ const MANAGER_PATH: &str = "/org/freedesktop/systemd1";
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 const IN_PROGRESS: &str = "org.freedesktop.login1.OperationInProgress";
+/// This flag is logind's `SD_LOGIND_REBOOT_VIA_KEXEC`.
+const VIA_KEXEC: u64 = 1 << 1;
 
 pub struct Systemd(Connection);
 
@@ -115,9 +117,18 @@ impl Systemd {
 
     /// The reboot goes through logind, so that the kubelet gets its time to stop pods.
     pub async fn reboot(&self) -> Result<Reboot> {
+        self.ask_logind("Reboot", &false).await
+    }
+
+    /// Shuts down as for a reboot, and then starts the kernel that kexec has loaded.
+    pub async fn kexec(&self) -> Result<Reboot> {
+        self.ask_logind("RebootWithFlags", &VIA_KEXEC).await
+    }
+
+    async fn ask_logind(&self, method: &str, argument: &(impl Serialize + DynamicType)) -> Result<Reboot> {
         let (logind, manager) = (Some("org.freedesktop.login1"), Some("org.freedesktop.login1.Manager"));
         let Err(error) =
-            self.0.call_method(logind, "/org/freedesktop/login1", manager, "Reboot", &false).await
+            self.0.call_method(logind, "/org/freedesktop/login1", manager, method, argument).await
         else {
             return Ok(Reboot::Accepted);
         };

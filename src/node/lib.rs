@@ -7,6 +7,7 @@ pub mod facts;
 mod flags;
 mod logging;
 pub mod output;
+pub mod seed;
 mod services;
 mod status;
 mod uninstall;
@@ -46,6 +47,8 @@ enum Command {
     Doctor(doctor::Doctor),
     #[command(subcommand)]
     Upgrade(Box<upgrade::Command>),
+    #[command(subcommand)]
+    Seed(seed::Command),
     #[command(flatten)]
     Lifecycle(LifecycleCommand),
     #[command(external_subcommand)]
@@ -64,6 +67,9 @@ fn run(Cli { command, global }: Cli) -> Result<Exit> {
         Command::Lifecycle(command) => command.run(&global),
         Command::Upgrade(command) => block_on(command.run(&global, async |_| {
             bail!("this is the node's program, whose `upgrade` needs --local\n  {FULL_PROGRAM}")
+        })),
+        Command::Seed(command) => block_on(command.run(&global, async |_| {
+            bail!("this is the node's program, which cannot ask a coordinator for --pools\n  {FULL_PROGRAM}")
         })),
         Command::Doctor(doctor) => block_on(doctor.run(&global, async |_| {
             bail!("this is the node's program, whose `doctor` checks only this node\n  {FULL_PROGRAM}")

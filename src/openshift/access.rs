@@ -121,12 +121,27 @@ pub(crate) async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> Re
         .map_err(explain)
 }
 
+/// The API server has answered with this error.
+#[derive(Debug)]
+pub struct ApiError {
+    pub code: u16,
+    pub message: String,
+}
+
+impl std::fmt::Display for ApiError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for ApiError {}
+
 pub(crate) fn explain(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) if status.code == 401 => {
             anyhow!("the credentials are wrong or have expired")
         }
-        kube::Error::Api(status) => anyhow!("{}", status.message),
+        kube::Error::Api(status) => ApiError { code: status.code, message: status.message }.into(),
         other => anyhow!("{}", anyhow!(other).root_cause()),
     }
 }

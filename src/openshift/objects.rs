@@ -13,7 +13,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::access;
-use crate::resources::{Resource, parse};
+use crate::resources::kubernetes::ApiResourceList;
+use crate::resources::{Manifest, Resource, parse};
 
 /// A single-node cluster that has just booted is slow.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -25,6 +26,7 @@ pub struct Objects(pub Client);
 pub struct Collection<'a, T> {
     client: &'a Client,
     request: Request,
+    dry_run: bool,
     kind: PhantomData<fn() -> T>,
 }
 
@@ -50,12 +52,32 @@ impl Objects {
         self.collection(path.into())
     }
 
+    /// Opens the collection that an object of any kind belongs in. Returns `None` if the kind is not installed.
+    pub async fn collection_of(&self, object: &Manifest) -> Result<Option<Collection<'_, Value>>> {
+        let Manifest { api_version, kind, metadata, .. } = object;
+        let (top, group) = (if api_version.contains('/') { "/apis" } else { "/api" }, api_version);
+        let served: ApiResourceList = self.collection(top.into()).find(group).await?.unwrap_or_default();
+        let found = served.resources.into_iter().find(|it| it.kind == *kind && !it.name.contains('/'));
+        Ok(found.map(|resource| match (resource.namespaced, metadata.namespace.as_str()) {
+            (false, _) => self.untyped(&format!("{top}/{group}/{}", resource.name)),
+            (true, "") => self.untyped(&format!("{top}/{group}/namespaces/default/{}", resource.name)),
+            (true, namespace) => {
+                self.untyped(&format!("{top}/{group}/namespaces/{namespace}/{}", resource.name))
+            }
+        }))
+    }
+
     fn collection<T>(&self, path: String) -> Collection<'_, T> {
-        Collection { client: &self.0, request: Request::new(path), kind: PhantomData }
+        Collection { client: &self.0, request: Request::new(path), dry_run: false, kind: PhantomData }
     }
 }
 
 impl<T: DeserializeOwned + Default> Collection<'_, T> {
+    /// The API server then checks each create, replace and merge, and stores none.
+    pub fn dry_run(self) -> Self {
+        Self { dry_run: true, ..self }
+    }
+
     pub async fn find(&self, name: &str) -> Result<Option<T>> {
         let request = self.request.get(name, &GetParams::default())?;
         Ok(send(self.client.request_text(request), &self.path_of(name)).await?.as_ref().map(parse))
@@ -97,9 +119,16 @@ impl<T: DeserializeOwned + Default> Collection<'_, T> {
     }
 
     pub async fn create(&self, object: &Value) -> Result<T> {
-        let request = self.request.create(&PostParams::default(), serde_json::to_vec(object)?)?;
+        let request = self.request.create(&self.post_params(), serde_json::to_vec(object)?)?;
         let made = send(self.client.request_text(request), &self.request.url_path).await?;
         made.as_ref().map(parse).with_context(|| format!("the cluster has no {}", self.request.url_path))
+    }
+
+    /// The object has to state the resource version that it replaces.
+    pub async fn replace(&self, name: &str, object: &Value) -> Result<()> {
+        let request = self.request.replace(name, &self.post_params(), serde_json::to_vec(object)?)?;
+        let made = send(self.client.request_text(request), &self.path_of(name)).await?;
+        made.map(drop).with_context(|| format!("the cluster has no {}", self.path_of(name)))
     }
 
     /// Applies on the server's side, which removes the fields that `manager` gave before and now leaves out.
@@ -111,13 +140,18 @@ impl<T: DeserializeOwned + Default> Collection<'_, T> {
 
     /// Sends a merge patch, and says whether the object exists.
     pub async fn merge(&self, name: &str, patch: &Value) -> Result<bool> {
-        let request = self.request.patch(name, &PatchParams::default(), &Patch::Merge(patch))?;
+        let params = PatchParams { dry_run: self.dry_run, ..PatchParams::default() };
+        let request = self.request.patch(name, &params, &Patch::Merge(patch))?;
         Ok(send(self.client.request_text(request), &self.path_of(name)).await?.is_some())
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {
         let request = self.request.delete(name, &DeleteParams::default())?;
         send(self.client.request_text(request), &self.path_of(name)).await.map(drop)
+    }
+
+    fn post_params(&self) -> PostParams {
+        PostParams { dry_run: self.dry_run, ..PostParams::default() }
     }
 
     fn path_of(&self, name: &str) -> String {

@@ -14,7 +14,7 @@ use crate::shell::Shell;
 
 pub enum Machine {
     Container(Box<Container>),
-    Guest { qemu: Option<Process>, hub: File },
+    Guest { qemu: Option<Process>, hub: File, is_uefi: bool },
 }
 
 /// This script marks the system as booted by ostree, and makes /sysroot and /boot read-only as they are on RHCOS.
@@ -73,13 +73,13 @@ impl Machine {
                     &arguments,
                 );
             }
-            Self::Guest { qemu, hub } => {
+            Self::Guest { qemu, hub, is_uefi } => {
                 if !dir.join("disk").exists() {
                     sh(
                         dir,
                         &format!(
                             "grub={}\n{}",
-                            cache("ostree").join("grub").display(),
+                            cache(if *is_uefi { "selinux" } else { "ostree" }).join("grub").display(),
                             include_str!("make-disk")
                         ),
                     );
@@ -88,6 +88,25 @@ impl Machine {
                 let machine = "-accel tcg -cpu qemu64 -m 2048 -nodefaults -display none -device virtio-rng-pci \
                     -chardev file,id=console,path=console,append=on -serial chardev:console -drive file=disk,format=raw,if=virtio";
                 let mut command = Lab::command(hub, "qemu-system-x86_64").unwrap();
+                if *is_uefi {
+                    let firmware = cache("uefi").join("root/usr/share/OVMF");
+                    sh(
+                        dir,
+                        &format!("[ -e variables ] || cp {}/OVMF_VARS_4M.fd variables", firmware.display()),
+                    );
+                    let code = format!(
+                        "if=pflash,format=raw,readonly=on,file={}/OVMF_CODE_4M.fd",
+                        firmware.display()
+                    );
+                    command.args([
+                        "-machine",
+                        "q35",
+                        "-drive",
+                        &code,
+                        "-drive",
+                        "if=pflash,format=raw,file=variables",
+                    ]);
+                }
                 *qemu = Some(Process(
                     command
                         .current_dir(dir)

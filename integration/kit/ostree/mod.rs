@@ -1,10 +1,12 @@
 //! This rig is a single-node OpenShift (SNO) that can be upgraded: an ostree sysroot with the shipped units, a
 //! coordinator, a registry and a kube-apiserver. The last three are outside the node, and outlive its reboots.
 
+mod install;
 mod machine;
 pub mod openshift;
 pub mod registry;
 pub mod seed;
+pub mod seed_cluster;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,19 +14,15 @@ use std::process::{Command, Output};
 use std::time::Duration;
 
 use nix::mount::{MntFlags, umount2};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tempfile::TempDir;
 
 pub use self::machine::Machine;
 
 use crate::cli::{Cli, assert_says};
 use crate::kube::ApiServer;
-use crate::lab::{self, COORDINATOR, Lab, SMALL};
-use crate::ostree::openshift::SECRET;
-use crate::ostree::registry::{HOST, Registry};
-use crate::paths::{cache, sluice_node, source};
-use crate::rootfs::{AGENT, add_unit, put};
-use crate::shell;
+use crate::lab::{self, Lab, SMALL};
+use crate::ostree::registry::Registry;
 use crate::shell::Shell;
 use crate::wait::until_within;
 
@@ -32,15 +30,6 @@ pub const PROGRAMS: &[&str] =
     &["systemd-nspawn", "nsenter", "ostree", "kube-apiserver", "setfacl", "setfattr"];
 pub const USER_CFG: &str = "GRUB2_PASSWORD=grub.pbkdf2.sha512.10000.AB.CD";
 pub const FAIL_POINTS: &str = "/var/lib/containers/fail-points";
-const ADMIN: &str =
-    "etc/kubernetes/static-pod-resources/kube-apiserver-certs/secrets/node-kubeconfigs/lb-ext.kubeconfig";
-const KUBELET: &str = "[Service]\nExecStart=/usr/local/bin/kubelet --config=/etc/kubernetes/kubelet.conf\n\
-    [Install]\nWantedBy=multi-user.target\n";
-const FSTAB: &str =
-    "LABEL=boot /boot ext4 ro,nosuid 0 0\nLABEL=containers /var/lib/containers ext4 defaults 0 0\n";
-/// The node boots with these kernel arguments. The last three only make emulation faster.
-const ARGUMENTS: &str =
-    "root=LABEL=root rw console=ttyS0 loglevel=4 isolcpus=7 net.ifnames=0 mitigations=off norandmaps";
 
 #[track_caller]
 pub fn sh(dir: &Path, script: &str) -> String {
@@ -56,7 +45,10 @@ pub enum Kind {
     Container,
     /// The sysroot is on a real file system instead of tmpfs, as the benchmark needs.
     ContainerOnDisk,
+    /// The guest boots as RHCOS does on a server: by UEFI and GRUB's `blscfg`, with SELinux enforcing.
     Guest,
+    /// This guest has no SELinux, and is quicker to build and to boot.
+    BiosGuest,
 }
 
 pub struct Sno {
@@ -102,7 +94,7 @@ impl Sno {
             Kind::ContainerOnDisk => {
                 "truncate --size 24G disk; mkfs.ext4 -q -E lazy_itable_init=0 disk; mount -o loop disk node"
             }
-            _ => "mount -t tmpfs -o size=6g none node",
+            _ => "mount -t tmpfs -o size=8g none node",
         };
         sh(top, &format!("mkdir node lab; {mount}"));
         let mut lab = lab::build(&top.join("lab"), 1, 0, SMALL);
@@ -110,7 +102,9 @@ impl Sno {
         let api = ApiServer::start(&lab);
         openshift::populate(&api);
         let machine = match kind {
-            Kind::Guest => Machine::Guest { qemu: None, hub: lab.hub.try_clone().unwrap() },
+            Kind::Guest | Kind::BiosGuest => {
+                Machine::Guest { qemu: None, hub: lab.hub.try_clone().unwrap(), is_uefi: kind == Kind::Guest }
+            }
             _ => Machine::container(&lab),
         };
         let sno = Self {
@@ -140,100 +134,6 @@ impl Sno {
 
     pub fn is_guest(&self) -> bool {
         matches!(self.machine, Machine::Guest { .. })
-    }
-
-    /// Writes the files that both the node and the seeds have into the `etc` and `var` of `root`.
-    pub fn write_common_files(&self, root: &Path, config_arguments: &[&str]) {
-        let start_timeout = if self.is_guest() { 300 } else { 90 };
-        let manager = format!(
-            "[Manager]\nDefaultEnvironment=SLUICE_FAIL_POINTS={FAIL_POINTS}\nDefaultTimeoutStartSec={start_timeout}\n\
-             DefaultDeviceTimeoutSec={start_timeout}\nDefaultTimeoutStopSec=15\n"
-        );
-        for (path, text) in [
-            (ADMIN, self.api.kubectl("config view --flatten", "")),
-            (
-                "etc/machine-config-daemon/currentconfig",
-                json!({"spec": {"kernelArguments": config_arguments}}).to_string(),
-            ),
-            (
-                "etc/containers/registries.conf",
-                format!("[[registry]]\nlocation = \"{HOST}\"\ninsecure = true\n"),
-            ),
-            ("etc/systemd/system.conf.d/rig.conf", manager),
-            ("etc/systemd/journald.conf.d/rig.conf", "[Journal]\nStorage=persistent\n".into()),
-            ("etc/systemd/network/all.network", "[Match]\nDriver=virtio_net\n[Network]\nDHCP=ipv4\n".into()),
-            ("etc/kubernetes/kubelet.conf", "podPidsLimit: 4096\n".into()),
-            ("etc/fstab", FSTAB.into()),
-            ("etc/hostname", "n1\n".into()),
-            ("var/usrlocal/bin/kubelet", "#!/bin/sh\nwhile sleep 600; do :; done\n".into()),
-            ("var/lib/containers/.keep", String::new()),
-        ] {
-            put(&root.join(path), &text, if text.starts_with("#!") { 0o755 } else { 0o644 });
-        }
-        add_unit(root, "kubelet.service", KUBELET, None);
-        shell::install(root);
-    }
-
-    /// Deploys the base commit and installs the agent. It uses the node's own ostree, since the host's older one names
-    /// boot entries differently.
-    fn install(&self) {
-        let cache = cache("ostree");
-        let script = format!(
-            "cache={}; lib=$cache/root/usr/lib/x86_64-linux-gnu
-             ostree() {{ GIO_MODULE_DIR=$lib/gio/modules $lib/ld-linux-x86-64.so.2 --library-path $lib $cache/root/usr/bin/ostree \"$@\"; }}
-             mkdir -p sysroot/containers/fail-points sysroot/boot/grub2
-             cp $cache/grub/grubenv sysroot/boot/grub2
-             ostree admin init-fs --modern sysroot
-             ostree --repo=sysroot/ostree/repo config set sysroot.bootloader none
-             ostree --repo=sysroot/ostree/repo pull-local --disable-fsync $cache/repo base
-             ostree admin --sysroot=sysroot os-init rhcos
-             ostree admin --sysroot=sysroot deploy --os=rhcos $(printf -- '--karg=%s ' {ARGUMENTS}) base
-             ostree --repo=sysroot/ostree/repo config set sysroot.readonly true",
-            cache.display()
-        );
-        sh(&self.dir, &script);
-        put(&self.dir.join("sysroot/boot/grub2/grub.cfg"), include_str!("grub.cfg"), 0o644);
-        put(&self.dir.join("sysroot/boot/grub2/user.cfg"), USER_CFG, 0o600);
-
-        let root = self.dir.join("own");
-        self.write_common_files(&root, &["isolcpus=7"]);
-        self.ok("pool set a --selector pool=a");
-        let config = format!(
-            "coordinators = [\"https://{COORDINATOR}\"]\njoin_token_file = \"/etc/sluice/token\"\ncluster = \"lab\"\nnode = \"n1\"\nlabels.pool = \"a\"\n"
-        );
-        for (path, text) in [
-            ("etc/sluice/agent.toml", config),
-            ("etc/sluice/token", self.ok("token create --cluster lab --label pool=a")),
-            ("etc/sluice/ca.crt", fs::read_to_string(self.lab.dir.join("coordinator/ca.crt")).unwrap()),
-            ("etc/NetworkManager/system-connections/eth0.nmconnection", format!("psk={SECRET}")),
-            ("etc/ssh/ssh_host_ed25519_key", format!("{SECRET} of the host")),
-            ("etc/chrony.conf", "server 192.0.2.254".into()),
-            ("var/home/core/.ssh/authorized_keys.d/ignition", "ssh-ed25519 AAAA".into()),
-            (
-                "var/lib/kubelet/pki/kubelet-client-current.pem",
-                openshift::certificate("system:node:n1", 2100),
-            ),
-            (
-                "var/lib/kubelet/pki/kubelet-server-current.pem",
-                openshift::certificate("system:node:n1", 2090),
-            ),
-        ] {
-            put(&root.join(path), text, 0o600);
-        }
-        put(&root.join("var/usrlocal/bin/sluice"), fs::read(sluice_node()).unwrap(), 0o755);
-        for (unit, target) in
-            [(AGENT, "multi-user"), ("sluice-agent.socket", "sockets"), ("sluice-boot.service", "multi-user")]
-        {
-            let text = String::from_utf8(source(&format!("systemd/{unit}")))
-                .unwrap()
-                .replace("/usr/bin/", "/usr/local/bin/");
-            add_unit(&root, unit, text, Some(&format!("{target}.target")));
-        }
-        add_unit(&root, "kubelet.service", KUBELET, Some("multi-user.target"));
-        sh(
-            &self.dir,
-            "cp -a own/etc sysroot/ostree/deploy/rhcos/deploy/*.0; cp -a own/var sysroot/ostree/deploy/rhcos; rm -r own",
-        );
     }
 
     #[track_caller]

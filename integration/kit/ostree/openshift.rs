@@ -117,7 +117,11 @@ pub fn populate(api: &ApiServer) {
         object("ClusterVersion", "version", version),
         object("ClusterOperator", "dns", operator_status(false)),
         ready_pool(),
-        object("ClusterServiceVersion", "openshift-adp/oadp", json!({"status": {"phase": "Succeeded"}})),
+        object(
+            "ClusterServiceVersion",
+            "openshift-adp/oadp-operator",
+            json!({"spec": {"version": "1.4.2"}, "status": {"phase": "Succeeded"}}),
+        ),
         object("Proxy", "cluster", json!({"spec": {}})),
         object("Infrastructure", "cluster", json!({"status": {"infrastructureName": "edge-7-x2k9p"}})),
         object("Deployment", "openshift-cluster-version/cluster-version-operator", operator),

@@ -80,15 +80,23 @@ impl Registry {
 
     /// Stores an image of one folder as `NAME:latest`, and returns its digest.
     pub fn push(&self, name: &str, contents: &Path, architecture: &str, labels: &Value) -> String {
-        super::sh(contents, &format!("tar -cf {} .", self.dir.join("layer").display()));
-        let layer = self.add_blob(name, &self.dir.join("layer"), "layer.v1.tar");
+        self.push_layers(name, &[contents], architecture, &json!({"Labels": labels}))
+    }
+
+    /// Stores an image with a layer for each folder. `config` is the part that has its labels and its entry point.
+    pub fn push_layers(&self, name: &str, folders: &[&Path], architecture: &str, config: &Value) -> String {
+        let add_layer = |folder: &&Path| {
+            super::sh(folder, &format!("tar -cf {} .", self.dir.join("layer").display()));
+            self.add_blob(name, &self.dir.join("layer"), "layer.v1.tar")
+        };
+        let layers = Vec::from_iter(folders.iter().map(add_layer));
         let config = json!({
-            "architecture": architecture, "os": "linux", "config": {"Labels": labels},
-            "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
+            "architecture": architecture, "os": "linux", "config": config,
+            "rootfs": {"type": "layers", "diff_ids": Vec::from_iter(layers.iter().map(|it| &it["digest"]))},
         });
         let manifest = json!({
             "schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json",
-            "config": self.add_json(name, &config, "config.v1+json"), "layers": [layer],
+            "config": self.add_json(name, &config, "config.v1+json"), "layers": layers,
         });
         let digest =
             self.add_json(name, &manifest, "manifest.v1+json")["digest"].as_str().unwrap().to_owned();

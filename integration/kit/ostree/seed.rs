@@ -8,13 +8,12 @@ use tempfile::TempDir;
 
 use crate::ostree::registry::HOST;
 use crate::ostree::{Sno, sh};
-use crate::paths::cache;
 use crate::rootfs::{add_unit, put};
 
 pub const VERSION: &str = "4.19.0-0.nightly-7";
 pub const STATEROOT: &str = "rhcos_4.19.0_0.nightly_7";
 pub const TAR: &str = "tar --selinux --xattrs --xattrs-include=* --acls";
-const FIRST_BOOT: &str = "[Unit]\nStartLimitIntervalSec=0\n[Service]\nType=oneshot\nExecStart=/usr/local/bin/lca-cli post-pivot\n\
+pub const FIRST_BOOT: &str = "[Unit]\nStartLimitIntervalSec=0\n[Service]\nType=oneshot\nExecStart=/usr/local/bin/lca-cli post-pivot\n\
     Restart=on-failure\nRestartSec=1\n[Install]\nWantedBy=multi-user.target\n";
 
 /// A test changes a seed's fields and the files in `system`, calls `pack`, may damage the files in `image`, and calls
@@ -32,6 +31,8 @@ pub struct Seed {
     pub info: Value,
     pub format: Option<&'static str>,
     pub architecture: &'static str,
+    /// This script gives the files in `system` their SELinux labels.
+    label: String,
     _dir: TempDir,
 }
 
@@ -40,9 +41,9 @@ impl Seed {
     pub fn new(sno: &Sno, kind: &str) -> Self {
         let dir = tempfile::tempdir_in(&sno.dir).unwrap();
         let (system, image, made) =
-            (dir.path().join("system"), dir.path().join("image"), cache("ostree").join("seeds").join(kind));
+            (dir.path().join("system"), dir.path().join("image"), sno.system().join("seeds").join(kind));
         let commit = fs::read_to_string(made.join("commit")).unwrap().trim().to_owned();
-        sno.write_common_files(&system, &["isolcpus=1", "dyndbg=\"file a.c +p\""]);
+        sno.write_common_files(&system, &["psi=0", "dyndbg=\"file a.c +p\""]);
         put(&system.join("var/usrlocal/bin/lca-cli"), include_str!("first-boot"), 0o755);
         add_unit(&system, "installation-configuration.service", FIRST_BOOT, Some("multi-user.target"));
 
@@ -77,6 +78,7 @@ impl Seed {
             info,
             format: Some("4"),
             architecture: "amd64",
+            label: sno.label_script(),
             _dir: dir,
         }
     }
@@ -90,7 +92,10 @@ impl Seed {
         let (image, create) = (self.image.display(), format!("{TAR} -I 'gzip -1' -c"));
         let members = if self.is_whole { "." } else { "--no-recursion -T ../new" };
         sh(&self.repo, &format!("{create} -f {image}/ostree.tgz {members}"));
-        sh(&self.system, &format!("for part in etc var; do {create} -f {image}/$part.tgz $part; done"));
+        sh(
+            &self.system,
+            &format!("{}\nfor part in etc var; do {create} -f {image}/$part.tgz $part; done", self.label),
+        );
         fs::copy(
             self.system.join("etc/machine-config-daemon/currentconfig"),
             self.image.join("mco-currentconfig.json"),

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use serde::{Deserialize, Serialize};
+use sluice_api::kinds::upgrade::rate::DownloadRate;
 use sluice_api::kinds::upgrade::{ImageRef, Target, TrialTerms, UpgradeState};
 use sluice_host::mounts;
 use sluice_host::ostree::Deployment;
@@ -26,6 +27,7 @@ pub struct UpgradeRecord {
     pub since: Option<Timestamp>,
     pub target: Option<Target>,
     pub pinned_image: Option<ImageRef>,
+    pub download_rate: Option<DownloadRate>,
     pub made: Made,
     /// The new stateroot is whole and on disk, and has never been booted.
     pub is_built: bool,

@@ -3,11 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use semver::Version;
 use serde_json::{Value, json};
 use sluice_api::kinds::upgrade::ObjectRef;
 use sluice_openshift::objects::Objects;
 use sluice_openshift::resources::addons::{
-    Backup, BackupStorageLocation, DataProtectionApplication, DeleteBackupRequest, Restore,
+    Backup, BackupStorageLocation, ClusterServiceVersion, DataProtectionApplication, DeleteBackupRequest,
+    Restore,
 };
 use sluice_openshift::resources::kubernetes::PersistentVolume;
 use sluice_openshift::resources::{Manifest, parse};
@@ -19,6 +21,7 @@ use super::session::UpgradeSession;
 pub const NAMESPACE: &str = "openshift-adp";
 /// This file is kept beside the journal.
 pub const RESTORES: &str = "restores.json";
+const MIN_VERSION: Version = Version::new(1, 3, 1);
 const APPLY_LABEL: &str = "lca.openshift.io/apply-label";
 const BACKUP_LABEL: &str = "lca.openshift.io/backup";
 const RETAINED: &str = "lca.openshift.io/updated-reclaim-policy";
@@ -61,6 +64,7 @@ impl Backups {
             labelled_objects(object).with_context(|| format!("cannot use {what}"))?;
         }
         if !backups.is_empty() {
+            ensure!(check_version(api).await?, "the OADP operator is not installed in {NAMESPACE}");
             check_ready(api).await?;
         }
         Ok(Self { backups: manifests::in_waves(backups)?, restores: manifests::in_waves(restores)? })
@@ -160,6 +164,19 @@ fn labelled_objects(backup: &Value) -> Result<Vec<(String, String)>> {
         Ok((collection, name.to_owned()))
     };
     listed.filter(|item| !item.is_empty()).map(locate).collect()
+}
+
+/// Says whether OADP is installed, and fails if it is older than the lifecycle agent's procedure allows.
+pub async fn check_version(api: &Objects) -> Result<bool> {
+    let operators = api.namespaced::<ClusterServiceVersion>(NAMESPACE).list().await?;
+    let operators = Vec::from_iter(operators.iter().filter(|it| it.metadata.name.contains("oadp-operator")));
+    for found in operators.iter().map(|it| &it.spec.version) {
+        ensure!(
+            found.parse().is_ok_and(|found: Version| found >= MIN_VERSION),
+            "OADP has version {found:?}, and an image-based upgrade needs {MIN_VERSION} or later\n  Update the operator."
+        );
+    }
+    Ok(!operators.is_empty())
 }
 
 pub async fn check_ready(api: &Objects) -> Result<()> {

@@ -24,6 +24,9 @@ const ENABLED: [(&str, &str); 3] = [
     ("sluice-boot.service", "multi-user.target"),
     ("sluice-agent.socket", "sockets.target"),
 ];
+/// Finalizing removes this unit with the trial's others.
+const BEFORE_KUBELET: (&str, &str) =
+    ("sluice-trial-boot.service", include_str!("../../../systemd/trial/sluice-trial-boot.service"));
 
 fn stateroot_path(root: &Path, path: &Path) -> Result<PathBuf> {
     let found = path.strip_prefix(root).map_err(Into::into).and_then(own_path);
@@ -121,6 +124,9 @@ pub fn install(machine: &Machine, tree: &Tree, binary: &[u8]) -> Result<()> {
     if machine.agent.is_some() {
         tree.put(BINARY, binary, 0o755)?;
         ENABLED.iter().try_for_each(|(unit, target)| tree.enable(unit, target))?;
+        let (unit, text) = BEFORE_KUBELET;
+        tree.put(Path::new("etc/systemd/system").join(unit), text.as_bytes(), file::PUBLIC)?;
+        tree.enable(unit, "kubelet.service")?;
     }
     copy_state(machine, tree)
 }

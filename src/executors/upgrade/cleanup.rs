@@ -4,6 +4,7 @@
 use anyhow::{Result, ensure};
 use sluice_api::kinds::upgrade::UpgradeState;
 use sluice_api::refusal::Refusal;
+use sluice_host::install_domain::InstallDomain;
 use sluice_host::ostree::Deployment;
 use sluice_host::{images, mounts};
 use sluice_os::file;
@@ -65,8 +66,9 @@ async fn discard_old(session: &mut UpgradeSession<'_>) -> Result<()> {
 /// The record is written only afterwards, since the disk may be too full for it until then.
 pub async fn discard_new(session: &mut UpgradeSession<'_>) -> Result<()> {
     session.record.is_built = false;
-    let work = [session.journal.dir().join(stateroot::WORK), session.root.join(stateroot::OWN_TAR)];
-    mounts::writable(session.root, || work.iter().try_for_each(|path| file::remove(path)))?;
+    InstallDomain::clear(session.root)?;
+    let work = session.journal.dir().join(stateroot::WORK);
+    mounts::writable(session.root, || file::remove(&work))?;
     discard_seed(session)?;
     if let Some(name) = session.record.made.stateroot.clone() {
         super::session::fail_point("deleting the new stateroot");

@@ -102,5 +102,6 @@ fn programs() -> Result<String> {
 /// Only prep knows the seed's size, so this checks the room for everything else.
 fn space(root: &Path) -> Result<String> {
     prep::check_space(root, 0)?;
+    super::precache::check_room(root, 0)?;
     Ok(format!("/sysroot has {} free for the seed", HumanBytes(mounts::space(&root.join("sysroot"))?.0)))
 }

@@ -15,11 +15,17 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use serde::{Deserialize, Serialize};
 use sluice_api::diagnosis::Check;
+use sluice_api::kinds::upgrade::site::SiteFacts;
 use sluice_api::kinds::upgrade::{UpgradeAction, UpgradeFacts, UpgradeState, Verb};
 use sluice_api::name::NodeId;
 use sluice_api::protocol::{Order, StepState, SyncReply};
+use sluice_host::ostree::Ostree;
+use sluice_openshift::access::NODE_ADMIN;
+use sluice_openshift::objects::Objects;
 use tokio::io::AsyncWriteExt;
+use tokio::sync::{Notify, watch};
 
+use super::site::{NotSingleNode, Site};
 use super::{Machine, diagnosis, facts, is_unsettled};
 use crate::environment::Environment;
 use crate::executor::{Executor, Freshness, NO_REVERT, UninstallPlan, register_gauge};
@@ -27,6 +33,8 @@ use crate::executor::{Executor, Freshness, NO_REVERT, UninstallPlan, register_ga
 /// A shutdown may reach the child before the agent, and that must not be reported as a failure.
 const RESTARTS: usize = 3;
 const RESTART_PAUSE: Duration = Duration::from_secs(3);
+const SITE_INTERVAL: Duration = Duration::from_mins(15);
+const FIRST_RETRY: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 struct ChildInput {
@@ -37,6 +45,8 @@ struct ChildInput {
 pub(crate) struct UpgradeExecutor {
     config_path: PathBuf,
     root: PathBuf,
+    site: watch::Sender<Option<Box<SiteFacts>>>,
+    stage_ended: Notify,
 }
 
 impl Executor for UpgradeExecutor {
@@ -44,12 +54,17 @@ impl Executor for UpgradeExecutor {
     type Facts = UpgradeFacts;
 
     fn new(environment: &Environment) -> Self {
-        Self { config_path: environment.config_path.clone(), root: environment.root.clone() }
+        Self {
+            config_path: environment.config_path.clone(),
+            root: environment.root.clone(),
+            site: watch::Sender::default(),
+            stage_ended: Notify::new(),
+        }
     }
 
-    /// Nothing is cached, because other processes write the upgrade's record.
+    /// The upgrade's record is read each time, because other processes write it.
     async fn survey(&self, _: Freshness) -> UpgradeFacts {
-        facts(&self.root)
+        UpgradeFacts { site: self.site.borrow().clone(), ..facts(&self.root) }
     }
 
     async fn diagnose(&self) -> Vec<Check> {
@@ -65,13 +80,15 @@ impl Executor for UpgradeExecutor {
         }
     }
 
-    /// A unit of its own supervises a trial boot, so that a broken agent cannot prevent a rollback.
+    /// A unit of its own supervises a trial boot, so that a broken agent cannot prevent a rollback. This only reads.
     fn keep_in_force(&self) -> Result<impl Future<Output = Result<()>>> {
-        Ok(std::future::pending())
+        Ok(self.keep_reading_site())
     }
 
     async fn run(&self, _: &NodeId, order: &Order, action: &UpgradeAction) -> StepState {
-        match run_child(&self.config_path, action, Some(order.generation)).await {
+        let result = run_child(&self.config_path, action, Some(order.generation)).await;
+        self.stage_ended.notify_one();
+        match result {
             Ok(()) => StepState::Done,
             Err(error) => StepState::Failed { reason: format!("{error:#}") },
         }
@@ -121,6 +138,26 @@ impl Executor for UpgradeExecutor {
         let state = Family::<[(&str, String); 1], Gauge>::default();
         state.get_or_create(&[("state", facts.state.to_string())]).set(1);
         registry.register("upgrade_state", "How far an upgrade has got", state);
+    }
+}
+
+impl UpgradeExecutor {
+    /// This runs beside the reports, so that a slow API holds up none of them.
+    async fn keep_reading_site(&self) -> Result<()> {
+        let mut pause = FIRST_RETRY;
+        while self.root.join(NODE_ADMIN).exists() && Ostree(&self.root).booted().is_ok() {
+            let read =
+                async { Site::read(&Objects::connect(&self.root).await?).await?.facts(&self.root, "") }.await;
+            pause = match &read {
+                Ok(_) => SITE_INTERVAL,
+                Err(error) if error.is::<NotSingleNode>() => SITE_INTERVAL * 100,
+                Err(_) if self.site.borrow().is_some() => FIRST_RETRY,
+                Err(_) => (pause * 2).min(SITE_INTERVAL),
+            };
+            self.site.send_replace(read.ok().map(Box::new));
+            tokio::time::timeout(pause, self.stage_ended.notified()).await.ok();
+        }
+        std::future::pending().await
     }
 }
 

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cpio::NewcBuilder;
-use sluice_api::kinds::upgrade::TrialTerms;
+use sluice_api::kinds::upgrade::{TrialTerms, UpgradeState};
 use sluice_host::grub::Grub;
+use sluice_host::kexec;
 use sluice_os::file;
 
 use super::session::UpgradeSession;
@@ -85,16 +86,42 @@ pub fn arm(session: &mut UpgradeSession) -> Result<()> {
     }
     // Moving the default renumbers the titles, so the default is set before any title is read.
     session.ostree.set_default(&trial.old)?;
-    // Both spellings of the crash action are given, and a systemd ignores the one that it does not know.
-    let arguments = format!(
-        "sluice.trial panic=10 rd.shell=0 rd.emergency=reboot rd.systemd.wants=sluice-initrd-deadline@{}.timer \
-         systemd.crash_reboot systemd.crash_action=reboot systemd.watchdog_sec=300",
-        deadline(&trial.terms).as_secs()
-    );
     // An update made during the trial becomes the first entry, and the old deployment then has this title.
     let old = session.ostree.first_in(&trial.old.stateroot)?.title;
     let displaced = old.strip_suffix(":0)").map(|head| format!("{head}:1)")).unwrap_or_default();
-    Grub(session.root).arm(&session.ostree.first_in(&stateroot)?.title, &arguments, &displaced)
+    Grub(session.root).arm(
+        &session.ostree.first_in(&stateroot)?.title,
+        &kernel_arguments(&trial.terms),
+        &displaced,
+    )
+}
+
+/// Both spellings of the crash action are given, and a systemd ignores the one that it does not know.
+fn kernel_arguments(terms: &TrialTerms) -> String {
+    format!(
+        "sluice.trial panic=10 rd.shell=0 rd.emergency=reboot rd.systemd.wants=sluice-initrd-deadline@{}.timer \
+         systemd.crash_reboot systemd.crash_action=reboot systemd.watchdog_sec=300",
+        deadline(terms).as_secs()
+    )
+}
+
+/// Moves an armed trial from GRUB to kexec if its terms ask for that, and says whether the kernel has taken it.
+pub fn load_kexec(session: &mut UpgradeSession) -> Result<bool> {
+    let (terms, has_fallback) = (session.trial()?.terms, session.record.has_fallback);
+    if !terms.kexec || session.record.state != UpgradeState::OnTrial {
+        return Ok(false);
+    }
+    let entry = session.ostree.first_in(&session.target()?.stateroot())?;
+    let arguments = if has_fallback { kernel_arguments(&terms) } else { String::new() };
+    if let Err(error) = kexec::load(session.root, &entry, &arguments) {
+        session.warn(format!("kexec was refused, so the node reboots as usual: {error:#}"));
+        return Ok(false);
+    }
+    // Otherwise the boot after a failed trial would be a second one.
+    if has_fallback {
+        Grub(session.root).forget_entry()?;
+    }
+    Ok(true)
 }
 
 pub fn disarm(session: &UpgradeSession) -> Result<()> {
@@ -113,6 +140,10 @@ pub fn check_way_back(session: &mut UpgradeSession) -> Result<()> {
 /// Makes every later boot start the old system.
 pub fn return_to_old(session: &mut UpgradeSession) -> Result<()> {
     disarm(session)?;
+    // Any later reboot could start a kernel that is left loaded.
+    if session.trial()?.terms.kexec && !session.is_switched() {
+        kexec::unload(session.root)?;
+    }
     let old = session.trial()?.old.clone();
     // If the old stateroot is running, someone may have made another of its deployments the default, and that stands.
     let default = session.ostree.entries()?.into_iter().next().map(|entry| entry.deployment.stateroot);

@@ -17,16 +17,16 @@ use sluice_openshift::resources::kubernetes::{Secret, StorageClass};
 use sluice_openshift::resources::{Manifest, Resource, WithJson, parse};
 use sluice_os::{document, file};
 
-use super::backups;
 use super::site::{self, Site};
 use super::tree::Tree;
+use super::{backups, extra_manifests};
 
+pub const FIRST_BOOT_UNIT: &str = "installation-configuration.service";
 /// The first boot waits for this folder, and deletes it when it has finished.
 pub const CLUSTER: &str = "var/opt/openshift/cluster-configuration";
 const MANIFESTS: &str = "var/opt/openshift/cluster-configuration/manifests";
 const NETWORK: &str = "var/opt/openshift/network-configuration";
 const LVM: &str = "var/opt/openshift/lvm-configuration";
-const EXTRA: &str = "var/opt/openshift/extra-manifests";
 /// This folder holds the credentials of the object store.
 pub const OADP: &str = "var/opt/OADP";
 /// With these files the seed's own monitor would roll back a healthy node, and its operator would join in.
@@ -62,9 +62,7 @@ impl Handoff {
             let object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata});
             this.add(format!("{MANIFESTS}/0_Namespace_{namespace}.json"), &object);
         }
-        for (at, object) in extra.iter().enumerate() {
-            this.add(format!("{EXTRA}/{at:05}.json"), object);
-        }
+        this.add(extra_manifests::PENDING.into(), &extra.into());
         let profiles = file::list(&root.join("etc/NetworkManager/system-connections"))?;
         let profiles = profiles.into_iter().map(|path| (path, Path::new(NETWORK).join("system-connections")));
         for (path, dir) in profiles.chain([(root.join("etc/lvm/devices/system.devices"), LVM.into())]) {
@@ -79,7 +77,7 @@ impl Handoff {
     }
 
     pub fn write(&self, tree: &Tree) -> Result<()> {
-        [CLUSTER, NETWORK, LVM, EXTRA, OADP]
+        [CLUSTER, NETWORK, LVM, OADP]
             .iter()
             .chain(&LIFECYCLE_AGENT_FILES)
             .try_for_each(|path| tree.remove(path))?;
@@ -178,17 +176,21 @@ async fn required_secret(api: &Objects, namespace: &str, name: &str, key: &str) 
     Ok(value)
 }
 
+pub async fn ingress_ca_name(api: &Objects) -> Result<String> {
+    let text = required_secret(api, "openshift-ingress-operator", "router-ca", "tls.crt").await?;
+    Ok(certificate::read(&text).context("cannot use the Secret router-ca")?.common_name)
+}
+
 /// The lifecycle agent defines these field names, and it does spell `IngresssCrypto` so.
 async fn crypto(api: &Objects) -> Result<Value> {
     let signer =
         async |name| required_secret(api, "openshift-kube-apiserver-operator", name, "tls.key").await;
-    let router = async |key| required_secret(api, "openshift-ingress-operator", "router-ca", key).await;
+    let router_key = required_secret(api, "openshift-ingress-operator", "router-ca", "tls.key").await?;
     let admin_ca = site::ca_bundle(api, "admin-kubeconfig-client-ca").await?;
     ensure!(
         !admin_ca.is_empty(),
         "the ConfigMap openshift-config/admin-kubeconfig-client-ca has no ca-bundle.crt"
     );
-    let ingress = certificate::read(&router("tls.crt").await?).context("cannot use the Secret router-ca")?;
     Ok(json!({
         "KubeAPICrypto": {
             "ServingCrypto": {
@@ -198,7 +200,7 @@ async fn crypto(api: &Objects) -> Result<Value> {
             },
             "ClientAuthCrypto": {"admin_ca_certificate": admin_ca},
         },
-        "IngresssCrypto": {"ingress_ca": router("tls.key").await?, "ingress_certificate_cn": ingress.common_name},
+        "IngresssCrypto": {"ingress_ca": router_key, "ingress_certificate_cn": ingress_ca_name(api).await?},
     }))
 }
 
@@ -228,7 +230,7 @@ async fn reconfiguration(root: &Path, api: &Objects, site: &Site) -> Result<Valu
         "node_ips": site.addresses,
         "machine_network": networks.first(),
         "machine_networks": networks,
-        "hostname": site.node.addresses("Hostname").into_iter().find(|name| name != "localhost"),
+        "hostname": site.host_name(),
         "node_labels": Some(&site.node.metadata.labels).filter(|it| !it.is_empty()),
         "release_registry": site.release_registry,
         "pull_secret": required_secret(api, "openshift-config", "pull-secret", ".dockerconfigjson").await?,

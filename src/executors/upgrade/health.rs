@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use sluice_api::refusal::some_of;
 use sluice_host::program;
 use sluice_openshift::access::NODE_ADMIN;
@@ -57,10 +57,14 @@ fn check_olm(operators: &[ClusterServiceVersion]) -> Result<()> {
     ensure_all(operators, is_installed, "operators are not installed")
 }
 
-/// Checks what OADP's restores depend on.
+/// Checks what the extra manifests depend on.
 pub async fn platform(api: &Objects) -> Result<()> {
     check_cluster_operators(&api.all().list().await?)?;
-    check_pools(&api.all().list().await?)?;
+    check_pools(&api.all().list().await?)
+}
+
+/// Extra manifests may configure SR-IOV, and OADP's restores may depend on it.
+pub async fn sriov(api: &Objects) -> Result<()> {
     api.all().list_if_served("").await?.as_deref().map_or(Ok(()), check_sriov)
 }
 
@@ -122,7 +126,14 @@ pub fn check_programs(root: &Path) -> Result<Vec<std::path::PathBuf>> {
 pub async fn cluster(root: &Path) -> Result<()> {
     let api = Objects::connect(root).await?;
     platform(&api).await?;
+    sriov(&api).await?;
     workloads(&api).await
+}
+
+pub async fn require(root: &Path) -> Result<()> {
+    cluster(root)
+        .await
+        .map_err(|error| anyhow!("the cluster is not healthy: {error:#}\n  Put that right, or add --force."))
 }
 
 pub async fn everything(root: &Path) -> Result<()> {

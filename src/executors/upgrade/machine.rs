@@ -16,5 +16,6 @@ pub struct AgentFiles {
     pub coordinators: Vec<Endpoint>,
     pub config: PathBuf,
     pub ca_file: PathBuf,
+    pub join_token_file: Option<PathBuf>,
     pub state_dir: PathBuf,
 }

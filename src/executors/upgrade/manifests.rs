@@ -10,8 +10,6 @@ use sluice_openshift::resources::kubernetes::ConfigMap;
 use sluice_openshift::resources::{self, Manifest};
 
 const WAVE: &str = "lca.openshift.io/apply-wave";
-/// The seed decides these kinds. A further object of one would start a second update in the middle of the trial.
-const REFUSED: [&str; 4] = ["MachineConfig", "Subscription", "InstallPlan", "ClusterServiceVersion"];
 
 pub type Waves = Vec<Vec<Value>>;
 
@@ -79,20 +77,6 @@ pub fn in_waves(objects: impl IntoIterator<Item = Value>) -> Result<Waves> {
         waves.entry(wave.unwrap_or(i64::MAX)).or_default().push(object);
     }
     Ok(waves.into_values().collect())
-}
-
-/// Returns the extra manifests in the order in which the first boot is to apply them.
-pub async fn extra(api: &Objects, maps: &[ObjectRef]) -> Result<Vec<Value>> {
-    let objects = read(api, maps).await?;
-    for object in &objects {
-        let Manifest { kind, metadata, .. } = resources::parse(object);
-        ensure!(
-            !REFUSED.contains(&kind.as_str()),
-            "the extra manifest {} is a {kind}, which has to come with the seed",
-            metadata.name
-        );
-    }
-    Ok(in_waves(objects)?.concat())
 }
 
 #[cfg(test)]

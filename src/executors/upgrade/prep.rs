@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
-use sluice_api::kinds::upgrade::{Target, UpgradeState};
+use sluice_api::kinds::upgrade::{Target, UpgradeAction, UpgradeState};
 use sluice_host::grub::{Grub, USER_CFG};
 use sluice_host::images::{self, Images};
 use sluice_host::machine_config::MachineConfig;
@@ -14,26 +14,28 @@ use sluice_host::mounts;
 use sluice_host::ostree::{Deployment, Ostree};
 use sluice_openshift::objects::Objects;
 use sluice_openshift::resources::kubernetes::Secret;
-use sluice_os::document;
 use tempfile::NamedTempFile;
 
 use super::backups::Backups;
-use super::seed::{self, Seed};
+use super::download::{self, DownloadSize};
+use super::seed::contents::Seed;
+use super::seed::info::{self, SeedInfo};
 use super::session::UpgradeSession;
 use super::site::Site;
-use super::{carry, cleanup, manifests, precache, stateroot, volumes};
+use super::{carry, cleanup, extra_manifests, health, precache, stateroot, volumes};
 use crate::journal::upgrade::UpgradeRecord;
 
 /// The seed's description is kept beside the journal, for the start stage to check again.
 pub const INFO: &str = "seed.json";
-const IMAGES: &str = "containers.list";
 /// A seed's archives grow by about this factor when they are unpacked.
 const INFLATION: u64 = 3;
 
 /// With no target, this prepares the last one again, from the same digest.
-pub async fn prepare(session: &mut UpgradeSession<'_>, target: Option<&Target>) -> Result<()> {
+pub async fn prepare(session: &mut UpgradeSession<'_>, action: &UpgradeAction) -> Result<()> {
+    let target = action.target.as_ref();
     let wanted = target.cloned().map_or_else(|| session.target(), Ok)?;
     let old = &session.record;
+    let rate = action.download_rate.or(old.download_rate.filter(|_| target.is_none()));
     if old.state != UpgradeState::Preparing || old.target.as_ref() != Some(&wanted) {
         session.record = UpgradeRecord {
             state: old.state,
@@ -43,8 +45,9 @@ pub async fn prepare(session: &mut UpgradeSession<'_>, target: Option<&Target>) 
             ..UpgradeRecord::default()
         };
     }
+    session.record.download_rate = rate;
     session.enter(UpgradeState::Preparing)?;
-    match build_and_precache(session, &wanted).await {
+    match build_and_precache(session, &wanted, action.force).await {
         Ok(()) => session.enter(UpgradeState::Prepared),
         Err(error) => {
             if let Err(error) = cleanup::discard_new(session).await {
@@ -55,49 +58,54 @@ pub async fn prepare(session: &mut UpgradeSession<'_>, target: Option<&Target>) 
     }
 }
 
-async fn build_and_precache(session: &mut UpgradeSession<'_>, target: &Target) -> Result<()> {
+async fn build_and_precache(session: &mut UpgradeSession<'_>, target: &Target, force: bool) -> Result<()> {
     if !session.record.is_built {
         cleanup::discard_new(session).await?;
-        build(session, target).await?;
+        build(session, target, force).await?;
     }
     cleanup::discard_seed(session)?;
-    session.begin("precaching images")?;
-    let list = document::read_text_up_to(&session.journal.dir().join(IMAGES), 16)?;
-    precache::run(session, &precache::parse(&list)?)
+    precache::run(session)
 }
 
-async fn build(session: &mut UpgradeSession<'_>, target: &Target) -> Result<()> {
+async fn build(session: &mut UpgradeSession<'_>, target: &Target, force: bool) -> Result<()> {
     session.begin("checking the node")?;
     let api = Objects::connect(session.root).await?;
     let site = Site::read(&api).await?;
     check_node(session, target)?;
     volumes::check_none_is_left_behind(session.root, &session.booted, &api).await?;
-    manifests::extra(&api, &target.extra_manifests).await?;
+    if !force {
+        health::require(session.root).await?;
+    }
+    extra_manifests::dry_run(session, &api, &target.extra_manifests, force).await?;
     Backups::read(&api, &target.oadp_content).await?;
 
     session.begin("checking the seed image")?;
-    let mut registry = Images::of(session.root)?;
+    let mut registry = Images::for_downloads(session.root, session.record.download_rate)?;
     let secret = pull_secret(session, &api, target).await?;
     registry.auth_file = secret.as_ref().map(|file| file.path().into()).or(registry.auth_file);
     let (source, remote) = registry.resolve(&target.image, session.record.pinned_image.as_ref())?;
     let image = source.pinned_to(source.digest().unwrap_or(&remote.digest)).map_err(anyhow::Error::msg)?;
     session.record.pinned_image = Some(image.clone());
-    if let Some(info) = seed::check_labels(&remote)? {
-        info.check(target, &site, session.root)?;
+    let info = info::from_labels(&remote)?;
+    if let Some(mismatch) = info::architecture_mismatch(&remote.architecture, images::architecture()) {
+        bail!(mismatch);
     }
+    info.iter().try_for_each(|info| check_seed(session, info, &site))?;
     check_space(session.root, remote.size())?;
 
     // A copy that was put here by hand is not Sluice's to delete.
     session.record.made.seed_image = Some(image.clone()).filter(|image| !images::is_here(image));
     session.begin("pulling the seed image")?;
-    registry.fetch_as(&source, &image)?;
-    drop(secret);
+    let (size, pull) =
+        (DownloadSize::of(session.root, &remote.layers)?, || registry.fetch_as(&source, &image));
+    download::with_progress(session, &registry, &size, || "pulling the seed image".into(), pull)?;
+    drop((registry, secret));
     let built = Seed::open(images::mount(&image)?).and_then(|seed| {
-        seed.info.check(target, &site, session.root)?;
+        check_seed(session, &seed.info, &site)?;
         check_fallback(session, target, &seed.config)?;
         let list = precache::rewrite_registry(&seed.images, &seed.info, &site);
         precache::parse(&list)?;
-        session.journal.put(IMAGES, list.as_bytes())?;
+        session.journal.put(precache::LIST, list.as_bytes())?;
         session.journal.put(INFO, &serde_json::to_vec(&seed.info)?)?;
         stateroot::build(session, &seed, target)
     });
@@ -106,6 +114,20 @@ async fn build(session: &mut UpgradeSession<'_>, target: &Target) -> Result<()> 
     session.journal.set_room_aside()?;
     session.record.is_built = true;
     session.begin("removing the seed image")
+}
+
+pub fn check_seed(session: &mut UpgradeSession, info: &SeedInfo, site: &Site) -> Result<()> {
+    let (found, wanted) = (&info.version, session.target()?.version);
+    ensure!(*found == wanted.to_string(), "the seed holds version {found:?}, not {wanted}");
+    let facts = site.facts(session.root, &info.container_storage)?;
+    let mismatches = info.mismatches(&facts);
+    ensure!(
+        mismatches.is_empty(),
+        "{}\n  Use a seed from a cluster that is set up alike. `sluice seed inspect` shows what one holds.",
+        mismatches.join("; ")
+    );
+    info.cpu_change(&facts).into_iter().for_each(|change| session.warn(change));
+    Ok(())
 }
 
 fn check_node(session: &mut UpgradeSession, target: &Target) -> Result<()> {
@@ -176,7 +198,7 @@ pub fn check_space(root: &Path, seed: u64) -> Result<()> {
             "Delete logs or old deployments.",
         ),
         ("boot", kernel + kernel / 10, "`rpm-ostree cleanup --rollback` drops the previous kernel."),
-        ("var/lib/containers", seed, "`crictl rmi --prune` deletes unused images."),
+        (images::STORAGE, seed, "`crictl rmi --prune` deletes unused images."),
     ] {
         let (free, _) = mounts::space(&root.join(dir))?;
         ensure!(

@@ -43,6 +43,7 @@ pub fn facts_of(root: &Path, record: UpgradeRecord) -> UpgradeFacts {
         failed_boot_log: record.failed_boot_log,
         rollback_expires_at: record.trial.filter(|_| can_roll_back).and_then(|it| it.rollback_expires_at),
         warnings: record.warnings.into_iter().chain(lost).collect(),
+        site: None,
     }
 }
 

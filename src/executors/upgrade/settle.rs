@@ -33,11 +33,16 @@ pub fn settle(session: &mut UpgradeSession) -> Result<()> {
             return_to_old(session)?;
             let reason = match (session.record.reason.take(), &session.record.progress) {
                 (Some(verdict), _) => verdict,
-                _ if was_ignored => "GRUB did not take the trial: it cannot write /boot, or did not read user.cfg".into(),
+                _ if was_ignored => {
+                    "GRUB did not take the trial: it cannot write /boot, or did not read user.cfg".into()
+                }
                 _ if trial.boots.len() <= trial.further_trials.into() => {
-                    "the new system never got as far as Sluice's supervisor: its kernel panicked, its boot hung or \
-                     ended in emergency mode, or the power was cut"
-                        .into()
+                    let advice =
+                        if trial.terms.kexec { "; some hardware needs a start without --kexec" } else { "" };
+                    format!(
+                        "the new system never got as far as Sluice's supervisor: its kernel panicked, its boot hung or \
+                         ended in emergency mode, or the power was cut{advice}"
+                    )
                 }
                 (None, last) => format!(
                     "the trial was ended by its deadline, a crash or a power cut; the last news was: {}",

@@ -56,11 +56,11 @@ impl Machine {
                 false
             }
             _ if !admit(&session.facts(), action)? => return Ok(()),
-            Verb::Prep => return prep::prepare(&mut session, action.target.as_ref()).await,
+            Verb::Prep => return prep::prepare(&mut session, action).await,
             Verb::Start => switch::start(&mut session, action, order).await?,
             Verb::Run => {
                 if admit(&session.facts(), &UpgradeAction { verb: Verb::Prep, ..action.clone() })? {
-                    prep::prepare(&mut session, action.target.as_ref()).await?;
+                    prep::prepare(&mut session, action).await?;
                 }
                 if session.record.state == UpgradeState::Upgraded {
                     drop(session);

@@ -1,31 +1,29 @@
 //! This module builds the new stateroot from a mounted seed. It unpacks /var while the ostree commit is imported.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sluice_api::kinds::upgrade::Target;
 use sluice_host::grub::TRIAL_VARIABLE;
+use sluice_host::install_domain::InstallDomain;
 use sluice_host::machine_config::MachineConfig;
-use sluice_host::{archive, mounts, program};
+use sluice_host::{archive, mounts};
 use sluice_os::{document, file};
 
 use super::fallback;
-use super::seed::{Seed, is_checksum};
+use super::seed::contents::{Seed, is_checksum};
 use super::session::UpgradeSession;
 use super::tree::Tree;
 
 /// This folder is beside the journal, and so on the repository's file system, where an import only makes links.
 pub const WORK: &str = "work";
-/// The copy of tar goes in /var, which unlike /sysroot is sure to let a program change its SELinux domain.
-pub const OWN_TAR: &str = "var/lib/sluice-tar";
 
 pub fn build(session: &mut UpgradeSession, seed: &Seed, target: &Target) -> Result<()> {
     let (root, name, work) = (session.root, target.stateroot(), session.journal.dir().join(WORK));
     session.record.made.stateroot = Some(name.clone());
     session.begin("unpacking the seed")?;
-    let tar = labelling_tar(root)?;
+    let domain = InstallDomain::open(root)?;
     let unpack = |part: &str, into: &Path| {
         let is_inside = |path: &Path| {
             ensure!(
@@ -34,15 +32,15 @@ pub fn build(session: &mut UpgradeSession, seed: &Seed, target: &Target) -> Resu
             );
             Ok(path.starts_with(part))
         };
-        archive::unpack(&tar, &seed.dir.join(format!("{part}.tgz")), into, is_inside)
+        archive::unpack(&|tar| domain.output(tar), &seed.dir.join(format!("{part}.tgz")), into, is_inside)
     };
     mounts::writable(root, || {
         fs::create_dir_all(work.join("repo")).with_context(|| format!("cannot make {}", work.display()))?;
         // /var is unpacked outside the stateroot, since deploying may relabel the stateroot's own.
         std::thread::scope(|scope| {
             let var = scope.spawn(|| unpack("var", &work));
-            let deployed = import(session, seed, &tar, &work.join("repo"))
-                .and_then(|()| deploy(session, seed, target, &work));
+            let deployed = import(session, seed, &domain, &work.join("repo"))
+                .and_then(|()| deploy(session, seed, &domain, target, &work));
             var.join().map_err(|_| anyhow!("a thread panicked"))?.and(deployed)
         })?;
 
@@ -55,28 +53,17 @@ pub fn build(session: &mut UpgradeSession, seed: &Seed, target: &Target) -> Resu
             .and_then(|()| fs::remove_dir_all(&var))
             .and_then(|()| fs::rename(work.join("var"), &var))
             .context("cannot move the seed's /var into place")?;
-        [work, root.join(OWN_TAR)].iter().try_for_each(|path| file::remove(path))?;
+        file::remove(&work)?;
         mounts::flush(&var)
     })
 }
 
-/// Returns a tar of the SELinux type `install_exec_t`, which alone may set labels that the running policy lacks.
-fn labelling_tar(root: &Path) -> Result<PathBuf> {
-    if !root.join("sys/fs/selinux/enforce").exists() {
-        return Ok("tar".into());
-    }
-    let copy = root.join(OWN_TAR);
-    fs::copy(root.join("usr/bin/tar"), &copy).context("cannot copy tar")?;
-    program::run(Command::new("chcon").arg("--type=install_exec_t").arg(&copy))?;
-    Ok(copy)
-}
-
-fn import(session: &mut UpgradeSession, seed: &Seed, tar: &Path, staged: &Path) -> Result<()> {
+fn import(session: &mut UpgradeSession, seed: &Seed, domain: &InstallDomain, staged: &Path) -> Result<()> {
     let repo = session.ostree.repo();
     let is_new = |path: &Path| {
         Ok(path.extension().is_none_or(|it| it != "file") || repo.join(path).symlink_metadata().is_err())
     };
-    archive::unpack(tar, &seed.dir.join("ostree.tgz"), staged, is_new)?;
+    archive::unpack(&|tar| domain.output(tar), &seed.dir.join("ostree.tgz"), staged, is_new)?;
 
     // rpm-ostree needs the seed's base commit, packages and image layers too. No ref that the running system has, or
     // that ostree and rpm-ostree number by themselves, is ever written: that would let its own commits be pruned.
@@ -96,15 +83,18 @@ fn import(session: &mut UpgradeSession, seed: &Seed, tar: &Path, staged: &Path) 
     }
     session.begin("importing the commit")?;
     // The source is marked untrusted, so that every object is checked against its name.
-    let source = staged.to_string_lossy();
-    let arguments: Vec<&str> = ["pull-local", "--untrusted", "--disable-verify-bindings", &source]
-        .into_iter()
-        .chain(wanted.iter().map(String::as_str))
-        .collect();
-    session.ostree.in_repo(&repo, &arguments).map(drop).context("the seed's ostree commit cannot be imported")
+    let mut pull = session.ostree.repo_command();
+    pull.args(["pull-local", "--untrusted", "--disable-verify-bindings"]).arg(staged).args(wanted);
+    domain.run(&pull).context("the seed's ostree commit cannot be imported")
 }
 
-fn deploy(session: &mut UpgradeSession, seed: &Seed, target: &Target, work: &Path) -> Result<()> {
+fn deploy(
+    session: &mut UpgradeSession,
+    seed: &Seed,
+    domain: &InstallDomain,
+    target: &Target,
+    work: &Path,
+) -> Result<()> {
     session.begin("deploying the commit")?;
     let (origin, overlay) = (work.join("origin"), work.join("overlay.img"));
     // A pin on the seed would keep this deployment from ever being cleaned up.
@@ -126,13 +116,10 @@ fn deploy(session: &mut UpgradeSession, seed: &Seed, target: &Target, work: &Pat
         format!("--origin-file={}", origin.display()),
         format!("--overlay-initrd={}", overlay.display()),
     ];
-    let options: Vec<String> =
-        options.into_iter().chain(arguments.iter().map(|it| format!("--karg-append={it}"))).collect();
+    let arguments = arguments.iter().map(|it| format!("--karg-append={it}"));
     let deploy = ["deploy", "--no-prune", "--not-as-default", "--retain", &seed.commit];
-    session.ostree.admin(&["os-init", &name])?;
-    session
-        .ostree
-        .admin(&deploy.into_iter().chain(options.iter().map(String::as_str)).collect::<Vec<_>>())?;
+    domain.run(session.ostree.admin_command().args(["os-init", &name]))?;
+    domain.run(session.ostree.admin_command().args(deploy).args(options).args(arguments))?;
     session.ostree.refresh_base_refs()
 }
 

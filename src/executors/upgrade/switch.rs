@@ -16,11 +16,11 @@ use super::backups::Backups;
 use super::coordinators::Coordinators;
 use super::handoff::Handoff;
 use super::machine::Machine;
-use super::seed::SeedInfo;
+use super::seed::info::SeedInfo;
 use super::session::UpgradeSession;
 use super::site::Site;
 use super::tree::Tree;
-use super::{carry, fallback, health, homes, manifests, prep, settle, volumes};
+use super::{carry, extra_manifests, fallback, health, homes, precache, prep, settle, volumes};
 use crate::journal::upgrade::{Trial, UpgradeJournal, UpgradeRecord};
 
 /// A node that is still up this long after a request to reboot is not going to reboot.
@@ -39,7 +39,7 @@ pub async fn start(
     }
     // A seed's first boot cannot be run twice, so the stateroot is built again.
     if session.record.state == UpgradeState::FellBack {
-        prep::prepare(session, None).await?;
+        prep::prepare(session, &UpgradeAction { target: None, ..action.clone() }).await?;
     }
     if session.record.state != UpgradeState::OnTrial {
         let handed = hand_over(session, action, order).await;
@@ -80,17 +80,17 @@ async fn hand_over(
     session.ostree.check_whole(&target.stateroot()).map_err(hint)?;
     let api = Objects::connect(root).await?;
     let site = Site::read(&api).await?;
-    document::read_json::<SeedInfo>(&session.journal.dir().join(prep::INFO))?.check(&target, &site, root)?;
+    let info: SeedInfo = document::read_json(&session.journal.dir().join(prep::INFO))?;
+    prep::check_seed(session, &info, &site)?;
     prep::check_nothing_pending(session.root, &session.booted)?;
     volumes::check_none_is_left_behind(session.root, &session.booted, &api).await?;
     health::check_programs(root)?;
     if !action.force {
-        let hint =
-            |error| anyhow!("the cluster is not healthy: {error:#}\n  Put that right, or add --force.");
-        health::cluster(root).await.map_err(hint)?;
+        health::require(root).await?;
     }
+    precache::replace_lost(session)?;
     session.trial()?.cluster_id = site.cluster_id.clone();
-    let extra = manifests::extra(&api, &target.extra_manifests).await?;
+    let extra = extra_manifests::read(&api, &target.extra_manifests).await?;
     let backups = Backups::read(&api, &target.oadp_content).await?;
     let handoff = Handoff::gather(root, &api, &site, &extra, !backups.is_empty()).await?;
     backups.take(session, &api).await?;
@@ -171,10 +171,14 @@ pub async fn roll_back(session: &mut UpgradeSession<'_>, force: bool) -> Result<
 }
 
 pub async fn reboot(session: &mut UpgradeSession<'_>) -> Result<Reboot> {
-    session.show("rebooting".into());
+    let by_kexec = fallback::load_kexec(session).map_err(|error| cancel_trial(session, error))?;
+    session.show(if by_kexec { "rebooting by kexec" } else { "rebooting" }.into());
     super::session::fail_point("rebooting");
-    let asked = async { Systemd::connect(session.root).await?.reboot().await }.await;
-    asked.map_err(|error| cancel_trial(session, error))
+    let asked = async {
+        let systemd = Systemd::connect(session.root).await?;
+        if by_kexec { systemd.kexec().await } else { systemd.reboot().await }
+    };
+    asked.await.map_err(|error| cancel_trial(session, error))
 }
 
 /// Waits for the trial's verdict, unless the reboot ends this process first.

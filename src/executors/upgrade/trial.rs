@@ -18,6 +18,8 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::backups::{self, PollOutcome};
 use super::carry::AGENT_UNIT;
 use super::coordinators::Coordinators;
+use super::extra_manifests::Pending;
+use super::handoff::FIRST_BOOT_UNIT;
 use super::machine::Machine;
 use super::manifests::Waves;
 use super::session::UpgradeSession;
@@ -25,7 +27,6 @@ use super::settle::open_session;
 use super::{cleanup, fallback, handoff, health, homes};
 use crate::journal::upgrade::{Trial, UpgradeJournal};
 
-const FIRST_BOOT_UNIT: &str = "installation-configuration.service";
 const RECERT_DONE: &str = "var/opt/openshift/recert.done";
 /// systemd would restart the first boot's unit and the agent for ever.
 const MAX_RESTARTS: u32 = 3;
@@ -131,9 +132,12 @@ async fn await_health(machine: &Machine, trial: &Trial) -> Result<()> {
     // slow start, and the reason would be lost.
     let left = trial.terms.timeout.saturating_sub(kernel::boot_age(&machine.root)?);
     let (terms, mut deadline) = (&trial.terms, Instant::now() + left);
+    let mut extra = Pending::read(&machine.root)?;
     let (mut healthy_since, mut agent, mut last) =
         (None, AgentHealth::default(), "nothing had answered".to_owned());
-    while let Ok(outcome) = timeout_at(deadline, check_once(machine, trial, &restores, &mut agent)).await {
+    while let Ok(outcome) =
+        timeout_at(deadline, check_once(machine, trial, &mut extra, &restores, &mut agent)).await
+    {
         last = match outcome.unwrap_or_else(|error| PollOutcome::Waiting(format!("{error:#}"))) {
             PollOutcome::Failed(reason) => bail!(reason),
             PollOutcome::Done
@@ -189,6 +193,7 @@ struct AgentHealth {
 async fn check_once(
     machine: &Machine,
     trial: &Trial,
+    extra: &mut Pending,
     restores: &Waves,
     agent: &mut AgentHealth,
 ) -> Result<PollOutcome> {
@@ -224,6 +229,10 @@ async fn check_once(
     let cluster_id = api.all::<ClusterVersion>().get("version").await?.spec.cluster_id;
     ensure!(cluster_id.as_ref() == Some(&trial.cluster_id), "the cluster does not have its own id back");
     health::platform(&api).await?;
+    match extra.advance(root, &api).await? {
+        PollOutcome::Done => health::sriov(&api).await?,
+        other => return Ok(other),
+    }
     if !restores.is_empty() {
         backups::check_ready(&api).await?;
         match backups::advance(&api, restores).await? {

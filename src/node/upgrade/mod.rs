@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args, Subcommand};
 use humantime::parse_duration;
 use semver::Version;
+use sluice_api::kinds::upgrade::rate::DownloadRate;
 use sluice_api::kinds::upgrade::request::{UpgradeRequest, UpgradeSpec};
 use sluice_api::kinds::upgrade::{ImageRef, ObjectRef, TrialTerms, UpgradeAction, Verb};
 use sluice_api::name::{NodeRef, PoolName};
@@ -33,6 +34,9 @@ pub enum Command {
         scope: StageFlags,
         #[command(flatten)]
         seed: SeedFlags,
+        /// Go on even if the cluster is not healthy, or rejects an extra manifest
+        #[arg(long)]
+        force: bool,
     },
     /// Boot the new stateroot on trial, on the nodes whose prep succeeded
     #[command(after_help = "Example:\n  sluice upgrade start --pools wave-1 --healthy-for 10m --wait")]
@@ -133,7 +137,7 @@ pub struct SeedFlags {
     /// A Secret to pull the seed with, in place of the node's own
     #[arg(long, value_name = "NAMESPACE/NAME", requires = "image")]
     pull_secret: Option<ObjectRef>,
-    /// ConfigMaps of manifests for the first boot to apply
+    /// ConfigMaps of manifests to apply to the new system
     #[arg(long, value_delimiter = ',', value_name = "NAMESPACE/NAME", requires = "image")]
     extra_manifests: Vec<ObjectRef>,
     /// ConfigMaps of Velero Backups and Restores
@@ -145,6 +149,9 @@ pub struct SeedFlags {
     /// How many nodes may prep at once [default: 100]
     #[arg(long, value_name = "N", conflicts_with = "local")]
     concurrency: Option<NonZeroUsize>,
+    /// Hold each node's downloads to this many bits a second, such as 20Mbit
+    #[arg(long, value_name = "RATE")]
+    download_rate: Option<DownloadRate>,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -161,6 +168,9 @@ pub struct TrialFlags {
     /// Make a healthy new system the default without waiting for its agent to reach the coordinator
     #[arg(long)]
     allow_offline: bool,
+    /// Enter the new system with no firmware and no boot loader, or reboot as usual where the node refuses that
+    #[arg(long)]
+    kexec: bool,
 }
 
 /// A command without `--local` asks one of these of the coordinator.
@@ -182,7 +192,7 @@ impl Command {
                 return local::status(global, &selection.config).await;
             }
             Self::Status(selection) => return remote(Remote::Status(selection)).await,
-            Self::Prep { scope, seed } => (Verb::Prep, scope, Some(seed), None, None, false),
+            Self::Prep { scope, seed, force } => (Verb::Prep, scope, Some(seed), None, None, force),
             Self::Start { scope, trial, force } => (Verb::Start, scope, None, Some(trial), None, force),
             Self::Rollback { scope, force, .. } => (Verb::Rollback, scope, None, None, None, force),
             Self::Finalize { scope, force } => (Verb::Finalize, scope, None, None, None, force),
@@ -209,6 +219,8 @@ impl Command {
             timeout: trial.and_then(|trial| trial.timeout),
             reboots: trial.map(|trial| trial.reboots),
             allow_offline: trial.is_some_and(|trial| trial.allow_offline),
+            kexec: trial.is_some_and(|trial| trial.kexec),
+            download_rate: seed.download_rate,
             soak,
             force,
         };

@@ -10,6 +10,8 @@ resources! {
 }
 resources!("/apis/cert-manager.io/v1": Certificate = "certificates");
 resources!("/apis/local.storage.openshift.io/v1": LocalVolume = "localvolumes");
+resources!("/apis/lvm.topolvm.io/v1alpha1": LvmCluster = "lvmclusters");
+resources!("/apis/operator.open-cluster-management.io/v1": Klusterlet = "klusterlets");
 resources!("/apis/oadp.openshift.io/v1alpha1": DataProtectionApplication = "dataprotectionapplications");
 resources! {
     "/apis/velero.io/v1":
@@ -20,8 +22,12 @@ resources! {
 }
 
 fields! {
-    struct CatalogSource { metadata: Metadata }
-    struct ClusterServiceVersion { metadata: Metadata, status: PhaseStatus }
+    struct CatalogSource { metadata: Metadata, spec: ImageField }
+    struct ClusterServiceVersion { metadata: Metadata, spec: OperatorSpec, status: PhaseStatus }
+    struct OperatorSpec { version: String, related_images: Vec<ImageField> }
+    struct ImageField { image: String }
+    struct Klusterlet { metadata: Metadata }
+    struct LvmCluster { metadata: Metadata }
 
     struct Certificate { metadata: Metadata, spec: CertificateSpec }
     struct CertificateSpec { secret_name: String }

@@ -5,6 +5,7 @@ use super::meta::{ConditionsStatus, Metadata, Reference, resources};
 
 resources! {
     "/apis/config.openshift.io/v1":
+    ApiServer = "apiservers",
     ClusterOperator = "clusteroperators",
     ClusterVersion = "clusterversions",
     ImageDigestMirrorSet = "imagedigestmirrorsets",
@@ -15,6 +16,10 @@ resources! {
 resources!("/apis/operator.openshift.io/v1alpha1": ImageContentSourcePolicy = "imagecontentsourcepolicies");
 
 fields! {
+    struct ApiServer { metadata: Metadata, spec: ApiServerSpec }
+    struct ApiServerSpec { encryption: Encryption }
+    struct Encryption { r#type: String }
+
     struct ClusterOperator { metadata: Metadata, status: ConditionsStatus }
 
     struct ClusterVersion { metadata: Metadata, spec: ClusterVersionSpec, status: ClusterVersionStatus }

@@ -10,7 +10,7 @@ use super::fields::fields;
 use super::meta::{Conditions, ConditionsStatus, Metadata, resources};
 
 resources!("/api/v1": Node = "nodes", Pod = "pods", PersistentVolume = "persistentvolumes");
-resources!("/api/v1": ConfigMap = "configmaps", Secret = "secrets");
+resources!("/api/v1": ConfigMap = "configmaps", Namespace = "namespaces", Secret = "secrets");
 resources!("/apis/apps/v1": DaemonSet = "daemonsets", Deployment = "deployments");
 resources!("/apis/authorization.k8s.io/v1": SelfSubjectAccessReview = "selfsubjectaccessreviews");
 resources!("/apis/certificates.k8s.io/v1": CertificateSigningRequest = "certificatesigningrequests");
@@ -23,7 +23,7 @@ fields! {
 
     struct Pod { metadata: Metadata, spec: PodSpec, status: PodStatus }
     struct PodSpec { node_name: String, containers: Vec<Container> }
-    struct Container { image: String }
+    struct Container { name: String, image: String }
     struct PodStatus { phase: String, message: String, container_statuses: Vec<ContainerStatus> }
     struct ContainerStatus { state: ContainerState }
     struct ContainerState { terminated: Termination }
@@ -45,6 +45,10 @@ fields! {
 
     struct ConfigMap { metadata: Metadata, data: BTreeMap<String, String> }
     struct Secret { metadata: Metadata, data: BTreeMap<String, String> }
+
+    struct Namespace { metadata: Metadata }
+    struct ApiResourceList { resources: Vec<ApiResource> }
+    struct ApiResource { name: String, kind: String, namespaced: bool }
 
     struct CertificateSigningRequest { metadata: Metadata, status: ConditionsStatus }
     struct SelfSubjectAccessReview { metadata: Metadata, status: AccessReviewStatus }

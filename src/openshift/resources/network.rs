@@ -21,6 +21,7 @@ fields! {
     struct NetworkSpec {
         management_state: String,
         cluster_network: Vec<ClusterNetwork>,
+        service_network: Vec<String>,
         default_network: DefaultNetwork,
         migration: WithJson<NetworkMigration>,
     }

@@ -16,6 +16,8 @@ const RESOURCE: &str = "upgrade";
 /// Each prep pulls many gigabytes, often from one registry.
 const CONCURRENCY: usize = 100;
 const PREP_DEADLINE: Duration = Duration::from_hours(4);
+/// A prep that is held to a rate also gets the time for this many bytes.
+const LARGE_DOWNLOAD: u64 = 20_000_000_000;
 /// This is time enough for a shutdown, the firmware and a boot, or for a clean-up.
 const TURNAROUND: Duration = Duration::from_mins(20);
 
@@ -190,7 +192,9 @@ fn phases(request: &UpgradeRequest, has_failed_nodes: bool) -> Result<Vec<Phase>
     // The backups and each trial may take the whole timeout.
     let start =
         step(Verb::Start, (action.terms.timeout + TURNAROUND) * (u32::from(action.terms.reboots) + 2));
-    let prep = phase(vec![step(Verb::Prep, PREP_DEADLINE)]);
+    let download = action.download_rate.map_or(0, |rate| LARGE_DOWNLOAD / rate.bytes_per_second());
+    let download = Duration::from_secs(download);
+    let prep = phase(vec![step(Verb::Prep, PREP_DEADLINE + download)]);
     Ok(match action.verb {
         Verb::Prep => vec![prep],
         Verb::Start if has_failed_nodes => vec![prep, paced(vec![start])],

@@ -1,6 +1,9 @@
 //! Defines an image-based upgrade: what is asked, how far a node has got, and which stage may follow which.
 
+pub mod cpus;
+pub mod rate;
 pub mod request;
+pub mod site;
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,6 +14,8 @@ use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
+use self::rate::DownloadRate;
+use self::site::SiteFacts;
 use crate::name::as_text;
 use crate::refusal::Refusal;
 use crate::schema::{DurationSchema, TimestampSchema};
@@ -129,6 +134,9 @@ pub struct TrialTerms {
     pub reboots: u8,
     /// A trial that a coordinator has ordered passes without waiting for the agent to reach one.
     pub allow_offline: bool,
+    /// The first trial boot is entered by kexec, where the node allows it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub kexec: bool,
 }
 
 impl Default for TrialTerms {
@@ -138,6 +146,7 @@ impl Default for TrialTerms {
             timeout: Duration::from_mins(45),
             reboots: 2,
             allow_offline: false,
+            kexec: false,
         }
     }
 }
@@ -182,13 +191,17 @@ pub struct UpgradeAction {
     pub soak: Duration,
     #[serde(default)]
     pub force: bool,
+    /// Each node's downloads are held to this rate. A prep with no target and no rate keeps the last one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub download_rate: Option<DownloadRate>,
 }
 
 impl UpgradeAction {
     pub const DEFAULT_SOAK: Duration = Duration::from_hours(1);
 
     pub fn new(verb: Verb) -> Self {
-        Self { verb, target: None, terms: TrialTerms::default(), soak: Duration::ZERO, force: false }
+        let terms = TrialTerms::default();
+        Self { verb, target: None, terms, soak: Duration::ZERO, force: false, download_rate: None }
     }
 
     pub fn check(&self) -> Result<(), Refusal> {
@@ -307,6 +320,9 @@ pub struct UpgradeFacts {
     #[schemars(with = "Option<TimestampSchema>")]
     pub rollback_expires_at: Option<Timestamp>,
     pub warnings: Vec<String>,
+    /// An agent on a single-node cluster reads these facts every 15 minutes, and after each stage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site: Option<Box<SiteFacts>>,
 }
 
 impl UpgradeFacts {

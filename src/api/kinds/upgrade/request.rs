@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
+use super::rate::DownloadRate;
 use super::{ImageRef, ObjectRef, Target, TrialTerms, UpgradeAction, UpgradeState, Verb};
 use crate::name::{NodeId, NodeRef, PoolName};
 use crate::number;
@@ -80,6 +81,8 @@ pub struct UpgradeSpec {
     pub allow_no_fallback: bool,
     #[serde(default, deserialize_with = "number::optional", skip_serializing_if = "Option::is_none")]
     pub concurrency: Option<NonZeroUsize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub download_rate: Option<DownloadRate>,
     #[serde(default, with = "humantime_serde")]
     #[schemars(with = "Option<DurationSchema>")]
     pub healthy_for: Option<Duration>,
@@ -90,6 +93,8 @@ pub struct UpgradeSpec {
     pub reboots: Option<u8>,
     #[serde(default)]
     pub allow_offline: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub kexec: bool,
     #[serde(default, with = "humantime_serde")]
     #[schemars(with = "Option<DurationSchema>")]
     pub soak: Option<Duration>,
@@ -118,13 +123,16 @@ impl UpgradeSpec {
             let hint = "The stages are prep, start, rollback, finalize, abort and run.";
             return Err(Refusal::invalid("its stage is not one that can be asked for", hint));
         }
-        let has_terms =
-            self.healthy_for.or(self.timeout).is_some() || self.reboots.is_some() || self.allow_offline;
-        let keys: [(&str, bool, &[Verb]); 4] = [
+        let has_terms = self.healthy_for.or(self.timeout).is_some()
+            || self.reboots.is_some()
+            || self.allow_offline
+            || self.kexec;
+        let keys: [(&str, bool, &[Verb]); 5] = [
             ("`image` and `concurrency`", self.image.is_some() || self.concurrency.is_some(), &[Prep, Run]),
+            ("`download_rate`", self.download_rate.is_some(), &[Prep, Run]),
             ("the terms of a trial", has_terms, &[Start, Run]),
             ("`soak`", self.soak.is_some(), &[Run]),
-            ("`force`", self.force, &[Start, Rollback, Finalize]),
+            ("`force`", self.force, &[Prep, Start, Rollback, Finalize]),
         ];
         match keys.iter().find(|(_, is_given, stages)| *is_given && !stages.contains(&self.stage)) {
             None => Ok(()),
@@ -159,12 +167,20 @@ impl UpgradeSpec {
             timeout: self.timeout.unwrap_or(usual.timeout),
             reboots: self.reboots.unwrap_or(usual.reboots),
             allow_offline: self.allow_offline,
+            kexec: self.kexec,
         };
         let soak = self
             .soak
             .or((self.stage == Verb::Run).then_some(UpgradeAction::DEFAULT_SOAK))
             .unwrap_or_default();
-        let action = UpgradeAction { verb: self.stage, target, terms, soak, force: self.force };
+        let action = UpgradeAction {
+            verb: self.stage,
+            target,
+            terms,
+            soak,
+            force: self.force,
+            download_rate: self.download_rate,
+        };
         action.check().map(|()| action)
     }
 }
