@@ -133,6 +133,17 @@ fn a_damaged_seed_fails_prep_and_leaves_nothing() {
         sno.fails(&format!("prep --nodes n1 {}", seed.push(&sno, "seed")), words);
         assert_eq!(sno.disk_state(), before, "{damage}");
     }
+    // The first of these layers is whole, and is stored before the second turns out not to be.
+    let seed = Seed::new(&sno, "good");
+    let labels = json!({"Labels": {"com.openshift.lifecycle-agent.seed_format_version": "4"}});
+    sh(&seed.pack().system, "echo rotten-layer >etc/marker");
+    sno.registry.push_layers("seed", &[&seed.image, &seed.system], "amd64", &labels);
+    sh(&sno.dir, "sed -i s/rotten-layer/ROTTEN-LAYER/ $(grep -rla rotten-layer ../registry/docker)");
+    sno.fails(
+        &format!("prep --failed --image {HOST}/seed:latest --version {VERSION}"),
+        "Digest did not match",
+    );
+    assert_eq!(sno.disk_state(), before);
     assert_eq!(sno.run("ls /var/victim; ostree fsck -q >/dev/null"), "file");
 }
 
@@ -158,9 +169,14 @@ fn a_registry_that_fails_or_a_full_disk_fails_prep_and_leaves_nothing() {
         [object("Secret", "default/seeds", json!({"stringData": {".dockerconfigjson": auth.to_string()}}))],
     );
     // The seed's pull secret is not used for the images that are precached.
-    fails(&mut sno, &format!("{prep} --pull-secret default/seeds"), "1 of 1 images could not be precached");
+    sno.fails(&format!("{prep} --pull-secret default/seeds"), "1 of 1 images could not be precached");
+    // The stateroot is kept for a retry, which so asks for no seed.
     sno.registry.start(false);
-    fails(&mut sno, &prep, "cannot pull 192.0.2.254:5000/tool:latest");
+    sno.fails("prep --failed", "cannot pull 192.0.2.254:5000/tool:latest");
+    assert!(!sno.registry.log().contains("/seed/"));
+    sno.succeeds("abort --failed");
+    assert_eq!(sno.disk_state(), before);
+    sno.run("echo 'imageGCHighThresholdPercent: 100' >>/etc/kubernetes/kubelet.conf");
 
     let leave = |sno: &Sno, mib: u32| {
         sh(&sno.dir, &format!("mount -o remount,size=$(($(df -m --output=used . | tail -1) + {mib}))m ."))
@@ -176,11 +192,14 @@ fn a_registry_that_fails_or_a_full_disk_fails_prep_and_leaves_nothing() {
     sno.run("umount /boot");
 
     // The image would fit, but only above the mark at which the kubelet deletes it again.
-    sno.run("echo 'imageGCHighThresholdPercent: 60' >>/etc/kubernetes/kubelet.conf");
+    sno.run("sed -i '/imageGC/s/100/60/' /etc/kubernetes/kubelet.conf");
     sno.registry.push("tool", &seed.system.join("var"), "amd64", &json!({}));
     sh(&sno.dir, "mount -o remount,size=$((($(df -m --output=used . | tail -1) + 300) * 100 / 60))m .");
-    fails(&mut sno, &prep, "the images to precache need at least 200");
+    sno.fails(&prep, "the images to download need at least 200");
     leave(&sno, 2000);
+    sno.run(&format!(
+        "unshare -m sh -c 'mount -o remount,rw /sysroot; rm -r /ostree/deploy/{STATEROOT}/var'"
+    ));
 
     // A retry takes the digest that was pinned, wherever the tag has gone since.
     sno.registry.push("tool", &seed.system.join("etc/kubernetes"), "amd64", &json!({}));

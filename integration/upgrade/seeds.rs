@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use sluice_test_kit::ostree::openshift::{self, SECRET};
 use sluice_test_kit::ostree::registry::HOST;
 use sluice_test_kit::ostree::seed::{STATEROOT, VERSION};
-use sluice_test_kit::ostree::seed_cluster::{self, LOGIN, SIGNER};
+use sluice_test_kit::ostree::seed_cluster::{self, LOGIN, SIGNATURE, SIGNER};
 use sluice_test_kit::ostree::{FAIL_POINTS, Kind, PROGRAMS, Sno};
 use sluice_test_kit::prelude::*;
 
@@ -87,7 +87,7 @@ fn a_seed_is_made_without_touching_its_cluster_and_without_its_secrets() {
     assert_eq!(found, "");
     let holders = |text: &str| sno.run(&format!("{new}; grep -rlaF '{text}' $@ || true"));
     let nested = (3..6).map(|from| BASE64_STANDARD.encode(&LOGIN[from..from + 15]));
-    for secret in nested.chain([LOGIN.into(), format!("{SECRET} of {SIGNER}")]) {
+    for secret in nested.chain([LOGIN.into(), SIGNATURE.into(), format!("{SECRET} of {SIGNER}")]) {
         assert_eq!(holders(&secret), "", "{secret}");
     }
     assert_eq!(holders("operators-copy"), "var/lib/etcd/member/snap/db");

@@ -223,6 +223,6 @@ fn a_seed_that_sluice_made_upgrades_a_node() {
         "run --pools a --image {HOST}/made:latest --version {VERSION} {TRIAL_FLAGS} --soak 1s"
     ));
     sno.assert_at("idle", STATEROOT);
-    assert_eq!(sno.run("restorecon -Rnv /etc/kubernetes /usr/local/bin/ /var/lib/kubelet"), "");
+    assert_eq!(sno.run("restorecon -Rnv /etc/kubernetes /usr/local/bin/ /var/lib/kubelet 2>&1 | cat"), "");
     assert_no_denial(&mut sno);
 }

@@ -1,6 +1,6 @@
 //! Handles container images through the host's podman and skopeo, which know its mirrors and its signature policy.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::env;
 use std::fs::File;
 use std::io::Write;
@@ -23,7 +23,7 @@ pub const STORAGE: &str = "var/lib/containers";
 pub const PULL_SECRET: &str = "var/lib/kubelet/config.json";
 const INSPECT: [&str; 2] = ["inspect", "--no-tags"];
 /// These errors are not retried, since asking again would get the same answer.
-const FINAL: [&str; 7] = [
+const FINAL: [&str; 9] = [
     "manifest unknown",
     "name unknown",
     "unauthorized",
@@ -31,6 +31,8 @@ const FINAL: [&str; 7] = [
     "denied",
     "no space left",
     "rejected",
+    "Digest did not match",
+    "processing tar file",
 ];
 /// A download that keeps getting further is tried this often in all.
 const MAX_TRIES: usize = 30;
@@ -63,6 +65,12 @@ impl RemoteImage {
     pub fn size(&self) -> u64 {
         self.layers.iter().fold(0, |sum, layer| sum.saturating_add(layer.size))
     }
+}
+
+/// Says whether asking again would get the same error. A layer that is cut short also fails to unpack.
+pub fn is_final(error: &anyhow::Error) -> bool {
+    let text = format!("{error:#}");
+    FINAL.iter().any(|it| text.contains(it)) && !text.contains("EOF")
 }
 
 /// Names this machine's architecture as images do.
@@ -138,7 +146,6 @@ impl Images {
             let answer = self.ask_once(program, arguments, image);
             let is_further = self.received().unwrap_or_default() - before >= PROGRESS;
             (tries, in_vain) = (tries + 1, if is_further { 1 } else { in_vain + 1 });
-            let is_final = |error: &anyhow::Error| FINAL.iter().any(|it| error.to_string().contains(it));
             if answer.as_ref().err().is_none_or(is_final)
                 || tries == MAX_TRIES
                 || in_vain == MAX_TRIES_IN_VAIN
@@ -255,16 +262,4 @@ pub fn names() -> Result<Vec<String>> {
     let listed = program::run(Command::new("podman").args(["image", "list", "--format=json"]))?;
     let listed: Vec<Listed> = serde_json::from_str(&listed).context("cannot read podman's list of images")?;
     Ok(listed.into_iter().filter_map(|it| it.names).flatten().collect())
-}
-
-/// Returns the digests, as a registry has them, of the layers that need no download. No command lists them.
-pub fn stored_layers(root: &Path) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct StoredLayer {
-        #[serde(rename = "compressed-diff-digest")]
-        digest: Option<String>,
-    }
-    let path = root.join(STORAGE).join("storage/overlay-layers/layers.json");
-    let layers: Vec<StoredLayer> = if path.exists() { document::read_json(&path)? } else { Vec::new() };
-    Ok(layers.into_iter().filter_map(|it| it.digest).collect())
 }

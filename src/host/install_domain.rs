@@ -23,7 +23,10 @@ pub struct InstallDomain<'a>(&'a Path);
 
 /// Returns a path by which another process can open one of this process's files.
 pub fn path_to(file: &impl AsRawFd) -> String {
-    format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
+    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+    // Until the kernel has looked the path up, opening it for output logs a denial to create it, though it succeeds.
+    fs::metadata(&path).ok();
+    path
 }
 
 impl<'a> InstallDomain<'a> {

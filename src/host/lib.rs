@@ -14,6 +14,7 @@ pub mod install_domain;
 pub mod kernel;
 pub mod kexec;
 pub mod kubelet;
+pub mod layers;
 pub mod machine_config;
 pub mod memory;
 pub mod monitor;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,8 +16,9 @@ use url::Url;
 
 const MAX_HEAD: u64 = 64 << 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+const STAGGER: Duration = Duration::from_millis(300);
 /// With one last attempt, this stays within the minute that podman gives a proxy to connect.
-const PATIENCE: Duration = Duration::from_secs(38);
+const PATIENCE: Duration = Duration::from_secs(35);
 /// podman would wait for ever on a link that has gone silent. When the connection ends, it asks for the rest.
 const SILENCE: Duration = Duration::from_mins(2);
 
@@ -130,6 +131,17 @@ impl Drop for LocalProxy {
     }
 }
 
+fn open(address: SocketAddr, bytes_per_second: Option<u64>) -> io::Result<TcpStream> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    // The kernel would otherwise take in megabytes at the link's own speed.
+    if let Some(rate) = bytes_per_second {
+        socket.set_recv_buffer_size((rate / 2).clamp(16 << 10, 16 << 20) as usize)?;
+    }
+    socket.connect_timeout(&address.into(), CONNECT_TIMEOUT)?;
+    socket.set_read_timeout(Some(SILENCE))?;
+    Ok(socket.into())
+}
+
 impl Shared {
     fn serve(&self, mut client: &TcpStream) -> Result<()> {
         client.set_read_timeout(Some(CONNECT_TIMEOUT))?;
@@ -202,19 +214,25 @@ impl Shared {
         }
     }
 
+    /// Addresses are tried a moment apart, as podman does, since one family may be dropped without a word.
     fn connect(&self, address: &str) -> io::Result<TcpStream> {
-        let open = |address: SocketAddr| {
-            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-            // The kernel would otherwise take in megabytes at the link's own speed.
-            if let Some(rate) = self.bytes_per_second {
-                socket.set_recv_buffer_size((rate / 2).clamp(16 << 10, 16 << 20) as usize)?;
+        let (opened, results) = mpsc::channel();
+        let mut last = Err(io::ErrorKind::AddrNotAvailable.into());
+        for address in address.to_socket_addrs()? {
+            let (opened, rate) = (opened.clone(), self.bytes_per_second);
+            std::thread::spawn(move || opened.send(open(address, rate)).is_ok());
+            last = results.recv_timeout(STAGGER).unwrap_or(last);
+            if last.is_ok() {
+                return last;
             }
-            socket.connect_timeout(&address.into(), CONNECT_TIMEOUT)?;
-            socket.set_read_timeout(Some(SILENCE))?;
-            Ok(socket.into())
-        };
-        let none = Err(io::ErrorKind::AddrNotAvailable.into());
-        address.to_socket_addrs()?.fold(none, |last, address| last.or_else(|_| open(address)))
+        }
+        drop(opened);
+        while last.is_err()
+            && let Ok(result) = results.recv()
+        {
+            last = result;
+        }
+        last
     }
 
     fn pass_down(&self, mut server: &TcpStream, mut client: &TcpStream) -> io::Result<()> {

@@ -211,6 +211,7 @@ impl Sno {
     pub fn disk_state(&self) -> String {
         self.run(
             "ostree admin status; ostree refs | sed 's|^ostree/[01]/[01]/||' | sort; ls /ostree/deploy; podman images --quiet
+             ls /var/lib/containers/storage/overlay-layers | grep tar-split || true
              find /boot/ostree -type f | sort
              find /ostree/repo/objects -type f | wc -l; cat /boot/grub2/{user.cfg,grubenv}; ls /ostree/sluice/*/ 2>/dev/null || true",
         )

@@ -90,6 +90,7 @@ impl Seed {
 
     pub fn pack(&self) -> &Self {
         let (image, create) = (self.image.display(), format!("{TAR} -I 'gzip -1' -c"));
+        put(&self.system.join("var/seed_data/manifest.json"), self.info.to_string(), 0o600);
         let members = if self.is_whole { "." } else { "--no-recursion -T ../new" };
         sh(&self.repo, &format!("{create} -f {image}/ostree.tgz {members}"));
         sh(

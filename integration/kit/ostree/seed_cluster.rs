@@ -17,6 +17,8 @@ use crate::shell::Shell;
 
 /// This is the login in the seed cluster's pull secret, in base64.
 pub const LOGIN: &str = "c2VlZDpRN1cyRTlSNFQxWTZVM0k4TzVQMA";
+/// This ends the token with which a service account logs in to the cluster's registry.
+pub const SIGNATURE: &str = "Zx81Kq5Lm3Np7Rs9Tv2Wy4Ab6Cd0Ef";
 /// The stand-in for recert replaces this Secret, and the kubelet's certificate.
 pub const SIGNER: &str = "openshift-kube-apiserver-operator/localhost-serving-signer";
 
@@ -62,6 +64,11 @@ pub fn prepare(sno: &Sno) -> String {
     );
     let copy = json!({"data": {"merged": BASE64_STANDARD.encode(format!(" {config}"))}});
     openshift::create(&sno.api, [object("ConfigMap", "default/operators-copy", copy)]);
+    let logins = json!({"registry.svc": {"password": format!("e30.e30.{SIGNATURE}")}}).to_string();
+    openshift::create(
+        &sno.api,
+        [object("Secret", "default/builder-dockercfg", json!({"stringData": {".dockercfg": logins}}))],
+    );
     set_version(sno, VERSION);
 
     let [etcd, recert, lca, backup] = ["etcd", "recert", "lca", "backup"].map(|name| folder(sno, name));

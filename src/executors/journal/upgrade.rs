@@ -46,6 +46,8 @@ pub struct UpgradeRecord {
 #[serde(default)]
 pub struct Made {
     pub seed_image: Option<ImageRef>,
+    /// These are the seed's layers, for as long as a pull that has not finished may have left some.
+    pub seed_layers: Vec<String>,
     pub stateroot: Option<String>,
     pub refs: Vec<String>,
     pub backups: Vec<String>,

@@ -6,7 +6,7 @@ use sluice_api::kinds::upgrade::UpgradeState;
 use sluice_api::refusal::Refusal;
 use sluice_host::install_domain::InstallDomain;
 use sluice_host::ostree::Deployment;
-use sluice_host::{images, mounts};
+use sluice_host::{images, layers, mounts};
 use sluice_os::file;
 
 use super::session::UpgradeSession;
@@ -43,6 +43,7 @@ pub async fn finish(session: &mut UpgradeSession<'_>, force: bool) -> Result<()>
         if session.record.keeps_new { discard_old(session).await } else { discard_new(session).await };
     cleaned.map_err(|error| session.fail(UpgradeState::Cleaning, error))?;
 
+    discard_layers(session);
     let (root, dir) = (session.root, session.journal.dir());
     let mut beside = file::list(&dir)?.into_iter().filter(|path| !path.ends_with("upgrade.json"));
     mounts::writable(root, || beside.try_for_each(|path| file::remove(&path)))?;
@@ -65,11 +66,14 @@ async fn discard_old(session: &mut UpgradeSession<'_>) -> Result<()> {
 
 /// The record is written only afterwards, since the disk may be too full for it until then.
 pub async fn discard_new(session: &mut UpgradeSession<'_>) -> Result<()> {
+    discard_stateroot(session).await.and(discard_seed(session))
+}
+
+pub async fn discard_stateroot(session: &mut UpgradeSession<'_>) -> Result<()> {
     session.record.is_built = false;
     InstallDomain::clear(session.root)?;
     let work = session.journal.dir().join(stateroot::WORK);
     mounts::writable(session.root, || file::remove(&work))?;
-    discard_seed(session)?;
     if let Some(name) = session.record.made.stateroot.clone() {
         super::session::fail_point("deleting the new stateroot");
         delete(session, &name, |_| true)?;
@@ -86,6 +90,15 @@ pub fn discard_seed(session: &mut UpgradeSession) -> Result<()> {
     }
     session.record.made.seed_image = None;
     Ok(())
+}
+
+/// Layers that are left only waste room, so they fail nothing.
+pub fn discard_layers(session: &mut UpgradeSession) {
+    if let Err(error) = layers::discard(session.root, &std::mem::take(&mut session.record.made.seed_layers)) {
+        session.warn(format!(
+            "the layers of an unfinished download are left in the container storage: {error:#}"
+        ));
+    }
 }
 
 /// A cluster that is down must not keep a node from becoming idle.

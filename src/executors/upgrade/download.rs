@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use indicatif::HumanBytes;
-use sluice_host::images::{self, ImageLayer, Images};
+use sluice_host::images::{ImageLayer, Images};
+use sluice_host::layers;
 
 use super::session::UpgradeSession;
 
@@ -23,8 +24,9 @@ pub struct DownloadSize {
 
 impl DownloadSize {
     pub fn of<'a>(root: &Path, layers: impl IntoIterator<Item = &'a ImageLayer>) -> Result<Self> {
-        let stored = images::stored_layers(root)?;
-        let missing = layers.into_iter().filter(|it| !stored.contains(&it.digest)).map(|it| (&it.digest, it));
+        let stored = layers::stored(root)?;
+        let missing =
+            layers.into_iter().filter(|it| !stored.contains_key(&it.digest)).map(|it| (&it.digest, it));
         let mut size = Self { compressed: 0, unpacked: 0 };
         for layer in BTreeMap::from_iter(missing).into_values() {
             let growth = if layer.media_type.ends_with("tar") { 1 } else { 2 };

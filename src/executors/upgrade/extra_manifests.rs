@@ -120,7 +120,7 @@ pub async fn dry_run(
         // A merge may hold only part of an object that the seed has.
         if matches!(code(&error), Some(BAD_REQUEST | INVALID)) && !force && !is_merged(&parse(&object)) {
             bail!(
-                "the cluster rejects {problem}\n  Correct it, or add --force if only the new release takes it."
+                "the cluster rejects {problem}\n  Correct it, or use `prep --force` if only the new release takes it."
             );
         }
         doubts.push(problem);

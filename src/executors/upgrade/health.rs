@@ -133,7 +133,7 @@ pub async fn cluster(root: &Path) -> Result<()> {
 pub async fn require(root: &Path) -> Result<()> {
     cluster(root)
         .await
-        .map_err(|error| anyhow!("the cluster is not healthy: {error:#}\n  Put that right, or add --force."))
+        .map_err(|error| anyhow!("the cluster is not healthy: {error:#}\n  Put that right, or run this stage by itself with --force."))
 }
 
 pub async fn everything(root: &Path) -> Result<()> {

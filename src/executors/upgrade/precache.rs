@@ -129,7 +129,7 @@ pub fn check_room(root: &Path, needed: u64) -> Result<()> {
     let (used, limit) = (size - free, size / 100 * threshold.min(100));
     let [needs, room] = [needed, limit.saturating_sub(used)].map(HumanBytes);
     let shortfall = match used < limit {
-        true => format!("the images to precache need at least {needs}, and /{STORAGE} has {room} left below"),
+        true => format!("the images to download need at least {needs}, and /{STORAGE} has {room} left below"),
         false => format!("/{STORAGE} has reached"),
     };
     ensure!(

@@ -1,14 +1,14 @@
 //! This module carries out the prep stage. It checks all that it can before the download, and a failure leaves
-//! nothing behind but its reason.
+//! nothing behind but its reason and the downloads that a retry can use.
 
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
-use sluice_api::kinds::upgrade::{Target, UpgradeAction, UpgradeState};
+use sluice_api::kinds::upgrade::{ImageRef, Target, UpgradeAction, UpgradeState};
 use sluice_host::grub::{Grub, USER_CFG};
-use sluice_host::images::{self, Images};
+use sluice_host::images::{self, Images, RemoteImage};
 use sluice_host::machine_config::MachineConfig;
 use sluice_host::mounts;
 use sluice_host::ostree::{Deployment, Ostree};
@@ -36,7 +36,10 @@ pub async fn prepare(session: &mut UpgradeSession<'_>, action: &UpgradeAction) -
     let wanted = target.cloned().map_or_else(|| session.target(), Ok)?;
     let old = &session.record;
     let rate = action.download_rate.or(old.download_rate.filter(|_| target.is_none()));
-    if old.state != UpgradeState::Preparing || old.target.as_ref() != Some(&wanted) {
+    let is_pinned = target.is_none_or(|target| target.image.digest().is_some());
+    let is_resumed = old.state == UpgradeState::Preparing
+        || old.state == UpgradeState::PrepFailed && old.is_built && is_pinned;
+    if !is_resumed || old.target.as_ref() != Some(&wanted) {
         session.record = UpgradeRecord {
             state: old.state,
             target: Some(wanted.clone()),
@@ -45,12 +48,16 @@ pub async fn prepare(session: &mut UpgradeSession<'_>, action: &UpgradeAction) -
             ..UpgradeRecord::default()
         };
     }
-    session.record.download_rate = rate;
+    (session.record.download_rate, session.record.reason) = (rate, None);
+    session.record.is_built &= session.ostree.check_whole(&wanted.stateroot()).is_ok();
     session.enter(UpgradeState::Preparing)?;
     match build_and_precache(session, &wanted, action.force).await {
         Ok(()) => session.enter(UpgradeState::Prepared),
         Err(error) => {
-            if let Err(error) = cleanup::discard_new(session).await {
+            // A stateroot that lacks only its images is kept, so that a retry need not download the seed again.
+            if !session.record.is_built
+                && let Err(error) = cleanup::discard_new(session).await
+            {
                 session.warn(format!("part of the new stateroot is left, until `upgrade abort`: {error:#}"));
             }
             Err(session.fail(UpgradeState::PrepFailed, error))
@@ -60,11 +67,43 @@ pub async fn prepare(session: &mut UpgradeSession<'_>, action: &UpgradeAction) -
 
 async fn build_and_precache(session: &mut UpgradeSession<'_>, target: &Target, force: bool) -> Result<()> {
     if !session.record.is_built {
-        cleanup::discard_new(session).await?;
+        cleanup::discard_stateroot(session).await?;
         build(session, target, force).await?;
     }
     cleanup::discard_seed(session)?;
     precache::run(session)
+}
+
+/// Pulls `source`, which has to be `image`. What an earlier try has downloaded of it is used, and the rest is deleted.
+fn pull_seed(
+    session: &mut UpgradeSession,
+    registry: &Images,
+    source: &ImageRef,
+    image: &ImageRef,
+    remote: &RemoteImage,
+) -> Result<()> {
+    let layers = Vec::from_iter(remote.layers.iter().map(|it| it.digest.clone()));
+    if session.record.made.seed_image.as_ref() != Some(image) {
+        cleanup::discard_seed(session)?;
+        // A copy that was put here by hand is not Sluice's to delete.
+        session.record.made.seed_image = Some(image.clone()).filter(|image| !images::is_here(image));
+    }
+    if session.record.made.seed_layers != layers {
+        cleanup::discard_layers(session);
+    }
+    let size = DownloadSize::of(session.root, &remote.layers)?;
+    // The archives in a seed do not grow until they are unpacked on /sysroot.
+    precache::check_room(session.root, size.compressed)?;
+    session.record.made.seed_layers = layers;
+    session.begin("pulling the seed image")?;
+    let pull = || registry.fetch_as(source, image);
+    let pulled = download::with_progress(session, registry, &size, || "pulling the seed image".into(), pull);
+    match &pulled {
+        Ok(()) => session.record.made.seed_layers.clear(),
+        Err(error) if images::is_final(error) => cleanup::discard_layers(session),
+        Err(_) => (),
+    }
+    pulled
 }
 
 async fn build(session: &mut UpgradeSession<'_>, target: &Target, force: bool) -> Result<()> {
@@ -93,12 +132,7 @@ async fn build(session: &mut UpgradeSession<'_>, target: &Target, force: bool) -
     info.iter().try_for_each(|info| check_seed(session, info, &site))?;
     check_space(session.root, remote.size())?;
 
-    // A copy that was put here by hand is not Sluice's to delete.
-    session.record.made.seed_image = Some(image.clone()).filter(|image| !images::is_here(image));
-    session.begin("pulling the seed image")?;
-    let (size, pull) =
-        (DownloadSize::of(session.root, &remote.layers)?, || registry.fetch_as(&source, &image));
-    download::with_progress(session, &registry, &size, || "pulling the seed image".into(), pull)?;
+    pull_seed(session, &registry, &source, &image, &remote)?;
     drop((registry, secret));
     let built = Seed::open(images::mount(&image)?).and_then(|seed| {
         check_seed(session, &seed.info, &site)?;

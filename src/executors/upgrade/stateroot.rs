@@ -36,7 +36,9 @@ pub fn build(session: &mut UpgradeSession, seed: &Seed, target: &Target) -> Resu
     };
     mounts::writable(root, || {
         fs::create_dir_all(work.join("repo")).with_context(|| format!("cannot make {}", work.display()))?;
-        // /var is unpacked outside the stateroot, since deploying may relabel the stateroot's own.
+        stage(&session.ostree.repo(), seed, &domain, &work.join("repo"))?;
+        // Unpacking keeps two cores busy and the import only one, so /var waits for the import.
+        // It is unpacked outside the stateroot, since deploying may relabel the stateroot's own.
         std::thread::scope(|scope| {
             let var = scope.spawn(|| unpack("var", &work));
             let deployed = import(session, seed, &domain, &work.join("repo"))
@@ -58,13 +60,16 @@ pub fn build(session: &mut UpgradeSession, seed: &Seed, target: &Target) -> Resu
     })
 }
 
-fn import(session: &mut UpgradeSession, seed: &Seed, domain: &InstallDomain, staged: &Path) -> Result<()> {
-    let repo = session.ostree.repo();
+/// Unpacks the seed's repository, less the files that the node has already.
+fn stage(repo: &Path, seed: &Seed, domain: &InstallDomain, staged: &Path) -> Result<()> {
     let is_new = |path: &Path| {
         Ok(path.extension().is_none_or(|it| it != "file") || repo.join(path).symlink_metadata().is_err())
     };
-    archive::unpack(&|tar| domain.output(tar), &seed.dir.join("ostree.tgz"), staged, is_new)?;
+    archive::unpack(&|tar| domain.output(tar), &seed.dir.join("ostree.tgz"), staged, is_new)
+}
 
+fn import(session: &mut UpgradeSession, seed: &Seed, domain: &InstallDomain, staged: &Path) -> Result<()> {
+    let repo = session.ostree.repo();
     // rpm-ostree needs the seed's base commit, packages and image layers too. No ref that the running system has, or
     // that ostree and rpm-ostree number by themselves, is ever written: that would let its own commits be pruned.
     let (mut wanted, heads) = (vec![seed.commit.clone()], staged.join("refs/heads"));

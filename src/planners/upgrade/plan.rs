@@ -150,6 +150,13 @@ pub fn plan(
             );
         }
     }
+    // An older agent would pass these options by, and is known by having no such facts.
+    let is_silent =
+        |node: &&&Node| node.record.facts.as_ref().is_none_or(|facts| facts.upgrade.site.is_none());
+    let silent = some_of(taken.iter().filter(is_silent).map(|node| &node.record.id));
+    if !silent.is_empty() && (action.download_rate.is_some() || action.terms.kexec) {
+        plan.warnings.push(format!("the agents of {silent} may be too old for --download-rate and --kexec, and would then ignore them"));
+    }
     let usual = gate.default_pool_order(taken.iter().copied());
     let chosen = request.pools.iter().filter(|pool| usual.contains(pool));
     for pool in chosen.chain(&usual) {

@@ -95,7 +95,7 @@ async fn describe(root: &Path, api: &Objects, site: &Site, request: &SeedRequest
         cluster_network_cidr: Some(network.cluster_network.iter().map(|it| it.cidr.clone()).collect()),
         service_network_cidr: Some(network.service_network.clone()),
         release_registry: site.release_registry.clone(),
-        mirror_registry_configured: site.mirrored_registries().contains(&site.release_registry.as_str()),
+        mirror_registry_configured: !site.mirrored_registries().is_empty(),
         recert_image_pull_spec: images::reference(&request.recert_image),
         ingress_certificate_cn: handoff::ingress_ca_name(api).await?,
         has_proxy: facts.has_proxy,
@@ -124,13 +124,9 @@ impl SeedMaker {
         prerequisites::check(root, &api).await?;
         let precached = images_to_precache(&api, &request).await?;
         let info = describe(root, &api, &site, &request).await?;
-        let pull_secret: Secret = api.namespaced("openshift-config").get("pull-secret").await?;
         Ok(Self {
             info: SeedInfo { precached_images: Some(precached.len()), ..info },
-            credentials: Credentials::read(
-                &pull_secret.text(".dockerconfigjson")?,
-                request.auth_file.as_deref(),
-            )?,
+            credentials: Credentials::read(&api, request.auth_file.as_deref()).await?,
             has_kubeadmin: api.namespaced::<Secret>("kube-system").find("kubeadmin").await?.is_some(),
             precached,
             request,

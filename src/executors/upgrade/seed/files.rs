@@ -16,13 +16,16 @@ use crate::upgrade::Machine;
 use crate::upgrade::tree::own_path;
 
 /// These folders go in empty.
-const EMPTIED: [&str; 13] = [
+const EMPTIED: [&str; 16] = [
+    "etc/kubernetes/cluster-backup",
     "etc/NetworkManager/system-connections",
     "var/lib/cni/bin",
     "var/lib/cni/networks",
     "var/lib/cni/results",
     "var/lib/containers",
     "var/lib/etcd",
+    "var/lib/etcd-auto-backup",
+    "var/lib/etcd-backup",
     "var/lib/kubelet/pods",
     "var/lib/log",
     "var/lib/ovn-ic/etc",
@@ -216,6 +219,7 @@ mod tests {
             "var/home/core/.ssh/id_rsa",
             "var/roothome/.docker",
             "var/lib/elsewhere/identity.json",
+            "var/lib/etcd-backup/member",
             "var/lib/sluice",
             "var/log/journal",
         ] {

@@ -82,6 +82,7 @@ async fn is_detached(api: &Objects) -> Result<()> {
     Ok(())
 }
 
+/// recert refuses even the type `identity`.
 async fn is_not_encrypted(api: &Objects) -> Result<()> {
     let config: ApiServer = api.all().find("cluster").await?.unwrap_or_default();
     ensure!(
