@@ -83,7 +83,8 @@ pub fn architecture() -> &'static str {
 }
 
 pub struct Images {
-    pub auth_file: Option<PathBuf>,
+    auth_file: Option<PathBuf>,
+    own_auth_file: Option<NamedTempFile>,
     proxy: ProxySettings,
     local_proxy: Option<LocalProxy>,
     /// This file is added to podman's configuration.
@@ -103,6 +104,7 @@ impl Images {
         Ok(Self {
             auth_file: Some(root.join(PULL_SECRET)).filter(|path| File::open(path).is_ok()),
             proxy: ProxySettings { http, https, exceptions },
+            own_auth_file: None,
             local_proxy: None,
             options: None,
         })
@@ -122,6 +124,14 @@ impl Images {
         let mut options = NamedTempFile::with_prefix_in("sluice-podman-", root.join("run"))?;
         options.write_all(ONE_LAYER_AT_A_TIME.as_bytes())?;
         Ok(Self { options: Some(options), ..this })
+    }
+
+    /// Uses these credentials in place of the node's. They are kept in memory, so that a crash leaves them on no disk.
+    pub fn log_in_with(&mut self, config: &str) -> Result<()> {
+        let mut file = NamedTempFile::with_prefix_in("sluice-auth-", "/dev/shm")?;
+        file.write_all(config.as_bytes()).context("cannot write the credentials to /dev/shm")?;
+        (self.auth_file, self.own_auth_file) = (Some(file.path().into()), Some(file));
+        Ok(())
     }
 
     pub fn received(&self) -> Option<u64> {

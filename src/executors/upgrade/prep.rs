@@ -1,10 +1,9 @@
 //! This module carries out the prep stage. It checks all that it can before the download, and a failure leaves
 //! nothing behind but its reason and the downloads that a retry can use.
 
-use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use indicatif::HumanBytes;
 use sluice_api::kinds::upgrade::{ImageRef, Target, UpgradeAction, UpgradeState};
 use sluice_host::grub::{Grub, USER_CFG};
@@ -14,7 +13,6 @@ use sluice_host::mounts;
 use sluice_host::ostree::{Deployment, Ostree};
 use sluice_openshift::objects::Objects;
 use sluice_openshift::resources::kubernetes::Secret;
-use tempfile::NamedTempFile;
 
 use super::backups::Backups;
 use super::download::{self, DownloadSize};
@@ -120,8 +118,12 @@ async fn build(session: &mut UpgradeSession<'_>, target: &Target, force: bool) -
 
     session.begin("checking the seed image")?;
     let mut registry = Images::for_downloads(session.root, session.record.download_rate)?;
-    let secret = pull_secret(session, &api, target).await?;
-    registry.auth_file = secret.as_ref().map(|file| file.path().into()).or(registry.auth_file);
+    if let Some(wanted) = &target.pull_secret {
+        let text =
+            api.namespaced::<Secret>(&wanted.namespace).get(&wanted.name).await?.text(".dockerconfigjson")?;
+        ensure!(!text.is_empty(), "the Secret {wanted} has no .dockerconfigjson");
+        registry.log_in_with(&text)?;
+    }
     let (source, remote) = registry.resolve(&target.image, session.record.pinned_image.as_ref())?;
     let image = source.pinned_to(source.digest().unwrap_or(&remote.digest)).map_err(anyhow::Error::msg)?;
     session.record.pinned_image = Some(image.clone());
@@ -133,7 +135,7 @@ async fn build(session: &mut UpgradeSession<'_>, target: &Target, force: bool) -
     check_space(session.root, remote.size())?;
 
     pull_seed(session, &registry, &source, &image, &remote)?;
-    drop((registry, secret));
+    drop(registry);
     let built = Seed::open(images::mount(&image)?).and_then(|seed| {
         check_seed(session, &seed.info, &site)?;
         check_fallback(session, target, &seed.config)?;
@@ -243,19 +245,4 @@ pub fn check_space(root: &Path, seed: u64) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// The secret is written to /run, so that a crash leaves it on no disk.
-async fn pull_secret(
-    session: &UpgradeSession<'_>,
-    api: &Objects,
-    target: &Target,
-) -> Result<Option<NamedTempFile>> {
-    let Some(wanted) = &target.pull_secret else { return Ok(None) };
-    let secret = api.namespaced::<Secret>(&wanted.namespace).get(&wanted.name).await?;
-    let text = secret.text(".dockerconfigjson")?;
-    ensure!(!text.is_empty(), "the Secret {wanted} has no .dockerconfigjson");
-    let mut file = NamedTempFile::with_prefix_in("sluice-auth-", session.root.join("run"))?;
-    file.write_all(text.as_bytes()).context("cannot write the pull secret to /run")?;
-    Ok(Some(file))
 }

@@ -51,6 +51,7 @@ impl Create {
             note(format_args!("This cluster can be made into a seed of {version}. Nothing was changed."));
             return Ok(Exit::Done);
         }
+        let _lock = maker.lock()?;
         Logging::INFO.start();
         let stop = signal::stop_requested()?;
         let made = tokio::select! {

@@ -12,6 +12,7 @@ use sluice_api::kinds::upgrade::cpus::CpuLayout;
 use sluice_api::name::{NodeId, PoolName};
 use sluice_executors::upgrade::seed::info::{self, SeedInfo};
 use sluice_host::images::Images;
+use sluice_os::document;
 
 use crate::exit::Exit;
 use crate::flags::Global;
@@ -79,7 +80,7 @@ impl Inspect {
     ) -> Result<Exit> {
         let nodes = if self.pools.is_empty() { Vec::new() } else { nodes_of(&self.pools).await? };
         let mut registry = Images::of(Path::new("/"))?;
-        registry.auth_file = self.authfile.or(registry.auth_file);
+        self.authfile.iter().try_for_each(|path| registry.log_in_with(&document::read_text(path)?))?;
         let remote = registry.inspect(&self.image)?;
         let seed = info::from_labels(&remote)?.context("the seed has no label that describes it")?;
         let summary = Summary {

@@ -2,7 +2,7 @@
 //! files, so the cluster is never stopped or changed, however the work ends.
 
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -17,7 +17,7 @@ use sluice_host::{archive, program};
 use sluice_openshift::objects::Objects;
 use sluice_openshift::resources::addons::{CatalogSource, ClusterServiceVersion};
 use sluice_openshift::resources::kubernetes::Secret;
-use sluice_os::file;
+use sluice_os::{document, file};
 
 use super::credentials::Credentials;
 use super::files::Selection;
@@ -134,10 +134,14 @@ impl SeedMaker {
         })
     }
 
+    /// The lock keeps out an upgrade and another run, and has to be held for `run` and `clean_up`.
+    pub fn lock(&self) -> Result<File> {
+        UpgradeJournal(&self.machine.root).lock()
+    }
+
     /// Makes and pushes the seed, and returns its name by digest. This blocks, and needs a runtime on another thread.
     pub fn run(&self) -> Result<ImageRef> {
         let root = &self.machine.root;
-        let _lock = UpgradeJournal(root).lock()?;
         clean_up(root)?;
         let work = root.join(WORK);
         DirBuilder::new().mode(0o700).create(&work).with_context(|| format!("cannot make /{WORK}"))?;
@@ -177,7 +181,7 @@ impl SeedMaker {
         let layout = work.join("layout");
         layout::write(&contents, &self.info, &layout)?;
         begin("pushing");
-        registry.auth_file = request.auth_file.clone().or(registry.auth_file);
+        request.auth_file.iter().try_for_each(|path| registry.log_in_with(&document::read_text(path)?))?;
         let digest = registry.push(&layout, &request.image)?;
         request.image.pinned_to(&digest).map_err(anyhow::Error::msg)
     }
