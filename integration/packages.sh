@@ -3,7 +3,7 @@
 # This folder holds programs and images that are too large for the checkout. Tests find it through the same variable.
 export SLUICE_RIGS=${SLUICE_RIGS:-${XDG_CACHE_HOME:-$HOME/.cache}/sluice-rigs}
 # The paths are set here, and not where each program is installed, so that installing can happen in a background job.
-export PATH=$SLUICE_RIGS/ovs/bin:$SLUICE_RIGS/debian:$PATH:/usr/sbin:/sbin:$SLUICE_RIGS/kubernetes/bin
+export PATH=$SLUICE_RIGS/ovs/bin:$SLUICE_RIGS/debian:$PATH:/usr/sbin:/sbin:$SLUICE_RIGS/kubernetes/bin:$SLUICE_RIGS/clients/bin
 export OVS_SCHEMA=$SLUICE_RIGS/ovs/usr/share/openvswitch/vswitch.ovsschema
 
 # `need PROGRAM DEBIAN-PACKAGE` installs the package if the program is missing.
@@ -19,17 +19,26 @@ need() {
   DEBIAN_FRONTEND=noninteractive "${apt[@]}" install -y --no-install-recommends "$2" >&2
 }
 
-# Installs etcd, kube-apiserver, kubectl and the kubelet from conda-forge.
-need_kubernetes() {
-  local env=$SLUICE_RIGS/kubernetes
+# `from_conda_forge NAME PACKAGE...` installs the packages into a folder of that name.
+from_conda_forge() {
+  local env=$SLUICE_RIGS/$1
+  shift
   [ -e "$env/complete" ] && return
   if ! command -v micromamba >/dev/null; then
-    echo "micromamba is missing, so the tests that need kube-apiserver cannot run." >&2
+    echo "micromamba is missing, so the tests that need $* cannot run." >&2
     return
   fi
   rm -rf "$env"
-  micromamba create -q -y -p "$env" -c conda-forge kubernetes-{server,node,client}=1.34 etcd >&2
+  micromamba create -q -y -p "$env" -c conda-forge "$@" >&2
   touch "$env/complete"
+}
+
+need_kubernetes() { from_conda_forge kubernetes kubernetes-{server,node,client}=1.34 etcd; }
+
+# Argo CD runs health checks in Lua 5.1.
+need_clients() {
+  from_conda_forge clients openshift-cli opentofu
+  need lua5.1 lua5.1
 }
 
 # `unpack PROGRAM DEBIAN-PACKAGE` takes one program out of its package, since installing the package would start a daemon.
@@ -178,6 +187,7 @@ need_suites() {
   need ip iproute2
   need nft nftables
   need_kubernetes
+  need_clients
   need_fleet
   need_browser
   need_ovs

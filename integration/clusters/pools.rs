@@ -18,7 +18,7 @@ pub fn all() -> Vec<Test> {
         a_kubelet_config_of_the_clusters_own_is_a_conflict,
         a_config_for_a_clusters_pool_outlasts_regrouping,
     ];
-    all.extend(tests![PROGRAMS; a_node_that_joins_a_new_node_pool_gets_the_clusters_mtu]);
+    all.extend(tests![PROGRAMS; a_hosted_clusters_pools_follow_its_node_pool_labels_and_outlast_their_nodes, a_node_that_joins_a_new_node_pool_gets_the_clusters_mtu]);
     all
 }
 
@@ -164,7 +164,7 @@ fn a_config_for_a_clusters_pool_outlasts_regrouping() {
 
 fn a_node_that_joins_a_new_node_pool_gets_the_clusters_mtu() {
     let mut cluster = KubeCluster::build(3, "");
-    for kind in ["Machine", "MachineDeployment"] {
+    for kind in ["Machine", "MachineDeployment", "MachinePool"] {
         let plural = format!("{}s", kind.to_lowercase());
         cluster.api.create(schemaless_crd("cluster.x-k8s.io/v1beta2", kind, &plural, "Namespaced"));
     }
@@ -202,4 +202,27 @@ fn a_node_that_joins_a_new_node_pool_gets_the_clusters_mtu() {
     cluster.ends("succeeded", LARGE);
     until_pools(&cluster, "lab/md-0 0/1, lab/md-1 0/1");
     assert_eq!(cluster.json("kubeletconfig describe --cluster lab")["nodes"][0]["node"], "n3");
+
+    let mut pool = machine("shop", "", "mp-0-x7k2p");
+    (pool["kind"], pool["status"]) = (json!("MachinePool"), json!({"nodeRefs": [{"name": "n2"}]}));
+    pool["metadata"]["labels"] =
+        json!({"cluster.x-k8s.io/cluster-name": "shop", "topology.cluster.x-k8s.io/pool-name": "mp-0"});
+    cluster.api.create(pool);
+    until_pools(&cluster, "lab/md-0 0/1, lab/md-1 0/1, lab/mp-0 0/1");
+}
+
+fn a_hosted_clusters_pools_follow_its_node_pool_labels_and_outlast_their_nodes() {
+    let cluster = KubeCluster::build(2, "");
+    cluster.api.kubectl("label node n1 hypershift.openshift.io/nodePool=blue", "");
+    cluster.api.kubectl("label node n2 hypershift.openshift.io/nodePool=green", "");
+    cluster.ok(&format!(
+        "cluster add lab --hypershift --kubeconfig {}",
+        cluster.api.kubeconfig("admin").display()
+    ));
+    until_pools(&cluster, "lab/blue 0/1, lab/green 0/1");
+    cluster.ok("pool set lab/green --max-unavailable 3");
+    cluster.add();
+    cluster.api.kubectl("label node n2 hypershift.openshift.io/nodePool=blue --overwrite", "");
+    until_pools(&cluster, "lab/blue 0/2, lab/green 0/0");
+    assert_eq!(cluster.json("pool list")[2]["max_unavailable"], "3");
 }

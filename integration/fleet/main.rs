@@ -7,6 +7,7 @@ mod backups;
 mod dashboard;
 mod faults;
 mod gitops;
+mod pruning;
 mod requests;
 mod sites;
 mod stores;
@@ -22,6 +23,7 @@ fn main() -> std::process::ExitCode {
         dashboard::all(),
         faults::all(),
         gitops::all(),
+        pruning::all(),
         requests::all(),
         sites::all(),
         stores::all(),

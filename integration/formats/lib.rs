@@ -62,3 +62,13 @@ pub fn assert_opens<T: Serialize>(format: &str, file: &str, open: impl Fn(&Path)
     assert!(format!("{:#}", open(root.path()).err().unwrap()).contains("has format 99"));
     assert_eq!(fs::read_to_string(file).unwrap(), newer);
 }
+
+/// Asserts that a generated file of the repository has this text. `SLUICE_REGENERATE=1` writes it first.
+pub fn assert_is_committed(path: &str, text: &str) {
+    let file = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path);
+    if std::env::var_os("SLUICE_REGENERATE").is_some() {
+        std::fs::write(&file, text).unwrap();
+    }
+    let is_current = std::fs::read_to_string(file).is_ok_and(|committed| committed == text);
+    assert!(is_current, "{path} is out of date: run `SLUICE_REGENERATE=1 cargo test --lib committed`");
+}

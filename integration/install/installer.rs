@@ -5,7 +5,8 @@ use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use sluice_test_kit::paths::{sluice_node, source};
+use sluice_test_kit::kube::ApiServer;
+use sluice_test_kit::paths::{checkout, sluice_node, source};
 use sluice_test_kit::prelude::*;
 use sluice_test_kit::rootfs::AGENT;
 use sluice_test_kit::systemd::{NSPAWN, SystemdCluster};
@@ -24,6 +25,9 @@ pub fn all() -> Vec<Test> {
         it_waits_for_the_registry_then_needs_it_no_more_and_uninstalls,
         a_wrong_image_or_checksum_installs_nothing,
     ]
+    .into_iter()
+    .chain(tests![&["systemd-nspawn", "nsenter", "kube-apiserver", "etcd", "kubectl"]; a_node_gets_its_settings_in_its_first_boot])
+    .collect()
 }
 
 fn start() -> SystemdCluster {
@@ -218,4 +222,43 @@ fn a_wrong_image_or_checksum_installs_nothing() {
         assert_eq!(cluster.node.run("ls -A /usr/local/bin"), "sluice-install");
         assert_eq!(cluster.node.run("ls -A /var/lib/sluice-install"), "");
     }
+}
+
+/// The hub has its objects, and the disk has Ignition's files, before the node has ever run an agent.
+fn a_node_gets_its_settings_in_its_first_boot() {
+    let mut cluster = start();
+    let image = publish(&cluster, fs::read(sluice_node()).unwrap(), "");
+    let hub = ApiServer::start(&cluster.lab);
+    hub.install_crds([checkout("packaging/kubernetes/crds.yaml")]);
+    cluster
+        .lab
+        .start_coordinator_with(&format!("--hub-kubeconfig {}", hub.kubeconfig("admin").display()))
+        .unwrap();
+    hub.kubectl("apply -f -", &String::from_utf8(source("examples/day-1/hub.yaml")).unwrap());
+    hub.kubectl("wait --timeout 3m --for jsonpath={.status.state}=Waiting mtuchange/edge-7", "");
+
+    let token = cluster.lab.dir.join("token");
+    fs::write(
+        &token,
+        format!("\u{feff}{}\r\n", cluster.ok("token create --cluster edge-7.example.com --label node-role.kubernetes.io/master= --uses 1").trim()),
+    )
+    .unwrap();
+    let options = format!("--cluster edge-7.example.com --join-token-file {}", token.display());
+    let machineconfig =
+        cluster.json(&format!("{} {options}", cluster.machineconfig(&image).replace("worker", "master")));
+    files(&machineconfig).for_each(|(path, mode, text)| cluster.node.write(&path, text, mode));
+    for (name, text) in units(&machineconfig) {
+        let target = text.lines().find_map(|line| line.strip_prefix("WantedBy="));
+        cluster.node.rootfs.add_unit(name, text, target);
+    }
+    cluster.node.power_off();
+    cluster.node.boot();
+    start_registry(&cluster);
+
+    hub.kubectl("wait --timeout 3m --for condition=Complete mtuchange/edge-7 podpidslimit/edge-7", "");
+    cluster.until_shown("kubeletconfig describe --cluster edge-7.example.com -o json", r#""wanted": 8192"#);
+    assert_eq!(
+        cluster.node.run("cat /sys/class/net/eth0/mtu; stat -c %a /etc/sluice/join-token"),
+        "9000\n600"
+    );
 }

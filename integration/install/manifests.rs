@@ -19,12 +19,27 @@ pub fn all() -> Vec<Test> {
 fn the_machineconfig_and_its_policy_apply_and_spare_other_policies() {
     let cluster = SystemdCluster::without_agent();
     let api = ApiServer::start(&cluster.lab);
-    let crds = ["machineconfigs.machineconfiguration", "machineconfigurations.operator"];
+    let crds = ["machineconfigs.machineconfiguration", "machineconfigurations.operator", "networks.operator"];
     api.install_crds(crds.map(|name| data(&format!("crds/{name}.openshift.io.yaml"))));
     let arguments = cluster.machineconfig(&image());
     api.kubectl("apply -f -", &cluster.ok(&arguments));
     assert_eq!(api.get("machineconfig 99-worker-sluice")["spec"], cluster.json(&arguments)["spec"]);
     assert_says(&api.kubectl("apply -f -", &cluster.ok(&arguments)), "unchanged");
+
+    let hosted = arguments.replace("--role worker", "--cluster hosted");
+    api.kubectl("apply -f -", &cluster.ok(&format!("{hosted} --hypershift")));
+    let inner = api.get("configmap 99-worker-sluice")["data"]["config"].take();
+    assert_says(&api.kubectl("apply -f -", inner.as_str().unwrap()), "configured");
+    std::fs::write(cluster.lab.dir.join("token"), cluster.ok("token create")).unwrap();
+    for purpose in ["install", "removal"] {
+        let token = cluster.lab.dir.join("token");
+        let list =
+            cluster.ok(&format!("{hosted} --daemonset {purpose} --join-token-file {}", token.display()));
+        api.kubectl("apply --warnings-as-errors -f -", &list);
+    }
+    api.kubectl("get secret/sluice-worker daemonset/sluice-worker -n sluice-installer", "");
+    let network = String::from_utf8(source("examples/day-1/cluster-network-03-config.yml")).unwrap();
+    api.kubectl("apply -f -", &network);
 
     let theirs = json!({"path": "/etc/chrony.conf", "actions": [{"type": "None"}]});
     let existing = json!({
@@ -37,7 +52,7 @@ fn the_machineconfig_and_its_policy_apply_and_spare_other_policies() {
         api.kubectl("apply --server-side --field-manager sluice -f -", &policy);
         let stored = &api.get("machineconfiguration cluster")["spec"]["nodeDisruptionPolicy"];
         let files = stored["files"].as_array().unwrap();
-        assert!(files.len() == 6 && files.contains(&theirs), "{stored:#}");
+        assert!(files.len() == 7 && files.contains(&theirs), "{stored:#}");
         assert_eq!(stored.to_string().contains("Restart"), restarts);
     }
 }

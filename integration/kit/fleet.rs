@@ -29,6 +29,8 @@ pub struct Fleet {
     pub simulation: Option<Simulation>,
     pub coordinators: [Option<Process>; 2],
     pub etcd: Option<Etcd>,
+    /// Coordinators are started with these further flags.
+    pub flags: String,
     pub lab: Lab,
     _dir: tempfile::TempDir,
 }
@@ -82,7 +84,14 @@ impl Fleet {
         // Every simulated node connects from the hub's one address.
         let ports = "cd /proc/sys/net/ipv4; echo 4096 65535 >ip_local_port_range; echo 1 >tcp_tw_reuse";
         assert!(Lab::command(&lab.hub, "sh").unwrap().args(["-ec", ports]).status().unwrap().success());
-        Self { simulation: None, coordinators: Default::default(), etcd: None, lab, _dir: dir }
+        Self {
+            simulation: None,
+            coordinators: Default::default(),
+            etcd: None,
+            flags: String::new(),
+            lab,
+            _dir: dir,
+        }
     }
 
     pub fn on_sqlite(config: &str) -> Self {
@@ -128,7 +137,7 @@ impl Fleet {
             at + 1
         );
         let mut command = Lab::command(&self.lab.nodes[at].host.namespace, sluice()).unwrap();
-        command.current_dir(&self.lab.dir).args(arguments.split(' '));
+        command.current_dir(&self.lab.dir).args(arguments.split(' ')).args(self.flags.split_whitespace());
         self.coordinators[at] = Some(spawn(&mut command, log));
     }
 

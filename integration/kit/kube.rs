@@ -152,7 +152,12 @@ impl ApiServer {
 
     /// Runs kubectl as the admin. Arguments are split at spaces.
     pub fn try_kubectl(&self, arguments: &str, input: &str) -> Result<String, String> {
-        let mut command = Lab::command(&self.hub, "kubectl").unwrap();
+        self.try_client("kubectl", arguments, input)
+    }
+
+    /// Runs `kubectl` or `oc` in that way.
+    pub fn try_client(&self, program: &str, arguments: &str, input: &str) -> Result<String, String> {
+        let mut command = Lab::command(&self.hub, program).unwrap();
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", &self.dir);
         command.env("KUBECONFIG", self.kubeconfig("admin")).args(arguments.split_whitespace());
         let mut child =

@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-/// Cargo tells a running test or benchmark where it has built each program of the root package.
-fn built(name: &str) -> PathBuf {
-    env::var_os(format!("CARGO_BIN_EXE_{name}"))
-        .expect("run this through `cargo test` or `cargo bench`")
-        .into()
+/// Cargo names only the programs of a test's own package. The others are in the folder above the test itself.
+pub fn built(name: &str) -> PathBuf {
+    let beside = || env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
+    env::var_os(format!("CARGO_BIN_EXE_{name}")).map_or_else(beside, PathBuf::from)
 }
 
 /// `SLUICE_PROGRAMS` names a folder of other builds to run, such as the packaged ones.

@@ -26,6 +26,7 @@ pub const ALL: &[Test] = named![
     a_write_whose_answer_is_lost_is_not_called_a_refusal,
     requests_do_not_grow_with_the_pools,
     wait_follows_the_replicas,
+    a_machine_pool_is_created_listed_followed_and_deleted,
     the_kubeconfig_is_found_as_kubectl_finds_it,
 ];
 
@@ -42,8 +43,8 @@ fn list_shows_topology_names_and_pools_with_no_deployment(it: &Management) {
     it.set_status("machinedeployment shop-md-0-x7k2p", status);
     let (table, namespace) = (it.exits(0, &format!("list shop -n {}", it.namespace), &[]), &it.namespace);
     let expected = format!(
-        "NAME NAMESPACE PHASE REPLICAS READY UPDATED UNAVAILABLE \
-         md-0 {namespace} ScalingUp 4 3 2 1 md-1 {namespace} Pending 0 0 0 0"
+        "NAME NAMESPACE PHASE REPLICAS READY UPDATED UNAVAILABLE KIND \
+         md-0 {namespace} ScalingUp 4 3 2 1 MachineDeployment md-1 {namespace} Pending 0 0 0 0 MachineDeployment"
     );
     assert_eq!(Vec::from_iter(table.split_whitespace()).join(" "), expected);
     assert_eq!(yaml(&it.exits(0, "list shop -o json", &[]))[1]["desired"], 2);
@@ -183,6 +184,12 @@ fn wait_follows_the_replicas(it: &Management) {
         let updated = it.version.pick("updatedReplicas", "upToDateReplicas");
         let status = json!({"observedGeneration": 1, "replicas": 2, updated: 2, "readyReplicas": count});
         it.set_status("machinedeployment shop-md-1-x7k2p", status);
+        let status = json!({"conditions": [{"type": "MachinesReady", "status": "False", "reason": "NotReady",
+            "message": "* Machine m:\n  * out of quota", "lastTransitionTime": "2025-01-01T00:00:00Z"}]});
+        it.set_status(
+            "machinedeployment shop-md-1-x7k2p",
+            it.version.pick(json!({"v1beta2": status}), status),
+        );
     };
     let deploy = || {
         it.create([it.deployment("shop", "md-1", 2)]);
@@ -197,10 +204,45 @@ fn wait_follows_the_replicas(it: &Management) {
         &[
             ("has not reported", &|| reconciled(1)),
             ("has not seen the change", &deploy),
-            ("1 of 2 ready", &|| ready(2)),
+            ("MachinesReady: * Machine m: * out of quota", &|| ready(2)),
         ],
     );
     follow("delete shop -n md-1", &[("2 left", &|| it.kubectl("delete machinedeployment shop-md-1-x7k2p"))]);
+}
+
+fn a_machine_pool_is_created_listed_followed_and_deleted(it: &Management) {
+    let workers = || it.get("cluster shop")["spec"]["topology"]["workers"].take();
+    let before = workers();
+    it.write("pool.yml", "name: mp-0\nworkerClass: managed\ntkrResolver: os-name=ubuntu\naz: b\nreplicas: 2");
+    assert_eq!(yaml(&it.exits(0, "set shop -f pool.yml -o json", &[]))["kind"], "MachinePool");
+    let pool = &workers()["machinePools"][0];
+    assert_eq!(
+        json!([pool["class"], pool["failureDomains"], pool["replicas"]]),
+        json!(["managed", ["b"], 2])
+    );
+
+    let mut object = it.object("MachinePool", "shop-mp-0-x7k2p", json!({"replicas": 2}));
+    object["metadata"]["labels"] =
+        json!({"cluster.x-k8s.io/cluster-name": "shop", "topology.cluster.x-k8s.io/pool-name": "mp-0"});
+    object["status"] =
+        json!({"phase": "Running", "observedGeneration": 1, "replicas": 2, "readyReplicas": 2});
+    if it.version.pick(false, true) {
+        object["status"]["upToDateReplicas"] = json!(2);
+    }
+    it.create([object]);
+    let status = json!({"conditions": [{"type": "TopologyReconciled", "status": "True", "reason": "Done",
+        "message": "", "lastTransitionTime": "2025-01-01T00:00:00Z", "observedGeneration": 2}]});
+    it.set_status("cluster shop", it.version.pick(json!({"v1beta2": status}), status));
+    it.exits(0, "set shop -f pool.yml --wait --timeout 2m", &["done"]);
+    let listed = &yaml(&it.exits(0, "list shop -o json", &[]))[1];
+    assert_eq!(json!([listed["name"], listed["kind"], listed["updated"]]), json!(["mp-0", "MachinePool", 2]));
+
+    // The two lists may each have a pool of one name.
+    it.write("twin.yml", "name: md-0");
+    it.exits(0, "set shop -f twin.yml --base-machine-deployment mp-0 --machine-pool", &[]);
+    it.exits(0, "delete shop -n md-0 --machine-pool", &[]);
+    it.exits(0, "delete shop -n mp-0", &[]);
+    assert_eq!(workers(), before);
 }
 
 fn the_kubeconfig_is_found_as_kubectl_finds_it(it: &Management) {

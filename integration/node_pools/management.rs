@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use nix::sched::{CloneFlags, setns};
 use serde_json::{Value, json};
-use sluice_test_kit::kube::{ApiServer, list};
+use sluice_test_kit::kube::{ApiServer, list, schemaless_crd};
 use sluice_test_kit::lab::{self, Lab, SMALL};
 use sluice_test_kit::paths::{data, sluice};
 use sluice_test_kit::prelude::*;
@@ -50,6 +50,13 @@ impl Server {
             let folder = data(version.pick("crds", "crds-v1beta2"));
             let kinds = ["clusters", "clusterclasses", "machinedeployments"];
             api.install_crds(kinds.map(|kind| folder.join(format!("{kind}.cluster.x-k8s.io.yaml"))));
+            api.create(schemaless_crd(
+                &format!("cluster.x-k8s.io/{}", version.name()),
+                "MachinePool",
+                "machinepools",
+                "Namespaced",
+            ));
+            api.until_crds_are_served();
             sender.send(Arc::new(Self { api, lab, _dir: dir })).unwrap();
             loop {
                 std::thread::park();
@@ -90,12 +97,13 @@ impl Management {
         let reference = json!({version.pick("ref", "templateRef"): template});
         let mut worker = json!({"bootstrap": reference, "infrastructure": reference});
         worker = version.pick(json!({"template": worker}), worker);
-        worker["class"] = json!("tkg-worker");
+        let mut managed = worker.clone();
+        (worker["class"], managed["class"]) = (json!("tkg-worker"), json!("managed"));
         let variables = [("worker", "object"), ("vcenter", "object"), ("nodePoolLabels", "array")].map(
             |(name, kind)| json!({"name": name, "required": false, "schema": {"openAPIV3Schema": {"type": kind}}}),
         );
         let class = json!({"controlPlane": reference, "infrastructure": reference, "variables": variables,
-            "workers": {"machineDeployments": [worker]}});
+            "workers": {"machineDeployments": [worker], "machinePools": [managed]}});
         this.create([
             json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": this.namespace}}),
             this.object("ClusterClass", "tkg", class),
@@ -142,10 +150,9 @@ impl Management {
     }
 
     pub fn set_status(&self, what: &str, status: Value) {
-        self.kubectl(&format!(
-            "patch {what} --subresource status --type merge -p {}",
-            json!({"status": status})
-        ));
+        self.server
+            .api
+            .patch(&format!("{what} --subresource status -n {}", self.namespace), json!({"status": status}));
     }
 
     pub fn get(&self, what: &str) -> Value {

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
+mod daemonset;
 mod network;
 mod pids;
 mod ran;
@@ -20,7 +21,10 @@ fn main() -> std::process::ExitCode {
         .unwrap()
         .and_then(|()| lab::sandbox());
     harness::run(
-        [network::all(), pids::all(), ran::all(), upgrade::all()].into_iter().flatten().collect(),
+        [daemonset::all(), network::all(), pids::all(), ran::all(), upgrade::all()]
+            .into_iter()
+            .flatten()
+            .collect(),
         rig,
     )
 }

@@ -39,8 +39,8 @@ impl Uninstall {
         );
         ensure!(
             force || !this.has_machineconfig(),
-            "a MachineConfig still installs the agent here, and would bring it back with a new key\n  \
-             Delete the MachineConfig first, and wait for its pool to update. Or add --force."
+            "a MachineConfig still installs the agent here, or else a DaemonSet, and would bring it back with a new key\n  \
+             Delete the MachineConfig first, and wait for its pool to update; or apply `--daemonset removal`. Or add --force."
         );
         this.check_harmless().await?;
         Ok(this)

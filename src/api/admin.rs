@@ -77,6 +77,9 @@ pub struct InventoryReply {
 pub struct ClusterRequest {
     pub access: Access,
     pub node_pools: Option<NodePoolSource>,
+    /// Pools come from the label that HyperShift gives the nodes of each NodePool.
+    #[serde(default, skip_serializing_if = "crate::wire::is_default")]
+    pub hypershift: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -251,6 +254,9 @@ pub struct PoolView {
     pub nodes: usize,
     /// This counts the nodes that are in a disruptive step or offline.
     pub unavailable: usize,
+    /// This object of the hub cluster owns the pool.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -27,7 +27,16 @@ pub struct ClusterRecord {
     pub access: Access,
     /// If this is set, pools come from Cluster API and not from MachineConfigPools.
     pub node_pools: Option<NodePoolSource>,
+    /// If this is set, pools come from the Nodes' NodePool labels.
+    #[serde(default, skip_serializing_if = "crate::wire::is_default")]
+    pub hypershift: bool,
     pub added_at: Timestamp,
+}
+
+impl ClusterRecord {
+    pub fn has_machine_config_pools(&self) -> bool {
+        self.node_pools.is_none() && !self.hypershift
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -70,6 +79,13 @@ pub struct ObservedPool {
     pub paused: bool,
     /// Sluice holds the pool paused for a rollout, and will give it back as it was.
     pub is_held: bool,
+}
+
+impl ObservedPool {
+    /// Makes a pool of which the cluster knows only the name.
+    pub fn named(name: PoolName) -> Self {
+        Self { name, max_unavailable: None, paused: false, is_held: false }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -74,6 +74,7 @@ name!(PoolName, "pool name", "-._/");
 
 name!(ConfigName, "config name", "-._");
 name!(RolloutName, "rollout name", "-._");
+name!(ApplysetName, "applyset name", "-._");
 name!(ContextName, "context name", "-._@");
 
 /// A pattern is a cluster's name in which `*` stands for any run of characters.
@@ -116,7 +117,18 @@ impl ConfigName {
     }
 }
 
+impl Default for ApplysetName {
+    fn default() -> Self {
+        Self("default".into())
+    }
+}
+
 impl PoolName {
+    /// Says whether `given` is this name, or is this name less its cluster.
+    pub fn answers_to(&self, given: &Self) -> bool {
+        self == given || self.0.split_once('/').is_some_and(|(_, own)| *own == *given.0)
+    }
+
     /// Returns the pool of the nodes that no selector matches.
     pub fn fallback() -> Self {
         Self("default".into())
@@ -294,6 +306,7 @@ crate::schema::schemas! {
     PoolName: {"type": "string"},
     ConfigName: {"type": "string"},
     RolloutName: {"type": "string"},
+    ApplysetName: {"type": "string"},
     ContextName: {"type": "string"},
     NodeId: {"type": "string", "description": "CLUSTER/NAME"},
     NodeRef: {"type": "string", "description": "CLUSTER/NAME, or NAME alone if no other cluster has one"},

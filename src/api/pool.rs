@@ -36,6 +36,9 @@ pub struct Pool {
     /// The pool is taken from this cluster. A pool that was set by hand has none.
     pub cluster: Option<ClusterName>,
     pub paused_in_cluster: bool,
+    /// This object of the hub cluster has `spec.paused` set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub paused_by_object: Option<String>,
 }
 
 /// These options let a drain evict pods although something is lost with them. The names are those of `oc adm drain`.
@@ -64,11 +67,16 @@ impl Pool {
             pause: None,
             cluster: None,
             paused_in_cluster: false,
+            paused_by_object: None,
         }
     }
 
     pub fn is_paused(&self) -> bool {
-        self.pause.is_some() || self.paused_in_cluster
+        self.is_paused_in_sluice() || self.paused_in_cluster
+    }
+
+    pub fn is_paused_in_sluice(&self) -> bool {
+        self.pause.is_some() || self.paused_by_object.is_some()
     }
 }
 

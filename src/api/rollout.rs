@@ -120,6 +120,9 @@ pub struct Rollout {
     pub pools: Vec<PoolName>,
     /// Each of these pools is paused when its first disruptive step is due, and then leaves the list.
     pub pause_before: Vec<PoolName>,
+    /// This object of the hub cluster has `spec.paused` set, which holds the rollout but not its undo.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub paused_by_object: Option<String>,
     #[serde(default)]
     pub approved: Vec<PoolName>,
     /// This holds, for each pool, the end of the last soak that its nodes have come through.
@@ -142,7 +145,7 @@ impl Rollout {
     /// Returns the phases that are now being followed, forward or back.
     pub fn plan(&self) -> &[Phase] {
         match &self.undo {
-            None => &self.phases,
+            None | Some(Undo { is_stop: true, .. }) => &self.phases,
             Some(undo) => undo.from_phase.and_then(|at| self.phases.get(at)).map_or(&[], |phase| &phase.undo),
         }
     }
@@ -171,6 +174,10 @@ impl Rollout {
         self.all_tasks().nth(self.tasks.done)
     }
 
+    pub fn is_paused(&self) -> bool {
+        self.paused_by_object.is_some() && self.undo.is_none()
+    }
+
     pub fn is_catch_up(&self) -> bool {
         self.started_by == CATCH_UP
     }
@@ -197,6 +204,9 @@ pub struct Undo {
     pub reason: String,
     /// This node's report caused the undo. An abort has no such node.
     pub node: Option<NodeId>,
+    /// The rollout was stopped where it stood, and nothing was undone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_stop: bool,
 }
 
 /// This record keeps the nodes' progress once a rollout is over.

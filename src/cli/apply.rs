@@ -8,6 +8,7 @@ use clap::Args;
 use serde_json::Value;
 use sluice_api::admin::RolloutState;
 use sluice_api::apply::{ApplyRequest, Effect, ItemOutcome, Kind, Manifest, VERSION};
+use sluice_api::name::ApplysetName;
 use sluice_client::Client;
 use sluice_node::output::{confirm, note, table};
 use sluice_node::{Exit, Global, StartFlags};
@@ -22,6 +23,12 @@ pub struct Apply {
     /// A .toml or .yaml file, a folder of them, or - for YAML on standard input; may be repeated
     #[arg(short, long, required = true)]
     file: Vec<PathBuf>,
+    /// Also delete the pools and kubelet configs that an earlier apply made, and that these files do not list
+    #[arg(long)]
+    prune: bool,
+    /// The set that these files are. Pipelines that prune need one each, or they would delete each other's items
+    #[arg(long, default_value_t, value_name = "NAME")]
+    applyset: ApplysetName,
     #[command(flatten)]
     start: StartFlags,
 }
@@ -49,8 +56,9 @@ fn parse(path: &Path, text: &str) -> Result<Vec<Manifest>> {
     documents(path, text)
 }
 
-fn read(paths: &[PathBuf]) -> Result<Manifest> {
-    let mut all = Manifest::default();
+/// A wrong or empty folder must not prune everything, so files that list nothing have to state their version.
+fn read(paths: &[PathBuf], prune: bool) -> Result<Manifest> {
+    let (mut all, mut has_version) = (Manifest::default(), false);
     for path in paths {
         let mut files = vec![path.clone()];
         if path.is_dir() {
@@ -63,7 +71,8 @@ fn read(paths: &[PathBuf]) -> Result<Manifest> {
                 true => document::read_up_to(io::stdin().by_ref(), Path::new("standard input"), MAX_MIB)?,
                 false => document::read_text_up_to(&path, MAX_MIB)?,
             };
-            for Manifest { pools, kubeletconfigs, rollouts, .. } in parse(&path, &text)? {
+            for Manifest { pools, kubeletconfigs, rollouts, version } in parse(&path, &text)? {
+                has_version |= version.is_some();
                 all.pools.extend(pools);
                 all.kubeletconfigs.extend(kubeletconfigs);
                 all.rollouts.extend(rollouts);
@@ -71,32 +80,40 @@ fn read(paths: &[PathBuf]) -> Result<Manifest> {
         }
     }
     ensure!(
-        all != Manifest::default(),
-        "there is nothing to apply\n  List `pools`, `kubeletconfigs` or `rollouts`."
+        all != Manifest::default() || (prune && has_version),
+        "there is nothing to apply\n  List `pools`, `kubeletconfigs` or `rollouts`. To prune all, give a file that has only its `version`."
     );
     Ok(all)
 }
 
 impl Apply {
     pub async fn run(self, global: &Global) -> Result<Exit> {
-        let (manifest, client, start) = (read(&self.file)?, global.client()?, self.start);
-        let mut request = ApplyRequest { manifest, dry_run: start.dry_run || !start.yes };
+        let Self { file, prune, applyset, start } = self;
+        let (manifest, client, dry_run) =
+            (read(&file, prune)?, global.client()?, start.dry_run || !start.yes || prune);
+        let mut request = ApplyRequest { manifest, dry_run, applyset, prune, prune_only: None };
         let mut outcomes = client.apply(&request).await?;
         warn(&outcomes);
         if start.dry_run {
             return global.output.print(&outcomes, |all| diff(all)).map(|()| Exit::Done);
         }
-        if !start.yes {
-            if outcomes.iter().any(|it| it.starts_a_rollout() || (start.wait && it.effect == Effect::Waiting))
-            {
+        if request.dry_run {
+            let is_weighty = |it: &ItemOutcome| {
+                it.is_pruned()
+                    || !start.yes && (it.starts_a_rollout() || (start.wait && it.effect == Effect::Waiting))
+            };
+            if outcomes.iter().any(is_weighty) {
                 note(diff(&outcomes));
-                confirm("Apply this?")?;
+                if !start.yes {
+                    confirm("Apply this?")?;
+                }
             }
-            request.dry_run = false;
+            // Nothing is deleted that the diff has not shown.
+            (request.dry_run, request.prune_only) = (false, prune.then(|| pruned(outcomes.iter())));
             outcomes = client.apply(&request).await?;
         }
         let ended = match start.wait {
-            true => follow_to_end(&client, &request.manifest, &mut outcomes).await,
+            true => follow_to_end(&client, &request, &mut outcomes).await,
             false => Ok(()),
         };
         global.output.print(&outcomes, |all| list(all))?;
@@ -117,7 +134,7 @@ fn warn(outcomes: &[ItemOutcome]) {
 }
 
 /// Follows each rollout, and applies again for what was waiting, until all is done or one does not reach its end.
-async fn follow_to_end(client: &Client, manifest: &Manifest, outcomes: &mut [ItemOutcome]) -> Result<()> {
+async fn follow_to_end(client: &Client, request: &ApplyRequest, outcomes: &mut [ItemOutcome]) -> Result<()> {
     loop {
         let mut has_moved = false;
         for rollout in outcomes.iter_mut().filter_map(|it| it.rollout.as_mut()) {
@@ -143,22 +160,31 @@ async fn follow_to_end(client: &Client, manifest: &Manifest, outcomes: &mut [Ite
             let left = left.map(|it| anyhow!("{} {} is {}", it.kind, it.name, it.effect));
             return first(|state| state == RolloutState::Failed).or(left).map_or(Ok(()), Err);
         }
-        let again =
-            client.apply(&ApplyRequest { manifest: waiting(manifest, outcomes), dry_run: false }).await?;
+        let mut again = client.apply(&waiting(request, outcomes)).await?;
         warn(&again);
-        for (outcome, again) in outcomes.iter_mut().filter(|it| it.effect == Effect::Waiting).zip(again) {
-            *outcome = again;
+        for outcome in outcomes.iter_mut().filter(|it| it.effect == Effect::Waiting) {
+            match again.iter().position(|it| (it.kind, &it.name) == (outcome.kind, &outcome.name)) {
+                Some(at) => *outcome = again.swap_remove(at),
+                // Someone else has deleted what was to be pruned.
+                None => outcome.effect = Effect::Deleted,
+            }
         }
     }
 }
 
 /// Only the items that wait are applied again, since an operator may have edited a pool in the hours since.
-fn waiting(manifest: &Manifest, outcomes: &[ItemOutcome]) -> Manifest {
+fn waiting(request: &ApplyRequest, outcomes: &[ItemOutcome]) -> ApplyRequest {
+    let manifest = &request.manifest;
     let mut rest = Manifest { pools: Vec::new(), ..manifest.clone() };
     let mut waits = outcomes.iter().skip(manifest.pools.len()).map(|it| it.effect == Effect::Waiting);
     rest.kubeletconfigs.retain(|_| waits.next() == Some(true));
     rest.rollouts.retain(|_| waits.next() == Some(true));
-    rest
+    let left = pruned(outcomes.iter().filter(|it| it.effect == Effect::Waiting));
+    ApplyRequest { manifest: rest, prune_only: request.prune.then_some(left), ..request.clone() }
+}
+
+fn pruned<'a>(outcomes: impl Iterator<Item = &'a ItemOutcome>) -> Vec<String> {
+    outcomes.filter(|it| it.is_pruned()).map(|it| format!("{}/{}", it.kind, it.name)).collect()
 }
 
 fn list(outcomes: &[ItemOutcome]) -> String {
@@ -187,6 +213,9 @@ fn diff(outcomes: &[ItemOutcome]) -> String {
     let mut text = String::new();
     for it in outcomes.iter().filter(|it| it.effect != Effect::Unchanged) {
         let what = match (it.effect, &it.rollout) {
+            (Effect::Waiting, Some(rollout)) if it.is_pruned() => {
+                format!("to be deleted once rollout {} has ended", rollout.id)
+            }
             (Effect::Waiting, Some(rollout)) => format!("waiting for rollout {} to end", rollout.id),
             (Effect::Undone, _) => "undone, and not tried again".into(),
             (effect, Some(rollout)) => {
@@ -245,7 +274,7 @@ mod tests {
     fn the_examples_are_valid() {
         let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples");
         for name in ["mtu-five-pools.toml", "upgrade-fleet.yaml", "upgrade-finalize.yaml"] {
-            let manifest = read(&[examples.join(name)]).unwrap();
+            let manifest = read(&[examples.join(name)], false).unwrap();
             assert!(!manifest.rollouts.is_empty() && manifest.rollouts.iter().all(|it| it.request().is_ok()));
         }
     }

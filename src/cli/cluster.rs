@@ -44,6 +44,9 @@ pub struct Add {
     /// Take pools from Cluster API node pools, through this kubeconfig of the management cluster
     #[arg(long, value_name = "FILE")]
     management_kubeconfig: Option<PathBuf>,
+    /// Take pools from the NodePool labels of a hosted cluster's nodes
+    #[arg(long, conflicts_with = "management_kubeconfig")]
+    hypershift: bool,
     /// The namespace of the Cluster object there
     #[arg(long, default_value = "default", requires = "management_kubeconfig", value_name = "NAMESPACE")]
     management_namespace: String,
@@ -57,6 +60,7 @@ impl Add {
         let management = self.management_kubeconfig.as_deref().map(access::from_file).transpose()?;
         Ok(ClusterRequest {
             access: self.kubeconfig.as_deref().map_or(Ok(Access::InCluster), access::from_file)?,
+            hypershift: self.hypershift,
             node_pools: management.map(|access| NodePoolSource {
                 access,
                 namespace: self.management_namespace.clone(),

@@ -8,6 +8,7 @@ use sluice_api::kinds::pids::request::{
 };
 use sluice_api::kinds::pids::{KubeletConfig, PidLimit};
 use sluice_api::name::{ClusterName, ConfigName, PoolName};
+use sluice_api::owner::Owned;
 use sluice_client::Client;
 use sluice_node::facts::{ceilings, pods_have};
 use sluice_node::output::{ask, fields, is_yes, node_in, note, or_dash, table, warn_of};
@@ -192,11 +193,17 @@ fn describe_plan(plan: &KubeletConfigPlan) -> String {
     )
 }
 
-fn list(configs: &[KubeletConfig]) -> String {
-    let row = |it: &KubeletConfig| {
-        vec![or_dash(it.cluster.as_ref()), it.name.to_string(), it.pod_pids_limit.to_string(), it.scope()]
+fn list(configs: &[Owned<KubeletConfig>]) -> String {
+    let row = |it: &Owned<KubeletConfig>| {
+        vec![
+            or_dash(it.cluster.as_ref()),
+            it.name.to_string(),
+            it.pod_pids_limit.to_string(),
+            it.scope(),
+            or_dash(it.owner.as_ref()),
+        ]
     };
-    table(["cluster", "name", "pod pids limit", "pools"], configs.iter().map(row))
+    table(["cluster", "name", "pod pids limit", "pools", "owner"], configs.iter().map(row))
 }
 
 fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) -> String {
@@ -205,6 +212,7 @@ fn describe(KubeletConfigView { config, nodes, conflicts }: &KubeletConfigView) 
         ("Cluster", config.clusters()),
         ("PID limit", config.pod_pids_limit.to_string()),
         ("Pools", config.scope()),
+        ("Owner", config.owner.clone().unwrap_or_default()),
     ];
     let row = |CoveredNode { cluster, node, pool, pids }: &CoveredNode| {
         vec![

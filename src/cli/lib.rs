@@ -112,9 +112,12 @@ enum Command {
     /// Find what a cluster keeps from the release that it was installed with
     #[command(subcommand, after_help = "Example:\n  sluice skew diff fresh/ updated/")]
     Skew(skew::Command),
-    /// Print the MachineConfig that installs the agent
+    /// Print the MachineConfig, ConfigMap or DaemonSet that installs the agent
     #[command(after_help = machineconfig::EXAMPLES)]
     Machineconfig(machineconfig::MachineConfig),
+    /// Do a job of the pods that `sluice machineconfig --daemonset` makes
+    #[command(hide = true, after_help = "Example:\n  sluice daemonset install")]
+    Daemonset(install::pod::DaemonSet),
     #[command(flatten)]
     Lifecycle(LifecycleCommand),
     /// Print a shell's completion script
@@ -160,6 +163,7 @@ fn run(command: Command, global: &Global) -> Result<Exit> {
         Command::Rollout(rollout) => block_on(rollout.run(global)),
         Command::Skew(skew) => skew.run(global),
         Command::Machineconfig(machineconfig) => machineconfig.run(global),
+        Command::Daemonset(job) => job.run(),
         Command::Lifecycle(command) => command.run(global),
         Command::Completions(completions) => completions.run(Cli::command()),
         Command::Man(man) => man.run(Cli::command()),

@@ -5,6 +5,7 @@ use clap::{Args, Subcommand};
 use sluice_api::kinds::mtu::request::{InterfaceChange, MtuPlanView, MtuRequest, PhaseView, WindowNeed};
 use sluice_api::kinds::mtu::{MtuSetting, Network};
 use sluice_api::name::ClusterName;
+use sluice_api::owner::Owned;
 use sluice_client::Client;
 use sluice_node::output::{confirm, joined, node_in, note, or_dash, table, warn_of};
 use sluice_node::{Exit, Global, StartFlags};
@@ -133,15 +134,16 @@ fn describe(plan: &MtuPlanView) -> String {
     parts.join("\n\n")
 }
 
-fn list(settings: &[MtuSetting]) -> String {
-    let row = |setting: &MtuSetting| {
+fn list(settings: &[Owned<MtuSetting>]) -> String {
+    let row = |setting: &Owned<MtuSetting>| {
         let mtu = |network| or_dash(setting.mtu.get(&network));
         vec![
             setting.cluster.to_string(),
             mtu(Network::Machine),
             mtu(Network::Overlay),
             setting.rollout.to_string(),
+            or_dash(setting.owner.as_ref()),
         ]
     };
-    table(["cluster", "machine mtu", "overlay mtu", "left by rollout"], settings.iter().map(row))
+    table(["cluster", "machine mtu", "overlay mtu", "left by rollout", "owner"], settings.iter().map(row))
 }

@@ -75,6 +75,9 @@ pub struct ClusterFlags {
 
 #[derive(Args)]
 pub struct WriteFlags {
+    /// The pool is a MachinePool. This is needed only where its name or its class would fit a MachineDeployment too
+    #[arg(long)]
+    machine_pool: bool,
     /// Print how the topology would change, and change nothing
     #[arg(long, conflicts_with = "wait")]
     dry_run: bool,
@@ -91,7 +94,12 @@ impl Command {
         let (change, cluster, flags) = match self {
             Self::List { cluster } => {
                 let api = cluster.open(global).await?;
-                let pools = TopologyStatus::read(&api).await?.pools(&api.namespace);
+                let pools = TopologyStatus::read(&api, None).await?.pools(&api.namespace);
+                for PoolStatus { name, conditions, .. } in &pools {
+                    conditions
+                        .iter()
+                        .for_each(|condition| note(format_args!("node pool {name}: {condition}")));
+                }
                 return global.output.print(&pools, |pools| list(pools)).map(|()| Exit::Done);
             }
             Self::Set {
@@ -101,11 +109,18 @@ impl Command {
                 cluster,
                 flags,
             } => (
-                PoolChange::Set(NodePoolRequest { file: PoolFile::read(&file)?, base, remove_labels }),
+                PoolChange::Set(NodePoolRequest {
+                    file: PoolFile::read(&file)?,
+                    base,
+                    remove_labels,
+                    machine_pool: flags.machine_pool,
+                }),
                 cluster,
                 flags,
             ),
-            Self::Delete { name, cluster, flags } => (PoolChange::Delete(name), cluster, flags),
+            Self::Delete { name, cluster, flags } => {
+                (PoolChange::Delete { name, machine_pool: flags.machine_pool }, cluster, flags)
+            }
         };
         let api = cluster.open(global).await?;
         let report = match change.make(&api, flags.dry_run).await {
@@ -145,20 +160,20 @@ impl ClusterFlags {
 /// The change is stored by now, so no error here is a refusal. The wait outlasts an API server's outage.
 async fn follow(
     api: &ClusterApi,
-    EditReport { pool, action, .. }: &EditReport,
+    EditReport { pool, kind, action, .. }: &EditReport,
     timeout: humantime::Duration,
 ) -> Exit {
+    let mut last = String::new();
     let poll = async {
-        let mut last = String::new();
         loop {
-            let progress = match TopologyStatus::read(api).await {
-                Ok(snapshot) if *action == EditOutcome::Deleted => snapshot.progress_of_delete(pool),
-                Ok(snapshot) => snapshot.progress_of_set(pool),
+            let progress = match TopologyStatus::read(api, Some(*kind)).await {
+                Ok(snapshot) if *action == EditOutcome::Deleted => snapshot.progress_of_delete(*kind, pool),
+                Ok(snapshot) => snapshot.progress_of_set(*kind, pool),
                 Err(error) => NodePoolProgress::Waiting(format!("still trying: {error:#}")),
             };
             match progress {
                 NodePoolProgress::Done => return Ok(()),
-                NodePoolProgress::Failed(why) => return Err(why.to_owned()),
+                NodePoolProgress::Failed(why) => return Err(why),
                 NodePoolProgress::Waiting(line) if line == last => {}
                 NodePoolProgress::Waiting(line) => {
                     note(format_args!("node pool {pool}: {line}"));
@@ -168,8 +183,8 @@ async fn follow(
             tokio::time::sleep(POLL).await;
         }
     };
-    match tokio::time::timeout(*timeout, poll).await.unwrap_or(Err(format!("it is not done after {timeout}")))
-    {
+    let ended = tokio::time::timeout(*timeout, poll).await;
+    match ended.unwrap_or_else(|_| Err(format!("it is not done after {timeout}: {last}"))) {
         Ok(()) => {
             note(format_args!("node pool {pool}: done"));
             Exit::Done
@@ -200,10 +215,15 @@ fn list(pools: &[PoolStatus]) -> String {
     let row = |pool: &PoolStatus| {
         let counts =
             [pool.replicas, pool.ready, pool.updated, pool.unavailable].map(|count| count.to_string());
-        [&pool.name, &pool.namespace, &pool.phase].into_iter().cloned().chain(counts).collect()
+        [&pool.name, &pool.namespace, &pool.phase]
+            .into_iter()
+            .cloned()
+            .chain(counts)
+            .chain([pool.kind.to_string()])
+            .collect()
     };
     table(
-        ["name", "namespace", "phase", "replicas", "ready", "updated", "unavailable"],
+        ["name", "namespace", "phase", "replicas", "ready", "updated", "unavailable", "kind"],
         pools.iter().map(row),
     )
 }

@@ -130,10 +130,10 @@ impl Command {
             }
             Self::Resume { name: Some(name), .. } => {
                 let view = client.resume_pool(&name).await?;
-                let what = if view.paused {
-                    "resumed here, but its MachineConfigPool is still paused"
-                } else {
-                    "resumed"
+                let what = match (&view.pool.paused_by_object, view.paused) {
+                    (Some(_), _) => "resumed here, but its object on the hub cluster is still paused",
+                    (None, true) => "resumed here, but its MachineConfigPool is still paused",
+                    (None, false) => "resumed",
                 };
                 say(view, what)
             }
@@ -165,7 +165,7 @@ fn list(pools: &[PoolView]) -> String {
         let why = pause.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         format!("by {} since {:.0}{why}", pause.by, pause.at)
     };
-    let row = |PoolView { pool, nodes, unavailable, .. }: &PoolView| {
+    let row = |PoolView { pool, nodes, unavailable, owner, .. }: &PoolView| {
         vec![
             pool.name.to_string(),
             or_dash(
@@ -180,8 +180,11 @@ fn list(pools: &[PoolView]) -> String {
             drain(pool),
             or_dash(Some(pacing(pool)).filter(|it| !it.is_empty())),
             or_dash(
-                pool.pause.as_ref().map(pause).or(pool.paused_in_cluster.then(|| "in its cluster".into())),
+                (pool.pause.as_ref().map(pause))
+                    .or(pool.paused_by_object.as_ref().map(|object| format!("by {object}")))
+                    .or(pool.paused_in_cluster.then(|| "in its cluster".into())),
             ),
+            or_dash(owner.as_ref()),
         ]
     };
     table(
@@ -195,6 +198,7 @@ fn list(pools: &[PoolView]) -> String {
             "drain",
             "pacing",
             "paused",
+            "owner",
         ],
         pools.iter().map(row),
     )

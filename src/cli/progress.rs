@@ -108,7 +108,7 @@ fn describe_pool(view: &RolloutView, pool: &PoolProgress) -> String {
     let has_begun =
         pool.in_flight + pool.failed > 0 || pool.finished.get(open).is_some_and(|finished| *finished > 0);
     let at = if has_begun { open } else { open.saturating_sub(1) };
-    let undo = if view.undo.is_some() { "undo: " } else { "" };
+    let undo = if view.undo.as_ref().is_some_and(|undo| !undo.is_stop) { "undo: " } else { "" };
     let failed = if pool.failed > 0 { format!(", {} failed", pool.failed) } else { String::new() };
     match view.phases.get(at).zip(pool.finished.get(at)) {
         Some((phase, finished)) => format!("{undo}{phase} {finished}/{}{failed}", pool.nodes),

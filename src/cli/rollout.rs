@@ -176,7 +176,10 @@ fn show(view: &RolloutView) -> String {
         ("State", view.state.in_words()),
         ("Started", format!("{:.0} by {}", view.started_at, view.started_by)),
         ("Ended", view.ended_at.map(|at| format!("{at:.0}")).unwrap_or_default()),
-        ("Undone for", view.undo.as_ref().map(|undo| undo.reason.clone()).unwrap_or_default()),
+        (
+            if view.undo.as_ref().is_some_and(|undo| undo.is_stop) { "Stopped for" } else { "Undone for" },
+            view.undo.as_ref().map(|undo| undo.reason.clone()).unwrap_or_default(),
+        ),
         ("Skipped", joined(&view.progress.skipped)),
     ]);
     let row = |pool: &PoolProgress| {

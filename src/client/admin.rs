@@ -17,6 +17,7 @@ use sluice_api::kinds::mtu::MtuSetting;
 use sluice_api::kinds::pids::KubeletConfig;
 use sluice_api::kinds::pids::request::KubeletConfigView;
 use sluice_api::name::{ClusterName, ConfigName, ContextName, NodeId, NodeRef, PoolName, RolloutId};
+use sluice_api::owner::Owned;
 use sluice_api::request::ChangeRequest;
 use sluice_api::trust::Approval;
 
@@ -142,7 +143,7 @@ impl Client {
         self.call(Method::GET, &["clusters", &cluster.to_string(), "diagnosis"]).await
     }
 
-    pub async fn mtu_settings(&self) -> Result<Vec<MtuSetting>> {
+    pub async fn mtu_settings(&self) -> Result<Vec<Owned<MtuSetting>>> {
         self.list("mtu", &()).await
     }
 
@@ -150,7 +151,7 @@ impl Client {
         self.call(Method::DELETE, &["mtu", &cluster.to_string()]).await
     }
 
-    pub async fn kubelet_configs(&self) -> Result<Vec<KubeletConfig>> {
+    pub async fn kubelet_configs(&self) -> Result<Vec<Owned<KubeletConfig>>> {
         self.list("kubeletconfigs", &()).await
     }
 

@@ -1,6 +1,6 @@
 //! A context is one file with all that a client needs to reach the coordinator and prove who it is.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,22 @@ pub struct Context {
 }
 
 impl Context {
+    /// Loads the given file, or else the one in the user's configuration folder.
+    pub fn find(given: Option<PathBuf>) -> Result<Self> {
+        let config_home =
+            std::env::var_os("XDG_CONFIG_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+        let usual = config_home.or(std::env::home_dir().map(|home| home.join(".config")));
+        let usual = usual.map(|dir| dir.join("sluice/context.toml")).filter(|path| path.exists());
+        let path = given.or(usual).context(
+            "no context says where the coordinator is\n  Take admin.toml from its state folder, and give it with \
+             --context or SLUICE_CONTEXT, or save it as ~/.config/sluice/context.toml.",
+        )?;
+        Self::load(&path).map_err(|error| match format!("{error:#}") {
+            text if text.contains('\n') => error,
+            text => anyhow::anyhow!("{text}\n  --context or SLUICE_CONTEXT must name a context, such as a coordinator's admin.toml."),
+        })
+    }
+
     pub fn load(path: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {

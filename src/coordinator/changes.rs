@@ -5,6 +5,7 @@ use std::time::Duration;
 use humantime::format_duration;
 use sluice_api::admin::{ChangeReply, RolloutView};
 use sluice_api::name::{NodeId, RolloutName};
+use sluice_api::owner::Owner;
 use sluice_api::pacing::Pacing;
 use sluice_api::refusal::{Refusal, some_of};
 use sluice_api::request::ChangeRequest;
@@ -19,11 +20,12 @@ use crate::state::State;
 const MAX_PLAN: usize = 640 << 10;
 const LONGEST_WAIT: Duration = Duration::from_hours(30 * 24);
 
-/// An origin says who asks for a rollout, and under which name if it comes from a file.
+/// An origin says who asks for a rollout, and under which name and owner if it comes from a file or an object.
 #[derive(Clone, Copy)]
 pub struct Origin<'a> {
     pub by: &'a str,
     pub name: Option<&'a RolloutName>,
+    pub owner: Option<&'a Owner>,
 }
 
 fn set_deadline(step: &mut Step, deadline: Duration, warnings: &mut Vec<String>) -> Result<(), Refusal> {
@@ -47,10 +49,14 @@ impl State {
         origin: Origin,
     ) -> Result<ChangeReply<P::Request>, Refusal> {
         let planned = self.plan::<P>(request, readings, origin)?;
-        match request.is_dry_run() {
-            true => Ok(ChangeReply { plan: planned.plan, rollout: None }),
-            false => self.start(planned),
+        if request.is_dry_run() {
+            return Ok(ChangeReply { plan: planned.plan, rollout: None });
         }
+        let mut new = P::of(&self.planners).edited_settings(&self.gate, request);
+        new.retain(|item| !self.exists(item));
+        let reply = self.start(planned)?;
+        new.into_iter().for_each(|item| self.note_editor(item, origin.owner, true));
+        Ok(reply)
     }
 
     pub fn plan<P: Registered>(
@@ -60,6 +66,8 @@ impl State {
         origin: Origin,
     ) -> Result<Planned<P>, Refusal> {
         self.find_own_node()?;
+        let settings = P::of(&self.planners).edited_settings(&self.gate, request);
+        settings.iter().try_for_each(|item| self.check_owner(item, origin.owner))?;
         let RequestSummary { named, pacing, .. } = P::summarize(request);
         let named = self.resolve_all(named)?;
         let mut planned = P::of(&self.planners).plan(&self.gate, request, &named, readings, origin.by)?;

@@ -1,7 +1,7 @@
 //! Adds, observes and removes clusters.
 
 use sluice_api::admin::ClusterView;
-use sluice_api::cluster::{ClusterRecord, Observation};
+use sluice_api::cluster::{ClusterRecord, Observation, ObservedPool};
 use sluice_api::name::ClusterName;
 use sluice_api::record::Write;
 use sluice_api::refusal::Refusal;
@@ -29,7 +29,7 @@ impl State {
             return Ok(());
         }
         let status = self.gate.cluster_status(name);
-        match seen {
+        match seen.map(|seen| self.with_empty_node_pools(record, seen)) {
             Ok(seen) if status.is_some_and(|status| status.problem.is_none() && status.seen == seen) => {
                 Ok(())
             }
@@ -45,6 +45,17 @@ impl State {
                 self.decide(Event::ClusterUnreachable(name.clone(), problem))
             }
         }
+    }
+
+    /// A NodePool shows only in its nodes' labels, and must not lose its pause or its windows while it has no nodes.
+    fn with_empty_node_pools(&self, record: &ClusterRecord, mut seen: Observation) -> Observation {
+        if record.hypershift {
+            let known = self.gate.pools().filter(|pool| pool.cluster.as_ref() == Some(&record.name));
+            seen.pools.extend(known.map(|pool| ObservedPool::named(pool.name.clone())));
+            seen.pools.sort_by(|a, b| a.name.cmp(&b.name));
+            seen.pools.dedup();
+        }
+        seen
     }
 
     pub fn remove_cluster(&mut self, name: &ClusterName) -> Result<ClusterView, Refusal> {

@@ -15,8 +15,10 @@ mod engine;
 mod enrolment;
 mod exporter;
 mod http;
+mod hub;
 mod metrics;
 mod nodes;
+mod owners;
 mod pools;
 mod secrets;
 mod server;
@@ -47,6 +49,7 @@ use self::state::trust::Caller;
 use self::store::sqlite::Sqlite;
 use self::store::{LeadershipLost, Store};
 
+pub use self::hub::Hub;
 #[cfg(feature = "rig")]
 pub use self::store::conformance::check_store;
 
@@ -56,6 +59,7 @@ pub struct Options {
     pub advertise: Vec<String>,
     pub metrics_listen: Option<SocketAddr>,
     pub config: Option<PathBuf>,
+    pub hub: Option<Hub>,
 }
 
 pub fn run(options: Options) -> Result<()> {
@@ -63,6 +67,9 @@ pub fn run(options: Options) -> Result<()> {
     let backend = Backend::new(dir, &config)?;
     let control = &backend.runtime;
     let mut stop = Box::pin(control.block_on(async { signal::stop_requested() })?);
+    if let Some(hub) = &options.hub {
+        control.block_on(hub.connect())?;
+    }
     let files = server::FileLimits::claim()?;
     config.max_connections = config.max_connections.min(files.for_agents);
     let listener = server::listen(options.listen)?;
@@ -88,6 +95,7 @@ pub fn run(options: Options) -> Result<()> {
         connections: files.for_connections,
         authority,
         config,
+        hub: options.hub,
     };
     if let Some(address) = options.metrics_listen {
         control.spawn(server::serve_plain(
@@ -125,6 +133,7 @@ pub fn run(options: Options) -> Result<()> {
 /// A service holds what outlasts one term as the active coordinator.
 struct Service {
     config: Config,
+    hub: Option<Hub>,
     secrets: Secrets,
     authority: Arc<Authority>,
     tls: TlsAcceptor,
@@ -156,6 +165,7 @@ impl Service {
                 () = stop => Ok(()),
                 lost = lost => Err(lost.into()),
                 error = crashed => Err(error),
+                result = hub::run(self.hub.clone(), engine.clone()) => result,
                 result = controllers::run(engine, channels) => result,
                 result = server::serve(listener, self.tls.clone(), router, self.connections) => result,
             }

@@ -1,12 +1,13 @@
-//! Makes and changes pools.
+//! Makes, changes and deletes pools.
 
 use std::time::Duration;
 
 use sluice_api::admin::{PoolRequest, PoolView};
 use sluice_api::limit::Limit;
 use sluice_api::name::PoolName;
+use sluice_api::owner::{Item, Owner};
 use sluice_api::pool::{Eviction, Pool};
-use sluice_api::refusal::Refusal;
+use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_gate::Event;
 
 use crate::state::State;
@@ -19,15 +20,37 @@ impl State {
         if self.gate.pool(&pool.name).ok() != Some(&pool) {
             self.decide(Event::SetPool(pool.clone()))?;
         }
-        Ok(self.gate.pool_view(&pool))
+        Ok(self.pool_view(&pool))
+    }
+
+    pub fn set_pool(
+        &mut self,
+        name: &PoolName,
+        request: PoolRequest,
+        editor: Option<&Owner>,
+    ) -> Result<PoolView, Refusal> {
+        let item = Item::Pool(name.clone());
+        self.check_owner(&item, editor)?;
+        let pool = self.edited_pool(name, request)?;
+        self.note_editor(item, editor, self.gate.pool(name).is_err());
+        self.put_pool(pool)
+    }
+
+    pub fn delete_pool(&mut self, name: &PoolName, editor: Option<&Owner>) -> Result<PoolView, Refusal> {
+        let (view, item) = (self.pool_view(self.gate.pool(name)?), Item::Pool(name.clone()));
+        self.check_owner(&item, editor)?;
+        self.planners.check_pool_removal(&|pool| pool == name)?;
+        self.decide(Event::DeletePool(name.clone()))?;
+        self.set_owner(item, None);
+        Ok(view)
     }
 
     /// Gives the pool as the request would leave it.
-    pub fn edited_pool(&self, name: &PoolName, request: PoolRequest) -> Result<Pool, Refusal> {
+    fn edited_pool(&self, name: &PoolName, request: PoolRequest) -> Result<Pool, Refusal> {
         let old = self.gate.pool(name).cloned().unwrap_or(Pool::new(name.clone()));
         let seen = old.cluster.as_ref().and_then(|cluster| self.clusters.records.get(cluster));
         if let Some(cluster) = seen.filter(|it| {
-            request.selector.is_some() || (request.max_unavailable.is_some() && it.node_pools.is_none())
+            request.selector.is_some() || (request.max_unavailable.is_some() && it.has_machine_config_pools())
         }) {
             return Err(Refusal::invalid(
                 format!(
@@ -69,7 +92,9 @@ impl State {
                 "pool \"default\" takes no selector: it holds the nodes that no other pool selects",
                 "Choose another name.",
             )),
-            (false, true) => Err(Refusal::invalid(
+            (false, true) => Err(Refusal::new(
+                // A name like that of a cluster's own pool may exist once its cluster has been added.
+                if name.to_string().contains('/') { RefusalKind::NotFound } else { RefusalKind::Invalid },
                 format!("pool \"{name}\" has no selector"),
                 "Say which labels its nodes have, such as --selector role=gateway. A cluster's own pools come with `sluice cluster add`.",
             )),

@@ -65,7 +65,7 @@ pub async fn list(State(session): Shared) -> View {
                 p.quiet { "The most processes and threads that one pod may have. Nodes that no config covers keep the platform's own." }
                 @if session.is_admin() { (button("limit", "Set", "a new limit", &[("is_new", "true".into())])) }
             }
-            @if !configs.is_empty() { (table(&["Config", "Cluster", "Pools", "Limit", ""], configs.iter().map(row))) }
+            @if !configs.is_empty() { (table(&["Config", "Cluster", "Pools", "Limit", ""], configs.iter().map(|it| row(it)))) }
         }
     })
 }

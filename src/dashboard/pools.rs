@@ -9,7 +9,7 @@ use crate::parts::{MAX_ROWS, button, table, utc};
 use crate::session::Shared;
 use crate::view::{View, view};
 
-/// The button ignores a MachineConfigPool's pause, which can be lifted only in the cluster.
+/// The button ignores the pause of a MachineConfigPool or a hub's object, which can be lifted only there.
 pub fn pause_button(PoolView { pool, .. }: &PoolView) -> Markup {
     let (verb, label) = if pool.pause.is_some() { ("resume", "Resume") } else { ("pause", "Pause") };
     button("steer", label, &pool.name, &[("verb", verb.into()), ("pool", pool.name.to_string())])
@@ -21,9 +21,9 @@ pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>)
     if pools.len() > MAX_ROWS {
         pools.sort_by_key(|view| !view.paused);
     }
-    let row = |view @ PoolView { pool, nodes, unavailable, .. }: &PoolView| {
+    let row = |view @ PoolView { pool, nodes, unavailable, owner, .. }: &PoolView| {
         html! { tr id={ "pool-" (pool.name) } {
-            th scope="row" { (pool.name) }
+            th scope="row" { (pool.name) @if let Some(object) = owner { div.quiet { "Owned by " (object) } } }
             td { (nodes) }
             td { (unavailable) " of " (pool.max_unavailable) " allowed" }
             td { @for window in &pool.windows { div { (window) } } }
@@ -32,6 +32,7 @@ pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>)
                     span.badge.pending { "paused" } " by " (pause.by) " at " (utc(pause.at))
                     @if let Some(reason) = &pause.reason { ": " (reason) }
                 }
+                @if let Some(object) = &pool.paused_by_object { div { (object) " is paused." } }
                 @if pool.paused_in_cluster { div { "Its MachineConfigPool is paused." } }
             }
             td.actions { @if session.is_admin() { (pause_button(view)) } }

@@ -1,8 +1,9 @@
-//! Carries out what an administrator can do to an open rollout: approve, abort, retry and skip.
+//! Carries out what an administrator can do to an open rollout: approve, pause, abort, stop, retry and skip.
 
 use sluice_api::name::{NodeId, PoolName, RolloutId};
 use sluice_api::node::{Failure, RunState};
 use sluice_api::refusal::{Refusal, some_of};
+use sluice_api::rollout::Undo;
 
 use crate::hold::Hold;
 use crate::node::Node;
@@ -60,6 +61,37 @@ impl Gate {
         if now {
             self.edit_rollout(id, |rollout| rollout.pacing.now = true);
         }
+        Ok(())
+    }
+
+    pub(super) fn pause_rollout(&mut self, id: RolloutId, object: Option<String>) -> Result<(), Refusal> {
+        if self.require_open(id)?.0.paused_by_object != object {
+            self.edit_rollout(id, |rollout| rollout.paused_by_object = object);
+        }
+        Ok(())
+    }
+
+    /// A plan with no barrier and no task leaves each node whole between any two steps, so it can end there.
+    pub(super) fn stop(&mut self, id: RolloutId, reason: String) -> Result<(), Refusal> {
+        let (rollout, _) = self.require_open(id)?;
+        if rollout.undo.is_some()
+            || rollout.phases.iter().any(|it| it.barrier.is_some() || !it.tasks.is_empty())
+        {
+            let hint = format!("Let it end, or undo it with `sluice rollout abort {id}`.");
+            return Err(Refusal::conflict(format!("rollout {id} cannot stop half way"), hint));
+        }
+        let busy = self.members(id).filter(|(Node { record, .. }, run)| {
+            let has_order = record.order.as_ref().is_some_and(|order| order.rollout == id);
+            record.unconfirmed
+                || (has_order && run.state == RunState::Active)
+                || record.drain.as_ref().is_some_and(|drain| drain.rollout == id)
+        });
+        let busy = some_of(busy.map(|(node, _)| &node.record.id));
+        if !busy.is_empty() {
+            let error = format!("rollout {id} has steps in flight on {busy}");
+            return Err(Refusal::conflict(error, "It stops when those have ended."));
+        }
+        self.end(id, Some(Undo { from_phase: None, reason, node: None, is_stop: true }));
         Ok(())
     }
 

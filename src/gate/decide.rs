@@ -84,6 +84,8 @@ impl Gate {
             Event::DeletePool(name) => self.delete_pool(&name)?,
             Event::Start(proposal) => self.start(proposal)?,
             Event::Abort { rollout, by, now } => self.abort(rollout, &by, now)?,
+            Event::PauseRollout(rollout, object) => self.pause_rollout(rollout, object)?,
+            Event::Stop(rollout, reason) => self.stop(rollout, reason)?,
             Event::Approve(rollout, pools) => self.approve(rollout, pools)?,
             Event::Retry(rollout) => self.retry(rollout)?,
             Event::Skip(rollout, id) => self.skip(rollout, &id)?,

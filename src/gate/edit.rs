@@ -136,6 +136,13 @@ fn past_run(rollout: &Rollout, run: &Run, end: &End) -> PastRun {
         RunState::Failed(_) => RunOutcome::Failed,
         RunState::Skipped => RunOutcome::Skipped,
         RunState::Active if rollout.undo.is_none() => RunOutcome::Succeeded,
+        RunState::Active if run.reached.is_some() && rollout.undo.as_ref().is_some_and(|it| it.is_stop) => {
+            if run.position < rollout.steps().count() {
+                RunOutcome::Skipped
+            } else {
+                RunOutcome::Succeeded
+            }
+        }
         RunState::Active if run.reached.is_some() => RunOutcome::Undone,
         RunState::Active => RunOutcome::Untouched,
     };

@@ -50,6 +50,10 @@ pub enum Event {
         /// The undo goes ahead even outside maintenance windows.
         now: bool,
     },
+    /// The object that owns the rollout has paused it. `None` lets it go on.
+    PauseRollout(RolloutId, Option<String>),
+    /// The rollout ends where it is, with nothing undone. The text says why.
+    Stop(RolloutId, String),
     /// An empty list approves the pools that are waiting.
     Approve(RolloutId, Vec<PoolName>),
     Retry(RolloutId),

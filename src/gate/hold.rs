@@ -11,6 +11,7 @@ pub enum Hold {
     /// The store has been restored, and some nodes have not said what they are doing.
     Restored,
     Halted,
+    RolloutPaused,
     /// A task of the coordinator's comes first.
     Task,
     Paused(PoolName),
@@ -60,9 +61,9 @@ impl Hold {
     pub fn scope(&self) -> HoldScope {
         use Hold::*;
         match self {
-            Restored | Halted | Task | Paused(_) | Approval(_) | EarlierPool | Staggered(..)
-            | Soaking(..) | HealthUnverified(_) | Canaries(_) | Window(..) | ShortWindows(..) | NoSlot(_)
-            | ConcurrencyLimit => HoldScope::Queue,
+            Restored | Halted | RolloutPaused | Task | Paused(_) | Approval(_) | EarlierPool
+            | Staggered(..) | Soaking(..) | HealthUnverified(_) | Canaries(_) | Window(..)
+            | ShortWindows(..) | NoSlot(_) | ConcurrencyLimit => HoldScope::Queue,
             Barrier | Settling(_) | RestOfPool | PauseDue | Stalled | ApiUnreachable(_) | CannotDrain(_) => {
                 HoldScope::Cluster
             }

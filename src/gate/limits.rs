@@ -26,7 +26,13 @@ impl Gate {
         if !self.index.unconfirmed.is_empty() {
             return Err(Hold::Restored);
         }
-        if self.is_halted(tally) { Err(Hold::Halted) } else { Ok(()) }
+        if self.is_halted(tally) {
+            return Err(Hold::Halted);
+        }
+        match self.rollouts.get(&tally.rollout).is_some_and(Rollout::is_paused) {
+            true => Err(Hold::RolloutPaused),
+            false => Ok(()),
+        }
     }
 
     pub(super) fn check_pause(&self, pool: &PoolName) -> Result<(), Hold> {

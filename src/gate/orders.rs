@@ -123,8 +123,7 @@ impl Gate {
         };
         let stands = now < after(order.issued_at, ORDER_LIFETIME)
             && order.undoing == run.undoing
-            && self.index.unconfirmed.is_empty()
-            && !self.is_halted(tally)
+            && self.check_not_stopped(tally).is_ok()
             && [&run.pool, node.pool()?].into_iter().all(is_open);
         stands.then_some(order)
     }

@@ -6,7 +6,7 @@ use sluice_api::kinds::Change;
 use sluice_api::name::{NodeId, RolloutId};
 use sluice_api::node::{NodeRecord, Run, RunState};
 use sluice_api::refusal::Refusal;
-use sluice_api::rollout::{Claim, End, Rollout};
+use sluice_api::rollout::{Claim, End, Rollout, Undo};
 
 use crate::event::{Proposal, Write};
 use crate::node::Node;
@@ -125,6 +125,7 @@ impl Gate {
             claim,
             pools,
             pause_before,
+            paused_by_object: None,
             last: self.host.clone(),
             phases,
             tasks: Default::default(),
@@ -172,11 +173,19 @@ impl Gate {
         if unfinished || !self.index.unconfirmed.is_empty() || self.unqueued(id).any(holds_open) {
             return;
         }
+        self.end(id, None);
+    }
+
+    /// `cut_short` marks a rollout that ends before its plan does.
+    pub(super) fn end(&mut self, id: RolloutId, cut_short: Option<Undo>) {
+        let Some((rollout, tally)) = self.open(id) else { return };
         let mut progress = self.progress(rollout, tally);
         progress.failures.truncate(MAX_LISTED);
         progress.skipped.truncate(MAX_LISTED);
         let end = End { at: self.now, progress, summary: Some(self.summarise(rollout)) };
-        self.edit_rollout(id, |rollout| rollout.end = Some(end));
+        self.edit_rollout(id, |rollout| {
+            (rollout.end, rollout.undo) = (Some(end), cut_short.or(rollout.undo.take()))
+        });
         self.edit_members(id, |_| ());
         self.index.close(id);
     }

@@ -115,7 +115,8 @@ impl Gate {
             _ => return Obstacle::PoolRule,
         };
         // What an administrator has told a pool to wait for holds later pools, whatever else is wrong.
-        let is_open = self.check_pause(&run.pool).is_ok()
+        let is_open = !rollout.is_paused()
+            && self.check_pause(&run.pool).is_ok()
             && self.check_approval(rollout, &queue).is_ok()
             && self.check_window(rollout, step, &run.pool, self.now).is_ok();
         if is_open { Obstacle::Cluster(patience) } else { Obstacle::PoolRule }

@@ -22,6 +22,7 @@ impl Gate {
             nodes: self.index.sizes.get(&pool.name),
             unavailable: self.index.down.get(&pool.name).map_or(0, |down| down.len()),
             pool: pool.clone(),
+            owner: None,
         }
     }
 

@@ -42,7 +42,7 @@ impl Gate {
         let Some(pool) = &task.pool else {
             // A phase begins with its first pool. What the cluster has paused by itself is for the task to deal with.
             let first = rollout.pools.first().and_then(|name| self.pools.get(name));
-            let paused = first.filter(|pool| pool.pause.is_some() && rollout.undo.is_none());
+            let paused = first.filter(|pool| pool.is_paused_in_sluice() && rollout.undo.is_none());
             return paused.map_or(Ok(None), |pool| Err(Hold::Paused(pool.name.clone())));
         };
 

@@ -42,6 +42,11 @@ impl<'a> Group<'a> {
     }
 }
 
+fn paused_by(object: &str) -> (String, Option<String>) {
+    let resume = format!("oc patch {object} --type merge -p '{{\"spec\":{{\"paused\":false}}}}'");
+    (format!("{object} is paused"), Some(resume))
+}
+
 impl Gate {
     pub(super) fn waiting_for(&self, rollout: &Rollout, tally: &Tally) -> Vec<Wait> {
         if let Change::Unknown(unknown) = &rollout.change {
@@ -210,7 +215,11 @@ impl Gate {
                 return None;
             }
             Hold::Moved(hold) => return self.explain_hold(id, hold, names, first),
+            Hold::RolloutPaused => paused_by(self.rollouts.get(&id)?.paused_by_object.as_ref()?),
             Hold::Paused(pool) => {
+                if let Some(object) = &self.pools.get(pool)?.paused_by_object {
+                    return Some(paused_by(object));
+                }
                 let Some(pause) = &self.pools.get(pool)?.pause else {
                     let own_name = pool.to_string().split_once('/')?.1.to_owned();
                     let resume = format!(

@@ -18,6 +18,7 @@ pub const CONFIG: &str = "/etc/sluice/agent.toml";
 /// Making a seed rewrites each MachineConfig file that ends in .crt or .pem, but not its copy on the disk, and the
 /// node is then degraded. So this name has no such suffix.
 pub const CA: &str = "/etc/sluice/coordinator-ca";
+pub const JOIN_TOKEN: &str = "/etc/sluice/join-token";
 pub const SETTINGS: &str = "/etc/sluice/install.env";
 pub const SCRIPT: &str = "/usr/local/bin/sluice-install";
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use clap::Args;
 use sluice_client::Client;
 use sluice_client::context::Context;
@@ -26,18 +26,7 @@ impl Global {
     }
 
     pub fn context(&self) -> Result<Context> {
-        let config_home =
-            std::env::var_os("XDG_CONFIG_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-        let usual = config_home.or(std::env::home_dir().map(|home| home.join(".config")));
-        let usual = usual.map(|dir| dir.join("sluice/context.toml")).filter(|path| path.exists());
-        let path = self.context.clone().or(usual).context(
-            "no context says where the coordinator is\n  Take admin.toml from its state folder, and give it with \
-             --context or SLUICE_CONTEXT, or save it as ~/.config/sluice/context.toml.",
-        )?;
-        Context::load(&path).map_err(|error| match format!("{error:#}") {
-            text if text.contains('\n') => error,
-            text => anyhow::anyhow!("{text}\n  --context or SLUICE_CONTEXT must name a context, such as a coordinator's admin.toml."),
-        })
+        Context::find(self.context.clone())
     }
 }
 

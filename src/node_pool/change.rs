@@ -8,7 +8,7 @@ use serde::Serialize;
 use similar::TextDiff;
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_openshift::capi::ClusterApi;
-use sluice_openshift::resources::cluster_api::Topology;
+use sluice_openshift::resources::cluster_api::{PoolKind, Topology};
 
 use crate::class::Class;
 use crate::topology::{self, Edit};
@@ -22,7 +22,7 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 
 pub enum PoolChange {
     Set(NodePoolRequest),
-    Delete(String),
+    Delete { name: String, machine_pool: bool },
 }
 
 #[derive(Serialize)]
@@ -30,6 +30,7 @@ pub struct EditReport {
     pub cluster: String,
     pub namespace: String,
     pub pool: String,
+    pub kind: PoolKind,
     pub action: EditOutcome,
     pub dry_run: bool,
     pub warnings: Vec<String>,
@@ -54,12 +55,14 @@ impl PoolChange {
              Edit the nodePools of that object with kubectl.",
             api.name
         );
-        let (pool, Edit { mut topology, action, warnings }) = match self {
+        let (pool, Edit { mut topology, kind, action, warnings }) = match self {
             Self::Set(wanted) => {
                 let class = Class(api.class(&cluster.topology).await?);
                 (&wanted.file.name, topology::set(&cluster.topology, &class, wanted)?)
             }
-            Self::Delete(name) => (name, topology::delete(&cluster.topology, name)?),
+            Self::Delete { name, machine_pool } => {
+                (name, topology::delete(&cluster.topology, name, *machine_pool)?)
+            }
         };
         if action != EditOutcome::Unchanged {
             topology = api.write(&cluster, &topology, dry_run).await?.ok_or(Refusal::conflict(
@@ -71,6 +74,7 @@ impl PoolChange {
             cluster: api.name.clone(),
             namespace: api.namespace.clone(),
             pool: pool.clone(),
+            kind,
             action,
             dry_run,
             warnings,

@@ -2,22 +2,47 @@
 
 use serde_json::json;
 use sluice_api::refusal::{Refusal, some_of};
-use sluice_openshift::resources::cluster_api::{ClusterClass, OpenApiSchema};
+use sluice_openshift::resources::cluster_api::{ClusterClass, OpenApiSchema, PoolKind, WorkerClass};
 
 static ANY_VALUE: OpenApiSchema =
     OpenApiSchema { default: None, properties: None, preserves_unknown_fields: false };
 
+const AUTOSCALER_BOUNDS: [&str; 2] = [
+    "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size",
+    "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size",
+];
+
 pub struct Class(pub ClusterClass);
 
 impl Class {
-    pub fn check_worker_class(&self, wanted: Option<&str>) -> Result<(), Refusal> {
-        let workers = &self.0.spec.workers.machine_deployments;
-        if workers.iter().any(|worker| wanted == Some(&worker.class)) {
+    fn workers(&self, kind: PoolKind) -> &[WorkerClass] {
+        match kind {
+            PoolKind::MachineDeployment => &self.0.spec.workers.machine_deployments,
+            PoolKind::MachinePool => &self.0.spec.workers.machine_pools,
+        }
+    }
+
+    pub fn worker(&self, kind: PoolKind, name: Option<&str>) -> Option<&WorkerClass> {
+        self.workers(kind).iter().find(|worker| name == Some(&worker.class))
+    }
+
+    pub fn is_autoscaled(&self, kind: PoolKind, name: Option<&str>) -> bool {
+        let metadata =
+            self.worker(kind, name).into_iter().flat_map(|it| [&it.metadata, &it.template.metadata]);
+        metadata.flat_map(|it| it.annotations.keys()).any(|key| AUTOSCALER_BOUNDS.contains(&key.as_str()))
+    }
+
+    pub fn check_worker_class(&self, kind: PoolKind, wanted: Option<&str>) -> Result<(), Refusal> {
+        if self.worker(kind, wanted).is_some() {
             return Ok(());
         }
-        let known = some_of(workers.iter().map(|worker| json!(worker.class)));
+        let known = some_of(self.workers(kind).iter().map(|worker| json!(worker.class)));
         Err(Refusal::invalid(
-            format!("ClusterClass {:?} has no worker class {}", self.0.metadata.name, json!(wanted)),
+            format!(
+                "ClusterClass {:?} has no worker class {} for a {kind}",
+                self.0.metadata.name,
+                json!(wanted)
+            ),
             format!("Set workerClass to one that it has: {known}."),
         ))
     }

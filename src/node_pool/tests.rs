@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use sluice_openshift::capi::ReplicaCounts;
+use sluice_openshift::resources::cluster_api::PoolKind::MachineDeployment;
 use sluice_openshift::resources::cluster_api::Topology;
 use sluice_openshift::resources::parse;
 
@@ -39,12 +40,17 @@ fn cluster(variables: &str) -> (Topology, Class) {
 
 fn edit(topology: &Topology, class: &Class, file: &str, base: Option<&str>) -> Result<Edit, String> {
     let file = file.parse().map_err(|error| format!("{error:#}"))?;
-    let wanted = NodePoolRequest { file, base: base.map(String::from), remove_labels: Vec::new() };
+    let wanted = NodePoolRequest {
+        file,
+        base: base.map(String::from),
+        remove_labels: Vec::new(),
+        machine_pool: false,
+    };
     set(topology, class, &wanted).map_err(|refusal| refusal.to_string())
 }
 
 fn overrides(topology: &Topology, pool: &str) -> Value {
-    let all = topology.pool(pool).unwrap().overrides().iter().cloned();
+    let all = topology.pool(MachineDeployment, pool).unwrap().overrides().iter().cloned();
     Value::Object(all.map(|it| (it.name.unwrap(), it.value.unwrap())).collect())
 }
 
@@ -87,7 +93,7 @@ fn a_new_pool_overrides_copies_of_the_clusters_variables_and_a_repeat_changes_no
             (EditOutcome::Created, yaml(expected)),
             "{file}"
         );
-        assert_eq!(delete(&first.topology, "new").unwrap().topology, before, "{file}");
+        assert_eq!(delete(&first.topology, "new", false).unwrap().topology, before, "{file}");
         let second = edit(&first.topology, &class, &file, None).unwrap();
         assert_eq!((second.action, second.topology), (EditOutcome::Unchanged, first.topology), "{file}");
     }
@@ -102,7 +108,10 @@ fn a_copy_has_all_of_its_base_with_the_file_on_top() {
     let expected = "{name: copy, class: worker, replicas: 2, failureDomain: '2', future: {field: 1}, \
         metadata: {annotations: {run.tanzu.vmware.com/resolve-os-image: r}}, variables: {overrides: \
         [{name: worker, value: {machine: {numCPUs: 8, diskGiB: 99}, network: {mtu: 9000}}}]}}";
-    assert_eq!(json!(copy.topology.pools()), json!([big.pools()[0], big.pools()[1], yaml(expected)]));
+    assert_eq!(
+        json!(copy.topology.pools(MachineDeployment)),
+        json!([big.pools(MachineDeployment)[0], big.pools(MachineDeployment)[1], yaml(expected)])
+    );
     assert_eq!(copy.warnings, ["vsphere.template is ignored: tkrResolver chooses the image"]);
 }
 
@@ -130,8 +139,12 @@ fn labels_merge_and_one_can_be_removed() {
     let one = edit(&before, &class, "name: md-0\nlabels: {b: x}", None).unwrap();
     let two = edit(&one.topology, &class, "name: md-0\nlabels: {c: x}", None).unwrap();
     assert!(two.warnings[0].contains("stay: b."), "{:?}", two.warnings);
-    let wanted =
-        NodePoolRequest { file: "name: md-0".parse().unwrap(), base: None, remove_labels: vec!["b".into()] };
+    let wanted = NodePoolRequest {
+        file: "name: md-0".parse().unwrap(),
+        base: None,
+        remove_labels: vec!["b".into()],
+        machine_pool: false,
+    };
     let left = overrides(&set(&two.topology, &class, &wanted).unwrap().topology, "md-0");
     assert_eq!(left, yaml("nodePoolLabels: [{key: a, value: new}, {key: c, value: x}]"));
 }
@@ -147,7 +160,7 @@ fn a_variable_that_the_cluster_leaves_unset_starts_from_the_class() {
     let expected = "{nodePoolLabels: [{key: a, value: b}], worker: {disk: 1, vmSize: D8}}";
     assert_eq!(overrides(&after.topology, "new"), yaml(expected));
     assert_eq!(json!(after.topology.variables), yaml("[{name: nodePoolLabels, value: []}]"));
-    assert_eq!(after.topology.pools()[1].replicas, Some(1));
+    assert_eq!(after.topology.pools(MachineDeployment)[1].replicas, Some(1));
 }
 
 #[test]
@@ -217,9 +230,9 @@ fn a_pool_is_done_only_when_its_present_spec_is_fully_ready() {
         ..Default::default()
     };
     let progress = |deployment: ReplicaCounts| {
-        let deployments = [("md-0".into(), deployment)].into();
-        TopologyStatus { topology: cluster(CUSTOM).0, unreconciled: None, deployments }
-            .progress_of_set("md-0")
+        let counts = [((MachineDeployment, "md-0".into()), deployment)].into();
+        TopologyStatus { topology: cluster(CUSTOM).0, unreconciled: None, counts }
+            .progress_of_set(MachineDeployment, "md-0")
     };
     assert_eq!(progress(done.clone()), NodePoolProgress::Done);
     for behind in [
@@ -235,4 +248,25 @@ fn a_pool_is_done_only_when_its_present_spec_is_fully_ready() {
         progress(ReplicaCounts { phase: Some("Failed".into()), ready: 0, ..done }),
         NodePoolProgress::Failed(_)
     ));
+}
+
+#[test]
+fn a_new_pool_of_a_class_that_is_autoscaled_gets_no_replicas() {
+    let metadata =
+        json!({"annotations": {"cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size": "9"}});
+    for mut worker in [json!({"metadata": metadata}), json!({"template": {"metadata": metadata}})] {
+        worker["class"] = json!("elastic");
+        let class = Class(parse(
+            &json!({"spec": {"workers": {"machineDeployments": [worker, {"class": "worker"}]}}}),
+        ));
+        let replicas = |file: &str, base| {
+            edit(&cluster(CUSTOM).0, &class, file, base).unwrap().topology.pools(MachineDeployment)[1]
+                .replicas
+        };
+        let elastic = NEW.replace(": worker", ": elastic");
+        assert_eq!(
+            [replicas(&elastic, None), replicas(&elastic, Some("md-0")), replicas(NEW, None)],
+            [None, None, Some(1)]
+        );
+    }
 }

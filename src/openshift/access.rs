@@ -114,7 +114,7 @@ pub async fn connect_from_node(root: &Path, kubeconfig: &str) -> Result<Option<C
 }
 
 /// Puts a time limit on a request, and gives its error in the API server's own words.
-pub(crate) async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+pub async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     tokio::time::timeout(TIMEOUT, request)
         .await
         .map_err(|_| anyhow!("no answer in {} s", TIMEOUT.as_secs()))?

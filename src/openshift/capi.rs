@@ -9,15 +9,23 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use sluice_api::refusal::Refusal;
 
-use crate::resources::cluster_api::{Cluster, ClusterClass, Machine, MachineDeployment, Topology};
+use crate::resources::cluster_api::{Cluster, ClusterClass, Machine, PoolKind, PoolObject, Topology};
 use crate::resources::{Metadata, parse_dynamic};
 
 const GROUP: &str = "cluster.x-k8s.io";
 /// The newest version is preferred, since an older version is a conversion that hides newer fields.
 const VERSIONS: [&str; 2] = ["v1beta2", "v1beta1"];
 const CLUSTER_LABEL: &str = "cluster.x-k8s.io/cluster-name";
-/// This label holds a pool's name in the topology. `cluster.x-k8s.io/deployment-name` holds the generated one.
-const POOL_LABEL: &str = "topology.cluster.x-k8s.io/deployment-name";
+/// These labels hold a pool's name in the topology. Those without `topology.` hold the generated one.
+const POOL_LABELS: [&str; 2] =
+    ["topology.cluster.x-k8s.io/deployment-name", "topology.cluster.x-k8s.io/pool-name"];
+/// These conditions are news when they are true, and all others when they are not.
+const ABNORMAL_IF_TRUE: [&str; 6] =
+    ["RollingOut", "ScalingUp", "ScalingDown", "Remediating", "Deleting", "Paused"];
+
+fn pool_name(metadata: &Metadata) -> Option<String> {
+    POOL_LABELS.iter().find_map(|label| metadata.labels.get(*label)).cloned()
+}
 
 pub struct ClusterApi {
     client: Client,
@@ -35,7 +43,7 @@ pub struct ClusterTopology {
     resource_version: Option<String>,
 }
 
-/// These are the counts of a pool's MachineDeployment, which the two API versions name differently.
+/// These are the counts of a pool's MachineDeployment or MachinePool, which the two API versions name differently.
 #[derive(Debug, Clone, Default)]
 pub struct ReplicaCounts {
     pub phase: Option<String>,
@@ -46,6 +54,8 @@ pub struct ReplicaCounts {
     pub ready: u64,
     pub updated: u64,
     pub unavailable: u64,
+    /// Each condition that is not as in a settled pool is given as `TYPE: MESSAGE`.
+    pub conditions: Vec<String>,
 }
 
 /// The write was sent, and may or may not have been stored.
@@ -79,13 +89,21 @@ pub(crate) struct NodePools {
 pub(crate) async fn node_pools(management: &Client, namespace: &str, cluster: &str) -> Result<NodePools> {
     let api = ClusterApi::open(management.clone(), namespace, cluster).await?;
     let machines: Vec<Machine> = api.list("Machine").await?;
-    let deployments: Vec<MachineDeployment> = api.list("MachineDeployment").await?;
-    let pool = |metadata: &Metadata| metadata.labels.get(POOL_LABEL).cloned();
-    let entry = |it: &Machine| Some((it.status.node_ref.name.clone()?, pool(&it.metadata)?));
-    let metadata = machines.iter().map(|it| &it.metadata).chain(deployments.iter().map(|it| &it.metadata));
+    let mut objects: Vec<PoolObject> = api.list("MachineDeployment").await?;
+    // MachinePools are an optional feature, and so is the right to list them.
+    objects.extend(match api.try_list("MachinePool").await {
+        Err(kube::Error::Api(status)) if [403, 404].contains(&status.code) => Vec::new(),
+        listed => listed.map_err(server_message).context("cannot list its MachinePools")?,
+    });
+    let of_machines = machines.iter().map(|it| (&it.status.node_ref, &it.metadata));
+    let of_pools = objects.iter().flat_map(|it| it.status.node_refs.iter().map(|node| (node, &it.metadata)));
+    let metadata = machines.iter().map(|it| &it.metadata).chain(objects.iter().map(|it| &it.metadata));
     Ok(NodePools {
-        names: metadata.filter_map(pool).collect(),
-        of_node: machines.iter().filter_map(entry).collect(),
+        names: metadata.filter_map(pool_name).collect(),
+        of_node: of_machines
+            .chain(of_pools)
+            .filter_map(|(node, it)| node.name.clone().zip(pool_name(it)))
+            .collect(),
     })
 }
 
@@ -145,16 +163,15 @@ impl ClusterApi {
     }
 
     /// The keys are the pools' names in the topology.
-    pub async fn deployments(&self) -> Result<BTreeMap<String, ReplicaCounts>> {
-        let entry = |deployment: &MachineDeployment| {
-            let on_template = deployment.spec.template.metadata.labels.get(POOL_LABEL);
-            let pool = on_template.or(deployment.metadata.labels.get(POOL_LABEL))?;
-            Some((pool.clone(), self.replica_counts(deployment)))
+    pub async fn counts(&self, kind: PoolKind) -> Result<BTreeMap<String, ReplicaCounts>> {
+        let entry = |object: &PoolObject| {
+            let pool = pool_name(&object.spec.template.metadata).or(pool_name(&object.metadata))?;
+            Some((pool, self.replica_counts(kind, object)))
         };
-        let mut deployments: Vec<MachineDeployment> = self.list("MachineDeployment").await?;
-        // A pool that is made again can briefly have two MachineDeployments. The one that stays sorts last, and wins.
-        deployments.sort_by_key(|deployment| deployment.metadata.deletion_timestamp.is_none());
-        Ok(deployments.iter().filter_map(entry).collect())
+        let mut objects: Vec<PoolObject> = self.list(&kind.to_string()).await?;
+        // A pool that is made again can briefly have two objects. The one that stays sorts last, and wins.
+        objects.sort_by_key(|object| object.metadata.deletion_timestamp.is_none());
+        Ok(objects.iter().filter_map(entry).collect())
     }
 
     /// Returns the topology as stored, or `None` if the Cluster has changed since it was `read`.
@@ -164,8 +181,14 @@ impl ClusterApi {
         topology: &Topology,
         dry_run: bool,
     ) -> Result<Option<Topology>> {
-        let patch =
+        let mut patch =
             json!({"metadata": {"resourceVersion": read.resource_version}, "spec": {"topology": topology}});
+        // A merge patch keeps what it leaves out, so a list that has lost its last pool has to be null.
+        for (kind, list) in PoolKind::ALL.into_iter().zip(["machineDeployments", "machinePools"]) {
+            if topology.pools(kind).is_empty() {
+                patch["spec"]["topology"]["workers"][list] = json!(null);
+            }
+        }
         let params = PatchParams { dry_run, field_manager: Some("sluice".into()), ..PatchParams::default() };
         match self.api("Cluster", &self.namespace).patch(&self.name, &params, &Patch::Merge(patch)).await {
             Ok(stored) if dry_run => self.topology(&parse_dynamic(&stored)).map(Some),
@@ -181,16 +204,34 @@ impl ClusterApi {
 
     fn replica_counts(
         &self,
-        MachineDeployment { metadata, spec, status }: &MachineDeployment,
+        kind: PoolKind,
+        PoolObject { metadata, spec, status }: &PoolObject,
     ) -> ReplicaCounts {
         let (desired, replicas) = (spec.replicas.unwrap_or(0), status.replicas);
         let (updated, unavailable) = match self.version {
+            // An older MachinePool counts no updated machines, and leaves their replacement to its provider.
+            "v1beta1" if kind == PoolKind::MachinePool => {
+                (status.v1beta2.up_to_date_replicas.unwrap_or(replicas), status.unavailable_replicas)
+            }
             "v1beta1" => (status.updated_replicas, status.unavailable_replicas),
             _ => {
                 (status.up_to_date_replicas, desired.max(replicas).saturating_sub(status.available_replicas))
             }
         };
+        let conditions = if status.v1beta2.conditions.0.is_empty() {
+            &status.conditions
+        } else {
+            &status.v1beta2.conditions
+        };
+        let abnormal = conditions.0.iter().filter(|it| {
+            !it.message.is_empty() && (it.status == "True") == ABNORMAL_IF_TRUE.contains(&it.r#type.as_str())
+        });
         ReplicaCounts {
+            conditions: abnormal
+                .map(|it| {
+                    format!("{}: {}", it.r#type, Vec::from_iter(it.message.split_whitespace()).join(" "))
+                })
+                .collect(),
             phase: status.phase.clone(),
             is_observed: is_current(status.observed_generation, metadata)
                 && spec.replicas.is_some()
@@ -216,11 +257,14 @@ impl ClusterApi {
         })
     }
 
-    async fn list<T: DeserializeOwned + Default>(&self, kind: &str) -> Result<Vec<T>> {
+    async fn try_list<T: DeserializeOwned + Default>(&self, kind: &str) -> kube::Result<Vec<T>> {
         let ours = ListParams::default().labels(&format!("{CLUSTER_LABEL}={}", self.name));
-        let list = self.api(kind, &self.namespace).list(&ours).await.map_err(server_message);
-        let list = list.with_context(|| format!("cannot list the {kind}s of cluster {:?}", self.name))?;
-        Ok(list.iter().map(parse_dynamic).collect())
+        Ok(self.api(kind, &self.namespace).list(&ours).await?.iter().map(parse_dynamic).collect())
+    }
+
+    async fn list<T: DeserializeOwned + Default>(&self, kind: &str) -> Result<Vec<T>> {
+        let list = self.try_list(kind).await.map_err(server_message);
+        list.with_context(|| format!("cannot list the {kind}s of cluster {:?}", self.name))
     }
 }
 

@@ -23,6 +23,7 @@ const HEARTBEAT: Duration = Duration::from_secs(3);
 /// The server ends each watch after this long, because one connection can be cut off while others work.
 /// kube replaces a watch that is silent for 5 seconds more than this.
 const WATCH_SECONDS: u32 = 10;
+const NODE_POOL_LABEL: &str = "hypershift.openshift.io/nodePool";
 const FIRST_LIST: Duration = Duration::from_secs(20);
 
 /// A cache holds the objects of one kind. A new listing takes the old one's place only when it is whole.
@@ -172,14 +173,14 @@ impl Watch {
             (self.nodes.items.as_ref()?, self.pools.items.as_ref()?, self.kubelet_configs.items.as_ref()?);
         let cluster = &self.record.name;
         let mut seen = Observation::default();
-        if self.management.is_some() {
-            let names = self.node_pools.names.iter().filter_map(|pool| pool_name(cluster, pool));
-            seen.pools.extend(names.map(|name| ObservedPool {
-                name,
-                max_unavailable: None,
-                paused: false,
-                is_held: false,
-            }));
+        if !self.record.has_machine_config_pools() {
+            let labelled = nodes.values().filter_map(|(_, labels)| labels.get(NODE_POOL_LABEL));
+            let names = match self.management {
+                Some(_) => self.node_pools.names.clone(),
+                None => labelled.cloned().collect(),
+            };
+            seen.pools
+                .extend(names.iter().filter_map(|pool| pool_name(cluster, pool)).map(ObservedPool::named));
         } else {
             seen.pools.extend(pools.iter().filter_map(|(name, pool)| {
                 let is_held = pool.metadata.annotations.contains_key(WAS_PAUSED);
@@ -196,6 +197,7 @@ impl Watch {
         for (name, (node, labels)) in nodes {
             let own = match self.management {
                 Some(_) => self.node_pools.of_node.get(name).cloned().into_iter().collect(),
+                None if self.record.hypershift => labels.get(NODE_POOL_LABEL).cloned().into_iter().collect(),
                 None => pools_of(labels, pools.values()),
             };
             let pools = own.iter().filter_map(|pool| pool_name(cluster, pool)).collect();

@@ -8,6 +8,7 @@ use sluice_api::diagnosis::{Check, DiagnosedNode};
 use sluice_api::kinds::Facts;
 use sluice_api::name::{ClusterName, NodeId, NodeRef, PoolName};
 use sluice_api::node::Run;
+use sluice_api::owner::Item;
 use sluice_api::pacing::Pacing;
 use sluice_api::protocol::{Order, SyncReply};
 use sluice_api::record::{Snapshot, Write};
@@ -54,6 +55,9 @@ pub trait Planner: Clone + Send + 'static {
         request: &Self::Request,
         named: &[NodeId],
     ) -> Result<Vec<&'a Node>, Refusal>;
+
+    /// Names the settings that the request would edit, since an object of the hub cluster may own them.
+    fn edited_settings(&self, gate: &Gate, request: &Self::Request) -> Vec<Item>;
 
     /// Notes in `readings` which of the `added` clusters have to be read. The requests of one file share their readings.
     fn choose_clusters(

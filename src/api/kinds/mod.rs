@@ -115,14 +115,18 @@ pub enum Job {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RolloutSpec {
+    /// The name under which it runs once
     pub name: RolloutName,
-    /// The rollout starts only when the one of this name has run to its end.
+    /// Start only when the rollout of this name has run to its end
     pub after: Option<RolloutName>,
+    /// The pools to change, in order
     #[serde(default)]
     pub pools: Vec<PoolName>,
+    /// Let each pool begin this long after the one before it began, even if that one has not finished
     #[serde(default, with = "humantime_serde")]
     #[schemars(with = "Option<DurationSchema>")]
     pub stagger: Option<Duration>,
+    /// A step with no result after this long has failed [default: each step's own]
     #[serde(default, with = "humantime_serde")]
     #[schemars(with = "Option<DurationSchema>")]
     pub step_deadline: Option<Duration>,

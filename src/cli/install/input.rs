@@ -1,4 +1,4 @@
-//! The inputs of a MachineConfig are checked here, so that none is a secret or means anything to systemd or a shell.
+//! The inputs of a MachineConfig are checked here, so that none is a key or means anything to systemd or a shell.
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,8 +13,17 @@ use url::Url;
 macro_rules! checked_text {
     ($(#[$doc:meta])* $type:ident, $check:ident) => {
         $(#[$doc])*
-        #[derive(Debug, Clone)]
+        #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+        #[serde(try_from = "String")]
         pub struct $type(String);
+
+        impl TryFrom<String> for $type {
+            type Error = &'static str;
+
+            fn try_from(text: String) -> Result<Self, Self::Error> {
+                text.parse()
+            }
+        }
 
         impl FromStr for $type {
             type Err = &'static str;
@@ -102,6 +111,17 @@ pub fn coordinator(text: &str) -> Result<Endpoint, String> {
         true => Ok(endpoint),
         false => Err("write it https://HOST:PORT, with no user, password, path or query".into()),
     }
+}
+
+/// A file that is given by mistake, such as a context, must not reach every node.
+pub fn join_token(text: &str) -> Result<String> {
+    let token = text.trim();
+    ensure!(
+        (1..=256).contains(&token.len())
+            && token.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)),
+        "it does not hold one token and nothing else\n  Make it with `sluice token create > FILE`."
+    );
+    Ok(token.into())
 }
 
 /// Returns the certificates of `pem`, and drops whatever else was in it.

@@ -1,7 +1,7 @@
 //! This module renders the nodeDisruptionPolicy, without which a changed file or unit reboots the node.
 
 use serde_json::{Value, json};
-use sluice_host::install::{CA, CONFIG, INSTALL_UNIT, SCRIPT, SETTINGS, UNITS};
+use sluice_host::install::{CA, CONFIG, INSTALL_UNIT, JOIN_TOKEN, SCRIPT, SETTINGS, UNITS};
 
 /// A fleet's MachineConfig may still hold this file, and taking it away must not reboot the nodes.
 const EARLIER_CA: &str = "/etc/sluice/ca.crt";
@@ -23,7 +23,7 @@ fn policy(actions: &Value) -> Value {
         "kind": "MachineConfiguration",
         "metadata": {"name": "cluster"},
         "spec": {"nodeDisruptionPolicy": {
-            "files": ([CONFIG, CA, EARLIER_CA, SETTINGS, SCRIPT].map(|path| json!({"path": path, "actions": actions}))),
+            "files": ([CONFIG, CA, EARLIER_CA, JOIN_TOKEN, SETTINGS, SCRIPT].map(|path| json!({"path": path, "actions": actions}))),
             "units": UNITS.map(|(name, _)| json!({"name": name, "actions": actions})),
         }},
     })

@@ -22,11 +22,14 @@ pub async fn add(
 ) -> Reply<ClusterView> {
     let audit_event = AuditEvent::new("cluster add", &name);
     user.authorise(false, &audit_event).await?;
-    let (ClusterRequest { access, node_pools }, known_as) = (request, name.clone());
+    let (ClusterRequest { access, node_pools, hypershift }, known_as) = (request, name.clone());
     let draft = move |state: &mut State, _: &str| {
         // New credentials for the cluster itself must not change where its pools come from.
-        let node_pools = node_pools.or_else(|| state.clusters.records.get(&known_as)?.node_pools.clone());
-        Ok(ClusterRecord { name: known_as, access, node_pools, added_at: state.now })
+        let (node_pools, hypershift) = match state.clusters.records.get(&known_as) {
+            Some(old) if node_pools.is_none() && !hypershift => (old.node_pools.clone(), old.hypershift),
+            _ => (node_pools, hypershift),
+        };
+        Ok(ClusterRecord { name: known_as, access, node_pools, hypershift, added_at: state.now })
     };
     let Json(record) = user.run(Role::Admin, draft).await?;
     let (watch, seen) = Watch::open(&record).await.map_err(|error| {

@@ -9,6 +9,7 @@ use axum::http::{StatusCode, request::Parts};
 use axum::response::{IntoResponse, Response};
 use hyper::body::Body as _;
 use serde::de::DeserializeOwned;
+use sluice_api::owner::Owner;
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_api::trust::{Fingerprint, Role};
 
@@ -63,8 +64,15 @@ impl FromRequestParts<Api> for Caller {
 /// A `User` is a person's only way to the state. The role is checked in the same turn as the work.
 pub struct User {
     engine: Engine,
-    caller: Caller,
+    identity: Identity,
     intent: Intent,
+}
+
+#[derive(Clone)]
+enum Identity {
+    Context(Caller),
+    /// An object of the hub cluster acts as an admin. The hub's own RBAC has decided who may write it.
+    Object(String),
 }
 
 impl FromRequestParts<Api> for User {
@@ -74,7 +82,7 @@ impl FromRequestParts<Api> for User {
         let intent = parts.extensions.get().cloned().unwrap_or_default();
         let user = Self {
             engine: api.engine.clone(),
-            caller: Caller::from_request_parts(parts, api).await?,
+            identity: Identity::Context(Caller::from_request_parts(parts, api).await?),
             intent,
         };
         // The role is checked here too, so that no body is ever read from a caller who has none.
@@ -83,8 +91,22 @@ impl FromRequestParts<Api> for User {
 }
 
 impl User {
-    pub fn key(&self) -> Fingerprint {
-        self.caller.key
+    pub fn for_object(engine: Engine, object: String) -> Self {
+        Self { engine, identity: Identity::Object(object), intent: Intent::default() }
+    }
+
+    pub fn key(&self) -> Option<Fingerprint> {
+        match &self.identity {
+            Identity::Context(caller) => Some(caller.key),
+            Identity::Object(_) => None,
+        }
+    }
+
+    pub fn as_owner(&self) -> Option<Owner> {
+        match &self.identity {
+            Identity::Context(_) => None,
+            Identity::Object(object) => Some(Owner::Object(object.clone())),
+        }
     }
 
     /// Runs `work` if the caller has the role, and passes it the caller's name.
@@ -93,9 +115,12 @@ impl User {
         role: Role,
         work: impl FnOnce(&mut State, &str) -> Result<T, Refusal> + Send + 'static,
     ) -> Reply<T> {
-        let caller = self.caller;
+        let identity = self.identity.clone();
         self.engine
-            .call(move |state| state.require(caller, role).and_then(|by| work(state, &by)))
+            .call(move |state| match identity {
+                Identity::Context(caller) => state.require(caller, role).and_then(|by| work(state, &by)),
+                Identity::Object(object) => work(state, &object),
+            })
             .await
             .map(Json)
             .map_err(HttpError)

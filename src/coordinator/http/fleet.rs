@@ -5,6 +5,7 @@ use sluice_api::admin::{
     PoolRequest, PoolView,
 };
 use sluice_api::name::{NodeId, NodeRef, PoolName};
+use sluice_api::owner::Item;
 use sluice_api::pool::{Pause, Pool};
 use sluice_api::refusal::{Refusal, some_of};
 use sluice_api::trust::Approval;
@@ -87,7 +88,7 @@ pub async fn confirm_nodes(user: User, Body(request): Body<ConfirmRequest>) -> R
 
 pub async fn pools(user: User, paging: Query<Paging>) -> Listing<PoolView> {
     user.list(paging, |state, paging| {
-        paging.page(state.gate.pools(), |it| it.name.clone(), |it| Ok(state.gate.pool_view(it)))
+        paging.page(state.gate.pools(), |it| it.name.clone(), |it| Ok(state.pool_view(it)))
     })
     .await
 }
@@ -98,16 +99,11 @@ pub async fn set_pool(
     Body(request): Body<PoolRequest>,
 ) -> Reply<PoolView> {
     let audit_event = AuditEvent::new("pool set", &name).with(&request);
-    user.change(audit_event, move |state, _| state.put_pool(state.edited_pool(&name, request)?)).await
+    user.change(audit_event, move |state, _| state.set_pool(&name, request, None)).await
 }
 
 pub async fn delete_pool(user: User, Path(name): Path<PoolName>) -> Reply<PoolView> {
-    user.change(AuditEvent::new("pool delete", &name), move |state, _| {
-        let view = state.gate.pool_view(state.gate.pool(&name)?);
-        state.planners.check_pool_removal(&|pool| *pool == name)?;
-        state.decide(Event::DeletePool(name)).map(|()| view)
-    })
-    .await
+    user.change(AuditEvent::new("pool delete", &name), move |state, _| state.delete_pool(&name, None)).await
 }
 
 pub async fn pause_pool(
@@ -133,7 +129,11 @@ pub async fn pause_pool(
 pub async fn resume_pool(user: User, Path(name): Path<PoolName>) -> Reply<PoolView> {
     let audit_event = AuditEvent::new("pool resume", &name);
     user.change(audit_event, move |state, _| {
-        state.put_pool(Pool { pause: None, ..state.gate.pool(&name)?.clone() })
+        let pool = state.gate.pool(&name)?.clone();
+        if pool.pause.is_none() && pool.paused_by_object.is_some() {
+            state.check_owner(&Item::Pool(name), None)?;
+        }
+        state.put_pool(Pool { pause: None, ..pool })
     })
     .await
 }

@@ -4,8 +4,8 @@
 mod agents;
 mod clusters;
 mod diagnosis;
-mod error;
-mod extract;
+pub mod error;
+pub mod extract;
 mod fleet;
 mod fresh_reports;
 mod mtu;
@@ -16,7 +16,7 @@ mod people;
 mod pids;
 mod refusals;
 mod rollouts;
-mod starts;
+pub mod starts;
 mod text;
 
 use std::sync::Arc;

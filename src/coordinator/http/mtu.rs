@@ -2,21 +2,27 @@
 
 use sluice_api::kinds::mtu::MtuSetting;
 use sluice_api::name::ClusterName;
+use sluice_api::owner::{Item, Owned};
 
 use super::error::Reply;
 use super::extract::{Path, Query, User};
 use super::paging::{Listing, Paging};
 use crate::state::audit::AuditEvent;
 
-pub async fn list(user: User, paging: Query<Paging>) -> Listing<MtuSetting> {
+pub async fn list(user: User, paging: Query<Paging>) -> Listing<Owned<MtuSetting>> {
     user.list(paging, |state, paging| {
-        paging.page(state.planners.mtu.settings(), |it| it.cluster.clone(), |it| Ok(it.clone()))
+        paging.page(
+            state.planners.mtu.settings(),
+            |it| it.cluster.clone(),
+            |it| Ok(state.owned(&Item::Mtu(it.cluster.clone()), it.clone())),
+        )
     })
     .await
 }
 
 pub async fn unset(user: User, Path(cluster): Path<ClusterName>) -> Reply<MtuSetting> {
     user.change(AuditEvent::new("mtu unset", &cluster), move |state, _| {
+        state.check_owner(&Item::Mtu(cluster.clone()), None)?;
         let (setting, updates) = state.planners.mtu.unset(&state.gate, &cluster)?;
         state.wake_cluster(&cluster);
         state.carry_out(updates, state.writes.len()).map(|()| setting)

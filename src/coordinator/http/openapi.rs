@@ -136,15 +136,7 @@ impl Document {
         }));
         drop(self.0.finish_api(&mut api));
         // A `Value` sorts its keys, so the document does not change when the table is reordered.
-        let text = format!("{:#}\n", json!(api));
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/openapi.json");
-        if std::env::var_os("SLUICE_REGENERATE").is_some() {
-            std::fs::write(path, &text).unwrap();
-        }
-        assert!(
-            std::fs::read_to_string(path).unwrap() == text,
-            "run `SLUICE_REGENERATE=1 cargo test --lib openapi`"
-        );
+        sluice_formats::assert_is_committed("docs/openapi.json", &format!("{:#}\n", json!(api)));
     }
 }
 

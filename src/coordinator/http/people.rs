@@ -32,8 +32,8 @@ pub async fn contexts(user: User, paging: Query<Paging>) -> Listing<ContextView>
 pub async fn own_context(user: User) -> Reply<ContextView> {
     let key = user.key();
     user.read(move |state| {
-        let own = state.context_views().into_iter().find(|view| view.fingerprint == key);
-        own.ok_or_else(|| Refusal::unknown("context", key))
+        let own = state.context_views().into_iter().find(|view| Some(view.fingerprint) == key);
+        own.ok_or_else(|| Refusal::unknown("context", "of this key"))
     })
     .await
 }

@@ -3,6 +3,7 @@
 use sluice_api::kinds::pids::KubeletConfig;
 use sluice_api::kinds::pids::request::KubeletConfigView;
 use sluice_api::name::{ClusterName, ConfigName};
+use sluice_api::owner::Owned;
 use sluice_api::refusal::Refusal;
 
 use super::error::Reply;
@@ -10,12 +11,12 @@ use super::extract::{Path, Query, User};
 use super::fresh_reports::request_reports;
 use super::paging::{Listing, Paging};
 
-pub async fn list(user: User, paging: Query<Paging>) -> Listing<KubeletConfig> {
+pub async fn list(user: User, paging: Query<Paging>) -> Listing<Owned<KubeletConfig>> {
     user.list(paging, |state, paging| {
         paging.page(
             state.planners.pids.configs().all(),
             |it| (it.cluster.clone(), it.name.clone()),
-            |it| Ok(it.clone()),
+            |it| Ok(state.owned(&it.item(), it.clone())),
         )
     })
     .await
@@ -32,7 +33,11 @@ async fn describe(
         .0;
     let asked = config.clone();
     request_reports(&user, &[], move |state| Ok(state.planners.pids.covered_by(&state.gate, &asked))).await?;
-    user.read(move |state| Ok(state.planners.pids.view(&state.gate, &config))).await
+    user.read(move |state| {
+        let view = state.planners.pids.view(&state.gate, &config);
+        Ok(KubeletConfigView { config: state.owned(&config.item(), config), ..view })
+    })
+    .await
 }
 
 pub async fn describe_only(user: User, Path(cluster): Path<ClusterName>) -> Reply<KubeletConfigView> {

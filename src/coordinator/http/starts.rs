@@ -1,9 +1,12 @@
 //! These routes start rollouts, each from what its nodes report and its clusters show just then.
 
+use std::sync::Arc;
+
 use axum::Json;
 use sluice_api::admin::ChangeReply;
-use sluice_api::apply::{ApplyRequest, Effect, ItemOutcome};
+use sluice_api::apply::{ApplyRequest, ItemOutcome};
 use sluice_api::kinds::RolloutRequest;
+use sluice_api::owner::Owner;
 use sluice_api::refusal::some_of;
 use sluice_api::request::ChangeRequest;
 use sluice_api::trust::Role;
@@ -29,9 +32,10 @@ pub async fn change<P: Registered>(
         P::of(&state.planners).nodes_to_ask(&state.gate, &asked, &named)
     });
     let (silent, readings) = tokio::try_join!(reports, read_for_request::<P>(&user, request.clone()))?;
+    let owner = user.as_owner();
     user.plan_or_change(dry_run, audit_event, move |state, by| {
         silent.plan_without(state, dry_run, |state| {
-            state.change::<P>(&request, &readings, Origin { by, name: None })
+            state.change::<P>(&request, &readings, Origin { by, name: None, owner: owner.as_ref() })
         })
     })
     .await
@@ -60,33 +64,39 @@ async fn read_for_file(user: &User, requests: Vec<RolloutRequest>) -> Result<Fil
 }
 
 pub async fn apply(user: User, Body(request): Body<ApplyRequest, LARGE>) -> Reply<Vec<ItemOutcome>> {
-    let (ApplyRequest { manifest, dry_run }, role) = (request, Role::ReadOnly);
+    let owner = user.as_owner().unwrap_or(Owner::Applyset(request.applyset.clone()));
+    let (dry_run, role) = (request.dry_run, Role::ReadOnly);
+    let shared = Arc::new((request, owner));
     user.authorise(dry_run, &AuditEvent::new("apply", "")).await?;
-    let asked = manifest.clone();
+    let asked = shared.clone();
     // A pipeline may apply the same files every minute, and that must not stir the fleet.
     let Json(is_quiet) = user
         .run(role, move |state, by| {
-            let tried = state.dry_run_copy().apply(&asked, &FileReadings::default(), by);
+            let tried = state.dry_run_copy().apply(&asked.0, &asked.1, &FileReadings::default(), by);
             Ok(tried.is_ok_and(|all| !all.iter().any(ItemOutcome::depends_on_reports)))
         })
         .await?;
     let (mut silent, mut readings) = (SilentNodes::default(), FileReadings::default());
     if !is_quiet {
-        let requests = manifest.rollouts.iter().filter_map(|spec| spec.request().ok()).collect();
-        let reports = request_reports(&user, &[], |state| Ok(state.gate.nodes().collect()));
+        let requests = shared.0.manifest.rollouts.iter().filter_map(|spec| spec.request().ok()).collect();
+        let asked = shared.clone();
+        let reports = request_reports(&user, &[], move |state| Ok(state.nodes_to_ask_for(&asked.0)));
         (silent, readings) = tokio::try_join!(reports, read_for_file(&user, requests))?;
     }
     user.run(if dry_run { role } else { Role::Admin }, move |state, by| {
         silent.plan_without(state, dry_run, |state| {
-            let tried = state.dry_run_copy().apply(&manifest, &readings, by)?;
+            let (request, owner) = &*shared;
+            let tried = state.dry_run_copy().apply(request, owner, &readings, by)?;
             if dry_run {
                 return Ok(tried);
             }
-            let changed = || tried.iter().filter(|it| matches!(it.effect, Effect::Created | Effect::Changed));
-            let audit_event =
-                AuditEvent::new("apply", some_of(changed().map(|it| format!("{} {}", it.kind, it.name))));
+            let changed = || tried.iter().filter(|it| it.is_change());
+            let target = |it: &ItemOutcome| {
+                format!("{} {}{}", it.kind, it.name, if it.is_pruned() { " (deleted)" } else { "" })
+            };
+            let audit_event = AuditEvent::new("apply", some_of(changed().map(target)));
             let audit_event = audit_event.with(&changed().map(|it| &it.after).collect::<Vec<_>>());
-            state.audited(by, audit_event, |state| state.apply(&manifest, &readings, by))
+            state.audited(by, audit_event, |state| state.apply(request, owner, &readings, by))
         })
     })
     .await

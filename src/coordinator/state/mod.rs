@@ -19,6 +19,7 @@ use sluice_api::cluster::ClusterRecord;
 use sluice_api::kinds::RolloutSpec;
 use sluice_api::name::{ClusterName, RolloutName};
 use sluice_api::node::NodeRecord;
+use sluice_api::owner::{Item, Owner, Ownership};
 use sluice_api::pool::Pool;
 use sluice_api::record::{Record, Snapshot, Write};
 use sluice_api::refusal::Refusal;
@@ -47,6 +48,7 @@ pub struct State {
     is_dry_run: bool,
     pub planners: Planners,
     pub applied: BTreeMap<RolloutName, Applied>,
+    pub owners: BTreeMap<Item, Owner>,
     /// Nothing is answered until these are committed.
     pub writes: Vec<Write>,
     /// Even with nothing to write, nothing is answered until the store has shown that this coordinator is active.
@@ -71,6 +73,7 @@ impl State {
             sessions: Sessions::expecting(&gate, expected_by),
             planners: Planners::load(&mut store, timing)?,
             applied: take_applied(&mut store)?.into_iter().map(|it| (it.spec.name.clone(), it)).collect(),
+            owners: store.take::<Ownership>()?.into_iter().map(|it| (it.item, it.owner)).collect(),
             writes: Vec::new(),
             must_fence: false,
             steps_ended: Vec::new(),
@@ -97,6 +100,7 @@ impl State {
             is_dry_run: true,
             planners: self.planners.clone(),
             applied: self.applied.clone(),
+            owners: self.owners.clone(),
             writes: Vec::new(),
             must_fence: false,
             steps_ended: Vec::new(),

@@ -94,9 +94,15 @@ impl Lab {
 
     /// The coordinator reads `coordinator.toml` in the lab's folder.
     pub fn start_coordinator(&mut self) -> Result<()> {
+        self.start_coordinator_with("")
+    }
+
+    /// A coordinator that is running is stopped first.
+    pub fn start_coordinator_with(&mut self, flags: &str) -> Result<()> {
+        self.coordinator = None;
         let config = self.dir.join("coordinator.toml");
         File::options().append(true).create(true).open(&config)?;
-        let mut command = self.sluice(&format!("coordinator --listen {COORDINATOR}"))?;
+        let mut command = self.sluice(&format!("coordinator --listen {COORDINATOR} {flags}"))?;
         command.arg("--state-dir").arg(self.dir.join("coordinator")).arg("--config").arg(config);
         self.coordinator = Some(self.spawn(command, "coordinator")?);
         eventually(|| self.run("pool list").map(drop))

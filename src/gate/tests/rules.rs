@@ -28,6 +28,42 @@ fn paused_pool_gets_no_orders_and_status_says_how_to_resume() {
 }
 
 #[test]
+fn a_paused_rollout_gets_no_orders_but_its_undo_does() {
+    let mut fleet = Fleet::new(&["a1"]);
+    fleet.start(full_plan());
+    fleet.send(Event::PauseRollout(1, Some("MtuChange/jumbo".into())));
+    fleet.finish(&["a1"]);
+    fleet.restart();
+    fleet.hear_from("a1");
+    assert_eq!(fleet.in_flight(), "");
+    assert_eq!(fleet.view().waiting_for[0].reason, "MtuChange/jumbo is paused");
+    fleet.send(abort());
+    assert_eq!(fleet.in_flight(), "a1 tidy");
+}
+
+#[test]
+fn a_rollout_stops_only_between_steps_and_only_if_it_has_no_barrier() {
+    let stop = || Event::Stop(1, "deleted".into());
+    let mut fleet = Fleet::new(&["a1", "a2"]);
+    fleet.start(move_only());
+    fleet.send(Event::PauseRollout(1, Some("ImageUpgrade/start".into())));
+    assert!(fleet.try_send(stop()).unwrap_err().error.contains("in flight on x/a1"));
+    fleet.finish(&["a1"]);
+    fleet.send(stop());
+    fleet.restart();
+    let view = fleet.view();
+    assert_eq!((view.state, &view.progress.pools[0].finished[..]), (RolloutState::Aborted, &[1][..]));
+    assert_eq!(fleet.in_flight(), "");
+
+    let mut fleet = Fleet::new(&["a1"]);
+    fleet.start(full_plan());
+    assert!(fleet.gate.is_abort_harmless(fleet.gate.rollout(1).unwrap()));
+    fleet.finish(&["a1"]);
+    assert!(!fleet.gate.is_abort_harmless(fleet.gate.rollout(1).unwrap()));
+    assert!(fleet.try_send(stop()).unwrap_err().error.contains("cannot stop half way"));
+}
+
+#[test]
 fn a_pool_verifies_together_before_the_next_pool_moves() {
     let mut fleet = Fleet::new(&["a1", "a2", "b1"]);
     fleet.start(full_plan());

@@ -53,6 +53,14 @@ fn a_task_comes_after_the_phase_before_and_ahead_of_its_own_steps() {
 }
 
 #[test]
+fn an_objects_pause_of_the_first_pool_holds_a_task_on_the_whole_cluster() {
+    let mut fleet = Fleet::new(&["a1"]);
+    fleet.send(Event::SetPool(Pool { paused_by_object: Some("Pool/a".into()), ..pool("a", 1, 0, false) }));
+    fleet.start(vec![only(&["cluster"], &[])]);
+    assert_eq!((fleet.task(), fleet.view().waiting_for[0].reason.as_str()), ("", "Pool/a is paused"));
+}
+
+#[test]
 fn a_pause_or_a_closing_window_stands_a_pools_task_down() {
     let mut fleet = Fleet::new(&["a1"]);
     fleet.start(vec![only(&["a", "b"], &[])]);

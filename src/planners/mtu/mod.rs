@@ -24,6 +24,7 @@ use sluice_api::kinds::mtu::{
 use sluice_api::kinds::{Change, Facts};
 use sluice_api::name::{ClusterName, NodeId, PoolName};
 use sluice_api::node::Run;
+use sluice_api::owner::Item;
 use sluice_api::protocol::{Order, SyncReply};
 use sluice_api::record::{Snapshot, Write};
 use sluice_api::refusal::{Refusal, RefusalKind, some_of};
@@ -110,6 +111,10 @@ impl Planner for MtuPlanner {
             Strategy::Live => clusters.iter().flat_map(|cluster| gate.cluster(cluster)).collect(),
             Strategy::Mco => Vec::new(),
         })
+    }
+
+    fn edited_settings(&self, gate: &Gate, request: &MtuRequest) -> Vec<Item> {
+        members::clusters(gate, request).into_iter().flatten().map(Item::Mtu).collect()
     }
 
     fn choose_clusters(gate: &Gate, added: &AddedClusters, request: &MtuRequest, readings: &mut Readings) {

@@ -18,6 +18,7 @@ use sluice_api::kinds::pids::request::{
 use sluice_api::kinds::pids::{KubeletConfig, PidLimit, PidsAction, PidsChange};
 use sluice_api::name::{ClusterName, ConfigName, NodeId, PoolName, RolloutId};
 use sluice_api::node::Run;
+use sluice_api::owner::{Item, Owned};
 use sluice_api::protocol::{Order, SyncReply};
 use sluice_api::record::{Record, Snapshot, Write};
 use sluice_api::refusal::Refusal;
@@ -58,6 +59,11 @@ impl PidsPlanner {
         self.undone.get(&config.key()).is_some_and(|undone| undone.0 == *config)
     }
 
+    pub fn forget_undone(&mut self, cluster: Option<&ClusterName>, name: &ConfigName) -> Option<Write> {
+        let path = KubeletConfig::path(cluster, name);
+        self.undone.remove(&path).map(|_| Write::delete::<UndoneConfig>(&path))
+    }
+
     /// Finds a rollout that has to end before the request can be made.
     pub fn blocking_rollout(
         &self,
@@ -80,7 +86,7 @@ impl PidsPlanner {
             pids: node.record.facts.as_ref().map(|facts| facts.pids.clone()).unwrap_or_default(),
         };
         KubeletConfigView {
-            config: config.clone(),
+            config: Owned { value: config.clone(), owner: None },
             nodes: covered.iter().map(node).collect(),
             conflicts: plan::conflicts(gate, &covered),
         }
@@ -177,6 +183,11 @@ impl Planner for PidsPlanner {
         Ok(plan::scope(gate, &change, [&self.configs, &after]))
     }
 
+    fn edited_settings(&self, gate: &Gate, request: &KubeletConfigRequest) -> Vec<Item> {
+        let name = self.configs.edited(gate, request).map(|(name, _)| name);
+        Vec::from_iter(name.map(|name| Item::Kubeletconfig(request.cluster.clone(), name)))
+    }
+
     fn choose_clusters(_: &Gate, _: &AddedClusters, _: &Self::Request, (): &mut ()) {}
 
     async fn read_clusters((): &mut ()) {}
@@ -207,9 +218,7 @@ impl Planner for PidsPlanner {
     fn accept(&mut self, _: &Gate, ConfigEdit { cluster, name, config }: ConfigEdit) -> Vec<Update> {
         // A config that outlived its rollout in a crash would reach every node unpaced, by catch-ups.
         let mut updates = vec![Update::StoreWithRollout(self.set(cluster.as_ref(), &name, config))];
-        let path = KubeletConfig::path(cluster.as_ref(), &name);
-        updates
-            .extend(self.undone.remove(&path).map(|_| Update::Store(Write::delete::<UndoneConfig>(&path))));
+        updates.extend(self.forget_undone(cluster.as_ref(), &name).map(Update::Store));
         updates
     }
 

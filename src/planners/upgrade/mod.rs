@@ -11,6 +11,7 @@ use sluice_api::kinds::upgrade::request::{UpgradePlan, UpgradeRequest};
 use sluice_api::kinds::upgrade::{UpgradeAction, UpgradeState, Verb};
 use sluice_api::name::{NodeId, PoolName};
 use sluice_api::node::Run;
+use sluice_api::owner::Item;
 use sluice_api::protocol::{Order, SyncReply};
 use sluice_api::record::{Snapshot, Write};
 use sluice_api::refusal::{Refusal, some_of};
@@ -57,6 +58,10 @@ impl Planner for UpgradePlanner {
         named: &[NodeId],
     ) -> Result<Vec<&'a Node>, Refusal> {
         plan::select(gate, request, named)
+    }
+
+    fn edited_settings(&self, _: &Gate, _: &UpgradeRequest) -> Vec<Item> {
+        Vec::new()
     }
 
     fn choose_clusters(_: &Gate, _: &AddedClusters, _: &Self::Request, (): &mut ()) {}

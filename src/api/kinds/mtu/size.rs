@@ -11,7 +11,7 @@ use crate::number::read_leniently;
 
 /// This MTU is in the range that may be asked for. The MTU that a link happens to have is a plain number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
-pub struct Mtu(u32);
+pub struct Mtu(#[schemars(range(min = Mtu::MIN, max = Mtu::MAX))] u32);
 
 read_leniently!(Mtu);
 

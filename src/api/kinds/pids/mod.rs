@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::name::{ClusterName, ConfigName, PoolName};
 use crate::number::read_leniently;
+use crate::owner::Item;
 
 /// One pod may have at most this many processes and threads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
-pub struct PidLimit(u32);
+pub struct PidLimit(#[schemars(range(min = PidLimit::MIN, max = PidLimit::MAX))] u32);
 
 read_leniently!(PidLimit);
 
@@ -110,6 +111,10 @@ impl KubeletConfig {
 
     pub fn path(cluster: Option<&ClusterName>, name: &ConfigName) -> String {
         format!("{}/{name}", cluster.map_or(Self::EVERY_CLUSTER.into(), ToString::to_string))
+    }
+
+    pub fn item(&self) -> Item {
+        Item::Kubeletconfig(self.cluster.clone(), self.name.clone())
     }
 
     pub fn clusters(&self) -> String {

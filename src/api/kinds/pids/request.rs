@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::kinds::pids::{KubeletConfig, PidLimit, PidsFacts, PidsMax};
 use crate::name::{ClusterName, ConfigName, NodeName, PoolName};
+use crate::owner::Owned;
 use crate::pacing::Pacing;
 use crate::request::ChangeRequest;
 
@@ -32,6 +33,13 @@ pub struct KubeletConfigRequest {
     pub pools: Option<Vec<PoolName>>,
     #[serde(default)]
     pub options: RolloutOptions,
+}
+
+impl KubeletConfigRequest {
+    pub fn deletion(cluster: Option<ClusterName>, name: ConfigName, options: RolloutOptions) -> Self {
+        let (verb, name) = (ConfigVerb::Delete, Some(name));
+        Self { verb, cluster, name, pod_pids_limit: None, allow_high_limit: false, pools: None, options }
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema, Args)]
@@ -74,7 +82,7 @@ pub struct LimitChange {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct KubeletConfigView {
     #[serde(flatten)]
-    pub config: KubeletConfig,
+    pub config: Owned<KubeletConfig>,
     pub nodes: Vec<CoveredNode>,
     pub conflicts: Vec<String>,
 }

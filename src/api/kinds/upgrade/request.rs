@@ -61,43 +61,64 @@ pub struct PlannedNode {
     pub left_out: Option<String>,
 }
 
+const STAGES: [Verb; 6] = [Verb::Prep, Verb::Start, Verb::Rollback, Verb::Finalize, Verb::Abort, Verb::Run];
+
 /// These keys are the flags of `sluice upgrade STAGE`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct UpgradeSpec {
+    /// The stage to take the nodes through
+    #[schemars(with = "String", extend("enum" = STAGES))]
     pub stage: Verb,
+    /// Nodes to take besides those of the pools, each as CLUSTER/NAME
     #[serde(default)]
     pub nodes: Vec<NodeRef>,
+    /// Take only the nodes whose last stage failed
     #[serde(default)]
     pub failed: bool,
+    /// The seed image, as REGISTRY/REPOSITORY with :TAG or @sha256:DIGEST
     pub image: Option<ImageRef>,
+    /// The OpenShift release that the seed must hold
     pub version: Option<Version>,
+    /// The Secret for the seed's registry, as NAMESPACE/NAME [default: the node's pull secret]
     pub pull_secret: Option<ObjectRef>,
+    /// ConfigMaps of objects to create after the upgrade, each as NAMESPACE/NAME
     #[serde(default)]
     pub extra_manifests: Vec<ObjectRef>,
+    /// ConfigMaps of OADP backups and restores, each as NAMESPACE/NAME
     #[serde(default)]
     pub oadp_content: Vec<ObjectRef>,
+    /// Go on even where the boot loader cannot fall back by itself
     #[serde(default)]
     pub allow_no_fallback: bool,
+    /// How many nodes may prep at once [default: 100]
     #[serde(default, deserialize_with = "number::optional", skip_serializing_if = "Option::is_none")]
     pub concurrency: Option<NonZeroUsize>,
+    /// How fast each node may download, such as "20Mbit"
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub download_rate: Option<DownloadRate>,
+    /// How long the upgraded cluster must stay healthy
     #[serde(default, with = "humantime_serde")]
     #[schemars(with = "Option<DurationSchema>")]
     pub healthy_for: Option<Duration>,
+    /// How long a trial boot has to become healthy before the node falls back
     #[serde(default, with = "humantime_serde")]
     #[schemars(with = "Option<DurationSchema>")]
     pub timeout: Option<Duration>,
+    /// How many further reboots the trial may take
     #[serde(default, deserialize_with = "number::optional", skip_serializing_if = "Option::is_none")]
     pub reboots: Option<u8>,
+    /// Let the trial pass without reaching a coordinator
     #[serde(default)]
     pub allow_offline: bool,
+    /// Enter the trial through kexec, with no firmware
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub kexec: bool,
+    /// In a run, how long each node stays upgraded before it is finalized
     #[serde(default, with = "humantime_serde")]
     #[schemars(with = "Option<DurationSchema>")]
     pub soak: Option<Duration>,
+    /// Go on despite the stage's checks that `--force` overrides
     #[serde(default)]
     pub force: bool,
 }
@@ -118,8 +139,8 @@ impl UpgradeSpec {
 
     /// A key that its stage would ignore is refused, as its flag would be.
     fn check_keys(&self) -> Result<(), Refusal> {
-        use Verb::{Abort, Finalize, Prep, Rollback, Run, Start};
-        if ![Prep, Start, Rollback, Finalize, Abort, Run].contains(&self.stage) {
+        use Verb::{Finalize, Prep, Rollback, Run, Start};
+        if !STAGES.contains(&self.stage) {
             let hint = "The stages are prep, start, rollback, finalize, abort and run.";
             return Err(Refusal::invalid("its stage is not one that can be asked for", hint));
         }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use sluice_api::kinds::upgrade::UpgradeState;
 use sluice_api::refusal::some_of;
 use sluice_host::ostree::Ostree;
-use sluice_host::{images, program};
+use sluice_host::{images, install, program};
 use sluice_openshift::objects::Objects;
 use sluice_openshift::resources::Resource;
 use sluice_openshift::resources::addons::{DataProtectionApplication, Klusterlet, LocalVolume, LvmCluster};
@@ -33,6 +33,7 @@ pub async fn check(root: &Path, api: &Objects) -> Result<()> {
         has(recert::BACKUP_SCRIPT, "which takes a snapshot of etcd"),
         recert::etcd_image(root).map(drop),
         health::cluster(root).await.context("the cluster is not healthy"),
+        has_no_join_token(root),
         is_detached(api).await,
         is_not_encrypted(api).await,
         backups::check_version(api).await.map(drop),
@@ -67,6 +68,15 @@ async fn has_none<T: Resource>(api: &Objects) -> Result<()> {
     let objects = api.all::<T>().list().await?;
     let names = some_of(objects.iter().map(T::name));
     ensure!(objects.is_empty(), "it has {}, which would reach every node; delete {names}", T::PLURAL);
+    Ok(())
+}
+
+/// What a MachineConfig holds is in etcd too, and cannot be left out of the seed.
+fn has_no_join_token(root: &Path) -> Result<()> {
+    ensure!(
+        !root.join(install::JOIN_TOKEN.trim_start_matches('/')).exists(),
+        "its MachineConfig holds a join token, which would reach every node; apply one made without --join-token-file"
+    );
     Ok(())
 }
 

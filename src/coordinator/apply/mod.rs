@@ -1,17 +1,21 @@
 //! Brings pools, kubelet configs and rollouts to what a file says.
 
+mod prune;
+mod reports;
+
 use std::collections::BTreeSet;
 
 use serde::Serialize;
 use serde_json::{Value, json};
 use sluice_api::admin::PoolRequest;
 use sluice_api::apply::{
-    Applied, ConfigSpec, Effect, ItemOutcome, Kind, Manifest, PoolSpec, RolloutBrief, VERSION,
+    Applied, ApplyRequest, ConfigSpec, Effect, ItemOutcome, Kind, Manifest, PoolSpec, RolloutBrief, VERSION,
 };
 use sluice_api::kinds::RolloutSpec;
 use sluice_api::kinds::pids::KubeletConfig;
-use sluice_api::kinds::pids::request::{ConfigVerb, KubeletConfigRequest, RolloutOptions};
-use sluice_api::name::{RolloutId, RolloutName};
+use sluice_api::kinds::pids::request::ConfigVerb;
+use sluice_api::name::{ClusterName, ConfigName, RolloutId, RolloutName};
+use sluice_api::owner::{Item, Owner};
 use sluice_api::pool::Pool;
 use sluice_api::record::Write;
 use sluice_api::refusal::Refusal;
@@ -35,13 +39,23 @@ fn outcome<T: Serialize>(kind: Kind, name: String, before: Option<&T>, after: &T
 fn as_declared(pool: &Pool) -> Value {
     let mut fields = json!(pool);
     if let Some(fields) = fields.as_object_mut() {
-        fields.retain(|key, _| !["pause", "cluster", "paused_in_cluster"].contains(&key.as_str()));
+        fields.retain(|key, _| {
+            !["pause", "cluster", "paused_in_cluster", "paused_by_object"].contains(&key.as_str())
+        });
     }
     fields
 }
 
+fn qualified(cluster: Option<&ClusterName>, name: &ConfigName) -> String {
+    cluster.map_or(name.to_string(), |cluster| format!("{cluster}/{name}"))
+}
+
 fn config_name(spec: &ConfigSpec) -> String {
-    spec.cluster.as_ref().map_or(spec.name.to_string(), |cluster| format!("{cluster}/{}", spec.name))
+    qualified(spec.cluster.as_ref(), &spec.name)
+}
+
+fn within(kind: Kind, name: String) -> impl Fn(Refusal) -> Refusal {
+    move |it| Refusal { error: format!("{kind} \"{name}\": {}", it.error), ..it }
 }
 
 fn check(manifest: &Manifest) -> Result<(), Refusal> {
@@ -85,28 +99,33 @@ impl State {
     /// A refusal may come after some items have been applied, so this is tried on a copy of the state first.
     pub fn apply(
         &mut self,
-        manifest: &Manifest,
+        request: &ApplyRequest,
+        owner: &Owner,
         readings: &FileReadings,
         by: &str,
     ) -> Result<Vec<ItemOutcome>, Refusal> {
+        let (manifest, origin) = (&request.manifest, Origin { by, name: None, owner: Some(owner) });
         check(manifest)?;
-        let within = |kind: Kind, name: String| {
-            move |it: Refusal| Refusal { error: format!("{kind} \"{name}\": {}", it.error), ..it }
-        };
         let mut outcomes = Vec::new();
         for spec in &manifest.pools {
-            outcomes.push(self.apply_pool(spec).map_err(within(Kind::Pool, spec.name.to_string()))?);
+            outcomes.push(self.apply_pool(spec, owner).map_err(within(Kind::Pool, spec.name.to_string()))?);
         }
+        // What is pruned goes as early as it can, since what takes its place may cover the same nodes.
+        let mut pruned = self.prune_configs(request, origin)?;
+        pruned.extend(self.prune_free_pools(request, owner));
         for spec in &manifest.kubeletconfigs {
-            outcomes
-                .push(self.apply_config(spec, by).map_err(within(Kind::Kubeletconfig, config_name(spec)))?);
+            outcomes.push(
+                self.apply_config(spec, origin).map_err(within(Kind::Kubeletconfig, config_name(spec)))?,
+            );
         }
+        pruned.extend(self.prune_pools(request, owner, outcomes.iter().chain(&pruned))?);
         let mut to_come: BTreeSet<&RolloutName> = manifest.rollouts.iter().map(|spec| &spec.name).collect();
         for spec in &manifest.rollouts {
-            let outcome = self.apply_rollout(spec, &to_come, &outcomes, readings, by);
+            let outcome = self.apply_rollout(spec, &to_come, &outcomes, readings, origin);
             outcomes.push(outcome.map_err(within(Kind::Rollout, spec.name.to_string()))?);
             to_come.remove(&spec.name);
         }
+        outcomes.extend(pruned);
         Ok(outcomes)
     }
 
@@ -116,7 +135,7 @@ impl State {
         Some(RolloutBrief { id, change: view.change.to_string(), state: view.state, nodes })
     }
 
-    fn apply_pool(&mut self, spec: &PoolSpec) -> Result<ItemOutcome, Refusal> {
+    pub fn apply_pool(&mut self, spec: &PoolSpec, owner: &Owner) -> Result<ItemOutcome, Refusal> {
         let (old, usual) = (self.gate.pool(&spec.name).ok().cloned(), Pool::new(spec.name.clone()));
         let is_by_hand = old.as_ref().is_none_or(|old| old.cluster.is_none());
         let request = PoolRequest {
@@ -131,7 +150,7 @@ impl State {
             soak: Some(spec.soak),
             require_approval: Some(spec.require_approval),
         };
-        let pool = self.put_pool(self.edited_pool(&spec.name, request)?)?.pool;
+        let pool = self.set_pool(&spec.name, request, Some(owner))?.pool;
         Ok(outcome(
             Kind::Pool,
             spec.name.to_string(),
@@ -140,20 +159,21 @@ impl State {
         ))
     }
 
-    fn apply_config(&mut self, spec: &ConfigSpec, by: &str) -> Result<ItemOutcome, Refusal> {
-        let ConfigSpec { name, cluster, pod_pids_limit, allow_high_limit, reboot, force, .. } = spec.clone();
+    /// Gives the config of the spec's name, and what the spec would make it.
+    pub fn old_and_new_config(
+        &self,
+        spec: &ConfigSpec,
+    ) -> Result<(Option<&KubeletConfig>, KubeletConfig), Refusal> {
+        let ConfigSpec { name, cluster, pod_pids_limit, .. } = spec.clone();
         let pools = self.gate.resolve_pools(cluster.as_ref(), &spec.pools)?;
         let old = self.planners.pids.configs().of(cluster.as_ref()).get(&name);
-        let request = KubeletConfigRequest {
-            verb: if old.is_some() { ConfigVerb::Edit } else { ConfigVerb::Create },
-            cluster: cluster.clone(),
-            name: Some(name.clone()),
-            pod_pids_limit: Some(pod_pids_limit),
-            allow_high_limit,
-            pools: Some(pools.clone()),
-            options: RolloutOptions { reboot, force, ..RolloutOptions::default() },
-        };
-        let new = KubeletConfig { cluster, name, pod_pids_limit, pools };
+        Ok((old, KubeletConfig { cluster, name, pod_pids_limit, pools }))
+    }
+
+    fn apply_config(&mut self, spec: &ConfigSpec, origin: Origin) -> Result<ItemOutcome, Refusal> {
+        self.check_owner(&spec.item(), origin.owner)?;
+        let (old, new) = self.old_and_new_config(spec)?;
+        let request = spec.request(if old.is_some() { ConfigVerb::Edit } else { ConfigVerb::Create });
         let mut outcome = outcome(Kind::Kubeletconfig, config_name(spec), old, &new);
         let blocking = self.planners.pids.blocking_rollout(&self.gate, &request)?;
         outcome.rollout = blocking.and_then(|id| self.rollout_brief(id));
@@ -167,16 +187,19 @@ impl State {
             }
             (_, Some(_)) => outcome.effect = Effect::Waiting,
             (_, None) => {
-                let reply = self.change::<PidsPlanner>(&request, &(), Origin { by, name: None })?;
+                let reply = self.change::<PidsPlanner>(&request, &(), origin)?;
                 outcome.rollout = reply.rollout.and_then(|started| self.rollout_brief(started.id));
                 outcome.warnings = reply.plan.warnings;
             }
+        }
+        if outcome.effect != Effect::Waiting {
+            self.note_editor(spec.item(), origin.owner, false);
         }
         Ok(outcome)
     }
 
     /// An `Applied` record is written before its rollout, so one whose rollout was lost in a crash does not count.
-    fn last_applied(&self, name: &RolloutName) -> Option<(&Applied, Option<&Rollout>)> {
+    pub fn last_applied(&self, name: &RolloutName) -> Option<(&Applied, Option<&Rollout>)> {
         let applied = self.applied.get(name)?;
         let Some(id) = applied.rollout else { return Some((applied, None)) };
         let rollout = self.gate.rollout(id).ok().filter(|rollout| rollout.name.as_ref() == Some(name))?;
@@ -189,9 +212,10 @@ impl State {
         to_come: &BTreeSet<&RolloutName>,
         earlier: &[ItemOutcome],
         readings: &FileReadings,
-        by: &str,
+        origin: Origin,
     ) -> Result<ItemOutcome, Refusal> {
-        let (name, request) = (&spec.name, spec.request()?);
+        let (name, request, item) = (&spec.name, spec.request()?, Item::Rollout(spec.name.clone()));
+        self.check_owner(&item, origin.owner)?;
         let last = self.last_applied(name);
         let mut outcome = outcome(Kind::Rollout, name.to_string(), last.map(|(it, _)| &it.spec), spec);
         let mut follows = None;
@@ -214,10 +238,9 @@ impl State {
         }
         if let Some((applied, rollout)) = last {
             if outcome.effect == Effect::Unchanged && applied.follows == follows {
-                return Ok(ItemOutcome {
-                    rollout: rollout.and_then(|it| self.rollout_brief(it.id)),
-                    ..outcome
-                });
+                let rollout = rollout.and_then(|it| self.rollout_brief(it.id));
+                self.note_editor(item, origin.owner, false);
+                return Ok(ItemOutcome { rollout, ..outcome });
             }
             if let Some(Rollout { id, end: None, .. }) = rollout {
                 return Err(Refusal::conflict(
@@ -229,7 +252,7 @@ impl State {
             rollout.cloned().iter().for_each(|superseded| self.history.note(superseded));
         }
 
-        let (first_write, origin) = (self.writes.len(), Origin { by, name: Some(name) });
+        let (first_write, origin) = (self.writes.len(), Origin { name: Some(name), ..origin });
         let Some((started, warnings)) = readings.visit(&request, StartFromFile { state: self, origin })?
         else {
             let warnings = vec!["its pools have no nodes".into()];
@@ -239,6 +262,7 @@ impl State {
         self.writes.insert(first_write, Write::put(&applied));
         let rollout = applied.rollout.and_then(|id| self.rollout_brief(id));
         self.applied.insert(name.clone(), applied);
+        self.note_editor(item, origin.owner, false);
         Ok(ItemOutcome { rollout, warnings, ..outcome })
     }
 }
