@@ -6,9 +6,9 @@ export SLUICE_RIGS=${SLUICE_RIGS:-${XDG_CACHE_HOME:-$HOME/.cache}/sluice-rigs}
 export PATH=$SLUICE_RIGS/ovs/bin:$SLUICE_RIGS/debian:$PATH:/usr/sbin:/sbin:$SLUICE_RIGS/kubernetes/bin:$SLUICE_RIGS/clients/bin
 export OVS_SCHEMA=$SLUICE_RIGS/ovs/usr/share/openvswitch/vswitch.ovsschema
 
-# `need PROGRAM DEBIAN-PACKAGE` installs the package if the program is missing.
+# `need PROGRAM DEBIAN-PACKAGE` installs the package if the program, or the file of that full path, is missing.
 need() {
-  command -v "$1" >/dev/null && return
+  if command -v "$1" >/dev/null || [[ $1 == /* && -e $1 ]]; then return; fi
   if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
     echo "$1 is missing, so what needs it cannot run. On Debian it is in the package $2." >&2
     return
@@ -35,6 +35,15 @@ from_conda_forge() {
 
 need_kubernetes() { from_conda_forge kubernetes kubernetes-{server,node,client}=1.34 etcd; }
 
+need_deny() { from_conda_forge deny cargo-deny=0.19; }
+
+need_aarch64() {
+  need qemu-aarch64 qemu-user
+  need aarch64-linux-gnu-gcc gcc-aarch64-linux-gnu
+  need /usr/aarch64-linux-gnu/include/stdio.h libc6-dev-arm64-cross
+  rustup target add aarch64-unknown-linux-gnu
+}
+
 # Argo CD runs health checks in Lua 5.1.
 need_clients() {
   from_conda_forge clients openshift-cli opentofu
@@ -58,6 +67,7 @@ need_fleet() {
   need curl curl
   unpack etcd etcd-server
   unpack promtool prometheus
+  unpack tinyproxy tinyproxy-bin
 }
 
 need_browser() {

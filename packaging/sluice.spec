@@ -40,13 +40,13 @@ done
 install -d %{buildroot}/etc/sluice/agent.toml.d %{buildroot}/usr/share/doc/sluice
 cp -r README.md CHANGELOG.md docs examples %{buildroot}/usr/share/doc/sluice
 %if %{with node}
-./sluice man pages
+./native man pages
 for command in agent status uninstall early-boot trial upgrade; do
   install -D -m 0644 -t %{buildroot}/usr/share/man/man1 pages/sluice-$command*.1
 done
 %else
-./sluice man %{buildroot}/usr/share/man/man1
-completions() { ./sluice completions $1 >$1.txt && install -D -m 0644 $1.txt %{buildroot}/usr/share/$2; }
+./native man %{buildroot}/usr/share/man/man1
+completions() { ./native completions $1 >$1.txt && install -D -m 0644 $1.txt %{buildroot}/usr/share/$2; }
 completions bash bash-completion/completions/sluice
 completions zsh zsh/site-functions/_sluice
 completions fish fish/vendor_completions.d/sluice.fish

@@ -187,7 +187,15 @@ fn metrics_name_no_node_and_the_alert_rules_use_only_them() {
             "there is no metric {name}"
         );
     }
-    let output =
-        fleet.command("promtool", "test rules").arg(checkout("integration/fleet/alerts.yaml")).output();
-    assert!(output.as_ref().unwrap().status.success(), "{output:?}");
+    let tests = fs::read_to_string(checkout("integration/fleet/alerts.yaml")).unwrap();
+    rules
+        .lines()
+        .filter_map(|line| line.split_once("- alert: "))
+        .for_each(|(_, name)| assert_says(&tests, name));
+    for (verb, file) in
+        [("check", "examples/prometheus-rules.yaml"), ("test", "integration/fleet/alerts.yaml")]
+    {
+        let output = fleet.command("promtool", &format!("{verb} rules")).arg(checkout(file)).output();
+        assert!(output.as_ref().unwrap().status.success(), "{output:?}");
+    }
 }

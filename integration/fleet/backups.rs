@@ -104,7 +104,7 @@ fn a_bad_backup_or_a_store_in_use_is_refused_and_nothing_is_lost() {
     for (bad, cause) in [
         (good[..good.len() - 9].to_owned(), "is damaged"),
         (good.replace("\"max_failures\"", "\"max\""), "the record of pool a is damaged"),
-        (good.replace("\"version\":3", "\"version\":99"), "has format 99"),
+        (good.replace("\"version\":4", "\"version\":99"), "has format 99"),
     ] {
         fs::write(fleet.path("bad.backup"), bad).unwrap();
         fleet.exits(2, "restore bad.backup --state-dir new", &[cause]);

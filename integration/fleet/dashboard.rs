@@ -35,7 +35,8 @@ fn a_rollout_is_followed_and_steered_by_keyboard_and_text_from_nodes_stays_text(
 
     fleet.exits(1, &format!("{PREP} --pools east,west --wait"), &["rollout 1 failed"]);
     page.until_shown("#ended", "upgrade prep to 4.19.3");
-    fleet.ok("upgrade start --pools west --yes");
+    fleet.ok("context create ops --role operator");
+    fleet.ok("upgrade start --pools west --yes --context ops.toml");
     page.until_shown("#rollout-2", "pool \"west\" needs approval");
     assert_eq!([".problem", ".enlisted"].map(|it| page.count(&format!(".map {it}"))), [1, 6]);
     page.screenshot("overview");

@@ -103,7 +103,11 @@ fn five_pools_change_their_mtu_through_a_soak_windows_and_an_approval() {
     for (resized, wait, way_on) in [
         (3, "\"apps\" is soaking", "pool set apps --soak 0s"),
         (6, "maintenance window of pool \"storage\"", "pool set storage --no-windows"),
-        (9, "sluice rollout approve 1 gateways", "rollout approve 1 --wait"),
+        (
+            9,
+            "sluice rollout approve 1 gateways",
+            &format!("rollout approve 1 --wait {}", fleet.as_approver()),
+        ),
     ] {
         fleet.until_shown("rollout show 1", wait);
         assert_eq!(fleet.work("resize").len(), resized);
@@ -188,7 +192,7 @@ fn applying_again_overrides_neither_an_abort_nor_an_operator_who_steps_in() {
         String::from_utf8_lossy(&fleet.cli("rollout show 2").output().unwrap().stdout)
             .contains("needs approval")
     });
-    fleet.ok("rollout approve 2");
+    fleet.ok(&format!("rollout approve 2 {}", fleet.as_approver()));
     assert!(apply.0.wait().unwrap().success());
 
     let write = |limit| {

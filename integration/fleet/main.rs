@@ -7,10 +7,13 @@ mod backups;
 mod dashboard;
 mod faults;
 mod gitops;
+mod keys;
 mod pruning;
 mod requests;
+mod roles;
 mod sites;
 mod stores;
+mod webhooks;
 
 use sluice_test_kit::harness;
 use sluice_test_kit::lab;
@@ -23,10 +26,13 @@ fn main() -> std::process::ExitCode {
         dashboard::all(),
         faults::all(),
         gitops::all(),
+        keys::all(),
         pruning::all(),
         requests::all(),
+        roles::all(),
         sites::all(),
         stores::all(),
+        webhooks::all(),
     ];
     harness::run(tests.into_iter().flatten().collect(), sandbox)
 }

@@ -61,7 +61,7 @@ fn one_config_covers_a_pool_in_every_cluster_and_waits_for_approval() {
     assert_eq!(fleet.json("kubeletconfig describe all")["nodes"].as_array().unwrap().len(), 6);
     assert!(fleet.work("apply").is_empty(), "not even a late node gets what has not been approved");
 
-    fleet.ok("rollout approve 1 snos --wait");
+    fleet.ok(&format!("rollout approve 1 snos --wait {}", fleet.as_approver()));
     let limits = || {
         let nodes = fleet.json("kubeletconfig describe all")["nodes"].clone();
         Value::from_iter(nodes.as_array().unwrap().iter().map(|node| node["wanted"].clone()))
@@ -91,7 +91,7 @@ fn no_late_node_gets_a_limit_that_failed_its_canary_or_was_never_approved() {
     fleet.ok("rollout retry 1");
     fleet.until_shown("rollout show 1", "pool \"b\" needs approval");
     assert!(fleet.work("apply").iter().all(|work| work.node == 0));
-    fleet.ok("rollout approve 1 --wait");
+    fleet.ok(&format!("rollout approve 1 --wait {}", fleet.as_approver()));
     fleet.until_begun("apply", 4);
 }
 

@@ -17,7 +17,7 @@ pub fn all() -> Vec<Test> {
         a_write_from_a_coordinator_that_has_lost_its_place_is_refused,
         etcd_that_is_foreign_newer_or_unwelcoming_is_refused_by_name,
     ];
-    tests![&[]; sqlite_conforms, a_store_of_format_2_opens_whole, an_ended_rollout_with_no_summary_has_no_report]
+    tests![&[]; sqlite_conforms, a_store_of_format_2_opens_whole, a_store_of_format_3_opens_whole, an_ended_rollout_with_no_summary_has_no_report]
         .into_iter()
         .chain(on_etcd)
         .collect()
@@ -36,16 +36,26 @@ fn etcd_conforms() {
 fn started_on_dump(dump: &str) -> Fleet {
     let mut fleet = Fleet::build("");
     fs::create_dir(fleet.path("c0")).unwrap();
+    // The dump of format 3 was made under this key.
+    fs::write(fleet.path("c0/secrets.key"), "3".repeat(64)).unwrap();
     let store = rusqlite::Connection::open(fleet.path("c0/sluice.db")).unwrap();
     store.execute_batch(dump).unwrap();
     fleet.start_coordinator(0);
     fleet.until_active(0);
-    assert_eq!(store.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0)).unwrap(), 3);
+    assert_eq!(store.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0)).unwrap(), 4);
     fleet
 }
 
 fn a_store_of_format_2_opens_whole() {
-    let fleet = started_on_dump(include_str!("../formats/store-2.sql"));
+    assert_is_whole(&started_on_dump(include_str!("../formats/store-2.sql")));
+}
+
+fn a_store_of_format_3_opens_whole() {
+    assert_is_whole(&started_on_dump(include_str!("../formats/store-3.sql")));
+}
+
+fn assert_is_whole(fleet: &Fleet) {
+    assert!(fleet.json("context list").to_string().contains(r#"{"role":"read_only"}"#));
     let nodes = fleet.json("node list");
     assert_eq!([&nodes[0]["name"], &nodes[3]["state"]], ["n1", "approved"]);
     assert_eq!(fleet.json("node show n1")["history"][2]["outcome"], "undone");

@@ -20,7 +20,11 @@ sluice_test_kit::deref_to!(Hub, fleet: Fleet);
 impl Hub {
     /// The fleet has four single-node clusters, two in each of the waves 1 and 2.
     pub fn start() -> Self {
-        let fleet = Fleet::build("");
+        Self::start_with("")
+    }
+
+    pub fn start_with(config: &str) -> Self {
+        let fleet = Fleet::build(config);
         let mut hub = Self { api: ApiServer::start(&fleet.lab), fleet };
         hub.oc(&format!("apply --warnings-as-errors -k {}", checkout("packaging/kubernetes").display()));
         hub.api.until_crds_are_served();

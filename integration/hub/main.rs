@@ -4,11 +4,15 @@
 
 mod deleting;
 mod hub;
+mod logins;
 mod reconciling;
 
 use sluice_test_kit::{harness, lab};
 
 fn main() -> std::process::ExitCode {
     let sandbox = lab::sandbox();
-    harness::run([reconciling::all(), deleting::all()].into_iter().flatten().collect(), sandbox)
+    harness::run(
+        [reconciling::all(), deleting::all(), logins::all()].into_iter().flatten().collect(),
+        sandbox,
+    )
 }

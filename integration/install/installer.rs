@@ -30,7 +30,7 @@ pub fn all() -> Vec<Test> {
     .collect()
 }
 
-fn start() -> SystemdCluster {
+pub fn start() -> SystemdCluster {
     let mut cluster = SystemdCluster::without_agent();
     let node = &cluster.node;
     let mirror = format!(
@@ -62,13 +62,14 @@ fn start_registry(cluster: &SystemdCluster) {
 }
 
 /// Builds the shipped Containerfile, after `tamper` has run in its context, and returns the image's name.
-fn publish(cluster: &SystemdCluster, binary: impl AsRef<[u8]>, tamper: &str) -> String {
-    cluster.node.write("/srv/dist/sluice-node", binary, 0o755);
+pub fn publish(cluster: &SystemdCluster, binary: impl AsRef<[u8]>, tamper: &str) -> String {
+    cluster.node.write("/srv/dist/amd64/sluice-node", binary, 0o755);
     let digest = cluster.node.run(&format!(
-        "cd /srv/dist
+        "cd /srv/dist/amd64
          echo 'the full program' >sluice
          sha256sum sluice-node >sluice-node.sha256
          {tamper}
+         cd ..
          podman='podman --root /srv/build --runroot /run/build --storage-driver vfs --cgroup-manager cgroupfs'
          $podman build --quiet --isolation chroot --layers=false --build-arg BASE=scratch -f ../Containerfile -t built . >&2
          $podman push --quiet --tls-verify=false --authfile {PULL_SECRET} --digestfile ../digest built {MIRROR}/sluice
@@ -84,7 +85,7 @@ fn units(machineconfig: &Value) -> impl Iterator<Item = (&str, &str)> {
 
 /// Plays the Machine Config Operator: writes the files, enables the units, and runs the node disruption policy of each
 /// one that changed.
-fn apply(cluster: &SystemdCluster, image: &str, options: &str) {
+pub fn apply(cluster: &SystemdCluster, image: &str, options: &str) {
     let machineconfig = cluster.json(&format!("{} {options}", cluster.machineconfig(image)));
     let policy = &cluster.json("machineconfig --node-disruption-policy")["spec"]["nodeDisruptionPolicy"];
     let mut actions = Vec::new();
@@ -113,12 +114,12 @@ fn apply(cluster: &SystemdCluster, image: &str, options: &str) {
     }
 }
 
-fn until_installer(cluster: &SystemdCluster, state: &str, says: &str) {
+pub fn until_installer(cluster: &SystemdCluster, state: &str, says: &str) {
     cluster.until_logged(INSTALLER, says);
     until(&format!("the installer has {state}"), || cluster.node.property(INSTALLER, "SubState") == state);
 }
 
-fn running_binary(cluster: &SystemdCluster) -> Vec<u8> {
+pub fn running_binary(cluster: &SystemdCluster) -> Vec<u8> {
     fs::read(cluster.node.path(&format!("/proc/{}/exe", cluster.node.property(AGENT, "MainPID")))).unwrap()
 }
 
@@ -159,7 +160,7 @@ fn a_new_digest_upgrades_the_agent_and_one_that_will_not_start_is_replaced() {
 fn it_waits_for_the_registry_then_needs_it_no_more_and_uninstalls() {
     let mut cluster = start();
     let image = publish(&cluster, fs::read(sluice_node()).unwrap(), "");
-    let sha256 = format!("--sha256 {}", cluster.node.run("head -c 64 /srv/dist/sluice-node.sha256"));
+    let sha256 = format!("--sha256 {}", cluster.node.run("head -c 64 /srv/dist/amd64/sluice-node.sha256"));
     cluster.node.run("systemctl stop mirror");
     apply(&cluster, &image, &sha256);
     assert_eq!(cluster.node.run("systemd-analyze verify --man=no /etc/systemd/system/sluice-install.service 2>&1 | grep -v 'bin/sluice is not' || :"), "");

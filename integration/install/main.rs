@@ -9,6 +9,7 @@ mod manifests;
 mod packages;
 mod uninstall;
 mod units;
+mod updates;
 
 use sluice_test_kit::harness;
 use sluice_test_kit::rootfs;
@@ -18,6 +19,7 @@ fn main() -> std::process::ExitCode {
     let tests = [
         installer::all(),
         units::all(),
+        updates::all(),
         uninstall::all(),
         machineconfig::all(),
         manifests::all(),

@@ -152,6 +152,14 @@ impl Fleet {
         self.until_active(0);
     }
 
+    /// Returns the flag that selects a second person, since whoever starts a rollout cannot approve it.
+    pub fn as_approver(&self) -> &'static str {
+        if !self.path("approver.toml").exists() {
+            self.ok("context create approver --role approver");
+        }
+        "--context approver.toml"
+    }
+
     pub fn copy_secrets_key(&self, from: &str, to: &str) {
         fs::create_dir_all(self.path(to)).unwrap();
         fs::copy(self.path(from).join("secrets.key"), self.path(to).join("secrets.key")).unwrap();

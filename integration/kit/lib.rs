@@ -19,7 +19,7 @@ pub mod ostree;
 pub mod overlay_guest;
 pub mod ovn;
 pub mod paths;
-mod pki;
+pub mod pki;
 pub mod pods;
 pub mod ran;
 pub mod rootfs;

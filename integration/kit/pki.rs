@@ -20,8 +20,12 @@ impl Authority {
 
     /// Returns a certificate and its key in PEM. The certificate is valid for the address of the lab's hub.
     pub fn issue(&self, subject: &[(DnType, &str)]) -> [String; 2] {
+        self.issue_for("192.0.2.254", subject)
+    }
+
+    pub fn issue_for(&self, host: &str, subject: &[(DnType, &str)]) -> [String; 2] {
         let (key, mut params) =
-            (KeyPair::generate().unwrap(), CertificateParams::new(["192.0.2.254".into()]).unwrap());
+            (KeyPair::generate().unwrap(), CertificateParams::new([host.into()]).unwrap());
         for (field, value) in subject {
             params.distinguished_name.push(field.clone(), *value);
         }

@@ -8,7 +8,9 @@ mod faults;
 mod hosts;
 mod outside;
 mod pods;
+mod proxies;
 mod refusals;
+mod rotation;
 mod routes;
 mod stores;
 mod trust;
@@ -23,7 +25,9 @@ fn main() -> std::process::ExitCode {
         routes::all(),
         pods::all(),
         faults::all(),
+        proxies::all(),
         refusals::all(),
+        rotation::all(),
         stores::all(),
         trust::all(),
         demo::all(),

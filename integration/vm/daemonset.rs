@@ -61,7 +61,7 @@ fn it_installs_and_removes_the_host_service_with_no_reboot() {
         ));
     };
     let until_done =
-        |purpose: &str| guest.until(&format!("ls /var/log/pods/default_{purpose}-n1_*/done/0.log"));
+        |purpose: &str| guest.until(&format!("ls /var/log/pods/default_{purpose}-n1_*/done/*.log"));
     let untouched =
         || guest.run("cat /proc/sys/kernel/random/boot_id; systemctl show --value -p MainPID kubelet");
     let agent = || guest.run("systemctl show --value -p MainPID sluice-agent");

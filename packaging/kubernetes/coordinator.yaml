@@ -1,6 +1,6 @@
 # Apply rbac.yaml first. Replace the image, and sluice.example.com, which must resolve to nodes of this cluster.
 #
-# Agents are outside the pod network. They come in by a node port and not a Route, since a Route's proxy would
+# Agents are outside the pod network. They come in by a node port, since the proxy behind route.yaml would
 # undo the small TCP segments that keep them connected through a bad MTU.
 apiVersion: v1
 kind: Service

@@ -1,4 +1,4 @@
-# A coordinator needs these rights on its hub cluster. It creates and deletes no object.
+# A coordinator needs these rights on its hub cluster. It stores and deletes no object.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -11,6 +11,10 @@ rules:
   - apiGroups: [sluice.io]
     resources: [pools/status, podpidslimits/status, mtuchanges/status, imageupgrades/status]
     verbs: [patch]
+  # `sluice login` has its tokens checked.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

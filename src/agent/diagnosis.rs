@@ -9,9 +9,10 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use sluice_api::diagnosis::{Check, DiagnosedNode, Diagnosis};
 use sluice_api::status::AgentStatus;
-use sluice_client::{AGENT_SOCKET, Client};
+use sluice_client::{AGENT_SOCKET, Client, TLS_LIBRARY};
 use sluice_executors::journal::Journal;
 use sluice_host::systemd::Systemd;
+use sluice_os::document;
 
 use crate::config::Config;
 
@@ -42,6 +43,7 @@ pub async fn run(config_path: &Path) -> Result<Diagnosis> {
             &format!("{BOOT_UNIT} is enabled"),
             &format!("Run `systemctl enable {BOOT_UNIT}`."),
         ),
+        fips(&config.root, status.as_ref().ok()),
     ];
     let journal = journal.unwrap_or_else(|_| Journal::empty(&config.state_dir));
     checks.extend(config.executors(Arc::new(journal)).diagnose().await);
@@ -56,6 +58,20 @@ pub async fn run(config_path: &Path) -> Result<Diagnosis> {
     let nodes =
         status.into_iter().map(|it| DiagnosedNode { name: it.node, facts: it.facts.into() }).collect();
     Ok(Diagnosis { sluice_version: env!("CARGO_PKG_VERSION").into(), cluster, checks, nodes })
+}
+
+/// The agent that is running may be another build than this program.
+fn fips(root: &Path, status: Option<&AgentStatus>) -> Check {
+    let library = status.map_or(TLS_LIBRARY, |it| it.facts.tls.as_deref().unwrap_or("ring"));
+    let is_on = document::read_if_present(&root.join("proc/sys/crypto/fips_enabled"));
+    let found = is_on.and_then(|is_on| match is_on.as_deref().map(str::trim) {
+        Some("1") if library != "openssl" => {
+            bail!("the node is in FIPS mode, and the agent's TLS is {library}")
+        }
+        Some("1") => Ok("the node is in FIPS mode, and the agent's TLS is the host's OpenSSL".into()),
+        _ => Ok(format!("the node is not in FIPS mode; the agent's TLS is {library}")),
+    });
+    Check::of("agent.fips", found, "Install the build that uses OpenSSL; see docs/install.md.")
 }
 
 /// Asking the socket would start an agent that somebody has stopped. A host with no systemd has no such socket.
@@ -99,5 +115,21 @@ async fn in_child(config_path: &Path) -> Result<Vec<Check>> {
     match serde_json::from_slice::<Printed>(&output.stdout) {
         Ok(printed) => Ok(printed.checks),
         Err(_) => bail!("{}", sluice_host::program::failure_message(&output)),
+    }
+}
+
+#[test]
+fn a_fips_node_fails_unless_its_tls_is_openssl() {
+    use sluice_api::diagnosis::Outcome::{Fail, Pass};
+    let root = tempfile::tempdir().unwrap();
+    assert_eq!(fips(root.path(), None).outcome, Pass);
+    std::fs::create_dir_all(root.path().join("proc/sys/crypto")).unwrap();
+    std::fs::write(root.path().join("proc/sys/crypto/fips_enabled"), "1\n").unwrap();
+    for (library, outcome) in [(None, Fail), (Some("ring"), Fail), (Some("openssl"), Pass)] {
+        let status = serde_json::json!({
+            "cluster": "a", "node": "b", "fingerprint": "0".repeat(64), "enrolled": true, "connected": true,
+            "generation": 0, "tls": library,
+        });
+        assert_eq!(fips(root.path(), Some(&serde_json::from_value(status).unwrap())).outcome, outcome);
     }
 }

@@ -96,6 +96,10 @@ impl Identity {
         self.stored.enrolment.as_ref().is_none_or(|enrolment| enrolment.renew_at <= Timestamp::now())
     }
 
+    pub fn renew_now(&mut self) {
+        self.stored.enrolment.iter_mut().for_each(|enrolment| enrolment.renew_at = Timestamp::UNIX_EPOCH);
+    }
+
     pub fn signing_request(&self) -> Result<String> {
         Ok(CertificateParams::default().serialize_request(&self.key)?.pem()?)
     }

@@ -6,6 +6,7 @@ mod identity;
 mod state;
 mod status;
 mod supervision;
+mod trust;
 pub mod uninstall;
 pub mod upgrades;
 mod uplink;
@@ -41,6 +42,7 @@ pub async fn run(config_path: &Path) -> Result<()> {
         host: host_facts::read(&config.root),
         executors: config.executors(journal.clone()),
         journal,
+        trusted_cas: watch::Sender::default(),
         connection: watch::Sender::default(),
     });
     let keep_in_force = agent.executors.keep_in_force()?;

@@ -17,6 +17,7 @@ pub struct Agent {
     pub host: HostFacts,
     pub journal: Arc<Journal>,
     pub executors: Executors,
+    pub trusted_cas: watch::Sender<Vec<Fingerprint>>,
     pub connection: watch::Sender<ConnectionStatus>,
 }
 
@@ -29,6 +30,7 @@ pub struct ConnectionStatus {
 
 impl Agent {
     pub async fn facts(&self, freshness: Freshness) -> Facts {
-        self.executors.survey(self.boot_id.clone(), self.host.clone(), freshness).await
+        let facts = self.executors.survey(self.boot_id.clone(), self.host.clone(), freshness).await;
+        Facts { trusted_cas: self.trusted_cas.borrow().clone(), ..facts }
     }
 }

@@ -4,7 +4,7 @@ use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 use nix::time::{ClockId, clock_gettime};
 use sluice_api::protocol::{EnrolReply, EnrolRequest, LONGEST_REST, Order, Report, StepState, SyncRequest};
@@ -16,6 +16,7 @@ use sluice_executors::journal::{Entry, StepRecord};
 use sluice_host::{kubelet, memory};
 use sluice_openshift::{access, node};
 use sluice_os::document;
+use sluice_os::proxy::ProxySettings;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
@@ -23,6 +24,7 @@ use crate::config::Config;
 use crate::diagnosis;
 use crate::identity::Identity;
 use crate::state::{Agent, ConnectionStatus};
+use crate::trust::Trust;
 
 const REPUBLISH: Duration = Duration::from_mins(1);
 
@@ -30,7 +32,7 @@ pub struct Uplink<'a> {
     agent: &'a Agent,
     config: &'a Config,
     identity: Identity,
-    ca: String,
+    trust: Trust,
     client: Arc<Client>,
     diagnosis: Option<JoinHandle<()>>,
     /// The coordinator has refused the certificate, whatever this node's clock makes of it.
@@ -43,18 +45,15 @@ pub struct Uplink<'a> {
 
 impl<'a> Uplink<'a> {
     pub fn new(agent: &'a Agent, config: &'a Config, identity: Identity) -> Result<Self> {
-        let ca = document::read_text(&config.ca_file).map_err(|error| {
-            anyhow::anyhow!("{error:#}\n  Copy ca.crt from the coordinator's state folder, or set `ca_file`.")
-        })?;
-        sluice_client::roots(&ca)
-            .with_context(|| format!("{} is not the coordinator's ca.crt", config.ca_file.display()))?;
-        let client = Client::new(config.coordinators.clone(), &ca, identity.credentials())?;
+        let trust = Trust::open(config)?;
+        let client = connect(config, &trust, &identity)?;
+        agent.trusted_cas.send_replace(trust.keys()?);
         agent.connection.send_modify(|connection| connection.enrolled = identity.credentials().is_some());
         Ok(Self {
             agent,
             config,
             identity,
-            ca,
+            trust,
             client: client.into(),
             diagnosis: None,
             must_enrol: false,
@@ -135,6 +134,14 @@ impl<'a> Uplink<'a> {
         let sent_at = uptime()?;
         let reply = self.client.sync(&request).await.inspect_err(|error| self.record_revocation(error))?;
 
+        if let Some(update) = &reply.trust {
+            if self.trust.learn(update)? {
+                tracing::info!("the coordinator has a new CA");
+                self.identity.renew_now();
+            }
+            self.agent.trusted_cas.send_replace(self.trust.keys()?);
+            self.reconnect()?;
+        }
         self.agent.executors.on_reply(&reply).await?;
         if reply.diagnose && self.diagnosis.as_ref().is_none_or(JoinHandle::is_finished) {
             self.diagnosis =
@@ -165,8 +172,7 @@ impl<'a> Uplink<'a> {
     }
 
     fn reconnect(&mut self) -> Result<()> {
-        self.client =
-            Client::new(self.config.coordinators.clone(), &self.ca, self.identity.credentials())?.into();
+        self.client = connect(self.config, &self.trust, &self.identity)?.into();
         self.must_reconnect = false;
         Ok(())
     }
@@ -235,6 +241,16 @@ impl<'a> Uplink<'a> {
         self.must_enrol = false;
         Ok(())
     }
+}
+
+/// Proxy settings that cannot be used must not keep the agent from trying without them.
+fn connect(config: &Config, trust: &Trust, identity: &Identity) -> Result<Client> {
+    let through =
+        |proxy| Client::new(config.coordinators.clone(), &trust.bundle, identity.credentials(), &proxy);
+    let client = ProxySettings::of_node(&config.root).and_then(through).or_else(|error| {
+        through(ProxySettings::default()).inspect(|_| tracing::warn!("going without the proxy: {error:#}"))
+    });
+    client.map(Client::without_retries)
 }
 
 /// Unlike the usual monotonic clock, the boot clock runs on while a virtual machine is suspended.

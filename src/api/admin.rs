@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Access, NodePoolSource};
+use crate::grant::{Grant, Role};
 use crate::kinds::{Change, Facts};
 use crate::limit::Limit;
 use crate::name::{
@@ -20,7 +21,7 @@ use crate::request::ChangeRequest;
 use crate::rollout::{Progress, Undo};
 use crate::schema::{DurationSchema, TimestampSchema};
 use crate::summary::Summary;
-use crate::trust::{Fingerprint, Role};
+use crate::trust::Fingerprint;
 use crate::window::Window;
 
 /// This header holds a list's cursor while more pages follow.
@@ -123,10 +124,23 @@ pub struct PoolRequest {
 pub struct ContextRequest {
     pub name: ContextName,
     pub role: Role,
+    /// With neither `clusters` nor `pools`, the role covers the whole fleet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clusters: Option<Vec<ClusterPattern>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pools: Option<Vec<PoolName>>,
     #[serde(with = "humantime_serde")]
     #[schemars(with = "DurationSchema")]
     pub ttl: Duration,
     /// The signing request proves that the caller holds the key. Nothing else in it is used.
+    pub csr: String,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LoginRequest {
+    /// This is the user's bearer token for the hub cluster. The coordinator does not keep it.
+    pub token: String,
     pub csr: String,
 }
 
@@ -149,7 +163,10 @@ pub struct RevokedContext {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ContextView {
     pub name: String,
+    /// This is the highest role among the grants.
     pub role: Role,
+    #[serde(default)]
+    pub grants: Vec<Grant>,
     pub fingerprint: Fingerprint,
     /// A coordinator's own admin.toml has no issuer and no expiry.
     pub issued_by: Option<String>,

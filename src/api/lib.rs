@@ -4,10 +4,12 @@
 pub mod admin;
 pub mod apply;
 pub mod audit;
+pub mod ca;
 pub mod cluster;
 pub mod diagnosis;
 pub mod encoded;
 pub mod fields;
+pub mod grant;
 pub mod host;
 pub mod kinds;
 pub mod limit;

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::ca::TrustUpdate;
 use crate::kinds::{Action, Facts};
 use crate::name::{Labels, NodeId, RolloutId};
 use crate::schema::{DurationSchema, TimestampSchema};
@@ -115,6 +116,9 @@ pub struct SyncReply {
     /// The node is to run its checks, and send them to `/v1/agent/diagnosis`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub diagnose: bool,
+    /// The coordinator's CA has changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trust: Option<TrustUpdate>,
     /// The coordinator is short of connections. The next report is due then, or sooner if a step moves on.
     #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<DurationSchema>")]

@@ -28,6 +28,9 @@ pub struct Step {
     #[serde(default)]
     #[serde(rename = "drain_fragile")]
     pub drain_if_network_lost: bool,
+    /// The step takes a slot but touches no pod, so the node is not drained even if its pool asks for that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_pods: bool,
     /// The step starts only when the node's whole pool has finished the steps before it.
     pub after_pool: bool,
     /// The step gives up the way back, so it starts only when the node's pool has soaked.
@@ -57,6 +60,7 @@ impl Step {
             disruptive: false,
             drain: false,
             drain_if_network_lost: false,
+            keeps_pods: false,
             after_pool: false,
             after_soak: false,
             at_once: None,

@@ -8,6 +8,7 @@ use ring::digest::{SHA256, digest};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::grant::{Grant, Role, USER_PREFIX};
 use crate::name::{ClusterPattern, Labels, NodeId, as_text};
 
 /// A fingerprint is the SHA-256 of a public key's SubjectPublicKeyInfo, or of a token.
@@ -78,6 +79,12 @@ pub struct KnownKey {
     pub key: Fingerprint,
     pub name: String,
     pub role: Role,
+    /// With no grants listed, the key has its role over the whole fleet.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub grants: Vec<Grant>,
+    /// This CA gave the key its last certificate. If none is named, it was the fleet's first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca: Option<Fingerprint>,
     #[serde(default)]
     pub issued_by: Option<String>,
     /// For a context that has been revoked, this is the time of the revocation.
@@ -87,23 +94,24 @@ pub struct KnownKey {
 
 impl KnownKey {
     pub fn new(key: Fingerprint, name: impl Into<String>, role: Role) -> Self {
-        Self { key, name: name.into(), role, issued_by: None, expires_at: None }
+        Self { key, name: name.into(), role, grants: Vec::new(), ca: None, issued_by: None, expires_at: None }
+    }
+
+    pub fn grants(&self) -> Vec<Grant> {
+        match self.grants.is_empty() || self.role == Role::Revoked {
+            true => vec![Grant::over_fleet(self.role)],
+            false => self.grants.clone(),
+        }
+    }
+
+    pub fn is_login(&self) -> bool {
+        self.name.starts_with(USER_PREFIX)
     }
 
     pub fn revoked(&self, at: Timestamp) -> Self {
         Self { role: Role::Revoked, expires_at: Some(at), ..self.clone() }
     }
 }
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    Admin,
-    ReadOnly,
-    Revoked,
-}
-
-crate::wire::display_as_json!(Role);
 
 crate::schema::schemas! {
     Fingerprint: {"type": "string", "description": "sha256: and 64 hex digits"},

@@ -1,9 +1,11 @@
 //! This crate is the command line of the full program. This file lists the commands, and each noun has a file that
 //! parses, calls and prints.
 
+mod agent_update;
 mod apply;
 mod audit;
 mod backup;
+mod ca;
 mod cluster;
 mod context;
 mod coordinator;
@@ -12,6 +14,7 @@ mod demo;
 mod install;
 mod inventory;
 mod kubeletconfig;
+mod login;
 mod machineconfig;
 mod manual;
 mod mtu;
@@ -65,9 +68,17 @@ enum Command {
     /// Make join tokens
     #[command(subcommand, after_help = "Example:\n  sluice token create --cluster edge-7 --ttl 1h")]
     Token(token::Command),
-    /// Issue and revoke read-only and admin contexts
-    #[command(subcommand, after_help = "Example:\n  sluice context create noc --role read-only")]
+    /// Trade your login on the hub cluster for a context that lasts hours
+    #[command(
+        after_help = "Example:\n  sluice login --coordinator https://sluice.example.com:7443 --ca-file ca.crt"
+    )]
+    Login(login::Login),
+    /// Issue and revoke key contexts, for pipelines and emergencies
+    #[command(subcommand, after_help = "Example:\n  sluice context create noc --role viewer")]
     Context(context::Command),
+    /// Show and rotate the coordinator's CA
+    #[command(subcommand, after_help = "Example:\n  sluice ca status")]
+    Ca(ca::Command),
     /// Show who did what
     #[command(after_help = "Example:\n  sluice audit --since 24h")]
     Audit(audit::Audit),
@@ -98,6 +109,9 @@ enum Command {
     Upgrade(sluice_node::upgrade::Command),
     #[command(subcommand)]
     Seed(sluice_node::seed::Command),
+    /// Roll out a new agent, with no reboot
+    #[command(after_help = agent_update::EXAMPLE)]
+    AgentUpdate(agent_update::AgentUpdate),
     /// Bring pools, kubelet configs and rollouts to what TOML or YAML files say
     #[command(
         after_help = "Examples:\n  sluice apply -f fleet/ --dry-run\n  sluice apply -f upgrade.yaml --yes --wait"
@@ -130,6 +144,7 @@ enum Command {
 
 /// Runs the `sluice` command on the process's arguments.
 pub fn main() -> ExitCode {
+    sluice_client::install_crypto();
     let Cli { command, global } = Cli::parse();
     exit_code(run(command, &global))
 }
@@ -141,6 +156,9 @@ fn run(command: Command, global: &Global) -> Result<Exit> {
         Command::Backup(backup) => backup.run(global),
         Command::Restore(restore) => restore.run(global),
         Command::Context(context) => block_on(context.run(global)),
+        Command::Login(login) => block_on(login.run(global)),
+        Command::Ca(ca) => block_on(ca.run(global)),
+        Command::AgentUpdate(update) => block_on(update.run(global)),
         Command::Audit(audit) => block_on(audit.run(global)),
         Command::Apply(apply) => block_on(apply.run(global)),
         Command::Dashboard(dashboard) => block_on(dashboard.run(global)),

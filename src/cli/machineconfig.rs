@@ -36,9 +36,9 @@ pub struct MachineConfig {
     /// The coordinator's ca.crt
     #[arg(long, required_unless_present = POLICY, value_name = "FILE")]
     ca_file: Option<PathBuf>,
-    /// Install only a binary with this checksum
+    /// Install only a binary with this checksum; repeat it for each architecture
     #[arg(long, value_name = "HEX")]
-    sha256: Option<Checksum>,
+    sha256: Vec<Checksum>,
     /// Labels that each node asks for when it enrols
     #[arg(long, value_name = "KEY=VALUE,...")]
     labels: Option<Labels>,

@@ -6,17 +6,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sluice_api::admin::{
     AbortOptions, ApproveRequest, ChangeReply, ClusterRequest, ClusterView, ConfirmRequest, ContextRequest,
-    ContextView, InventoryReply, LabelRequest, NEXT_PAGE, NewContext, NewToken, NodeFilter, NodeView,
-    PauseRequest, PoolApproval, PoolRequest, PoolView, RevokedContext, RolloutReport, RolloutView,
+    ContextView, InventoryReply, LabelRequest, LoginRequest, NEXT_PAGE, NewContext, NewToken, NodeFilter,
+    NodeView, PauseRequest, PoolApproval, PoolRequest, PoolView, RevokedContext, RolloutReport, RolloutView,
     SkipRequest, TokenRequest,
 };
 use sluice_api::apply::{ApplyRequest, ItemOutcome};
 use sluice_api::audit::AuditEntry;
+use sluice_api::ca::{CaStatus, FinishRotation, Renewal, RenewalRequest};
 use sluice_api::diagnosis::Diagnosis;
 use sluice_api::kinds::mtu::MtuSetting;
 use sluice_api::kinds::pids::KubeletConfig;
 use sluice_api::kinds::pids::request::KubeletConfigView;
-use sluice_api::name::{ClusterName, ConfigName, ContextName, NodeId, NodeRef, PoolName, RolloutId};
+use sluice_api::name::{ClusterName, ConfigName, NodeId, NodeRef, PoolName, RolloutId};
 use sluice_api::owner::Owned;
 use sluice_api::request::ChangeRequest;
 use sluice_api::trust::Approval;
@@ -71,8 +72,28 @@ impl Client {
         self.post(&["contexts"], request).await
     }
 
-    pub async fn revoke_context(&self, name: &ContextName) -> Result<RevokedContext> {
-        self.call(Method::DELETE, &["contexts", &name.to_string()]).await
+    pub async fn revoke_context(&self, name: &str) -> Result<RevokedContext> {
+        self.call(Method::DELETE, &["contexts", name]).await
+    }
+
+    pub async fn log_in(&self, request: &LoginRequest) -> Result<NewContext> {
+        self.post(&["login"], request).await
+    }
+
+    pub async fn renew_context(&self, request: &RenewalRequest) -> Result<Renewal> {
+        self.post(&["context", "renew"], request).await
+    }
+
+    pub async fn ca_status(&self) -> Result<CaStatus> {
+        self.call(Method::GET, &["ca"]).await
+    }
+
+    pub async fn rotate_ca(&self) -> Result<CaStatus> {
+        self.call(Method::POST, &["ca", "rotate"]).await
+    }
+
+    pub async fn finish_rotation(&self, force: bool) -> Result<CaStatus> {
+        self.post(&["ca", "finish"], &FinishRotation { force }).await
     }
 
     pub async fn confirm_nodes(&self, nodes: Vec<NodeRef>) -> Result<Vec<NodeId>> {

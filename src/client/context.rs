@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
+use sluice_os::proxy::ProxySettings;
 use sluice_os::{document, file};
 
 use crate::{Client, Credentials, Endpoint};
@@ -21,14 +22,17 @@ pub struct Context {
 }
 
 impl Context {
-    /// Loads the given file, or else the one in the user's configuration folder.
-    pub fn find(given: Option<PathBuf>) -> Result<Self> {
+    pub fn usual_path() -> Option<PathBuf> {
         let config_home =
             std::env::var_os("XDG_CONFIG_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
         let usual = config_home.or(std::env::home_dir().map(|home| home.join(".config")));
-        let usual = usual.map(|dir| dir.join("sluice/context.toml")).filter(|path| path.exists());
-        let path = given.or(usual).context(
-            "no context says where the coordinator is\n  Take admin.toml from its state folder, and give it with \
+        usual.map(|dir| dir.join("sluice/context.toml"))
+    }
+
+    /// Loads the given file, or else the one in the user's configuration folder.
+    pub fn find(given: Option<PathBuf>) -> Result<Self> {
+        let path = given.or(Self::usual_path().filter(|path| path.exists())).context(
+            "no context says where the coordinator is\n  Run `sluice login`. Or take admin.toml from its state folder, and give it with \
              --context or SLUICE_CONTEXT, or save it as ~/.config/sluice/context.toml.",
         )?;
         Self::load(&path).map_err(|error| match format!("{error:#}") {
@@ -52,8 +56,9 @@ impl Context {
 
     pub fn client(&self) -> Result<Client> {
         let credentials = Credentials { certificate: &self.certificate, key: &self.key };
-        let client = Client::new(self.coordinators.clone(), &self.ca, Some(credentials));
-        Ok(client.context("the context is unusable")?.waiting_for_failover())
+        let client =
+            Client::new(self.coordinators.clone(), &self.ca, Some(credentials), &ProxySettings::of_process());
+        client.context("the context is unusable")
     }
 }
 

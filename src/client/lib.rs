@@ -4,6 +4,8 @@ mod admin;
 pub mod backoff;
 pub mod context;
 mod local;
+pub mod proxy;
+pub mod trust;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -19,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use sluice_api::diagnosis::Check;
 use sluice_api::protocol::{EnrolReply, EnrolRequest, LONG_POLL, REPLY_TIMEOUT, SyncReply, SyncRequest};
 use sluice_api::refusal::{Refusal, RefusalKind};
+use sluice_os::proxy::ProxySettings;
 use url::Url;
 
 pub use self::local::{AGENT_SOCKET, agent_status};
@@ -61,11 +64,17 @@ pub struct Credentials<'a> {
 /// An error that holds a [`Refusal`] came from the coordinator. Any other means that it was not reached or not
 /// understood.
 pub struct Client {
-    http: reqwest::Client,
-    endpoints: Vec<Endpoint>,
+    routes: Vec<Route>,
     current: AtomicUsize,
     /// The client goes on trying for this long while no coordinator can be reached.
     retry_for: Duration,
+}
+
+/// A route is one way to one coordinator.
+struct Route {
+    endpoint: Endpoint,
+    http: reqwest::Client,
+    is_proxied: bool,
 }
 
 #[derive(Debug)]
@@ -84,8 +93,23 @@ pub fn is_permanent(error: &anyhow::Error) -> bool {
     error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.kind != RefusalKind::Unavailable)
 }
 
+pub const TLS_LIBRARY: &str = if cfg!(feature = "openssl") { "openssl" } else { "ring" };
+
+/// The host's OpenSSL offers only its approved algorithms when the host is in FIPS mode.
+#[cfg(feature = "openssl")]
+pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls_openssl::default_provider())
+}
+
+/// Makes the Kubernetes client use the same TLS library as the rest of the program.
+pub fn install_crypto() {
+    // It fails only if a provider has been installed already.
+    drop(Arc::unwrap_or_clone(crypto()).install_default());
+}
+
 /// Leaves out the P-384 key exchange, which rustls would prefer. It makes a handshake several times dearer, and each
 /// finished step brings a handshake.
+#[cfg(not(feature = "openssl"))]
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
 pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
     use rustls::crypto::ring::kx_group::{SECP256R1, X25519};
@@ -136,22 +160,47 @@ pub fn http(
 }
 
 impl Client {
-    pub fn new(endpoints: Vec<Endpoint>, ca: &str, credentials: Option<Credentials>) -> Result<Self> {
+    /// A coordinator that the proxy does not reach is then tried directly, so that a wrong setting strands no node.
+    pub fn new(
+        endpoints: Vec<Endpoint>,
+        ca: &str,
+        credentials: Option<Credentials>,
+        settings: &ProxySettings,
+    ) -> Result<Self> {
         ensure!(!endpoints.is_empty(), "`coordinators` lists no address");
-        let mut http = http(roots(ca).context("the coordinator's CA is unreadable")?, credentials, TLS_13)?;
-        if endpoints.len() > 1 {
+        let builder = || {
+            let http = http(roots(ca).context("the coordinator's CA is unreadable")?, credentials, TLS_13)?;
             // A coordinator that loses power closes no connection, and a long poll would not notice for long.
-            http = http
-                .tcp_keepalive(PROBE_AFTER)
-                .tcp_keepalive_interval(PROBE_AFTER / 3)
-                .tcp_user_timeout(2 * PROBE_AFTER);
+            anyhow::Ok(match endpoints.len() {
+                1 => http,
+                _ => http
+                    .tcp_keepalive(PROBE_AFTER)
+                    .tcp_keepalive_interval(PROBE_AFTER / 3)
+                    .tcp_user_timeout(2 * PROBE_AFTER),
+            })
+        };
+        let (direct, mut routes) = (builder()?.build()?, Vec::new());
+        for endpoint in &endpoints {
+            if let Some(proxy) = proxy::for_url(settings, &endpoint.0)? {
+                routes.push(Route {
+                    endpoint: endpoint.clone(),
+                    http: builder()?.proxy(proxy).build()?,
+                    is_proxied: true,
+                });
+            }
         }
-        Ok(Self { http: http.build()?, endpoints, current: AtomicUsize::new(0), retry_for: Duration::ZERO })
+        let retry_for = if endpoints.len() > 1 { FAILOVER } else { Duration::ZERO };
+        routes.extend(endpoints.into_iter().map(|endpoint| Route {
+            endpoint,
+            http: direct.clone(),
+            is_proxied: false,
+        }));
+        Ok(Self { routes, current: AtomicUsize::new(0), retry_for })
     }
 
-    /// Where there are several coordinators, the client waits for a standby to take over.
-    fn waiting_for_failover(self) -> Self {
-        Self { retry_for: if self.endpoints.len() > 1 { FAILOVER } else { Duration::ZERO }, ..self }
+    /// An agent does not wait here for a standby to take over, since it has retries of its own.
+    pub fn without_retries(self) -> Self {
+        Self { retry_for: Duration::ZERO, ..self }
     }
 
     pub async fn enrol(&self, request: &EnrolRequest) -> Result<EnrolReply> {
@@ -181,21 +230,26 @@ impl Client {
         let (began, mut failures) = (Instant::now(), Vec::new());
         loop {
             let at = self.current.load(Ordering::Relaxed);
-            let endpoint = &self.endpoints[at % self.endpoints.len()];
+            let Route { endpoint, http, is_proxied } = &self.routes[at % self.routes.len()];
             let mut url = endpoint.0.clone();
             url.path_segments_mut()
                 .map_err(|()| anyhow!("unusable address"))?
                 .pop_if_empty()
                 .push("v1")
                 .extend(path);
-            let error = match complete(self.http.request(method.clone(), url)).send().await {
+            let error = match complete(http.request(method.clone(), url)).send().await {
                 Ok(response) => return Ok(response),
                 Err(error) => error,
             };
             self.current.store(at + 1, Ordering::Relaxed);
             let may_repeat = error.is_connect() || method == Method::GET;
-            failures.push(format!("{}: {}", String::from(endpoint.clone()), anyhow!(error).root_cause()));
-            let has_tried_all = failures.len() == self.endpoints.len();
+            let via = if *is_proxied { " through the proxy" } else { "" };
+            failures.push(format!(
+                "{}{via}: {}",
+                String::from(endpoint.clone()),
+                anyhow!(error).root_cause()
+            ));
+            let has_tried_all = failures.len() == self.routes.len();
             if !may_repeat || (has_tried_all && began.elapsed() >= self.retry_for) {
                 // The failures are sorted, so that the same trouble always reads the same.
                 failures.sort();

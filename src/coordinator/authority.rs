@@ -10,7 +10,7 @@ use rcgen::{
     KeyPair, KeyUsagePurpose, PublicKeyData, SerialNumber,
 };
 use serde::{Deserialize, Serialize};
-use sluice_api::name::{ContextName, NodeId};
+use sluice_api::name::NodeId;
 use sluice_api::trust::Fingerprint;
 use sluice_client::new_key;
 use sluice_gate::after;
@@ -20,8 +20,8 @@ use time::OffsetDateTime;
 use crate::secrets::{self, Secrets};
 use crate::state::trust::Caller;
 
-/// Replacing a CA at thousands of remote sites is a greater risk than its age.
-const LONG_LIFE: Duration = Duration::from_hours(30 * 365 * 24);
+/// A CA that expired by itself would strand every remote site at once.
+pub const LONG_LIFE: Duration = Duration::from_hours(30 * 365 * 24);
 /// Edge nodes' clocks can be a time zone or two off.
 const BACKDATE: Duration = Duration::from_hours(48);
 
@@ -34,6 +34,8 @@ pub const BOOTSTRAP_ADMIN: &str = "admin";
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     certificate: String,
+    /// These cross-certificates follow each one that is issued, so that an older CA vouches for it too.
+    chain: String,
 }
 
 pub fn fingerprint(key: &impl PublicKeyData) -> Fingerprint {
@@ -50,6 +52,7 @@ pub fn caller(certificate: &[u8]) -> Option<Caller> {
         key: Fingerprint::of(certificate.public_key().raw),
         bootstrapped_at: is_bootstrap_admin.then(|| after(valid_from, BACKDATE)),
         expires_at: Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?,
+        ca: None,
     })
 }
 
@@ -61,6 +64,14 @@ fn params(name: &str, lifetime: Duration) -> CertificateParams {
     params.distinguished_name.push(DnType::CommonName, name);
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params.serial_number = Some(SerialNumber::from(fastrand::u64(1..)));
+    params
+}
+
+/// Every CA of a fleet has the same name. A cross-certificate is then self-issued, which the old CA's path length allows.
+fn ca_params() -> CertificateParams {
+    let mut params = params("Sluice CA", LONG_LIFE);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     params
 }
 
@@ -78,10 +89,24 @@ impl CaPem {
     }
 
     fn for_key(key: &KeyPair) -> Result<Self> {
-        let mut params = params("Sluice CA", LONG_LIFE);
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        Ok(Self { certificate: params.self_signed(key)?.pem(), key: key.serialize_pem() })
+        Ok(Self { certificate: ca_params().self_signed(key)?.pem(), key: key.serialize_pem() })
+    }
+
+    fn key(&self) -> Result<KeyPair> {
+        KeyPair::from_pem(&self.key).context("the CA's key is damaged")
+    }
+
+    pub fn fingerprint(&self) -> Result<Fingerprint> {
+        Ok(fingerprint(&self.key()?))
+    }
+
+    /// Certifies the key of the CA that is to follow this one.
+    pub fn cross_sign(&self, next: &Self) -> Result<String> {
+        let mut params = ca_params();
+        // A client that has missed several rotations gets several of these, and rustls counts each against the length.
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.use_authority_key_identifier_extension = true;
+        Ok(params.signed_by(&next.key()?, &Authority::new(self, &[])?.issuer)?.pem())
     }
 
     /// A lost certificate is made again from the key, and the copies that agents hold stay good.
@@ -107,6 +132,11 @@ impl CaPem {
         secrets::is_encrypted(&self.key)
     }
 
+    /// Says whether the key is in clear, or is encrypted under a key of the secrets that is no longer the first.
+    pub fn must_be_encrypted(&self, secrets: &Secrets) -> bool {
+        !secrets.is_under_first_key(KEY_NAME, &self.key)
+    }
+
     pub fn encrypted(&self, secrets: &Secrets) -> Result<Self> {
         Ok(Self { key: secrets.encrypt(KEY_NAME, &self.key)?, ..self.clone() })
     }
@@ -122,11 +152,15 @@ impl CaPem {
 }
 
 impl Authority {
-    pub fn new(ca: &CaPem) -> Result<Self> {
-        let key = KeyPair::from_pem(&ca.key).context("the CA's key is damaged")?;
+    pub fn new(ca: &CaPem, cross_certificates: &[String]) -> Result<Self> {
+        let key = ca.key()?;
         let issuer =
             Issuer::from_ca_cert_pem(&ca.certificate, key).context("the CA's certificate is damaged")?;
-        Ok(Self { issuer, certificate: ca.certificate.clone() })
+        Ok(Self { issuer, certificate: ca.certificate.clone(), chain: cross_certificates.concat() })
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        fingerprint(self.issuer.key())
     }
 
     pub fn certificate(&self) -> &str {
@@ -137,16 +171,14 @@ impl Authority {
         self.issue(params(&format!("node:{node}"), lifetime), key, ExtendedKeyUsagePurpose::ClientAuth)
     }
 
-    pub fn issue_admin(&self, key: &KeyPair) -> Result<String> {
-        self.issue(params(BOOTSTRAP_ADMIN, LONG_LIFE), key, ExtendedKeyUsagePurpose::ClientAuth)
+    /// The time at which the key was made says whether a revocation of `admin` covers it.
+    pub fn issue_admin(&self, key: &KeyPair, made_at: Timestamp) -> Result<String> {
+        let mut params = params(BOOTSTRAP_ADMIN, LONG_LIFE);
+        params.not_before = OffsetDateTime::from_unix_timestamp(made_at.as_second())? - BACKDATE;
+        self.issue(params, key, ExtendedKeyUsagePurpose::ClientAuth)
     }
 
-    pub fn issue_context(
-        &self,
-        key: &impl PublicKeyData,
-        name: &ContextName,
-        lifetime: Duration,
-    ) -> Result<String> {
+    pub fn issue_context(&self, key: &impl PublicKeyData, name: &str, lifetime: Duration) -> Result<String> {
         self.issue(params(&format!("context:{name}"), lifetime), key, ExtendedKeyUsagePurpose::ClientAuth)
     }
 
@@ -165,6 +197,6 @@ impl Authority {
     ) -> Result<String> {
         params.extended_key_usages = vec![purpose];
         params.use_authority_key_identifier_extension = true;
-        Ok(params.signed_by(key, &self.issuer).context("cannot sign a certificate")?.pem())
+        Ok(params.signed_by(key, &self.issuer).context("cannot sign a certificate")?.pem() + &self.chain)
     }
 }

@@ -11,10 +11,11 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::authority::CaPem;
 use crate::config::Config;
+use crate::rotation::Rotation;
 use crate::secrets::{self, Secrets};
 use crate::store::etcd::{Etcd, Term};
 use crate::store::sqlite::{self, Sqlite};
-use crate::store::{Snapshot, Store};
+use crate::store::{Record, Snapshot, Store};
 
 const CAMPAIGN_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -98,16 +99,19 @@ impl Backend {
         match (self.stored_ca()?, &self.etcd) {
             (Some(ca), None) => Ok(ca),
             (None, None) => ca().and_then(|ca| ca.write(&self.dir).map(|()| ca)),
-            (Some(ca), Some(_)) if ca.is_encrypted() => self.decrypt_ca(ca),
             // Format 2 kept the key in clear.
             (found, Some(etcd)) => {
-                let ca = found.map_or_else(ca, Ok)?.encrypted(&self.secrets()?)?;
+                let ca = match found {
+                    Some(ca) if ca.is_encrypted() && !ca.must_be_encrypted(&self.existing_secrets()?) => ca,
+                    Some(ca) => self.decrypt_ca(ca)?.encrypted(&self.secrets()?)?,
+                    None => ca()?.encrypted(&self.secrets()?)?,
+                };
                 self.decrypt_ca(self.runtime.block_on(etcd.store_ca(ca))?)
             }
         }
     }
 
-    /// Returns the fleet's CA, or a new one for a new fleet. With etcd, the folder gets its certificate and never its
+    /// Returns the CA that a rotation starts from, or a new one for a new fleet. With etcd, the folder gets its certificate and never its
     /// key.
     pub fn open_ca(&self) -> Result<CaPem> {
         let (dir, own) = (self.dir.display(), self.dir.join("ca.crt"));
@@ -127,8 +131,21 @@ impl Backend {
             }
         };
         let foreign = || anyhow!("{dir} belongs to a fleet that this etcd does not hold\n  {hint}");
-        self.stored_ca()?.filter(|ca| ca.certificate == known).ok_or_else(foreign)?;
+        let first = self.stored_ca()?.ok_or_else(foreign)?;
+        let has_had = |it: Rotation| {
+            it.current.certificate == known || it.earlier.iter().any(|ca| ca.certificate == known)
+        };
+        ensure!(first.certificate == known || self.rotation()?.is_some_and(has_had), foreign());
         self.init_ca(|| Err(foreign()))
+    }
+
+    pub fn rotation(&self) -> Result<Option<Rotation>> {
+        let mut snapshot = self.snapshot()?;
+        snapshot.0.retain(|kind, _| kind == Rotation::KIND);
+        if !snapshot.0.is_empty() {
+            self.existing_secrets()?.decrypt_records(&mut snapshot)?;
+        }
+        Ok(snapshot.take()?.pop())
     }
 
     pub fn snapshot(&self) -> Result<Snapshot> {

@@ -8,10 +8,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use sluice_api::audit::AuditEntry;
+use sluice_api::grant::Role;
 use sluice_api::name::PoolName;
 use sluice_api::node::NodeRecord;
 use sluice_api::pool::{Pause, Pool};
-use sluice_api::trust::{Approval, KnownKey, Role, Token};
+use sluice_api::trust::{Approval, KnownKey, Token};
 use sluice_os::{document, file};
 
 use crate::authority::{Authority, CaPem};
@@ -60,7 +61,7 @@ impl Backup {
         if self.ca.is_encrypted() {
             backend.existing_secrets()?.decrypt_records(&mut snapshot)?;
         }
-        Authority::new(&ca)
+        Authority::new(&ca, &[])
             .and_then(|_| State::load(Snapshot(snapshot.0.clone()), Config::default(), Timestamp::now()))
             .with_context(|| format!("{} is damaged", path.display()))?;
         Ok((ca, snapshot))

@@ -1,12 +1,14 @@
 //! Reads the coordinator's optional configuration file.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use humantime::format_duration;
 use serde::Deserialize;
-use sluice_api::name::NodeId;
+use sluice_api::grant::{Grant, Role};
+use sluice_api::name::{ClusterPattern, NodeId, PoolName};
 use sluice_api::number;
 use sluice_api::protocol::{LONG_POLL, LONGEST_REST, REPLY_TIMEOUT};
 use sluice_client::Endpoint;
@@ -41,6 +43,56 @@ pub struct Config {
     /// By default the key is the systemd credential `secrets.key`, or else that file in the state folder.
     pub secrets_key_file: Option<PathBuf>,
     pub etcd: Option<EtcdConfig>,
+    pub login: LoginConfig,
+    pub tls: Option<TlsConfig>,
+    pub webhooks: Vec<WebhookConfig>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LoginConfig {
+    #[serde(with = "humantime_serde")]
+    pub ttl: Duration,
+    pub groups: Vec<GroupGrant>,
+}
+
+impl Default for LoginConfig {
+    fn default() -> Self {
+        Self { ttl: Duration::from_hours(8), groups: Vec::new() }
+    }
+}
+
+/// The members of a group of the hub cluster get this grant when they log in.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GroupGrant {
+    pub group: String,
+    role: Role,
+    clusters: Option<Vec<ClusterPattern>>,
+    pools: Option<Vec<PoolName>>,
+}
+
+impl GroupGrant {
+    pub fn grant(&self) -> Grant {
+        Grant { role: self.role, clusters: self.clusters.clone(), pools: self.pools.clone() }
+    }
+}
+
+/// These files hold a server certificate from the organisation's own PKI, with its chain, and the key.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TlsConfig {
+    pub certificate_file: PathBuf,
+    pub key_file: PathBuf,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WebhookConfig {
+    pub url: String,
+    pub secret_file: PathBuf,
+    /// By default the host's own CAs are trusted.
+    pub ca_file: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -87,6 +139,9 @@ impl Default for Config {
             peers: Vec::new(),
             secrets_key_file: None,
             etcd: None,
+            login: LoginConfig::default(),
+            tls: None,
+            webhooks: Vec::new(),
         }
     }
 }
@@ -95,13 +150,25 @@ impl Config {
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let Some(path) = path else { return Ok(Self::default()) };
         let mut config: Self = document::read_toml(path)?;
-        if let Some(EtcdConfig { ca_file, certificate_file, key_file, .. }) = &mut config.etcd {
-            [ca_file, certificate_file, key_file]
-                .into_iter()
-                .for_each(|it| *it = path.with_file_name("").join(&it));
+        let of_etcd = config
+            .etcd
+            .iter_mut()
+            .flat_map(|it| [&mut it.ca_file, &mut it.certificate_file, &mut it.key_file]);
+        let of_tls = config.tls.iter_mut().flat_map(|it| [&mut it.certificate_file, &mut it.key_file]);
+        let of_webhooks =
+            config.webhooks.iter_mut().flat_map(|it| it.ca_file.iter_mut().chain([&mut it.secret_file]));
+        for file in of_etcd.chain(of_tls).chain(of_webhooks).chain(&mut config.secrets_key_file) {
+            *file = path.with_file_name("").join(&file);
         }
-        config.secrets_key_file = config.secrets_key_file.map(|it| path.with_file_name("").join(it));
         let path = path.display();
+        let logins = Duration::from_secs(1)..=Duration::from_hours(24);
+        ensure!(logins.contains(&config.login.ttl), "{path}: login's ttl must be from 1 second to 24 hours");
+        ensure!(
+            config.login.groups.iter().all(|it| it.role != Role::Revoked),
+            "{path}: a group's role must be viewer, operator, approver or admin"
+        );
+        let urls = BTreeSet::from_iter(config.webhooks.iter().map(|it| &it.url));
+        ensure!(urls.len() == config.webhooks.len(), "{path}: two webhooks have the same url");
         for (key, span) in [
             ("node_certificate_lifetime", config.node_certificate_lifetime),
             ("offline_after", config.offline_after),

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context as _, Result, anyhow};
+use jiff::Timestamp;
 use rcgen::KeyPair;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -11,6 +12,7 @@ use sluice_client::context::{self, Context};
 use sluice_client::{Endpoint, new_key};
 
 use crate::authority::{self, Authority};
+use crate::rotation::EarlierCa;
 use crate::state::trust::Caller;
 
 /// Returns the hosts by which clients are to reach the coordinator.
@@ -48,26 +50,31 @@ pub fn server_names(mut names: Vec<String>, listen: IpAddr) -> Result<Vec<String
     Ok(names)
 }
 
-/// Makes the context if it is missing, and keeps its addresses current.
+fn holder(context: &Context) -> Result<Caller> {
+    let certificate = CertificateDer::from_pem_slice(context.certificate.as_bytes()).ok();
+    certificate.and_then(|it| authority::caller(&it)).context("the admin context's certificate is unreadable")
+}
+
+/// Makes the context if it is missing, and keeps its addresses and its CA current.
 pub fn write_admin_context(
     path: &Path,
     authority: &Authority,
+    earlier: &[EarlierCa],
     coordinators: Vec<Endpoint>,
 ) -> Result<Caller> {
     let ca = authority.certificate().to_owned();
     let context = match path.try_exists()?.then(|| Context::load(path)).transpose()? {
-        // The context's certificate stays, since its date says whether a revocation covers it.
         Some(old) if old.ca == ca => Context { coordinators, ..old },
         old => {
+            // The date stays through a rotation, since it says whether a revocation covers the key.
+            let of_this_fleet = old.as_ref().filter(|old| earlier.iter().any(|it| it.certificate == old.ca));
+            let made_at = of_this_fleet.map(holder).transpose()?.and_then(|it| it.bootstrapped_at);
             let key = old.map_or_else(new_key, |old| KeyPair::from_pem(&old.key));
             let key = key.context("the admin context's key is unreadable")?;
-            let certificate = authority.issue_admin(&key)?;
+            let certificate = authority.issue_admin(&key, made_at.unwrap_or_else(Timestamp::now))?;
             Context { version: context::VERSION, coordinators, ca, certificate, key: key.serialize_pem() }
         }
     };
-    let caller = CertificateDer::from_pem_slice(context.certificate.as_bytes()).ok();
-    let caller = caller
-        .and_then(|it| authority::caller(&it))
-        .context("the admin context's certificate is unreadable")?;
+    let caller = Caller { ca: Some(authority.fingerprint()), ..holder(&context)? };
     context.save(path).map(|()| caller)
 }

@@ -1,10 +1,11 @@
 //! Enrols nodes, checks callers' keys, and revokes those of removed nodes.
 
+use sluice_api::grant::Role;
 use sluice_api::name::{Labels, NodeId};
 use sluice_api::node::NodeRecord;
 use sluice_api::record::Write;
 use sluice_api::refusal::{Refusal, RefusalKind};
-use sluice_api::trust::{Approval, Fingerprint, KnownKey, Role};
+use sluice_api::trust::{Approval, Fingerprint, KnownKey};
 use sluice_gate::{Event, after};
 
 use crate::state::State;
@@ -16,11 +17,12 @@ impl State {
         let is_known =
             self.trust.nodes.contains_key(&caller.key) || self.trust.keys.contains_key(&caller.key);
         let problem = match (is_known, self.now <= caller.expires_at) {
-            (true, true) => return Ok(()),
+            (true, true) if self.accepts_ca(caller.ca) => return Ok(()),
+            (true, true) => "the client's certificate is from a CA that has been retired",
             (false, _) => "this coordinator does not know the client's key",
             (true, false) => "the client's certificate has expired",
         };
-        let hint = "An agent renews by itself. For the CLI, ask an admin for a context, or take the coordinator's admin.toml.";
+        let hint = "An agent renews by itself. For the CLI, run `sluice login`, ask an admin for a context, or take the coordinator's admin.toml.";
         Err(Refusal::new(RefusalKind::Unauthenticated, problem, hint))
     }
 

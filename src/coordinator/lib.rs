@@ -16,16 +16,23 @@ mod enrolment;
 mod exporter;
 mod http;
 mod hub;
+mod login;
 mod metrics;
 mod nodes;
 mod owners;
+mod pki;
 mod pools;
+mod principal;
+mod rotation;
+mod scoped;
 mod secrets;
 mod server;
 mod state;
 mod store;
 mod sync;
+mod tls;
 mod tokens;
+mod webhooks;
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
@@ -35,19 +42,20 @@ use anyhow::Result;
 use sluice_client::Endpoint;
 use sluice_os::{file, signal};
 use tokio::runtime::Runtime;
-use tokio_rustls::TlsAcceptor;
 
-use self::authority::Authority;
 use self::backend::Backend;
 use self::config::Config;
-use self::contact::{advertised, endpoint, server_names, write_admin_context};
+use self::contact::{advertised, endpoint, server_names};
 use self::engine::Engine;
 use self::exporter::Exporter;
+use self::http::extract::Api;
+use self::login::Logins;
+use self::pki::{Pki, Site};
 use self::secrets::{Encrypted, Secrets};
 use self::state::clusters::Channels;
-use self::state::trust::Caller;
 use self::store::sqlite::Sqlite;
 use self::store::{LeadershipLost, Store};
+use self::webhooks::Webhook;
 
 pub use self::hub::Hub;
 #[cfg(feature = "rig")]
@@ -70,6 +78,11 @@ pub fn run(options: Options) -> Result<()> {
     if let Some(hub) = &options.hub {
         control.block_on(hub.connect())?;
     }
+    anyhow::ensure!(
+        options.hub.is_some() || config.login.groups.is_empty(),
+        "logins need a hub cluster to check their tokens\n  Give --hub-kubeconfig or --hub-in-cluster."
+    );
+    let webhooks = config.webhooks.iter().map(Webhook::open).collect::<Result<_>>()?;
     let files = server::FileLimits::claim()?;
     config.max_connections = config.max_connections.min(files.for_agents);
     let listener = server::listen(options.listen)?;
@@ -86,14 +99,20 @@ pub fn run(options: Options) -> Result<()> {
     let alone =
         backend.etcd.is_none().then(|| Sqlite::open(dir).map(|store| (store, listener))).transpose()?;
     let ca = backend.open_ca()?;
-    let authority = Arc::new(Authority::new(&ca)?);
+    let site = Site {
+        dir: dir.clone(),
+        holds_key: backend.etcd.is_none(),
+        names: server_names(advertised, address.ip())?,
+        endpoints,
+        organisation: config.tls.clone(),
+    };
     let service = Service {
         secrets: backend.secrets()?,
-        tls: server::tls(&authority, server_names(advertised, address.ip())?)?,
-        admin: write_admin_context(&dir.join("admin.toml"), &authority, endpoints)?,
+        pki: Pki::open(site, ca.clone(), backend.rotation()?)?.into(),
+        logins: Logins::new(options.hub.clone(), config.login.groups.clone()).into(),
+        webhooks,
         exporter: Arc::default(),
         connections: files.for_connections,
-        authority,
         config,
         hub: options.hub,
     };
@@ -135,9 +154,9 @@ struct Service {
     config: Config,
     hub: Option<Hub>,
     secrets: Secrets,
-    authority: Arc<Authority>,
-    tls: TlsAcceptor,
-    admin: Caller,
+    pki: Arc<Pki>,
+    logins: Arc<Logins>,
+    webhooks: Vec<Webhook>,
     exporter: Arc<Exporter>,
     connections: usize,
 }
@@ -151,23 +170,31 @@ impl Service {
         stop: impl Future<Output = ()>,
         lost: impl Future<Output = LeadershipLost>,
     ) -> Result<()> {
-        let (channels, admin) = (Channels::default(), self.admin);
+        let channels = Channels::default();
         let store = Box::new(Encrypted { store, secrets: self.secrets.clone() });
         let (engine, crashed) =
             Engine::start(store, self.config.clone(), channels.clone(), self.exporter.metrics.clone())?;
-        engine.post(move |state| state.add_bootstrap_admin(admin));
+        let runtime = Runtime::new()?;
+        // Another coordinator may have rotated the CA while this one stood by.
+        runtime.block_on(self.pki.refresh(&engine)).unwrap_or_else(|error| tracing::error!("{error:#}"));
         self.exporter.set_engine(Some(engine.clone()));
         tracing::info!("listening on {}", listener.local_addr()?);
-        let router = http::router(engine.clone(), self.authority.clone(), self.exporter.clone());
-        let runtime = Runtime::new()?;
+        let router = http::router(Api {
+            engine: engine.clone(),
+            pki: self.pki.clone(),
+            exporter: self.exporter.clone(),
+            logins: self.logins.clone(),
+        });
         let ended = runtime.block_on(async {
             tokio::select! {
                 () = stop => Ok(()),
                 lost = lost => Err(lost.into()),
                 error = crashed => Err(error),
                 result = hub::run(self.hub.clone(), engine.clone()) => result,
-                result = controllers::run(engine, channels) => result,
-                result = server::serve(listener, self.tls.clone(), router, self.connections) => result,
+                result = controllers::run(engine.clone(), channels) => result,
+                result = self.pki.keep_fresh(&engine) => result,
+                result = webhooks::run(&self.webhooks, &engine) => result,
+                result = server::serve(listener, self.pki.clone(), router, self.connections) => result,
             }
         });
         self.exporter.set_engine(None);

@@ -9,6 +9,7 @@ use sluice_api::refusal::{Refusal, some_of};
 use sluice_api::trust::Fingerprint;
 use sluice_gate::Node;
 
+use crate::principal::Principal;
 use crate::state::State;
 
 /// This key orders the list of nodes: enrolled ones come first, then approved ones, then pending ones.
@@ -24,24 +25,29 @@ pub fn sort_key(view: &NodeView) -> SortKey {
 }
 
 impl State {
-    /// A name that is enrolled is never made ambiguous by an unenrolled node's request.
     pub fn resolve(&self, name: &NodeRef) -> Result<NodeId, Refusal> {
+        self.find(name, |_| true)?.ok_or_else(|| Refusal::unknown("node", name))
+    }
+
+    /// Looks for a short name `among` some nodes. One that is enrolled is never made ambiguous by an unenrolled node's
+    /// request.
+    pub fn find(&self, name: &NodeRef, among: impl Fn(&NodeId) -> bool) -> Result<Option<NodeId>, Refusal> {
         if let Some(cluster) = &name.cluster {
-            return Ok(NodeId { cluster: cluster.clone(), name: name.name.clone() });
+            return Ok(Some(NodeId { cluster: cluster.clone(), name: name.name.clone() }));
         }
+        let is_meant = |id: &NodeId| name.matches(id) && among(id);
         let enrolled = self.gate.nodes().map(|node| node.record.id.clone());
-        let mut found: BTreeSet<NodeId> = enrolled.filter(|id| name.matches(id)).collect();
+        let mut found: BTreeSet<NodeId> = enrolled.filter(is_meant).collect();
         if found.is_empty() {
-            found.extend(self.unenrolled().map(|view| view.id()).filter(|id| name.matches(id)));
+            found.extend(self.unenrolled().map(|view| view.id()).filter(is_meant));
         }
-        match found.first() {
-            Some(only) if found.len() == 1 => Ok(only.clone()),
-            Some(_) => Err(Refusal::invalid(
+        if found.len() > 1 {
+            return Err(Refusal::invalid(
                 format!("more than one node is called \"{name}\": {}", some_of(&found)),
                 "Write it as CLUSTER/NAME.",
-            )),
-            None => Err(Refusal::unknown("node", name)),
+            ));
         }
+        Ok(found.pop_first())
     }
 
     pub fn resolve_all(&self, names: &[NodeRef]) -> Result<Vec<NodeId>, Refusal> {
@@ -49,9 +55,16 @@ impl State {
     }
 
     /// Lists nodes by their sort keys. Views are made only for the nodes past `after`, and only as they are taken.
-    pub fn node_views(&self, filter: &NodeFilter, after: Option<&SortKey>) -> impl Iterator<Item = NodeView> {
+    pub fn node_views(
+        &self,
+        by: &Principal,
+        filter: &NodeFilter,
+        after: Option<&SortKey>,
+    ) -> impl Iterator<Item = NodeView> {
         let is_wanted = move |id: &NodeId, pool: Option<&PoolName>| {
-            filter.cluster.iter().all(|it| *it == id.cluster) && filter.pool.iter().all(|it| Some(it) == pool)
+            filter.cluster.iter().all(|it| *it == id.cluster)
+                && filter.pool.iter().all(|it| Some(it) == pool)
+                && by.covers_node(&self.gate, id)
         };
         let is_past = move |id: &NodeId| after.is_none_or(|(rank, last, _)| *rank == 0 && id > last);
         let enrolled =

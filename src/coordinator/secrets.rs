@@ -12,6 +12,7 @@ use sluice_api::cluster::ClusterRecord;
 use sluice_os::{document, secret};
 use tempfile::NamedTempFile;
 
+use crate::rotation::Rotation;
 use crate::store::{Batch, Record, Snapshot, Store, Write};
 
 pub const FILE: &str = "secrets.key";
@@ -19,8 +20,8 @@ pub const FILE: &str = "secrets.key";
 pub const FIRST_FORMAT: u32 = 3;
 const PREFIX: &str = "aes-256-gcm:";
 const KEY_BYTES: usize = 32;
-/// Records of this kind hold credentials. Each is stored as one JSON string, which is its ciphertext.
-const SECRET_KIND: &str = ClusterRecord::KIND;
+/// Records of these kinds hold credentials. Each is stored as one JSON string, which is its ciphertext.
+const SECRET_KINDS: [&str; 2] = [ClusterRecord::KIND, Rotation::KIND];
 
 pub fn is_encrypted(text: &str) -> bool {
     text.starts_with(PREFIX)
@@ -31,13 +32,28 @@ fn ciphertext_in(record: &str) -> Option<String> {
 }
 
 pub fn has_encrypted_records(snapshot: &Snapshot) -> bool {
-    snapshot.0.get(SECRET_KIND).is_some_and(|all| all.values().any(|record| ciphertext_in(record).is_some()))
+    let records = SECRET_KINDS.iter().filter_map(|kind| snapshot.0.get(*kind));
+    records.flat_map(|all| all.values()).any(|record| ciphertext_in(record).is_some())
+}
+
+fn secret_records(snapshot: &mut Snapshot) -> impl Iterator<Item = (&String, &String, &mut String)> {
+    let kinds = snapshot.0.iter_mut().filter(|(kind, _)| SECRET_KINDS.contains(&kind.as_str()));
+    kinds.flat_map(|(kind, records)| records.iter_mut().map(move |(key, record)| (kind, key, record)))
+}
+
+fn open(key: &LessSafeKey, name: &str, text: &str) -> Option<String> {
+    let mut bytes = BASE64_STANDARD.decode(text.strip_prefix(PREFIX)?).ok()?;
+    let (nonce, rest) = bytes.split_first_chunk_mut::<NONCE_LEN>()?;
+    let clear = key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(name), rest).ok()?;
+    String::from_utf8(clear.to_vec()).ok()
 }
 
 #[derive(Clone)]
 pub struct Secrets {
     pub path: PathBuf,
+    /// The file's first key encrypts. The others only decrypt, which lets the key be rotated.
     key: Arc<LessSafeKey>,
+    others: Arc<[LessSafeKey]>,
 }
 
 impl Secrets {
@@ -50,10 +66,14 @@ impl Secrets {
                  If the coordinator has it elsewhere, give the same --config or credential."
             )
         })?;
-        let key = hex::decode(text.trim()).ok().and_then(|bytes| UnboundKey::new(&AES_256_GCM, &bytes).ok());
-        let key =
-            key.with_context(|| format!("{shown} is not a key: it must hold {} hex digits", 2 * KEY_BYTES))?;
-        Ok(Self { path: path.into(), key: Arc::new(LessSafeKey::new(key)) })
+        let parse =
+            |word: &str| UnboundKey::new(&AES_256_GCM, &hex::decode(word).ok()?).ok().map(LessSafeKey::new);
+        let keys: Option<Vec<_>> = text.split_whitespace().map(parse).collect();
+        let mut keys = keys.into_iter().flatten();
+        let key = keys.next().with_context(|| {
+            format!("{shown} is not a key: each line must hold {} hex digits", 2 * KEY_BYTES)
+        })?;
+        Ok(Self { path: path.into(), key: key.into(), others: keys.collect() })
     }
 
     /// Makes a key, and never replaces one. The file belongs to the folder's owner, even if root makes it for a backup.
@@ -82,15 +102,12 @@ impl Secrets {
         Ok(PREFIX.to_owned() + &BASE64_STANDARD.encode([&nonce[..], &bytes].concat()))
     }
 
+    pub fn is_under_first_key(&self, name: &str, text: &str) -> bool {
+        open(&self.key, name, text).is_some()
+    }
+
     pub fn decrypt(&self, name: &str, text: &str) -> Result<String> {
-        let open = || {
-            let mut bytes = BASE64_STANDARD.decode(text.strip_prefix(PREFIX)?).ok()?;
-            let (nonce, rest) = bytes.split_first_chunk_mut::<NONCE_LEN>()?;
-            let clear =
-                self.key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(name), rest).ok()?;
-            String::from_utf8(clear.to_vec()).ok()
-        };
-        open().with_context(|| {
+        [&*self.key].into_iter().chain(&*self.others).find_map(|key| open(key, name, text)).with_context(|| {
             format!(
                 "{} does not decrypt {name}\n  It is another fleet's key, or the data is damaged. Put this fleet's {FILE} in its place.",
                 self.path.display()
@@ -98,30 +115,30 @@ impl Secrets {
         })
     }
 
-    fn encrypt_record(&self, key: &str, record: &str) -> Result<String> {
-        Ok(serde_json::to_string(&self.encrypt(&format!("{SECRET_KIND}/{key}"), record)?)?)
+    fn encrypt_record(&self, kind: &str, key: &str, record: &str) -> Result<String> {
+        Ok(serde_json::to_string(&self.encrypt(&format!("{kind}/{key}"), record)?)?)
     }
 
     /// The snapshot must be in clear.
     pub fn encrypt_records(&self, snapshot: &mut Snapshot) -> Result<()> {
-        for (key, record) in snapshot.0.get_mut(SECRET_KIND).into_iter().flatten() {
-            ensure!(
-                ciphertext_in(record).is_none(),
-                "the record of {SECRET_KIND} {key} is encrypted already"
-            );
-            *record = self.encrypt_record(key, record)?;
+        for (kind, key, record) in secret_records(snapshot) {
+            ensure!(ciphertext_in(record).is_none(), "the record of {kind} {key} is encrypted already");
+            *record = self.encrypt_record(kind, key, record)?;
         }
         Ok(())
     }
 
-    /// Decrypts the records in place. Returns the writes that would encrypt those that were in clear, as format 2 kept
-    /// them.
+    /// Decrypts the records in place. Returns the writes that would put under the first key those that were under
+    /// another, or in clear, as format 2 kept them.
     pub fn decrypt_records(&self, snapshot: &mut Snapshot) -> Result<Vec<Write>> {
         let mut writes = Vec::new();
-        for (key, record) in snapshot.0.get_mut(SECRET_KIND).into_iter().flatten() {
-            match ciphertext_in(record) {
-                Some(text) => *record = self.decrypt(&format!("{SECRET_KIND}/{key}"), &text)?,
-                None => writes.push(Write::raw(SECRET_KIND, key, Some(self.encrypt_record(key, record)?))),
+        for (kind, key, record) in secret_records(snapshot) {
+            let (name, stored) = (format!("{kind}/{key}"), ciphertext_in(record));
+            if let Some(text) = &stored {
+                *record = self.decrypt(&name, text)?;
+            }
+            if !stored.is_some_and(|text| self.is_under_first_key(&name, &text)) {
+                writes.push(Write::raw(kind, key, Some(self.encrypt_record(kind, key, record)?)));
             }
         }
         Ok(writes)
@@ -139,19 +156,27 @@ impl Store for Encrypted {
         let mut snapshot = self.store.read()?;
         let writes = self.secrets.decrypt_records(&mut snapshot)?;
         if !writes.is_empty() {
+            let count = writes.len();
             self.store.commit(writes)?;
+            tracing::info!(
+                "{count} records are now encrypted under the first key in {}",
+                self.secrets.path.display()
+            );
             self.store.erase_old_values()?;
         }
         Ok(snapshot)
     }
 
     fn write(&mut self, batch: &Batch) -> Result<()> {
-        if !batch.keys().any(|(kind, _)| kind == SECRET_KIND) {
+        if !batch.keys().any(|(kind, _)| SECRET_KINDS.contains(&kind.as_str())) {
             return self.store.write(batch);
         }
         let mut batch = batch.clone();
-        for ((_, key), record) in batch.iter_mut().filter(|((kind, _), _)| kind == SECRET_KIND) {
-            *record = record.as_deref().map(|record| self.secrets.encrypt_record(key, record)).transpose()?;
+        for ((kind, key), record) in
+            batch.iter_mut().filter(|((kind, _), _)| SECRET_KINDS.contains(&kind.as_str()))
+        {
+            *record =
+                record.as_deref().map(|record| self.secrets.encrypt_record(kind, key, record)).transpose()?;
         }
         self.store.write(&batch)
     }

@@ -10,20 +10,13 @@ use hyper::service::Service;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use rustls::client::danger::HandshakeSignatureValid;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
-use rustls::server::WebPkiClientVerifier;
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::{DigitallySignedStruct, DistinguishedName, SignatureScheme};
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
 
-use crate::authority::{Authority, caller};
+use crate::pki::Pki;
 use crate::state::trust::Caller;
 
 /// This segment size is offered in every handshake, so it binds the agent's end too. Control packets then stay within
@@ -69,31 +62,14 @@ pub fn listen(address: SocketAddr) -> Result<TcpListener> {
     listen().with_context(|| format!("cannot listen on {address}"))
 }
 
-/// The server's key lives only in memory, and is new at each start.
-pub fn tls(authority: &Authority, names: Vec<String>) -> Result<TlsAcceptor> {
-    let key = sluice_client::new_key()?;
-    let certificate = CertificateDer::from_pem_slice(authority.issue_server(&key, names)?.as_bytes())?;
-    let roots = Arc::new(sluice_client::roots(authority.certificate())?);
-    // A node that is enrolling has no certificate yet.
-    let verifier = WebPkiClientVerifier::builder_with_provider(roots, sluice_client::crypto())
-        .allow_unauthenticated()
-        .build()?;
-    let mut config = rustls::ServerConfig::builder_with_provider(sluice_client::crypto())
-        .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_client_cert_verifier(Arc::new(AnyAge(verifier)))
-        .with_single_cert(vec![certificate], PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
-    config.send_tls13_tickets = 0;
-    Ok(Arc::new(config).into())
-}
-
-pub async fn serve(listener: TcpListener, tls: TlsAcceptor, router: Router, most: usize) -> Result<()> {
+pub async fn serve(listener: TcpListener, pki: Arc<Pki>, router: Router, most: usize) -> Result<()> {
     accept(listener, most, move |stream| {
-        let (tls, router) = (tls.clone(), router.clone());
+        let (tls, router) = (pki.tls(), router.clone());
         async move {
             let address = stream.peer_addr()?.ip().to_canonical();
             // The handshake is boxed, so that thousands of open connections do not each keep room for it.
-            let stream = Box::pin(timeout(HANDSHAKE_TIMEOUT, tls.accept(stream))).await??;
-            let caller = stream.get_ref().1.peer_certificates().and_then(|chain| caller(chain.first()?));
+            let stream = Box::pin(timeout(HANDSHAKE_TIMEOUT, tls.acceptor.accept(stream))).await??;
+            let caller = stream.get_ref().1.peer_certificates().and_then(|chain| tls.caller(chain.first()?));
             serve_connection(stream, router, caller, Some(address)).await
         }
     })
@@ -153,52 +129,4 @@ async fn serve_connection(
         .keep_alive(caller.is_some())
         .max_buf_size(64 << 10);
     Ok(http.serve_connection(TokioIo::new(stream), service).await?)
-}
-
-/// Checks all of a client's certificate but its age. That is checked on every request, since a connection can
-/// outlast a certificate, and since an agent can act on a refusal where it could not on a failed handshake.
-#[derive(Debug)]
-struct AnyAge(Arc<dyn ClientCertVerifier>);
-
-impl ClientCertVerifier for AnyAge {
-    fn client_auth_mandatory(&self) -> bool {
-        self.0.client_auth_mandatory()
-    }
-
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.0.root_hint_subjects()
-    }
-
-    fn verify_client_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<ClientCertVerified, rustls::Error> {
-        let last_valid = caller(certificate).and_then(|caller| caller.expires_at.as_second().try_into().ok());
-        let at = last_valid.map_or(now, |seconds| UnixTime::since_unix_epoch(Duration::from_secs(seconds)));
-        self.0.verify_client_cert(certificate, intermediates, at)
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.0.verify_tls12_signature(message, certificate, signature)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.0.verify_tls13_signature(message, certificate, signature)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
-    }
 }

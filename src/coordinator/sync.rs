@@ -121,7 +121,8 @@ impl State {
         if poll.step == Some(StepState::Armed) {
             return Some(SyncReply { acknowledged: Some(poll.generation), ..SyncReply::default() });
         }
-        let mut reply = SyncReply { come_back_in: poll.rest, ..SyncReply::default() };
+        let mut reply =
+            SyncReply { come_back_in: poll.rest, trust: self.trust_update(node), ..SyncReply::default() };
         self.planners.fill_in_reply(&self.gate, node, &mut reply);
         if poll.rest.is_some() {
             return Some(reply);

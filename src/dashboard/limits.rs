@@ -6,6 +6,7 @@ use axum::Form;
 use axum::extract::State;
 use maud::{Markup, html};
 use serde::Deserialize;
+use sluice_api::grant::Role;
 use sluice_api::kinds::pids::KubeletConfig;
 use sluice_api::kinds::pids::request::{
     ConfigVerb, KubeletConfigPlan, KubeletConfigRequest, LimitChange, RolloutOptions,
@@ -55,7 +56,7 @@ pub async fn list(State(session): Shared) -> View {
             td { (config.clusters()) }
             td.prose { (config.scope()) }
             td { (config.pod_pids_limit) }
-            td.actions { @if session.is_admin() { (button("limit", "Edit", form.subject(), &form.fields())) } }
+            td.actions { @if session.has(Role::Operator) { (button("limit", "Edit", form.subject(), &form.fields())) } }
         } }
     };
     view(html! {
@@ -63,7 +64,7 @@ pub async fn list(State(session): Shared) -> View {
         section {
             header {
                 p.quiet { "The most processes and threads that one pod may have. Nodes that no config covers keep the platform's own." }
-                @if session.is_admin() { (button("limit", "Set", "a new limit", &[("is_new", "true".into())])) }
+                @if session.has(Role::Operator) { (button("limit", "Set", "a new limit", &[("is_new", "true".into())])) }
             }
             @if !configs.is_empty() { (table(&["Config", "Cluster", "Pools", "Limit", ""], configs.iter().map(|it| row(it)))) }
         }

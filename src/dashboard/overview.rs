@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use axum::extract::State;
 use maud::{Markup, html};
 use sluice_api::admin::{NodeView, RolloutView};
+use sluice_api::grant::Role;
 
 use crate::nodes::{self, NodeBadge};
 use crate::rollouts;
@@ -17,7 +18,7 @@ const ENDED_SHOWN: usize = 5;
 const MAX_GROUPS: usize = 60;
 
 pub async fn context(State(session): Shared) -> View {
-    view(html! { (session.context.name) @if !session.is_admin() { " (read-only)" } })
+    view(html! { (session.context.name) @if session.context.role == Role::Viewer { " (read-only)" } })
 }
 
 pub async fn show(State(session): Shared) -> View {

@@ -3,6 +3,7 @@
 use axum::extract::{Query, State};
 use maud::{Markup, html};
 use sluice_api::admin::PoolView;
+use sluice_api::grant::Role;
 
 use crate::nodes::Search;
 use crate::parts::{MAX_ROWS, button, table, utc};
@@ -35,7 +36,7 @@ pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>)
                 @if let Some(object) = &pool.paused_by_object { div { (object) " is paused." } }
                 @if pool.paused_in_cluster { div { "Its MachineConfigPool is paused." } }
             }
-            td.actions { @if session.is_admin() { (pause_button(view)) } }
+            td.actions { @if session.has(Role::Operator) { (pause_button(view)) } }
         } }
     };
     view(html! {

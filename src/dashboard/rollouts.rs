@@ -3,6 +3,7 @@
 use axum::extract::{Path, State};
 use maud::{Markup, html};
 use sluice_api::admin::{PoolView, RolloutState, RolloutView, Wait};
+use sluice_api::grant::Role;
 use sluice_api::name::{PoolName, RolloutId};
 use sluice_api::rollout::PoolProgress;
 use sluice_api::summary::{Cause, Spread, StageRow, short_duration};
@@ -56,7 +57,8 @@ pub async fn csv(State(session): Shared, Path(id): Path<RolloutId>) -> Result<St
 }
 
 pub fn card(session: &Session, rollout: &RolloutView, pools: &[PoolView]) -> Markup {
-    let (id, may_steer) = (rollout.id, session.is_admin() && rollout.ended_at.is_none());
+    let (id, may_steer) = (rollout.id, session.has(Role::Operator) && rollout.ended_at.is_none());
+    let may_approve = session.has(Role::Approver) && rollout.started_by != session.context.name;
     let steer = |verb: &str, label| {
         button("steer", label, format!("rollout {id}"), &[("verb", verb.into()), ("rollout", id.to_string())])
     };
@@ -77,12 +79,12 @@ pub fn card(session: &Session, rollout: &RolloutView, pools: &[PoolView]) -> Mar
                 @if progress.failed > 0 { " " span.badge.problem { (progress.failed) " failed" } }
             }
             @for at in 0..rollout.phases.len() { (phase(progress, at)) }
-            td.actions { @if may_steer {
-                @if awaits_approval(name) {
+            td.actions {
+                @if may_approve && awaits_approval(name) {
                     (button("steer", "Approve", name, &[("verb", "approve".into()), ("rollout", id.to_string()), ("pool", name.to_string())]))
                 }
-                @if let Some(pool) = pool { (pools::pause_button(pool)) }
-            } }
+                @if let Some(pool) = pool.filter(|_| may_steer) { (pools::pause_button(pool)) }
+            }
         } }
     };
     let header: Vec<&str> =

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sluice_api::admin::ContextView;
-use sluice_api::trust::Role;
+use sluice_api::grant::Role;
 use sluice_client::Client;
 
 pub struct Session {
@@ -13,8 +13,8 @@ pub struct Session {
 
 impl Session {
     /// The role only decides which buttons are shown, since the coordinator checks every request.
-    pub fn is_admin(&self) -> bool {
-        self.context.role == Role::Admin
+    pub fn has(&self, role: Role) -> bool {
+        self.context.role.includes(role) || self.context.grants.iter().any(|grant| grant.role.includes(role))
     }
 }
 

@@ -16,7 +16,7 @@ impl Gate {
             self.pools.get(&run.pool).is_some_and(|pool| pool.drain)
                 || (step.drain_if_network_lost && run.loses_network)
         });
-        if !step.disruptive || !(step.drain || is_asked) {
+        if !step.disruptive || step.keeps_pods || !(step.drain || is_asked) {
             return Ok(false);
         }
         // If someone has lifted the cordon since, pods may be back.

@@ -68,7 +68,7 @@ impl Node {
     }
 
     /// Says whether the node counts against `max_unavailable`. A node that is not heard from may be down.
-    pub(super) fn is_down(&self) -> bool {
+    pub fn is_down(&self) -> bool {
         let holds_slot = self.record.runs.values().any(|run| run.holds_slot);
         if self.is_gone() {
             return holds_slot;

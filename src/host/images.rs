@@ -13,10 +13,11 @@ use serde::Deserialize;
 use sluice_api::kinds::upgrade::ImageRef;
 use sluice_api::kinds::upgrade::rate::DownloadRate;
 use sluice_os::document;
+use sluice_os::proxy::ProxySettings;
 use tempfile::NamedTempFile;
 
 use crate::program;
-use crate::proxy::{LocalProxy, ProxySettings};
+use crate::proxy::LocalProxy;
 
 /// These paths are relative to the host's root.
 pub const STORAGE: &str = "var/lib/containers";
@@ -94,16 +95,9 @@ pub struct Images {
 impl Images {
     /// Uses the node's pull secret and the cluster's proxy, or else this process's own.
     pub fn of(root: &Path) -> Result<Self> {
-        let file = document::read_if_present(&root.join("etc/mco/proxy.env"))?.unwrap_or_default();
-        let setting = |name: &str| {
-            let in_file = file.lines().find_map(|line| line.trim().strip_prefix(name)?.strip_prefix('='));
-            let in_file = in_file.map(|value| value.trim().trim_matches('"').to_owned());
-            in_file.or(env::var(name).or(env::var(name.to_lowercase())).ok()).unwrap_or_default()
-        };
-        let [http, https, exceptions] = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"].map(setting);
         Ok(Self {
             auth_file: Some(root.join(PULL_SECRET)).filter(|path| File::open(path).is_ok()),
-            proxy: ProxySettings { http, https, exceptions },
+            proxy: ProxySettings::of_node(root)?,
             own_auth_file: None,
             local_proxy: None,
             options: None,

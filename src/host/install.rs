@@ -21,6 +21,7 @@ pub const CA: &str = "/etc/sluice/coordinator-ca";
 pub const JOIN_TOKEN: &str = "/etc/sluice/join-token";
 pub const SETTINGS: &str = "/etc/sluice/install.env";
 pub const SCRIPT: &str = "/usr/local/bin/sluice-install";
+pub const INSTALLER: &str = include_str!("../../systemd/sluice-install");
 
 pub const INSTALL_UNIT: &str = "sluice-install.service";
 /// The units must be stopped in this order, since each can start those after it.

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper_util::client::proxy::matcher::Matcher;
+use sluice_os::proxy::ProxySettings;
 use socket2::{Domain, SockRef, Socket, Type};
 use url::Url;
 
@@ -22,45 +23,15 @@ const PATIENCE: Duration = Duration::from_secs(35);
 /// podman would wait for ever on a link that has gone silent. When the connection ends, it asks for the rest.
 const SILENCE: Duration = Duration::from_mins(2);
 
-/// These are the values of `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`.
-pub struct ProxySettings {
-    pub http: String,
-    pub https: String,
-    pub exceptions: String,
-}
-
-impl ProxySettings {
-    /// A proxy that is itself reached by TLS or by SOCKS cannot be forwarded to.
-    pub fn is_plain(&self) -> bool {
-        [&self.http, &self.https].iter().all(|it| it.starts_with("http://") || !it.contains("://"))
-    }
-
-    pub fn variables(&self) -> [(&str, &str); 6] {
-        let Self { http, https, exceptions } = self;
-        [
-            ("HTTP_PROXY", http),
-            ("http_proxy", http),
-            ("HTTPS_PROXY", https),
-            ("https_proxy", https),
-            ("NO_PROXY", exceptions),
-            ("no_proxy", exceptions),
-        ]
-    }
-
-    /// Returns the address of the proxy for this URL, and the line that authorises with it.
-    fn next_hop(&self, url: &Url) -> Result<Option<(String, String)>> {
-        // Go also reads `host:port` and `*.domain`.
-        let port = format!(":{}", url.port_or_known_default().unwrap_or_default());
-        let exceptions =
-            self.exceptions.split(',').map(|it| it.trim().trim_end_matches(&port).replace("*.", "."));
-        let matcher = Matcher::builder().http(&self.http).https(&self.https);
-        let matcher = matcher.no(Vec::from_iter(exceptions).join(",")).build();
-        let Some(proxy) = matcher.intercept(&url.as_str().parse()?) else { return Ok(None) };
-        let address =
-            format!("{}:{}", proxy.uri().host().unwrap_or_default(), proxy.uri().port_u16().unwrap_or(80));
-        let login = proxy.basic_auth().map(|it| it.to_str()).transpose()?;
-        Ok(Some((address, login.map(|it| format!("Proxy-Authorization: {it}\r\n")).unwrap_or_default())))
-    }
+/// Returns the address of the proxy for this URL, and the line that authorises with it.
+fn next_hop(settings: &ProxySettings, url: &Url) -> Result<Option<(String, String)>> {
+    let matcher = Matcher::builder().http(&settings.http).https(&settings.https);
+    let matcher = matcher.no(settings.exceptions_for(url.port_or_known_default())).build();
+    let Some(proxy) = matcher.intercept(&url.as_str().parse()?) else { return Ok(None) };
+    let address =
+        format!("{}:{}", proxy.uri().host().unwrap_or_default(), proxy.uri().port_u16().unwrap_or(80));
+    let login = proxy.basic_auth().map(|it| it.to_str()).transpose()?;
+    Ok(Some((address, login.map(|it| format!("Proxy-Authorization: {it}\r\n")).unwrap_or_default())))
 }
 
 struct Shared {
@@ -164,7 +135,7 @@ impl Shared {
         let url = Url::parse(&if is_tunnel { format!("https://{target}") } else { target.into() })?;
         let origin =
             format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(80));
-        let hop = self.upstream.next_hop(&url)?;
+        let hop = next_hop(&self.upstream, &url)?;
         let address = hop.as_ref().map_or(&origin, |(address, _)| address);
         let mut server = match self.connect_patiently(address) {
             Ok(server) => server,

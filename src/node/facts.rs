@@ -11,6 +11,8 @@ pub fn describe(facts: &Facts) -> String {
     let network = &facts.network;
     let head = fields([
         ("Agent", facts.agent_version.clone()),
+        ("Agent image", facts.agent_update.image.as_ref().map(ToString::to_string).unwrap_or_default()),
+        ("TLS", facts.tls.clone().unwrap_or_default()),
         ("Clamped to", mtu::describe(&network.clamp)),
         ("MTU drift", network.drift().join("; ")),
     ]);

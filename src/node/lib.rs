@@ -57,6 +57,7 @@ enum Command {
 
 /// Runs the node's program on the process's arguments.
 pub fn main() -> ExitCode {
+    sluice_client::install_crypto();
     exit_code(run(Cli::parse()))
 }
 

@@ -2,6 +2,7 @@
 
 pub mod document;
 pub mod file;
+pub mod proxy;
 pub mod secret;
 pub mod signal;
 

@@ -1,9 +1,11 @@
 //! Planners are the coordinator's side of each kind of change: they turn requests into phases.
 //! This file registers them, and hands each call to the planner of the right kind.
 
+mod agent_update;
 mod mtu;
 mod pids;
 mod planner;
+mod selection;
 mod upgrade;
 
 use std::time::Duration;
@@ -196,6 +198,7 @@ register! {
         mtu: Mtu => mtu::MtuPlanner,
         pids: Pids => pids::PidsPlanner,
         upgrade: Upgrade => upgrade::UpgradePlanner,
+        agent_update: AgentUpdate => agent_update::AgentUpdatePlanner,
     }
     // These kinds have a variant of `Job`.
     with_tasks {

@@ -155,6 +155,9 @@ pub struct RequestSummary<'a> {
     /// The audit trail calls the request by its command, such as "mtu set".
     pub action: String,
     pub target: String,
+    /// The request names this cluster and these pools. A caller's scope is checked against them first.
+    pub cluster: Option<&'a ClusterName>,
+    pub pools: Vec<&'a PoolName>,
     /// The coordinator resolves these names, and passes them back as `named`.
     pub named: &'a [NodeRef],
     /// The coordinator does not wait for a fresh report from these nodes.

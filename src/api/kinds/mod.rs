@@ -1,5 +1,6 @@
 //! Lists the kinds of change. No other file of the crate does.
 
+pub mod agent_update;
 pub mod mtu;
 pub mod pids;
 pub mod upgrade;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use self::agent_update::{AgentUpdateAction, AgentUpdateChange, AgentUpdateFacts};
 use self::mtu::operator::MtuJob;
 use self::mtu::request::{MtuRequest, MtuSpec};
 use self::mtu::{MtuAction, MtuChange, NetworkFacts};
@@ -21,6 +23,7 @@ use crate::name::{PoolName, RolloutName};
 use crate::pacing::Pacing;
 use crate::refusal::Refusal;
 use crate::schema::DurationSchema;
+use crate::trust::Fingerprint;
 use crate::unknown::UnknownKind;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -29,6 +32,7 @@ pub enum Change {
     Mtu(MtuChange),
     Pids(PidsChange),
     Upgrade(Box<UpgradeAction>),
+    AgentUpdate(AgentUpdateChange),
     /// The coordinator halts such a rollout, and says so.
     #[serde(untagged)]
     Unknown(UnknownKind),
@@ -39,7 +43,7 @@ impl Change {
         match self {
             Self::Mtu(change) => change.cluster.is_some(),
             Self::Pids(change) => change.cluster.is_some(),
-            Self::Upgrade(_) | Self::Unknown(_) => true,
+            Self::Upgrade(_) | Self::AgentUpdate(_) | Self::Unknown(_) => true,
         }
     }
 }
@@ -50,6 +54,7 @@ impl fmt::Display for Change {
             Self::Mtu(change) => change.fmt(f),
             Self::Pids(change) => change.fmt(f),
             Self::Upgrade(action) => action.fmt(f),
+            Self::AgentUpdate(change) => change.fmt(f),
             Self::Unknown(unknown) => unknown.fmt(f),
         }
     }
@@ -62,6 +67,7 @@ pub enum Action {
     Mtu(MtuAction),
     Pids(PidsAction),
     Upgrade(Box<UpgradeAction>),
+    AgentUpdate(AgentUpdateAction),
     /// The agent rejects such a step, and says so.
     #[serde(untagged)]
     Unknown(UnknownKind),
@@ -81,9 +87,17 @@ pub struct Facts {
     pub boot_id: String,
     #[serde(default)]
     pub host: HostFacts,
+    /// The agent's TLS is that of this library: "ring" or "openssl".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tls: Option<String>,
+    /// The agent trusts the CAs that have these keys. One that lists none cannot be told of a new CA.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub trusted_cas: Vec<Fingerprint>,
     pub network: NetworkFacts,
     pub pids: PidsFacts,
     pub upgrade: UpgradeFacts,
+    #[serde(skip_serializing_if = "crate::wire::is_default")]
+    pub agent_update: AgentUpdateFacts,
 }
 
 impl Facts {

@@ -4,7 +4,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sluice_api::name::{ClusterName, Labels};
 use sluice_client::Endpoint;
-use sluice_host::install::{BINARY, CA, CONFIG, JOIN_TOKEN, PACKAGED_BINARY, SCRIPT, SETTINGS, UNITS};
+use sluice_host::install::{
+    BINARY, CA, CONFIG, INSTALLER, JOIN_TOKEN, PACKAGED_BINARY, SCRIPT, SETTINGS, UNITS,
+};
 use sluice_os::file::{PUBLIC, SECRET};
 
 use super::input::{Checksum, Image, PoolRole};
@@ -13,7 +15,7 @@ use super::input::{Checksum, Image, PoolRole};
 pub struct AgentInstall {
     pub role: PoolRole,
     pub image: Image,
-    pub sha256: Option<Checksum>,
+    pub sha256: Vec<Checksum>,
     pub coordinators: Vec<Endpoint>,
     pub ca: String,
     pub cluster: Option<ClusterName>,
@@ -53,12 +55,13 @@ impl AgentInstall {
             cluster: self.cluster.as_ref(),
             labels: &labels,
         })?;
-        let sha256 = self.sha256.as_ref().map(|sum| format!("SHA256={sum}\n")).unwrap_or_default();
+        let sums = Vec::from_iter(self.sha256.iter().map(ToString::to_string)).join(",");
+        let sha256 = if sums.is_empty() { sums } else { format!("SHA256={sums}\n") };
         let files = [
             (CONFIG, PUBLIC, format!("# {warning} Add files to agent.toml.d instead.\n{config}")),
             (CA, PUBLIC, self.ca.clone()),
             (SETTINGS, PUBLIC, format!("IMAGE={}\n{sha256}{more_settings}", self.image)),
-            (SCRIPT, 0o755, include_str!("../../../systemd/sluice-install").into()),
+            (SCRIPT, 0o755, INSTALLER.into()),
         ];
         let token = self.join_token.as_ref().map(|token| (JOIN_TOKEN, SECRET, format!("{token}\n")));
         Ok(files.into_iter().chain(token).map(|(path, mode, text)| HostFile { path, mode, text }).collect())

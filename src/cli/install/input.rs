@@ -4,7 +4,6 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use sluice_client::Endpoint;
@@ -142,8 +141,7 @@ pub fn ca_certificates(pem: &str) -> Result<String> {
             end.timestamp() > jiff::Timestamp::now().as_second(),
             "\"{subject}\" expired on {end}\n  {WAY_OUT}"
         );
-        let lines: String = der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
-        clean += &format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n");
+        clean += &sluice_client::trust::to_pem(&der);
     }
     ensure!(!clean.is_empty(), "it holds no PEM certificate\n  {WAY_OUT}");
     Ok(clean)

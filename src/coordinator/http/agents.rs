@@ -1,4 +1,4 @@
-//! Serves the two routes that agents use.
+//! Serves the routes that agents use.
 
 use std::time::Duration;
 
@@ -54,7 +54,7 @@ pub async fn enrol(
     });
     Ok(Json(match enrol.await? {
         (None, lifetime) => EnrolReply::Enrolled {
-            certificate: api.authority.issue_node(&key, &node, lifetime).map_err(unavailable)?,
+            certificate: api.pki.authority().issue_node(&key, &node, lifetime).map_err(unavailable)?,
         },
         (Some(reason), _) => EnrolReply::Pending { reason },
     }))

@@ -11,7 +11,6 @@ use sluice_api::diagnosis::{Check, DiagnosedNode, Diagnosis};
 use sluice_api::name::{ClusterName, NodeName};
 use sluice_api::node::Presence;
 use sluice_api::refusal::{Refusal, RefusalKind, some_of};
-use sluice_api::trust::Role;
 use sluice_openshift::access;
 use sluice_openshift::objects::Objects;
 use sluice_planners::Planners;
@@ -19,7 +18,9 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::error::Reply;
-use super::extract::{Api, Body, Path, User};
+use super::extract::{Api, Body, Path};
+use super::user::User;
+use crate::principal::Principal;
 use crate::state::State;
 use crate::state::trust::Caller;
 
@@ -35,7 +36,7 @@ struct Begun {
 
 pub async fn of_cluster(user: User, Path(cluster): Path<ClusterName>) -> Reply<Diagnosis> {
     let Json(Begun { mut diagnosis, access, asked }) =
-        user.run(Role::ReadOnly, move |state, _| begin(state, cluster)).await?;
+        user.run(true, move |state, by| begin(state, by, cluster)).await?;
     let of_api = async {
         let Some(access) = &access else { return Vec::new() };
         let read = async {
@@ -60,7 +61,11 @@ pub async fn of_cluster(user: User, Path(cluster): Path<ClusterName>) -> Reply<D
     Ok(Json(diagnosis))
 }
 
-fn begin(state: &mut State, cluster: ClusterName) -> Result<Begun, Refusal> {
+fn begin(state: &mut State, by: &Principal, cluster: ClusterName) -> Result<Begun, Refusal> {
+    by.check(
+        by.covers_cluster(&state.gate, &cluster),
+        format_args!("cluster \"{cluster}\", or a node of it,"),
+    )?;
     let (gate, access) = (&state.gate, state.clusters.records.get(&cluster).map(|it| it.access.clone()));
     if access.is_none() && gate.cluster(&cluster).next().is_none() {
         let hint = "`sluice node list` and `sluice cluster list` show those that exist.";

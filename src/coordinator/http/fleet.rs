@@ -4,7 +4,7 @@ use sluice_api::admin::{
     ApproveRequest, ConfirmRequest, InventoryReply, LabelRequest, NodeFilter, NodeView, PauseRequest,
     PoolRequest, PoolView,
 };
-use sluice_api::name::{NodeId, NodeRef, PoolName};
+use sluice_api::name::{Labels, NodeId, NodeRef, PoolName};
 use sluice_api::owner::Item;
 use sluice_api::pool::{Pause, Pool};
 use sluice_api::refusal::{Refusal, some_of};
@@ -12,22 +12,28 @@ use sluice_api::trust::Approval;
 use sluice_gate::Event;
 
 use super::error::Reply;
-use super::extract::{Body, LARGE, Path, Query, User};
+use super::extract::{Body, LARGE, Path, Query};
 use super::paging::{Listing, Paging};
+use super::user::User;
 use crate::nodes::sort_key;
+use crate::principal::Principal;
 use crate::state::audit::AuditEvent;
 
 const MAX_REASON: usize = 1000;
 
+pub fn check_labels(by: &Principal, labels: &Labels) -> Result<(), Refusal> {
+    by.check(!by.is_scoped() || labels.is_empty(), "a label can put a node into any pool, so it")
+}
+
 pub async fn nodes(user: User, paging: Query<Paging>, Query(filter): Query<NodeFilter>) -> Listing<NodeView> {
-    user.list(paging, move |state, paging| {
-        Ok(paging.fill(state.node_views(&filter, paging.after()?.as_ref()), sort_key))
+    user.list(paging, move |state, by, paging| {
+        Ok(paging.fill(state.node_views(by, &filter, paging.after()?.as_ref()), sort_key))
     })
     .await
 }
 
 pub async fn node(user: User, Path(node): Path<NodeRef>) -> Reply<NodeView> {
-    user.read(move |state| state.node_view(&state.resolve(&node)?)).await
+    user.read(move |state, by| state.node_view(&state.resolve_for(by, &node)?)).await
 }
 
 pub async fn approve_node(
@@ -36,8 +42,9 @@ pub async fn approve_node(
     Body(request): Body<ApproveRequest>,
 ) -> Reply<NodeView> {
     user.change(AuditEvent::new("node approve", &node).with(&request), move |state, by| {
-        let id = state.resolve(&node)?;
-        state.approve(&id, request, by)?;
+        let id = state.resolve_for(by, &node)?;
+        check_labels(by, &request.labels)?;
+        state.approve(&id, request, &by.name)?;
         state.node_view(&id)
     })
     .await
@@ -46,7 +53,7 @@ pub async fn approve_node(
 pub async fn approve_all(user: User, Body(approvals): Body<Vec<Approval>, LARGE>) -> Reply<InventoryReply> {
     let audit_event =
         AuditEvent::new("node approve", some_of(approvals.iter().map(|approval| &approval.node)));
-    user.change(audit_event, move |state, by| state.approve_all(approvals, by)).await
+    user.change(audit_event, move |state, by| state.approve_all(approvals, &by.name)).await
 }
 
 pub async fn label_node(
@@ -66,8 +73,8 @@ pub async fn label_node(
 }
 
 pub async fn remove_node(user: User, Path(node): Path<NodeRef>) -> Reply<NodeView> {
-    user.change(AuditEvent::new("node remove", &node), move |state, _| {
-        let view = state.node_view(&state.resolve(&node)?)?;
+    user.change(AuditEvent::new("node remove", &node), move |state, by| {
+        let view = state.node_view(&state.resolve_for(by, &node)?)?;
         state.remove_node(&view.id())?;
         Ok(view)
     })
@@ -87,8 +94,9 @@ pub async fn confirm_nodes(user: User, Body(request): Body<ConfirmRequest>) -> R
 }
 
 pub async fn pools(user: User, paging: Query<Paging>) -> Listing<PoolView> {
-    user.list(paging, |state, paging| {
-        paging.page(state.gate.pools(), |it| it.name.clone(), |it| Ok(state.pool_view(it)))
+    user.list(paging, |state, by, paging| {
+        let pools = state.gate.pools().filter(|it| by.sees_pool(&state.gate, &it.name));
+        paging.page(pools, |it| it.name.clone(), |it| Ok(state.pool_view_for(by, it)))
     })
     .await
 }
@@ -99,7 +107,12 @@ pub async fn set_pool(
     Body(request): Body<PoolRequest>,
 ) -> Reply<PoolView> {
     let audit_event = AuditEvent::new("pool set", &name).with(&request);
-    user.change(audit_event, move |state, _| state.set_pool(&name, request, None)).await
+    user.change(audit_event, move |state, by| {
+        by.check_pool(&state.gate, &name)?;
+        by.check(!by.is_scoped() || request.selector.is_none(), "a selector can match any node, so it")?;
+        state.set_pool(&name, request, None)
+    })
+    .await
 }
 
 pub async fn delete_pool(user: User, Path(name): Path<PoolName>) -> Reply<PoolView> {
@@ -117,10 +130,11 @@ pub async fn pause_pool(
         );
     }
     user.change(AuditEvent::new("pool pause", &name).with(&request), move |state, by| {
+        by.check_pool(&state.gate, &name)?;
         let pool = state.gate.pool(&name)?.clone();
         // Pausing again with no reason must not wipe out a colleague's.
         let kept = pool.pause.clone().filter(|old| request.reason.is_none() && old.by != Pause::BY_RESTORE);
-        let pause = kept.unwrap_or(Pause { by: by.into(), reason: request.reason, at: state.now });
+        let pause = kept.unwrap_or(Pause { by: by.name.clone(), reason: request.reason, at: state.now });
         state.put_pool(Pool { pause: Some(pause), ..pool })
     })
     .await
@@ -128,7 +142,8 @@ pub async fn pause_pool(
 
 pub async fn resume_pool(user: User, Path(name): Path<PoolName>) -> Reply<PoolView> {
     let audit_event = AuditEvent::new("pool resume", &name);
-    user.change(audit_event, move |state, _| {
+    user.change(audit_event, move |state, by| {
+        by.check_pool(&state.gate, &name)?;
         let pool = state.gate.pool(&name)?.clone();
         if pool.pause.is_none() && pool.paused_by_object.is_some() {
             state.check_owner(&Item::Pool(name), None)?;

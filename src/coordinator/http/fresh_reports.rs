@@ -7,12 +7,11 @@ use jiff::Timestamp;
 use sluice_api::name::{NodeId, NodeRef};
 use sluice_api::node::Presence;
 use sluice_api::refusal::Refusal;
-use sluice_api::trust::Role;
 use sluice_gate::{Event, Node};
 use tokio::time::{Instant, sleep};
 
 use super::error::HttpError;
-use super::extract::User;
+use super::user::User;
 use crate::state::State;
 
 /// The last connected nodes get this long to answer, once the others have.
@@ -33,7 +32,7 @@ pub async fn request_reports(
     skipped: &[NodeRef],
     choose: impl FnOnce(&State) -> Result<Vec<&Node>, Refusal> + Send + 'static,
 ) -> Result<SilentNodes, HttpError> {
-    let call = user.run(Role::ReadOnly, |state, _| {
+    let call = user.run(true, |state, _| {
         let nodes =
             choose(state)?.into_iter().filter(|node| node.presence != Presence::Offline && !node.is_resting);
         let nodes: Vec<NodeId> = nodes.map(|node| node.record.id.clone()).collect();
@@ -45,7 +44,7 @@ pub async fn request_reports(
     while began.elapsed() < LONGEST_WAIT && !silent.is_empty() {
         sleep(Duration::from_millis(10 + silent.len() as u64 / 100)).await;
         let (is_late, before) = (last_answer.elapsed() >= GRACE, silent.len());
-        let check = user.read(move |state| {
+        let check = user.read(move |state, _| {
             silent.retain(|node| !state.sessions.heard_since(node, asked_at));
             Ok(silent)
         });

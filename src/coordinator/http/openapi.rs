@@ -18,10 +18,11 @@ use sluice_planners::{KindVisitor, Registered};
 
 use super::agents::Synced;
 use super::error::HttpError;
-use super::extract::{Api, Body, Path, Query, User};
+use super::extract::{Api, Body, Path, Query};
 use super::paging::Page;
 use super::starts;
 use super::text::Text;
+use super::user::User;
 use crate::state::trust::Caller;
 
 type Responses = Vec<(Option<StatusCode>, Response)>;
@@ -129,7 +130,7 @@ impl Document {
             "components": {
                 "responses": {"Refusal": {"description": "Refused", "content": {"application/json": {"schema": refusal}}}},
                 "securitySchemes": {
-                    "context": {"type": "mutualTLS", "description": "A context's key. A read-only one may GET, and ask for dry runs."},
+                    "context": {"type": "mutualTLS", "description": "A context's key. Its roles decide which routes it may use."},
                     "node": {"type": "mutualTLS", "description": "An enrolled node's key"},
                 },
             },

@@ -12,7 +12,9 @@ use sluice_api::admin::NEXT_PAGE;
 use sluice_api::refusal::Refusal;
 
 use super::error::HttpError;
-use super::extract::{Query, User};
+use super::extract::Query;
+use super::user::User;
+use crate::principal::Principal;
 use crate::state::State;
 
 #[derive(Deserialize, JsonSchema)]
@@ -64,9 +66,9 @@ impl User {
     pub async fn list<T: Send + 'static>(
         &self,
         Query(paging): Query<Paging>,
-        page: impl FnOnce(&State, &Paging) -> Result<Page<T>, Refusal> + Send + 'static,
+        page: impl FnOnce(&State, &Principal, &Paging) -> Result<Page<T>, Refusal> + Send + 'static,
     ) -> Listing<T> {
-        self.read(move |state| page(state, &paging)).await.map(|Json(page)| page)
+        self.read(move |state, by| page(state, by, &paging)).await.map(|Json(page)| page)
     }
 }
 

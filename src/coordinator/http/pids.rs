@@ -7,14 +7,20 @@ use sluice_api::owner::Owned;
 use sluice_api::refusal::Refusal;
 
 use super::error::Reply;
-use super::extract::{Path, Query, User};
+use super::extract::{Path, Query};
 use super::fresh_reports::request_reports;
 use super::paging::{Listing, Paging};
+use super::user::User;
 
 pub async fn list(user: User, paging: Query<Paging>) -> Listing<Owned<KubeletConfig>> {
-    user.list(paging, |state, paging| {
+    user.list(paging, |state, by, paging| {
         paging.page(
-            state.planners.pids.configs().all(),
+            state
+                .planners
+                .pids
+                .configs()
+                .all()
+                .filter(|it| by.covers_setting(&state.gate, it.cluster.as_ref())),
             |it| (it.cluster.clone(), it.name.clone()),
             |it| Ok(state.owned(&it.item(), it.clone())),
         )
@@ -28,12 +34,15 @@ async fn describe(
     name: Option<ConfigName>,
 ) -> Reply<KubeletConfigView> {
     let config = user
-        .read(move |state| state.planners.pids.configs().find(cluster.as_ref(), name.as_ref()).cloned())
+        .read(move |state, by| {
+            by.check(by.covers_setting(&state.gate, cluster.as_ref()), "that config")?;
+            state.planners.pids.configs().find(cluster.as_ref(), name.as_ref()).cloned()
+        })
         .await?
         .0;
     let asked = config.clone();
     request_reports(&user, &[], move |state| Ok(state.planners.pids.covered_by(&state.gate, &asked))).await?;
-    user.read(move |state| {
+    user.read(move |state, _| {
         let view = state.planners.pids.view(&state.gate, &config);
         Ok(KubeletConfigView { config: state.owned(&config.item(), config), ..view })
     })

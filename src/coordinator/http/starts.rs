@@ -9,12 +9,12 @@ use sluice_api::kinds::RolloutRequest;
 use sluice_api::owner::Owner;
 use sluice_api::refusal::some_of;
 use sluice_api::request::ChangeRequest;
-use sluice_api::trust::Role;
 use sluice_planners::{FileReadings, Registered, RequestSummary};
 
 use super::error::{HttpError, Reply};
-use super::extract::{Body, LARGE, User};
+use super::extract::{Body, LARGE};
 use super::fresh_reports::{SilentNodes, request_reports};
+use super::user::User;
 use crate::changes::Origin;
 use crate::state::audit::AuditEvent;
 
@@ -25,7 +25,11 @@ pub async fn change<P: Registered>(
 ) -> Reply<ChangeReply<P::Request>> {
     let RequestSummary { action, target, skipped, .. } = P::summarize(&request);
     let (audit_event, dry_run) = (AuditEvent::new(action, target).with(&request), request.is_dry_run());
-    user.authorise(dry_run, &audit_event).await?;
+    // A caller who is refused must not set off reports and readings.
+    let asked = request.clone();
+    let check = user
+        .plan_or_change(dry_run, audit_event.clone(), move |state, by| state.check_request::<P>(by, &asked));
+    let Json(()) = check.await?;
     let asked = request.clone();
     let reports = request_reports(&user, skipped, move |state| {
         let named = state.resolve_all(P::summarize(&asked).named)?;
@@ -34,16 +38,22 @@ pub async fn change<P: Registered>(
     let (silent, readings) = tokio::try_join!(reports, read_for_request::<P>(&user, request.clone()))?;
     let owner = user.as_owner();
     user.plan_or_change(dry_run, audit_event, move |state, by| {
-        silent.plan_without(state, dry_run, |state| {
-            state.change::<P>(&request, &readings, Origin { by, name: None, owner: owner.as_ref() })
-        })
+        // Nodes may have joined or changed pools while the reports came in.
+        state.check_request::<P>(by, &request)?;
+        let origin = Origin { by: &by.name, name: None, owner: owner.as_ref() };
+        let mut reply =
+            silent.plan_without(state, dry_run, |state| state.change::<P>(&request, &readings, origin))?;
+        if let Some(view) = reply.rollout.as_mut().filter(|_| by.is_scoped()) {
+            *view = state.rollout_view_for(by, state.gate.rollout(view.id)?);
+        }
+        Ok(reply)
     })
     .await
 }
 
 async fn read_for_request<P: Registered>(user: &User, request: P::Request) -> Result<P::Readings, HttpError> {
     let mut readings = P::Readings::default();
-    let choose = user.read(move |state| {
+    let choose = user.read(move |state, _| {
         P::choose_clusters(&state.gate, &state.clusters.records, &request, &mut readings);
         Ok(readings)
     });
@@ -54,7 +64,7 @@ async fn read_for_request<P: Registered>(user: &User, request: P::Request) -> Re
 
 async fn read_for_file(user: &User, requests: Vec<RolloutRequest>) -> Result<FileReadings, HttpError> {
     let mut readings = FileReadings::default();
-    let choose = user.read(move |state| {
+    let choose = user.read(move |state, _| {
         requests.iter().for_each(|it| readings.choose_clusters(&state.gate, &state.clusters.records, it));
         Ok(readings)
     });
@@ -65,14 +75,14 @@ async fn read_for_file(user: &User, requests: Vec<RolloutRequest>) -> Result<Fil
 
 pub async fn apply(user: User, Body(request): Body<ApplyRequest, LARGE>) -> Reply<Vec<ItemOutcome>> {
     let owner = user.as_owner().unwrap_or(Owner::Applyset(request.applyset.clone()));
-    let (dry_run, role) = (request.dry_run, Role::ReadOnly);
+    let dry_run = request.dry_run;
     let shared = Arc::new((request, owner));
     user.authorise(dry_run, &AuditEvent::new("apply", "")).await?;
     let asked = shared.clone();
     // A pipeline may apply the same files every minute, and that must not stir the fleet.
     let Json(is_quiet) = user
-        .run(role, move |state, by| {
-            let tried = state.dry_run_copy().apply(&asked.0, &asked.1, &FileReadings::default(), by);
+        .run(true, move |state, by| {
+            let tried = state.dry_run_copy().apply(&asked.0, &asked.1, &FileReadings::default(), &by.name);
             Ok(tried.is_ok_and(|all| !all.iter().any(ItemOutcome::depends_on_reports)))
         })
         .await?;
@@ -83,7 +93,8 @@ pub async fn apply(user: User, Body(request): Body<ApplyRequest, LARGE>) -> Repl
         let reports = request_reports(&user, &[], move |state| Ok(state.nodes_to_ask_for(&asked.0)));
         (silent, readings) = tokio::try_join!(reports, read_for_file(&user, requests))?;
     }
-    user.run(if dry_run { role } else { Role::Admin }, move |state, by| {
+    user.run(dry_run, move |state, by| {
+        let by = &by.name;
         silent.plan_without(state, dry_run, |state| {
             let (request, owner) = &*shared;
             let tried = state.dry_run_copy().apply(request, owner, &readings, by)?;

@@ -5,7 +5,8 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 
 use super::error::HttpError;
-use super::extract::{Api, User};
+use super::extract::Api;
+use super::user::User;
 use crate::exporter::Exporter;
 
 /// A text response has a media type and a body.

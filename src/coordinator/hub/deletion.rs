@@ -80,7 +80,7 @@ impl State {
             Change::Pids(_) => self.decide(Event::PauseRollout(id, is_paused.then(|| object.into()))),
             Change::Mtu(_) if self.gate.is_abort_harmless(rollout) => self.decide(abort),
             // The gate stops only what is safe to leave half way. Anything else runs on to its end.
-            Change::Mtu(_) | Change::Unknown(_) | Change::Upgrade(_) => {
+            Change::Mtu(_) | Change::AgentUpdate(_) | Change::Unknown(_) | Change::Upgrade(_) => {
                 let can_stop = matches!(rollout.change, Change::Upgrade(_));
                 self.decide(Event::PauseRollout(id, (can_stop || is_paused).then(|| object.into())))?;
                 self.decide(Event::Stop(id, format!("{object} was deleted")))

@@ -29,7 +29,7 @@ use tokio::time::{sleep, timeout};
 use self::resources::Kind;
 use self::status::{ObjectState, ObjectStatus, Standing};
 use crate::engine::Engine;
-use crate::http::extract::User;
+use crate::http::user::User;
 use crate::state::State;
 use crate::state::audit::AuditEvent;
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sluice_api::audit::AuditEntry;
+use sluice_api::grant::USER_PREFIX;
 use sluice_api::name::ContextName;
 use sluice_api::record::Write;
 use sluice_gate::after;
@@ -26,10 +27,10 @@ enum Class {
 
 impl Class {
     fn of(entry: &AuditEntry) -> Self {
-        match (&entry.refused, entry.by.parse::<ContextName>()) {
+        match (&entry.refused, entry.by.starts_with(USER_PREFIX) || entry.by.parse::<ContextName>().is_ok()) {
             (None, _) => Self::Change,
-            (Some(_), Ok(_)) => Self::RefusedContext,
-            (Some(_), Err(_)) => Self::RefusedOther,
+            (Some(_), true) => Self::RefusedContext,
+            (Some(_), false) => Self::RefusedOther,
         }
     }
 }

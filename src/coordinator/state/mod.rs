@@ -24,6 +24,7 @@ use sluice_api::pool::Pool;
 use sluice_api::record::{Record, Snapshot, Write};
 use sluice_api::refusal::Refusal;
 use sluice_api::rollout::Rollout;
+use sluice_api::trust::Fingerprint;
 use sluice_gate::{Event, Gate, Node};
 use sluice_planners::{CatchUpScope, Planners, Timing, Update};
 
@@ -34,12 +35,16 @@ use self::sessions::Sessions;
 use self::trust::Trust;
 use crate::config::Config;
 use crate::metrics::EndedStep;
+use crate::rotation::Rotation;
+use crate::webhooks::Deliveries;
 
 pub struct State {
     pub config: Config,
     pub now: Timestamp,
     pub gate: Gate,
     pub trust: Trust,
+    pub rotation: Option<Rotation>,
+    pub deliveries: BTreeMap<Fingerprint, Deliveries>,
     pub sessions: Sessions,
     pub clusters: Clusters,
     pub history: History,
@@ -70,6 +75,8 @@ impl State {
             boot_id: sluice_os::boot_id(Path::new("/"))?,
             is_dry_run: false,
             trust: Trust::load(&mut store, &gate)?,
+            rotation: store.take()?.pop(),
+            deliveries: store.take::<Deliveries>()?.into_iter().map(|it| (it.webhook, it)).collect(),
             sessions: Sessions::expecting(&gate, expected_by),
             planners: Planners::load(&mut store, timing)?,
             applied: take_applied(&mut store)?.into_iter().map(|it| (it.spec.name.clone(), it)).collect(),
@@ -92,6 +99,8 @@ impl State {
             now: self.now,
             gate: self.gate.clone(),
             trust: Trust::default(),
+            rotation: None,
+            deliveries: BTreeMap::new(),
             sessions: Sessions::default(),
             clusters: self.clusters.clone(),
             history: History::default(),

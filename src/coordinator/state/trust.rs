@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use sluice_api::grant::Role;
 use sluice_api::name::{Labels, NodeId};
 use sluice_api::record::Snapshot;
 use sluice_api::refusal::{Refusal, RefusalKind};
-use sluice_api::trust::{Approval, Fingerprint, KnownKey, Role, Token};
+use sluice_api::trust::{Approval, Fingerprint, KnownKey, Token};
 use sluice_gate::{Gate, after};
 
 /// Anyone who can reach the port can ask to enrol, so the requests that are remembered are capped.
@@ -40,6 +41,8 @@ pub struct Caller {
     /// Only the key of a coordinator's own admin.toml has this time, at which it was made.
     pub bootstrapped_at: Option<Timestamp>,
     pub expires_at: Timestamp,
+    /// The CA with this key signed the certificate itself. It may have been retired since the connection was made.
+    pub ca: Option<Fingerprint>,
 }
 
 impl Trust {
@@ -100,6 +103,11 @@ impl Trust {
     pub fn check_not_revoked(&self, key: &Fingerprint) -> Result<(), Refusal> {
         match self.keys.get(key).filter(|known| known.role == Role::Revoked) {
             None => Ok(()),
+            Some(known) if known.is_login() => Err(Refusal::new(
+                RefusalKind::Forbidden,
+                format!("this login of \"{}\" has been revoked", known.name),
+                "Run `sluice login`.",
+            )),
             Some(known) if known.name.parse::<NodeId>().is_err() => Err(Refusal::new(
                 RefusalKind::Forbidden,
                 format!("the context \"{}\" has been revoked", known.name),

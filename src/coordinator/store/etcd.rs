@@ -31,7 +31,7 @@ const ONCE: Timeouts = Timeouts { each: Duration::from_secs(1), total: Duration:
 const PAGE: usize = 1000;
 const NO_LEASE: &str = "0";
 
-/// All coordinators of one fleet share this record from the start.
+/// All coordinators of one fleet share this record from the start. It keeps the first CA, which names the fleet.
 #[derive(Serialize, Deserialize)]
 struct FleetRecord {
     version: u32,
@@ -82,12 +82,12 @@ impl Etcd {
         self.gateway.get(&self.key("fleet"), ORDINARY).await?.map(|fleet| self.ca_in(&fleet)).transpose()
     }
 
-    /// Stores an encrypted CA where there is none, or where the same one is in clear. Returns the fleet's CA, which is
-    /// a different one if another coordinator was first.
+    /// Stores an encrypted CA in the present format, where there is none or where the same one is. Returns the fleet's
+    /// CA, which is a different one if another coordinator was first.
     pub async fn store_ca(&self, ca: CaPem) -> Result<CaPem> {
         let old = self.gateway.get(&self.key("fleet"), ORDINARY).await?;
         let found = old.as_deref().map(|fleet| self.ca_in(fleet)).transpose()?;
-        if let Some(found) = found.filter(|it| it.is_encrypted() || it.certificate != ca.certificate) {
+        if let Some(found) = found.filter(|it| it.certificate != ca.certificate) {
             return Ok(found);
         }
         let new = serde_json::to_string(&FleetRecord { version: VERSION, ca })?;

@@ -13,8 +13,9 @@ use std::fmt;
 use anyhow::Result;
 pub use sluice_api::record::{Record, Snapshot, UNFINISHED, Write};
 
-/// Records of format 2 are valid as they are, and their secrets are encrypted when a coordinator opens them.
-pub const VERSION: u32 = 3;
+/// Records of formats 2 and 3 are valid as they are. Format 4 keeps out coordinators that would ignore a context's
+/// scope, or trust a CA that has been retired.
+pub const VERSION: u32 = 4;
 /// One transaction holds at most this many writes and bytes. etcd's own limits are 128 writes and 1.5 MiB.
 const BATCH: usize = 100;
 const BATCH_BYTES: usize = 1 << 20;

@@ -199,12 +199,16 @@ async fn enrol(shared: &Shared, number: usize) -> Result<Client> {
         labels: labels.parse().map_err(|error: String| anyhow!(error))?,
         token: spec.tokens.get(labels).cloned(),
     };
-    let (anonymous, mut backoff) = (Client::new(endpoints.clone(), &spec.ca, None)?, Backoff::default());
+    let (anonymous, mut backoff) = (
+        Client::new(endpoints.clone(), &spec.ca, None, &Default::default())?.without_retries(),
+        Backoff::default(),
+    );
     loop {
         match anonymous.enrol(&request).await {
             Ok(EnrolReply::Enrolled { certificate }) => {
                 let credentials = Credentials { certificate: &certificate, key: &key.serialize_pem() };
-                return Client::new(endpoints, &spec.ca, Some(credentials));
+                return Client::new(endpoints, &spec.ca, Some(credentials), &Default::default())
+                    .map(Client::without_retries);
             }
             Ok(EnrolReply::Pending { reason }) => bail!(reason),
             Err(error) if sluice_client::is_permanent(&error) => return Err(error),

@@ -94,6 +94,8 @@ impl Planner for MtuPlanner {
                 .cluster
                 .as_ref()
                 .map_or_else(|| some_of(&request.pools), ToString::to_string),
+            cluster: request.spec.cluster.as_ref(),
+            pools: request.pools.iter().chain(&request.spec.pause_before).collect(),
             named: &[],
             skipped: &request.spec.skip,
             pacing: request.pacing,

@@ -167,6 +167,8 @@ impl Planner for PidsPlanner {
         RequestSummary {
             action: format!("kubeletconfig {}", request.verb),
             target: cluster.or(request.name.as_ref().map(ToString::to_string)).unwrap_or_default(),
+            cluster: request.cluster.as_ref(),
+            pools: Vec::new(),
             named: &[],
             skipped: &[],
             pacing: request.options.pacing,

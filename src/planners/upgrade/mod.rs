@@ -14,7 +14,7 @@ use sluice_api::node::Run;
 use sluice_api::owner::Item;
 use sluice_api::protocol::{Order, SyncReply};
 use sluice_api::record::{Snapshot, Write};
-use sluice_api::refusal::{Refusal, some_of};
+use sluice_api::refusal::Refusal;
 use sluice_api::rollout::Rollout;
 use sluice_api::task::{TaskOrder, TaskStatus};
 use sluice_gate::{Gate, Node, Proposal};
@@ -41,10 +41,11 @@ impl Planner for UpgradePlanner {
     }
 
     fn summarize(request: &UpgradeRequest) -> RequestSummary<'_> {
-        let pools = request.pools.iter().map(ToString::to_string);
         RequestSummary {
             action: format!("upgrade {}", request.action.verb),
-            target: some_of(pools.chain(request.nodes.iter().map(ToString::to_string))),
+            target: crate::selection::describe(&request.pools, &request.nodes),
+            cluster: None,
+            pools: request.pools.iter().collect(),
             named: &request.nodes,
             skipped: &[],
             pacing: request.pacing,

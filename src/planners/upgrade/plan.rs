@@ -12,6 +12,8 @@ use sluice_api::rollout::{Claim, Phase, Step};
 use sluice_gate::{Gate, Node, Proposal};
 use sluice_rules::fleet;
 
+use crate::selection;
+
 const RESOURCE: &str = "upgrade";
 /// Each prep pulls many gigabytes, often from one registry.
 const CONCURRENCY: usize = 100;
@@ -27,18 +29,11 @@ pub fn select<'a>(
     request: &UpgradeRequest,
     named: &[NodeId],
 ) -> Result<Vec<&'a Node>, Refusal> {
-    let is_narrowed = !request.pools.is_empty() || !named.is_empty();
-    if !is_narrowed && !request.failed {
-        return Err(Refusal::invalid("no nodes were chosen", "Give --pools, --nodes or --failed."));
+    match request.pools.is_empty() && named.is_empty() {
+        true if request.failed => Ok(gate.nodes().collect()),
+        true => Err(Refusal::invalid("no nodes were chosen", "Give --pools, --nodes or --failed.")),
+        false => selection::select(gate, &request.pools, named),
     }
-    request.pools.iter().try_for_each(|pool| gate.pool(pool).map(drop))?;
-    named.iter().try_for_each(|id| gate.node(id).map(drop))?;
-    let is_chosen = |node: &&Node| {
-        !is_narrowed
-            || named.contains(&node.record.id)
-            || node.pools.iter().any(|pool| request.pools.contains(pool))
-    };
-    Ok(gate.nodes().filter(is_chosen).collect())
 }
 
 fn state_of(node: &Node) -> UpgradeState {
@@ -157,13 +152,7 @@ pub fn plan(
     if !silent.is_empty() && (action.download_rate.is_some() || action.terms.kexec) {
         plan.warnings.push(format!("the agents of {silent} may be too old for --download-rate and --kexec, and would then ignore them"));
     }
-    let usual = gate.default_pool_order(taken.iter().copied());
-    let chosen = request.pools.iter().filter(|pool| usual.contains(pool));
-    for pool in chosen.chain(&usual) {
-        if !plan.pools.contains(pool) {
-            plan.pools.push(pool.clone());
-        }
-    }
+    plan.pools = selection::pool_order(gate, &request.pools, &taken);
     plan.steps = phases.iter().flat_map(|phase| &phase.steps).map(|step| step.name.clone()).collect();
     let claim = Claim { resource: RESOURCE.into(), clusters: Default::default() };
     let proposal = Proposal {
