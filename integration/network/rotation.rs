@@ -39,6 +39,7 @@ fn no_node_is_lost_and_the_old_ca_is_retired_at_both_ends() {
         cluster.ok(&format!("context create {name} --role viewer -f {}/{name}.toml", dir.display()));
     }
     cluster.nodes[1].agent = None;
+    fs::copy(cluster.context(), dir.join("copy.toml")).unwrap();
     cluster.refuses("ca rotate --finish --yes", "no rotation is under way");
     cluster.ok("ca rotate --yes");
     cluster.refuses("ca rotate --yes", "is under way");
@@ -47,7 +48,9 @@ fn no_node_is_lost_and_the_old_ca_is_retired_at_both_ends() {
     cluster.ok(&format!("context renew {}", context("renewed")));
     cluster.ok(&format!("pool list {}", context("forgotten")));
     cluster.refuses("ca rotate --finish --yes", "new CA: node lab/n2, context forgotten");
-    cluster.ok("ca rotate --finish --force --yes");
+    cluster.refuses(&format!("ca rotate --finish --force --yes {}", context("copy")), "your own context");
+    cluster.ok(&format!("context renew {}", context("copy")));
+    cluster.ok(&format!("ca rotate --finish --force --yes {}", context("copy")));
     cluster.ok(&format!("pool list {}", context("renewed")));
     cluster.refuses(&format!("pool list {}", context("forgotten")), "has been retired");
 
@@ -82,4 +85,9 @@ fn a_backup_from_before_an_unfinished_rotation_loses_no_node() {
     cluster.ok(&format!("restore {flags}"));
     cluster.start_coordinator().unwrap();
     cluster.wait_until_online().unwrap();
+
+    // The CA that the restore has lost does not stay trusted past the next rotation.
+    let current = json!([cluster.json("ca rotate --yes")["fingerprint"]]);
+    cluster.ok("ca rotate --finish --force --yes");
+    until("the node trusts only the current CA", || cluster.status(0)["trusted_cas"] == current);
 }

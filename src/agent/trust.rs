@@ -32,16 +32,18 @@ impl Trust {
         let in_file = document::read_text(&config.ca_file).map_err(|error| {
             anyhow::anyhow!("{error:#}\n  Copy ca.crt from the coordinator's state folder, or set `ca_file`.")
         })?;
-        let own = sluice_client::roots(&in_file).and_then(|_| keys(&in_file));
-        let own =
-            own.with_context(|| format!("{} is not the coordinator's ca.crt", config.ca_file.display()))?;
-        let record: RecordFile<TrustRecord> = RecordFile::of_kind(&config.state_dir, "trust", VERSION)?;
-        let TrustRecord { learned, retired, known } = record.read();
-        let bundle = match own.iter().any(|key| known.contains(key)) {
-            true => edited(&in_file, &learned, &retired)?,
-            false => in_file.clone(),
-        };
-        Ok(Self { in_file, record, bundle })
+        sluice_client::roots(&in_file)
+            .with_context(|| format!("{} is not the coordinator's ca.crt", config.ca_file.display()))?;
+        let record = RecordFile::of_kind(&config.state_dir, "trust", VERSION)?;
+        let this = Self { in_file, record, bundle: String::new() };
+        let TrustRecord { learned, retired, .. } = this.applicable_record()?;
+        Ok(Self { bundle: edited(&this.in_file, &learned, &retired)?, ..this })
+    }
+
+    fn applicable_record(&self) -> Result<TrustRecord> {
+        let record = self.record.read();
+        let applies = keys(&self.in_file)?.iter().any(|key| record.known.contains(key));
+        Ok(if applies { record } else { TrustRecord::default() })
     }
 
     pub fn keys(&self) -> Result<Vec<Fingerprint>> {
@@ -51,13 +53,14 @@ impl Trust {
     /// Says whether the update has brought a CA that is new. If it cannot be stored, the coordinator repeats it after a
     /// restart.
     pub fn learn(&mut self, update: &TrustUpdate) -> Result<bool> {
-        let (before, bundle) = (self.keys()?, edited(&self.bundle, &update.add, &update.retire)?);
+        let (before, mut record) = (self.keys()?, self.applicable_record()?);
+        // A restore can make the coordinator forget a CA that it had handed out, so that one goes when any is retired.
+        let kept = if update.retire.iter().any(|key| before.contains(key)) { "" } else { &record.learned };
+        record.learned = edited(kept, &update.add, &update.retire)?;
+        let bundle = edited(&self.in_file, &record.learned, &update.retire)?;
         sluice_client::roots(&bundle).context("the coordinator sent an unusable CA")?;
-        let (now, in_file) = (keys(&bundle)?, keys(&self.in_file)?);
-        let known = [&now[..], &in_file, &update.retire].concat();
-        // A CA that only the file has must stay the file's to remove.
-        let learned = edited(&bundle, "", &in_file).unwrap_or_default() + &update.add;
-        let record = TrustRecord { learned, retired: update.retire.clone(), known };
+        let now = keys(&bundle)?;
+        (record.known, record.retired) = ([&now[..], &update.retire].concat(), update.retire.clone());
         self.record.update_regardless(|stored| *stored = record.clone());
         self.bundle = bundle;
         Ok(now.iter().any(|key| !before.contains(key)))

@@ -28,10 +28,7 @@ impl State {
     pub fn add_bootstrap_admin(&mut self, caller: Caller) {
         // Whoever has the key of a retired CA can make such a certificate.
         let Some(made_at) = caller.bootstrapped_at.filter(|_| self.accepts_ca(caller.ca)) else { return };
-        if let Some(known) = self.trust.keys.get(&caller.key) {
-            if self.rotation.is_some() && known.ca != caller.ca && caller.ca == self.rotated_ca() {
-                self.put_key(KnownKey { ca: caller.ca, ..known.clone() });
-            }
+        if self.trust.keys.contains_key(&caller.key) {
             return;
         }
         let mut revocations = self
@@ -45,7 +42,7 @@ impl State {
         } else {
             Role::Admin
         };
-        self.put_key(KnownKey { ca: caller.ca, ..KnownKey::new(caller.key, BOOTSTRAP_ADMIN, role) });
+        self.put_key(KnownKey::new(caller.key, BOOTSTRAP_ADMIN, role));
     }
 
     /// Checks that the caller has the role, over the whole fleet or some part of it.

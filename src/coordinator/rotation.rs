@@ -11,7 +11,7 @@ use sluice_api::refusal::{Refusal, some_of};
 use sluice_api::trust::{Fingerprint, KnownKey};
 use sluice_gate::Node;
 
-use crate::authority::{CaPem, LONG_LIFE};
+use crate::authority::{BOOTSTRAP_ADMIN, CaPem, LONG_LIFE};
 use crate::engine::unavailable;
 use crate::state::State;
 
@@ -127,11 +127,17 @@ impl State {
         make().map(|rotation| self.put_rotation(rotation)).map_err(failed)
     }
 
-    pub fn finish_rotation(&mut self, force: bool) -> Result<(), Refusal> {
+    pub fn finish_rotation(&mut self, callers_ca: Option<Fingerprint>, force: bool) -> Result<(), Refusal> {
         let rotation = self.rotation.clone().filter(|it| !it.is_finished);
         let rotation = rotation.ok_or_else(|| {
             Refusal::conflict("no rotation is under way", "Begin one with `sluice ca rotate`.")
         })?;
+        if callers_ca != Some(rotation.key) {
+            return Err(Refusal::conflict(
+                "your own context would stop working",
+                "Run `sluice context renew` first.",
+            ));
+        }
         let nodes = self.lagging_nodes().into_iter().map(|it| format!("node {}", it.node));
         let behind =
             some_of(nodes.chain(self.lagging_contexts().into_iter().map(|it| format!("context {it}"))));
@@ -152,12 +158,13 @@ impl State {
         self.gate.nodes().filter_map(lag).collect()
     }
 
-    /// A login is left out, since its user has only to log in again.
+    /// A login is left out, since its user has only to log in again. So is admin.toml, which its coordinator rewrites.
     fn lagging_contexts(&self) -> Vec<String> {
         let is_behind = |it: &&KnownKey| {
             self.rotation.is_some()
                 && it.ca != self.rotated_ca()
                 && !it.is_login()
+                && it.name != BOOTSTRAP_ADMIN
                 && it.expires_at.is_none_or(|at| self.now < at)
         };
         let mut names = Vec::from_iter(self.live_contexts().filter(is_behind).map(|it| it.name.clone()));

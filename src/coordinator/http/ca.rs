@@ -33,8 +33,9 @@ pub async fn finish(
     user: User,
     Body(request): Body<FinishRotation>,
 ) -> Reply<CaStatus> {
+    let callers_ca = user.caller().and_then(|it| it.ca);
     user.change(AuditEvent::new("ca finish", "").with(&request), move |state, _| {
-        state.finish_rotation(request.force)?;
+        state.finish_rotation(callers_ca, request.force)?;
         state.ca_status(&api.pki.first)
     })
     .await

@@ -73,8 +73,12 @@ impl User {
     }
 
     pub fn key(&self) -> Option<Fingerprint> {
+        self.caller().map(|caller| caller.key)
+    }
+
+    pub fn caller(&self) -> Option<Caller> {
         match &self.identity {
-            Identity::Context(caller) => Some(caller.key),
+            Identity::Context(caller) => Some(*caller),
             Identity::Object(_) => None,
         }
     }
