@@ -153,7 +153,7 @@ fn a_power_cut_in_prep_resumes_and_one_after_the_switch_falls_back() {
     assert_says(&sno.outcome(start).to_string(), "a power cut");
     sno.assert_at("fell_back", "rhcos");
     assert_eq!(boots(&sno), ["old", "old", "new", "old"]);
-    sno.run("systemd-run --wait --quiet --unit fsck ostree fsck --quiet || ! journalctl -u fsck -o cat");
+    sno.run("systemd-run --wait --quiet --unit fsck ostree fsck --quiet || ! journalctl -u fsck -n 5");
     assert_no_denial(&mut sno);
 }
 

@@ -172,6 +172,8 @@ impl Sno {
             "cp -a own/etc sysroot/ostree/deploy/rhcos/deploy/*.0; cp -a own/var sysroot/ostree/deploy/rhcos; rm -r own",
         );
         if self.has_selinux() {
+            // ostree has linked the kernel into /boot, and labelling it there would change the repository's object.
+            sh(&self.dir, "cd sysroot; cp -a boot copy; rm -r boot; mv copy boot");
             let script = format!(
                 "cd sysroot; label() {{ {} -F -m -r $(realpath $1) {}/contexts/file_contexts $(realpath $1)/$2; }}
                  label ostree/deploy/rhcos/deploy/*.0 etc; label ostree/deploy/rhcos var; label . boot
