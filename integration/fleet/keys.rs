@@ -4,12 +4,12 @@
 use std::fs;
 
 use nix::sys::signal::Signal;
-use sluice_test_kit::fleet::Fleet;
+use sluice_test_kit::fleet::{Fleet, instant_steps, snos};
 use sluice_test_kit::pki::Authority;
 use sluice_test_kit::prelude::*;
 
 pub fn all() -> Vec<Test> {
-    let plain = tests![&["curl"]; the_organisations_certificate_is_served_for_its_name_and_renews];
+    let plain = tests![&["curl"]; an_agent_that_cannot_learn_is_named_and_not_cut_off, the_organisations_certificate_is_served_for_its_name_and_renews];
     plain
         .into_iter()
         .chain(tests![&["etcd", "curl"]; a_standby_and_a_backup_have_the_new_ca_under_a_new_key])
@@ -41,6 +41,18 @@ fn a_standby_and_a_backup_have_the_new_ca_under_a_new_key() {
     fleet.restore("fleet.backup");
     assert_eq!(fleet.json("ca status")["fingerprint"], ca["fingerprint"]);
     assert_eq!(fs::read_to_string(fleet.path("c0/ca.crt")).unwrap(), ca["certificate"]);
+}
+
+/// A simulated node lists no CA that it trusts, just as a released agent does.
+fn an_agent_that_cannot_learn_is_named_and_not_cut_off() {
+    let mut fleet = Fleet::on_sqlite("");
+    fleet.enrol(snos(1, |_| String::new()), instant_steps());
+    for _ in 0..3 {
+        assert_eq!(fleet.json("ca rotate --yes")["nodes"][0]["why"], "agent_too_old");
+        fleet.ok("ca rotate --finish --force --yes");
+    }
+    fleet.refuses("ca rotate --yes", "would cut them off: site-00000/sno");
+    fleet.ok("ca rotate --force --yes");
 }
 
 fn the_organisations_certificate_is_served_for_its_name_and_renews() {

@@ -63,7 +63,7 @@ const ROUTES: &str = r#"
     admin    DELETE /v1/pools/{pool}
     admin    DELETE /v1/mtu/{cluster}
     admin    POST   /v1/ca/finish {}
-    admin    POST   /v1/ca/rotate"#;
+    admin    POST   /v1/ca/rotate {}"#;
 const ROLES: [&str; 4] = ["viewer", "operator", "approver", "admin"];
 
 fn write_pem(fleet: &Fleet, name: &str) {
@@ -177,6 +177,7 @@ fn a_scoped_user_sees_and_steers_only_their_own_part() {
         ("ops", "upgrade abort --failed --yes"),
         ("ops", "kubeletconfig create --pools a --pod-pids-limit 8192 --yes"),
         ("site", "mtu set --cluster site-00002 --machine 9000 --pause-before b --yes"),
+        ("site", &format!("node approve site-00002/new --fingerprint {}", "ab".repeat(32))),
         ("site", "pool pause b"),
         ("site", "pool set b --max-unavailable 9"),
         ("site", "token create --cluster site-*"),

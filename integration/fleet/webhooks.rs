@@ -70,6 +70,10 @@ fn each_event_arrives_signed_and_a_receiver_that_fails_holds_up_nothing() {
     fleet.start_coordinator(0);
     assert_eq!(receive(&listener, 200).0, id);
 
+    fleet.ok("rollout retry 1");
+    let (next, again) = receive(&listener, 200);
+    assert!(next != id && again["type"] == "rollout.halted");
+
     fleet.ok("rollout skip 1 site-00001/sno");
     assert_eq!(receive(&listener, 200).1["type"], "rollout.ended");
     fleet.ok("pool set default --require-approval");

@@ -21,6 +21,9 @@ const CONFIG: &str = r#"
     [[login.groups]]
     group = "system:serviceaccounts:edge"
     role = "viewer"
+    [[login.groups]]
+    group = "system:serviceaccounts:leads"
+    role = "admin"
 "#;
 
 /// Logs in with the token as `oc`'s present login. Returns whether that worked, and what was printed.
@@ -35,7 +38,7 @@ fn log_in(hub: &Hub, token: &str, flags: &str) -> (bool, String) {
 
 fn a_login_has_the_roles_of_its_groups_and_is_named_in_the_audit_trail() {
     let mut hub = Hub::start_with(CONFIG);
-    let [token, stranger] = ["edge", "other"].map(|team| {
+    let [token, stranger, lead] = ["edge", "other", "leads"].map(|team| {
         hub.oc(&format!("create namespace {team}"));
         hub.oc(&format!("create serviceaccount one -n {team}"));
         hub.oc(&format!("create token one -n {team}"))
@@ -63,14 +66,20 @@ fn a_login_has_the_roles_of_its_groups_and_is_named_in_the_audit_trail() {
     hub.ok(&format!("context revoke {name}"));
     hub.refuses("node list --context mine/me.toml", "has been revoked");
     hub.coordinators[0] = None;
-    fs::write(hub.path("coordinator.toml"), format!("[login]\nttl = \"5s\"\n{CONFIG}")).unwrap();
+    fs::write(hub.path("coordinator.toml"), format!("[login]\nttl = \"8s\"\n{CONFIG}")).unwrap();
     hub.start_coordinator(0);
     hub.until_active(0);
+    assert!(log_in(&hub, &lead, &first.replace("me.toml", "lead.toml")).0);
+    hub.ok("context create pipeline --role viewer --context mine/lead.toml");
     assert_says(&log_in(&hub, &token, "--context mine/me.toml").1, name);
     until("the login has expired", || {
         !hub.cli("pool list --context mine/me.toml").output().unwrap().status.success()
     });
     hub.refuses("pool list --context mine/me.toml", "run `sluice login`");
+
+    // A later login clears expired ones away, but not one that has issued a context.
+    assert!(log_in(&hub, &token, "--context mine/me.toml").0);
+    assert_says(&hub.ok("context revoke user:system:serviceaccount:leads:one"), "pipeline is revoked");
 
     hub.api.process = None;
     assert_says(&log_in(&hub, &token, "--context mine/me.toml").1, "cannot check the token");

@@ -60,6 +60,7 @@ fn no_node_is_lost_and_the_old_ca_is_retired_at_both_ends() {
         cluster.ok("ca rotate --yes");
         cluster.ok("ca rotate --finish --force --yes");
     }
+    cluster.refuses("ca rotate --yes", "would cut them off: lab/n2");
     cluster.start_coordinator().unwrap();
     cluster.nodes[0].agent = None;
     (0..2).for_each(|node| cluster.start_agent(node).unwrap());

@@ -6,12 +6,15 @@ use anyhow::Result;
 use sluice_executors::upgrade::{AgentFiles, Machine, executor};
 
 use crate::config::Config;
+use crate::trust::Trust;
 
 /// Describes the node from its agent's configuration. A node with no agent can be upgraded too.
 pub fn machine(config_path: &Path) -> Result<Machine> {
-    let Config { coordinators, root, ca_file, join_token_file, state_dir, .. } =
-        Config::load_what_is_left(config_path)?;
-    let agent = AgentFiles { coordinators, config: config_path.into(), ca_file, join_token_file, state_dir };
+    let config = Config::load_what_is_left(config_path)?;
+    let trusted = Trust::open(&config).ok().map(|trust| trust.bundle);
+    let Config { coordinators, root, ca_file, join_token_file, state_dir, .. } = config;
+    let agent =
+        AgentFiles { coordinators, config: config_path.into(), ca_file, trusted, join_token_file, state_dir };
     Ok(Machine { root, agent: Some(agent).filter(|agent| !agent.coordinators.is_empty()) })
 }
 

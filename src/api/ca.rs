@@ -19,8 +19,8 @@ pub struct TrustUpdate {
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct FinishRotation {
-    /// The old CA is retired even though nodes or contexts have yet to take up the new one.
+pub struct RotationOptions {
+    /// The request goes ahead even though nodes or contexts have yet to take up the current CA.
     pub force: bool,
 }
 
@@ -31,7 +31,7 @@ pub enum Lag {
     Learning,
     /// The node has not been heard from since the CA changed.
     Offline,
-    /// The node's agent is too old to be told. It goes on working, and goes on trusting an old CA.
+    /// The node's agent is too old to be told. It goes on working and trusting an old CA, for three rotations.
     AgentTooOld,
 }
 

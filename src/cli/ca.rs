@@ -20,8 +20,8 @@ pub enum Command {
         /// Refuse the old CA's certificates, and tell agents to stop trusting it
         #[arg(long)]
         finish: bool,
-        /// Finish even though nodes or contexts have yet to take up the new CA
-        #[arg(long, requires = "finish")]
+        /// Go ahead even though nodes or contexts have yet to take up the current CA
+        #[arg(long)]
         force: bool,
         /// Do not ask first
         #[arg(long, short)]
@@ -46,11 +46,11 @@ impl Command {
                 }
                 client.finish_rotation(force).await?
             }
-            Self::Rotate { yes, .. } => {
+            Self::Rotate { force, yes, .. } => {
                 if !yes {
                     confirm("Make a new CA?")?;
                 }
-                let status = client.rotate_ca().await?;
+                let status = client.rotate_ca(force).await?;
                 note(
                     "Take a backup now. When `sluice ca status` lists nobody, run `sluice ca rotate --finish`.",
                 );
@@ -65,13 +65,13 @@ fn describe(status: &CaStatus) -> String {
     let head = fields([
         ("CA", status.fingerprint.to_string()),
         ("Rotated", status.rotated_at.map(|at| format!("{at:.0}")).unwrap_or_default()),
-        ("Still accepted", status.previous.map(|it| it.to_string()).unwrap_or_default()),
+        ("Previous", status.previous.map(|it| it.to_string()).unwrap_or_default()),
     ]);
     let nodes = status.nodes.iter().map(|it| {
         let why = match it.why {
             Lag::Learning => "it hears at its next report",
             Lag::Offline => "it is offline, and hears when it returns",
-            Lag::AgentTooOld => "its agent cannot be told, and goes on working; update the agent",
+            Lag::AgentTooOld => "its agent cannot be told, and lasts for three rotations; update the agent",
         };
         vec![format!("node {}", it.node), why.into()]
     });

@@ -12,7 +12,7 @@ use sluice_api::admin::{
 };
 use sluice_api::apply::{ApplyRequest, ItemOutcome};
 use sluice_api::audit::AuditEntry;
-use sluice_api::ca::{CaStatus, FinishRotation, Renewal, RenewalRequest};
+use sluice_api::ca::{CaStatus, Renewal, RenewalRequest, RotationOptions};
 use sluice_api::diagnosis::Diagnosis;
 use sluice_api::kinds::mtu::MtuSetting;
 use sluice_api::kinds::pids::KubeletConfig;
@@ -88,12 +88,12 @@ impl Client {
         self.call(Method::GET, &["ca"]).await
     }
 
-    pub async fn rotate_ca(&self) -> Result<CaStatus> {
-        self.call(Method::POST, &["ca", "rotate"]).await
+    pub async fn rotate_ca(&self, force: bool) -> Result<CaStatus> {
+        self.post(&["ca", "rotate"], &RotationOptions { force }).await
     }
 
     pub async fn finish_rotation(&self, force: bool) -> Result<CaStatus> {
-        self.post(&["ca", "finish"], &FinishRotation { force }).await
+        self.post(&["ca", "finish"], &RotationOptions { force }).await
     }
 
     pub async fn confirm_nodes(&self, nodes: Vec<NodeRef>) -> Result<Vec<NodeId>> {

@@ -1,5 +1,6 @@
 //! Issues and revokes contexts, which are people's keys, and checks their roles.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sluice_api::admin::{ContextRequest, ContextView, RevokedContext};
@@ -12,7 +13,7 @@ use sluice_gate::after;
 use crate::authority::BOOTSTRAP_ADMIN;
 use crate::principal::Principal;
 use crate::state::State;
-use crate::state::trust::Caller;
+use crate::state::trust::{Caller, Trust};
 use crate::store::Write;
 
 const LONGEST_LIFE: Duration = Duration::from_hours(3653 * 24);
@@ -121,8 +122,16 @@ impl State {
         );
         own.sort();
         own.truncate((own.len() + 1).saturating_sub(MAX_LOGINS));
-        let is_over =
-            |it: &KnownKey| it.expires_at < Some(self.now) || own.iter().any(|(_, old)| *old == it.key);
+        // A user's logins stay on record while anything that they issued does, so that revoking them still reaches it.
+        let Trust { tokens, approvals, .. } = &self.trust;
+        let issuers =
+            self.live_contexts().map(|it| &it.issued_by).chain(tokens.values().map(|it| &it.issued_by));
+        let issuers =
+            BTreeSet::from_iter(issuers.chain(approvals.values().map(|it| &it.issued_by)).flatten().cloned());
+        let is_over = |it: &KnownKey| {
+            (it.expires_at < Some(self.now) && !issuers.contains(&it.name))
+                || own.iter().any(|(_, old)| *old == it.key)
+        };
         let gone = self.trust.keys.extract_if(.., |_, known| known.is_login() && is_over(known));
         self.writes.extend(gone.map(|(key, _)| Write::delete::<KnownKey>(&key)));
         let role = grants.iter().map(|grant| grant.role).min().unwrap_or(Role::Revoked);

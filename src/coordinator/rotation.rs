@@ -61,6 +61,16 @@ impl Rotation {
             || (!trusted.contains(&self.key) && self.previous().is_some_and(|key| trusted.contains(&key)))
     }
 
+    /// Says whether the next CA's chain may reach none that the node trusts. An agent that is too old names none.
+    fn is_last_chance_of(&self, node: &Node) -> bool {
+        let trusted = node.record.facts.as_ref().map_or(&[][..], |facts| &facts.trusted_cas);
+        let mut reached =
+            self.earlier.iter().take(CROSS_CERTIFICATES - 1).map(|ca| &ca.key).chain([&self.key]);
+        self.earlier.len() >= CROSS_CERTIFICATES
+            && self.lag(node).is_some()
+            && !reached.any(|key| trusted.contains(key))
+    }
+
     fn lag(&self, node: &Node) -> Option<Lag> {
         let trusted = node.record.facts.as_ref().map(|facts| &facts.trusted_cas);
         match (trusted, node.presence) {
@@ -102,7 +112,17 @@ impl State {
         self.rotation = Some(rotation);
     }
 
-    pub fn rotate_ca(&mut self, first: &CaPem) -> Result<(), Refusal> {
+    pub fn rotate_ca(&mut self, first: &CaPem, force: bool) -> Result<(), Refusal> {
+        let is_cut_off = |node: &&Node| self.rotation.as_ref().is_some_and(|it| it.is_last_chance_of(node));
+        let cut_off = some_of(self.gate.nodes().filter(is_cut_off).map(|node| &node.record.id));
+        if !cut_off.is_empty() && !force {
+            return Err(Refusal::conflict(
+                format!(
+                    "these nodes may be {CROSS_CERTIFICATES} CAs behind, and one more would cut them off: {cut_off}"
+                ),
+                "Bring them back, update their agents, or remove them. If their ca_file has a newer CA, add --force.",
+            ));
+        }
         let (old, earlier, crosses) = match &self.rotation {
             Some(rotation) if !rotation.is_finished => {
                 let hint = "See `sluice ca status`, and end it with `sluice ca rotate --finish`.";

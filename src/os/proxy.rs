@@ -4,11 +4,12 @@ use std::env;
 use std::path::Path;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use crate::document;
 
 /// These are the values of `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`. They can hold a password, so the type has no `Debug`.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ProxySettings {
     pub http: String,
     pub https: String,

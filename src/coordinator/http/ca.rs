@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
-use sluice_api::ca::{CaStatus, FinishRotation, Renewal, RenewalRequest};
+use sluice_api::ca::{CaStatus, Renewal, RenewalRequest, RotationOptions};
 use sluice_api::refusal::Refusal;
 
 use super::agents::requested_key;
@@ -17,10 +17,14 @@ pub async fn status(State(api): State<Api>, user: User) -> Reply<CaStatus> {
     user.read(move |state, _| state.ca_status(&api.pki.first)).await
 }
 
-pub async fn rotate(State(api): State<Api>, user: User) -> Reply<CaStatus> {
+pub async fn rotate(
+    State(api): State<Api>,
+    user: User,
+    Body(request): Body<RotationOptions>,
+) -> Reply<CaStatus> {
     let pki = api.pki.clone();
-    let rotate = user.change(AuditEvent::new("ca rotate", ""), move |state, _| {
-        state.rotate_ca(&pki.first)?;
+    let rotate = user.change(AuditEvent::new("ca rotate", "").with(&request), move |state, _| {
+        state.rotate_ca(&pki.first, request.force)?;
         state.ca_status(&pki.first)
     });
     let status = rotate.await?;
@@ -31,7 +35,7 @@ pub async fn rotate(State(api): State<Api>, user: User) -> Reply<CaStatus> {
 pub async fn finish(
     State(api): State<Api>,
     user: User,
-    Body(request): Body<FinishRotation>,
+    Body(request): Body<RotationOptions>,
 ) -> Reply<CaStatus> {
     let callers_ca = user.caller().and_then(|it| it.ca);
     user.change(AuditEvent::new("ca finish", "").with(&request), move |state, _| {

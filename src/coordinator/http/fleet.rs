@@ -44,6 +44,13 @@ pub async fn approve_node(
     user.change(AuditEvent::new("node approve", &node).with(&request), move |state, by| {
         let id = state.resolve_for(by, &node)?;
         check_labels(by, &request.labels)?;
+        if by.is_scoped() {
+            // A node also gets the labels that it asks for, and those of one that has yet to ask are not known.
+            let asking = Vec::from_iter(state.trust.asking_as(&id, state.now));
+            let has_asked = asking.iter().any(|(key, _)| request.fingerprint.is_none_or(|it| it == *key));
+            by.check(has_asked, "a key that has yet to ask could bring any labels, so it")?;
+            asking.iter().try_for_each(|(_, labels)| check_labels(by, labels))?;
+        }
         state.approve(&id, request, &by.name)?;
         state.node_view(&id)
     })

@@ -52,7 +52,12 @@ async fn decide(
     event: impl FnOnce(&State, &Principal, &Rollout) -> Result<Event, Refusal> + Send + 'static,
 ) -> Reply<RolloutView> {
     user.change(audit_event, move |state, by| {
-        state.decide(event(state, by, state.rollout_for(by, id)?)?)?;
+        let event = event(state, by, state.rollout_for(by, id)?)?;
+        let ends_halt = !matches!(event, Event::Approve(..));
+        state.decide(event)?;
+        if ends_halt {
+            state.end_halt(id);
+        }
         Ok(state.rollout_view_for(by, state.gate.rollout(id)?))
     })
     .await

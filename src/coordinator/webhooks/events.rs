@@ -36,7 +36,7 @@ pub struct Deliveries {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Delivered {
     events: BTreeSet<Event>,
-    /// This many halts have been delivered and are over, so the next has an id of its own.
+    /// This counts the halts that are over, so that the next has an id of its own.
     halts: u32,
 }
 
@@ -54,6 +54,7 @@ pub struct Message {
     pub body: String,
     rollout: RolloutId,
     event: Event,
+    halts: u32,
 }
 
 fn events(rollout: &Rollout, view: &RolloutView) -> Vec<Event> {
@@ -73,6 +74,17 @@ impl State {
         if self.deliveries.get(&deliveries.webhook) != Some(&deliveries) {
             self.writes.push(Write::put(&deliveries));
             self.deliveries.insert(deliveries.webhook, deliveries);
+        }
+    }
+
+    /// A rollout that someone has moved on can halt again before any webhook has looked.
+    pub fn end_halt(&mut self, id: RolloutId) {
+        for mut deliveries in Vec::from_iter(self.deliveries.values().cloned()) {
+            if let Some(delivered) = deliveries.open.get_mut(&id) {
+                delivered.events.remove(&Event::Halted);
+                delivered.halts += 1;
+            }
+            self.put_deliveries(deliveries);
         }
     }
 
@@ -126,6 +138,7 @@ impl State {
                     .to_string(),
                 rollout: rollout.id,
                 event,
+                halts: delivered.halts,
             }
         };
         events(rollout, &view)
@@ -140,8 +153,10 @@ impl State {
             self.deliveries.get(&webhook).cloned().ok_or_else(|| Refusal::unknown("webhook", webhook))?;
         if message.event == Event::Ended {
             deliveries.open.remove(&message.rollout);
-        } else {
-            deliveries.open.entry(message.rollout).or_default().events.insert(message.event);
+        } else if let Some(delivered) = deliveries.open.get_mut(&message.rollout)
+            && (message.event != Event::Halted || message.halts == delivered.halts)
+        {
+            delivered.events.insert(message.event);
         }
         self.put_deliveries(deliveries);
         Ok(())

@@ -1,5 +1,5 @@
 //! This module decides whether it is the new system's fault that its agent has no coordinator. The supervisor looks
-//! for one by itself, at the addresses and with the CA that worked in the old system.
+//! for one by itself, at the addresses, through the proxy and with the CAs that worked in the old system.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::path::Path;
@@ -9,6 +9,7 @@ use anyhow::Result;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use sluice_os::document;
+use sluice_os::proxy::ProxySettings;
 use url::Url;
 
 use super::session::UpgradeSession;
@@ -21,6 +22,8 @@ const TIMEOUT: Duration = Duration::from_secs(8);
 #[derive(Serialize, Deserialize)]
 pub struct Coordinators {
     ca: String,
+    #[serde(default)]
+    proxy: ProxySettings,
     /// Each URL comes with those of its addresses that the old system had a route to.
     known: Vec<(String, Vec<SocketAddr>)>,
 }
@@ -42,7 +45,8 @@ impl Coordinators {
             addresses.retain(has_route);
             known.push((url, addresses));
         }
-        let this = Self { ca: document::read_text(&agent.ca_file)?, known };
+        let ca = agent.trusted.clone().map_or_else(|| document::read_text(&agent.ca_file), Ok)?;
+        let this = Self { ca, proxy: ProxySettings::of_node(session.root)?, known };
         session.journal.put(FILE, &serde_json::to_vec(&this)?)
     }
 
@@ -65,11 +69,45 @@ impl Coordinators {
     /// certificate from this CA.
     async fn answers(&self, url: &str, addresses: &[SocketAddr]) -> Result<bool> {
         let url = Url::parse(url)?;
-        let mut http = sluice_client::http(sluice_client::roots(&self.ca)?, None, sluice_client::TLS_13)?
-            .timeout(TIMEOUT);
+        let builder = || sluice_client::http(sluice_client::roots(&self.ca)?, None, sluice_client::TLS_13);
+        let mut direct = builder()?;
         if let Some(name) = url.domain().filter(|_| !addresses.is_empty()) {
-            http = http.resolve_to_addrs(name, addresses);
+            direct = direct.resolve_to_addrs(name, addresses);
         }
-        Ok(http.build()?.get(url).send().await.is_ok())
+        let mut requests = vec![direct.build()?.get(url.clone())];
+        // The agent does without a proxy that is mistyped, too.
+        if let Ok(Some(proxy)) = sluice_client::proxy::for_url(&self.proxy, &url) {
+            requests.push(builder()?.proxy(proxy).build()?.get(url));
+        }
+        Ok(join_all(requests.into_iter().map(|it| it.timeout(TIMEOUT).send()))
+            .await
+            .iter()
+            .any(Result::is_ok))
     }
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_coordinator_is_sought_through_the_old_systems_proxy() {
+    use tokio::io::AsyncReadExt;
+    let proxy = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let ca = rcgen::generate_simple_self_signed(["ca".into()]).unwrap().cert.pem();
+    let coordinators = Coordinators {
+        ca,
+        proxy: ProxySettings {
+            https: format!("http://{}", proxy.local_addr().unwrap()),
+            ..Default::default()
+        },
+        known: Vec::new(),
+    };
+    let (mut request, own) = ([0; 24], [proxy.local_addr().unwrap()]);
+    let listen = async {
+        // The direct try comes here too, so that nothing leaves the machine.
+        while !request.starts_with(b"CONNECT") {
+            proxy.accept().await.unwrap().0.read_exact(&mut request).await.unwrap();
+        }
+        drop(proxy);
+    };
+    let (answers, ()) = tokio::join!(coordinators.answers("https://coordinator.test", &own), listen);
+    assert_eq!((answers.unwrap(), &request), (false, b"CONNECT coordinator.test"));
 }

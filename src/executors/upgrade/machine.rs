@@ -16,6 +16,8 @@ pub struct AgentFiles {
     pub coordinators: Vec<Endpoint>,
     pub config: PathBuf,
     pub ca_file: PathBuf,
+    /// These are the CAs that the agent trusts now, unless they could not be read.
+    pub trusted: Option<String>,
     pub join_token_file: Option<PathBuf>,
     pub state_dir: PathBuf,
 }
