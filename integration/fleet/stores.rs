@@ -144,9 +144,19 @@ fn an_etcd_of_format_2_gets_its_secrets_encrypted_and_each_coordinator_needs_the
     )
     .unwrap();
     fleet.signal(0, Signal::SIGTERM);
+
+    // Format 3 differs from the present one only in its number, which has to go up to keep older coordinators out.
+    let record = |fleet: &Fleet| -> Value {
+        let key = json!({"key": BASE64_STANDARD.encode("/sluice/fleet")});
+        let found = fleet.etcd.as_ref().unwrap().call(0, "kv/range", &key);
+        serde_json::from_slice(&BASE64_STANDARD.decode(found["kvs"][0]["value"].as_str().unwrap()).unwrap())
+            .unwrap()
+    };
+    put(&fleet, "/sluice/fleet", &json!({"version": 3, "ca": record(&fleet)["ca"]}).to_string());
     fleet.start_coordinator(1);
     fleet.until_active(1);
     assert_eq!(fleet.json("cluster list")[0]["name"], "other");
+    assert_eq!(record(&fleet)["version"], 4);
 }
 
 fn etcd_is_compacted_only_while_it_holds_nobody_elses_keys() {
