@@ -171,6 +171,15 @@ impl Drop for ProcessGroup {
     }
 }
 
+/// A child that has ended before reading its input is judged by how it ended, since a shutdown may have killed it.
+async fn feed_and_wait(mut child: tokio::process::Child, input: &[u8]) -> Result<std::process::Output> {
+    let written = child.stdin.take().context("the step has no input")?.write_all(input).await;
+    match written {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(child.wait_with_output().await?),
+    }
+}
+
 /// Dropping the future kills the stage.
 async fn run_child(config_path: &Path, action: &UpgradeAction, order: Option<u64>) -> Result<()> {
     let input = serde_json::to_vec(&ChildInput { action: action.clone(), order })?;
@@ -178,10 +187,9 @@ async fn run_child(config_path: &Path, action: &UpgradeAction, order: Option<u64
         let mut command = tokio::process::Command::new("/proc/self/exe");
         command.arg0("sluice").args(["upgrade-step", "--config"]).arg(config_path).process_group(0);
         command.env_remove("NOTIFY_SOCKET").stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut child = command.spawn().context("cannot start the upgrade's step")?;
+        let child = command.spawn().context("cannot start the upgrade's step")?;
         let mut group = ProcessGroup(child.id().map(|id| Pid::from_raw(id.cast_signed())));
-        child.stdin.take().context("the step has no input")?.write_all(&input).await?;
-        let output = child.wait_with_output().await?;
+        let output = feed_and_wait(child, &input).await?;
         if output.status.signal().is_none() {
             group.0 = None;
             return match String::from_utf8_lossy(&output.stdout).trim() {
@@ -210,4 +218,13 @@ pub async fn child_main(machine: impl FnOnce() -> Result<Machine>) -> Result<boo
         write!(std::io::stdout(), "{error:#}")?;
     }
     Ok(result.is_ok())
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_step_that_is_killed_before_it_reads_counts_as_killed() {
+    let child = tokio::process::Command::new("sh").args(["-c", "kill -9 $$"]).stdin(Stdio::piped()).spawn();
+    // The input is more than a pipe holds, so the write is sure to find the child gone.
+    let output = feed_and_wait(child.unwrap(), &vec![0; 1 << 20]).await.unwrap();
+    assert_eq!(output.status.signal(), Some(9));
 }
