@@ -160,7 +160,7 @@ fn a_pid_limit_gets_the_clis_checks_and_a_read_only_context_no_buttons() {
     let request = "{method: 'POST', headers: {Authorization: 'Bearer ' + sessionStorage.secret}, \
         body: new URLSearchParams('verb=pause&pool=default&confirmed=true')}";
     let answer = page.eval(&format!("fetch('/act/steer', {request}).then(it => it.text())"));
-    assert!(answer.as_str().unwrap().contains("only an admin may do this"), "{answer}");
+    assert!(answer.as_str().unwrap().contains("only an operator may do this"), "{answer}");
     assert_eq!(page.errors().first(), None);
 }
 
