@@ -11,8 +11,10 @@ use crate::SHORT_TRIAL;
 const AWAIT_SUPERVISOR: &str = "until grep -qf /proc/sys/kernel/random/boot_id /ostree/sluice/upgrade.json &&
     systemctl is-active sluice-trial-again; do sleep 0.1; done";
 
+/// In its shutdown a container can lose its own boot id, and the command would take that for a later boot.
 fn shows(words: &str) -> String {
-    format!("sluice upgrade status --local | grep -q '{words}'")
+    let has_own_id = "grep -q ' /proc/sys/kernel/random/boot_id ' /proc/mounts";
+    format!("({has_own_id} && sluice upgrade status --local) | grep -q '{words}'")
 }
 
 pub fn all() -> Vec<Test> {
@@ -158,6 +160,7 @@ fn a_healthy_trial_outlasts_an_outage_of_the_coordinator() {
     sno.until_stopped();
     sno.lab.coordinator = None;
     sno.resume();
+    sno.until("it has rebooted", |sno| sno.reboots > 0);
 
     let waits = shows("waiting for the coordinator");
     sno.until_node(&format!("{waits} || {}", shows("fell back")));
