@@ -3,26 +3,46 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
+mod fleet {
+    pub mod history;
+    pub mod links;
+    pub mod pools;
+}
+
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use sluice_test_kit::fleet::{Fleet, PREP, most_at_once, snos};
-use sluice_test_kit::lab;
+use sluice_test_kit::lab::{self, simulated::Script};
 use sluice_test_kit::measure::{cpu_time, mib, percentile, rounded};
 use sluice_test_kit::prelude::*;
 
 const LIMIT: usize = 500;
-/// Agents' long polls and idle periods end evenly over time, so two minutes are a fair sample of both.
-const IDLE: Duration = Duration::from_mins(2);
+const USUAL_SIZE: usize = 3500;
+/// Agents' long polls and rests end evenly over time, so the length of two polls is a fair sample of both.
+const IDLE: Duration = Duration::from_secs(58);
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Scenario {
+    /// A pool for each node, beside one pool for all
+    Pools,
+    /// Links with delay and loss beside perfect ones, and outages on both
+    Links,
+    /// A store with 500 ended rollouts, beside stores with fewer
+    History,
+}
 
 #[derive(Parser)]
 struct Options {
+    /// Measure this in place of the usual rollout
+    scenario: Option<Scenario>,
+    /// A larger fleet is measured beside one of 3,500
     #[arg(long, default_value_t = 3500, value_parser = clap::value_parser!(u32).range(3500..))]
     nodes: u32,
     /// Leave out the failovers on etcd
@@ -52,14 +72,17 @@ fn sliding_window(times: &[Duration]) -> Duration {
     slots.into_iter().map(|Reverse(end)| end).max().unwrap()
 }
 
-fn prepare(fleet: &mut Fleet, nodes: usize) {
-    fleet.ok(&format!("pool set snos --selector kind=sno --max-unavailable {LIMIT} --max-failures 5%"));
+fn script(nodes: usize) -> Script {
     let steps = draw(nodes);
-    let script = move |node: usize, step: &str, _| match step {
+    Box::new(move |node: usize, step: &str, _| match step {
         "start" => (steps[node].0, steps[node].1.then(|| "the cluster did not become healthy".into())),
         _ => (Duration::ZERO, None),
-    };
-    fleet.enrol(snos(nodes, |_| "kind=sno".into()), Box::new(script));
+    })
+}
+
+fn prepare(fleet: &mut Fleet, nodes: usize) {
+    fleet.ok(&format!("pool set snos --selector kind=sno --max-unavailable {LIMIT} --max-failures 5%"));
+    fleet.enrol(snos(nodes, |_| "kind=sno".into()), script(nodes));
     fleet.ok(&format!("{PREP} --pools snos --wait"));
     sleep(Duration::from_secs(2));
 }
@@ -71,9 +94,14 @@ fn on_sqlite(nodes: usize) -> Result<Value> {
     let (pid, before) = (fleet.pid(0), cpu_time(fleet.pid(0))?);
     sleep(IDLE);
     let idle = cpu_time(pid)? - before;
+    let mut figures = roll_out(&fleet, nodes)?;
+    figures["idle_cpu_percent"] = json!(rounded(100.0 * idle.div_duration_f64(IDLE)));
+    Ok(figures)
+}
 
+fn roll_out(fleet: &Fleet, nodes: usize) -> Result<Value> {
     eprintln!("running the rollout");
-    let (asked_at, before) = (Instant::now(), cpu_time(pid)?);
+    let (pid, asked_at, before) = (fleet.pid(0), Instant::now(), cpu_time(fleet.pid(0))?);
     fleet.exits(1, "upgrade start --pools snos --yes --wait", &["rollout 2 failed"]);
     let busy = cpu_time(pid)? - before;
     let (work, steps) = (fleet.work("start"), draw(nodes));
@@ -96,7 +124,7 @@ fn on_sqlite(nodes: usize) -> Result<Value> {
         "max_in_flight": most_at_once(&work),
         "failed": work.iter().filter(|it| it.failed).count(),
         "coordinator_rss_mib": mib(pid, "VmHWM")?,
-        "idle_cpu_percent": rounded(100.0 * idle.div_duration_f64(IDLE)),
+
         "rollout_cpu_s": rounded(busy.as_secs_f64()),
         "handover_p50_ms": percentile(handovers(), 50),
         "handover_p99_ms": percentile(handovers(), 99),
@@ -133,10 +161,14 @@ fn settle(fleet: &Fleet, active: usize, nodes: usize) {
     fleet.until_begun("start", begun + LIMIT / 5);
 }
 
-fn on_etcd(nodes: usize, figures: &mut Value) {
+fn on_etcd(nodes: usize, figures: &mut Value) -> Result<()> {
     let mut fleet = Fleet::on_etcd(2048);
     eprintln!("the same on etcd, with three failovers");
     prepare(&mut fleet, nodes);
+    let before = cpu_time(fleet.pid(0))?;
+    sleep(IDLE / 2);
+    let idle = cpu_time(fleet.pid(0))? - before;
+    figures["idle_cpu_percent_on_etcd"] = json!(rounded(100.0 * idle.div_duration_f64(IDLE / 2)));
     fleet.ok("upgrade start --pools snos --yes");
     fleet.until_begun("start", LIMIT + 100);
     let killed = failover(&mut fleet, |fleet| fleet.coordinators[0] = None);
@@ -153,17 +185,37 @@ fn on_etcd(nodes: usize, figures: &mut Value) {
     figures["failover_frozen_s"] = json!(frozen);
     figures["failover_s"] = json!(killed.max(cut_off));
     figures["max_in_flight_on_etcd"] = json!(most_at_once(&fleet.work("start")));
+    Ok(())
+}
+
+fn usual(nodes: usize, with_etcd: bool) -> Result<Value> {
+    let mut figures = on_sqlite(USUAL_SIZE)?;
+    if nodes > USUAL_SIZE {
+        eprintln!("{figures}");
+        let baseline = std::mem::replace(&mut figures, on_sqlite(nodes)?);
+        figures["rollout_cpu_ratio"] = ratio(&figures, &baseline, "rollout_cpu_s");
+        figures["baseline"] = baseline;
+    }
+    if with_etcd {
+        eprintln!("{figures}");
+        on_etcd(nodes, &mut figures)?;
+    }
+    Ok(figures)
+}
+
+fn ratio(figures: &Value, baseline: &Value, key: &str) -> Value {
+    json!(rounded(figures[key].as_f64().unwrap() / baseline[key].as_f64().unwrap()))
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
     lab::enter_sandbox()?;
-    let nodes = options.nodes.try_into()?;
-    let mut figures = on_sqlite(nodes)?;
-    if !options.no_etcd {
-        eprintln!("{figures}");
-        on_etcd(nodes, &mut figures);
-    }
+    let figures = match options.scenario {
+        None => usual(options.nodes.try_into()?, !options.no_etcd)?,
+        Some(Scenario::Pools) => fleet::pools::measure()?,
+        Some(Scenario::Links) => fleet::links::measure()?,
+        Some(Scenario::History) => fleet::history::measure()?,
+    };
     println!("{figures}");
     Ok(())
 }

@@ -7,6 +7,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use sluice_test_kit::lab::{self, Flow, LARGE, Lab, Mtus, SMALL, Traffic};
 use sluice_test_kit::measure;
@@ -18,10 +19,20 @@ const REST: Duration = Duration::from_millis(300);
 
 fn main() -> Result<()> {
     lab::enter_sandbox()?;
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    let (baseline, mut large) = (with_lab(50, under_traffic)?, with_lab(250, under_traffic)?);
+    let ratio =
+        large["rollout_s"].as_f64().zip(baseline["rollout_s"].as_f64()).map(|(large, small)| large / small);
+    (large["time_ratio"], large["baseline"]) = (json!(ratio.map(measure::rounded)), baseline);
+    if std::env::args().any(|it| it == "--large-only") {
+        println!("{}", json!({"large": large}));
+        return Ok(());
+    }
     let naive = with_lab(6, naive)?;
     let mut figures = with_lab(6, loss)?;
     figures["born_mid_change"] = with_lab(6, new_pods)?;
-    figures["naive"] = naive;
+    (figures["naive"], figures["large"]) = (naive, large);
     for (key, value) in with_lab(50, scale)?.as_object().into_iter().flatten() {
         figures[key] = value.clone();
     }
@@ -126,6 +137,16 @@ fn scale(lab: &mut Lab) -> Result<Value> {
         lab.nodes[0].pods.push(pod);
     }
     lab.start()?;
+    let slowest = slower_way(lab)?;
+
+    let agent = lab.nodes[0].agent.as_ref().context("no agent")?.0.id();
+    let mut figures = json!({"rollout_s": slowest});
+    measure::add_idle_cost(&mut figures, agent)?;
+    Ok(figures)
+}
+
+/// Returns the seconds that the slower of a decrease and an increase takes.
+fn slower_way(lab: &Lab) -> Result<f64> {
     let mut slowest = Duration::ZERO;
     for to in [SMALL, LARGE] {
         let started = Instant::now();
@@ -133,9 +154,13 @@ fn scale(lab: &mut Lab) -> Result<Value> {
         slowest = slowest.max(started.elapsed());
         ensure!(lab.is_at(to)?, "the links are not at {to:?}");
     }
+    Ok(measure::rounded(slowest.as_secs_f64()))
+}
 
-    let agent = lab.nodes[0].agent.as_ref().context("no agent")?.0.id();
-    let mut figures = json!({"rollout_s": measure::rounded(slowest.as_secs_f64())});
-    measure::add_idle_cost(&mut figures, agent)?;
-    Ok(figures)
+fn under_traffic(lab: &mut Lab) -> Result<Value> {
+    lab.start()?;
+    let traffic = Traffic::start(&lab.flows())?;
+    let seconds = slower_way(lab)?;
+    let counts = traffic.stop()?;
+    Ok(json!({"nodes": lab.nodes.len(), "rollout_s": seconds, "sent": counts.sent, "lost": counts.lost}))
 }

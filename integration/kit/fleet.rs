@@ -31,6 +31,8 @@ pub struct Fleet {
     pub etcd: Option<Etcd>,
     /// Coordinators are started with these further flags.
     pub flags: String,
+    /// Simulated nodes connect from this node of the lab, or else from the hub.
+    pub nodes_at: Option<usize>,
     pub lab: Lab,
     _dir: tempfile::TempDir,
 }
@@ -89,6 +91,7 @@ impl Fleet {
             coordinators: Default::default(),
             etcd: None,
             flags: String::new(),
+            nodes_at: None,
             lab,
             _dir: dir,
         }
@@ -217,7 +220,8 @@ impl Fleet {
             nodes,
             script,
         };
-        self.simulation = Some(Simulation::start(&self.lab.hub, spec).unwrap());
+        let namespace = self.nodes_at.map_or(&self.lab.hub, |at| &self.lab.nodes[at].host.namespace);
+        self.simulation = Some(Simulation::start(namespace, spec).unwrap());
         self.until_connected(count);
     }
 

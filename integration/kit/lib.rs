@@ -26,6 +26,7 @@ pub mod rootfs;
 mod shell;
 pub mod systemd;
 pub mod wait;
+pub mod wide_area;
 
 /// Nearly every file of tests needs these names.
 pub mod prelude {

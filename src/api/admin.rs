@@ -26,6 +26,8 @@ use crate::window::Window;
 
 /// This header holds a list's cursor while more pages follow.
 pub const NEXT_PAGE: &str = "sluice-next";
+/// The rollouts that ended last are recent, up to this many of admins' and as many catch-ups.
+pub const RECENT_ROLLOUTS: usize = 50;
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -188,6 +190,13 @@ pub struct NodeFilter {
     pub pool: Option<PoolName>,
     /// A brief list leaves out each node's facts.
     pub brief: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct RolloutFilter {
+    /// The list has only the open rollouts, and the 50 that ended last. Catch-ups are counted apart.
+    pub recent: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]

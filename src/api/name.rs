@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 
@@ -144,8 +144,9 @@ pub struct NodeId {
 
 impl NodeId {
     pub fn all_in(cluster: &ClusterName) -> RangeInclusive<Self> {
-        let bound = |name: &str| Self { cluster: cluster.clone(), name: NodeName(name.into()) };
-        bound("")..=bound("\u{7f}")
+        static PAST_ALL: LazyLock<Arc<str>> = LazyLock::new(|| "\u{7f}".into());
+        let bound = |name| Self { cluster: cluster.clone(), name: NodeName(name) };
+        bound(Arc::default())..=bound(PAST_ALL.clone())
     }
 }
 
@@ -204,11 +205,19 @@ as_text!(NodeRef);
 /// The same type holds a node's labels and a selector, which lists the labels that a node must all have.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "BTreeMap<String, String>")]
-pub struct Labels(BTreeMap<String, String>);
+pub struct Labels(Arc<BTreeMap<String, String>>);
 
 impl Labels {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub fn get(&self, key: &str) -> Option<&String> {
+        self.0.get(key)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.0.iter()
     }
 
     pub fn has_control_plane_role(&self) -> bool {
@@ -228,7 +237,7 @@ impl Labels {
         };
         let mut labels: Vec<(String, String)> = labels.clone().into_iter().filter(is_valid).collect();
         labels.sort_by_key(|(key, _)| (!key.starts_with("node-role."), key.starts_with("feature.node.")));
-        Self(labels.into_iter().take(MAX_LABELS / 2).collect())
+        Self(Arc::new(labels.into_iter().take(MAX_LABELS / 2).collect()))
     }
 
     /// As in Kubernetes' MachineConfigPools, an empty selector matches nothing.
@@ -238,12 +247,14 @@ impl Labels {
 
     /// Returns the labels that `others` lacks, or has with another value.
     pub fn beyond(&self, others: &Self) -> Self {
-        Self(self.0.clone().into_iter().filter(|(key, value)| others.0.get(key) != Some(value)).collect())
+        let mut labels = BTreeMap::clone(&self.0);
+        labels.retain(|key, value| others.get(key) != Some(value));
+        Self(labels.into())
     }
 
     pub fn edited(&self, set: &Self, remove: &[String]) -> Result<Self, String> {
-        let mut labels = self.0.clone();
-        labels.extend(set.0.clone());
+        let mut labels = BTreeMap::clone(&self.0);
+        labels.extend(BTreeMap::clone(&set.0));
         labels.retain(|key, _| !remove.contains(key));
         labels.try_into()
     }
@@ -262,7 +273,7 @@ impl TryFrom<BTreeMap<String, String>> for Labels {
                 check("label value", value, "-._")?;
             }
         }
-        Ok(Self(labels))
+        Ok(Self(labels.into()))
     }
 }
 

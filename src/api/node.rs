@@ -29,8 +29,9 @@ pub struct NodeRecord {
     pub order: Option<Order>,
     /// A drain takes a slot from the cordon until the uncordon.
     pub drain: Option<Drain>,
-    pub runs: BTreeMap<RolloutId, Run>,
-    /// A node has no facts until its first report.
+    /// A map has room for eleven values at least, so large ones are boxed.
+    pub runs: BTreeMap<RolloutId, Box<Run>>,
+    /// A node has no facts until its first report. The store keeps them apart, in a [`FactsRecord`].
     pub facts: Option<Arc<Facts>>,
     /// An admin skipped the node and it has not reported since, so its absence takes no slot.
     #[serde(rename = "excused")]
@@ -48,10 +49,17 @@ pub struct NodeRecord {
     pub unconfirmed: bool,
     /// This holds the last rollout that ran here for each claimed resource, which keeps catch-ups from looping.
     #[serde(rename = "served")]
-    pub last_rollouts: BTreeMap<String, LastRollout>,
+    pub last_rollouts: BTreeMap<String, Box<LastRollout>>,
     /// The oldest run comes first.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub history: Vec<PastRun>,
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub history: Arc<[PastRun]>,
+}
+
+/// Facts are most of what is known of a node, and a new rollout writes all its nodes' records but changes no facts.
+#[derive(Serialize, Deserialize)]
+pub struct FactsRecord {
+    pub id: NodeId,
+    pub facts: Arc<Facts>,
 }
 
 impl NodeRecord {
@@ -74,7 +82,7 @@ impl NodeRecord {
             in_unknown_step: false,
             unconfirmed: false,
             last_rollouts: BTreeMap::new(),
-            history: Vec::new(),
+            history: Arc::default(),
         }
     }
 
@@ -270,3 +278,4 @@ impl Drain {
 crate::wire::display_as_json!(RunOutcome);
 
 crate::record::stored!(NodeRecord: "node" by id);
+crate::record::stored!(FactsRecord: "facts" by id);

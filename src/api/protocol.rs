@@ -15,6 +15,10 @@ use crate::schema::{DurationSchema, TimestampSchema};
 /// The coordinator holds a sync request open for at most this long.
 pub const LONG_POLL: Duration = Duration::from_secs(30);
 
+/// A coordinator that has a standby starts a held reply at once, with this header, and sends a space this often.
+pub const HEARTBEAT_HEADER: &str = "sluice-heartbeat";
+pub const HEARTBEAT: Duration = Duration::from_secs(3);
+
 /// A reply that is due at once may take this long.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 /// No agent rests between connections for longer than this, whatever it is told.

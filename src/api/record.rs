@@ -67,8 +67,8 @@ pub struct Write {
     pub key: String,
     /// A deletion has no value. An encoding error is kept for the commit, which then fails as a whole.
     pub value: Option<serde_json::Result<String>>,
-    /// The write starts a new transaction, so that the write after it is sure to fit in the same one.
-    pub opens_batch: bool,
+    /// The write shares a transaction with the one after it.
+    pub joins_next: bool,
 }
 
 impl Write {
@@ -81,13 +81,17 @@ impl Write {
     }
 
     pub fn raw(kind: &str, key: &str, value: Option<String>) -> Self {
-        Self { kind: kind.into(), key: key.into(), value: value.map(Ok), opens_batch: false }
+        Self { kind: kind.into(), key: key.into(), value: value.map(Ok), joins_next: false }
+    }
+
+    pub fn with_next(self) -> Self {
+        Self { joins_next: true, ..self }
     }
 
     /// Inserts this write just before the first write of an `R`, and in the same transaction. If there is no such
     /// write, this one goes last.
     pub fn insert_with<R: Record>(self, writes: &mut Vec<Self>, from: usize) {
         let at = (from..writes.len()).find(|at| writes[*at].kind == R::KIND).unwrap_or(writes.len());
-        writes.insert(at, Self { opens_batch: true, ..self });
+        writes.insert(at, self.with_next());
     }
 }

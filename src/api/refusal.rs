@@ -36,6 +36,13 @@ impl Refusal {
         Self::new(RefusalKind::Invalid, error, hint)
     }
 
+    pub fn ended(rollout: crate::name::RolloutId) -> Self {
+        Self::conflict(
+            format!("rollout {rollout} has already ended"),
+            "To change the nodes again, start a new rollout.",
+        )
+    }
+
     pub fn conflict(error: impl Into<String>, hint: impl Into<String>) -> Self {
         Self::new(RefusalKind::Conflict, error, hint)
     }

@@ -13,6 +13,8 @@ use sluice_client::Client;
 use sluice_node::output::{note, printable};
 
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Each answer costs the coordinator in proportion to the rollout's pools.
+const POLL_INTERVAL_PER_POOL: Duration = Duration::from_millis(1);
 /// Polling slows down to this, since a rollout may be paused for days.
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// In a log, a wait is worth a line only once it has lasted this long.
@@ -32,7 +34,11 @@ pub async fn follow(client: &Client, mut view: RolloutView) -> Result<RolloutVie
             outage.clone().unwrap_or_else(waits),
             outage.is_some() || changed_at.elapsed() > MIN_LOGGED_WAIT,
         );
-        tokio::time::sleep((changed_at.elapsed() / 10).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)).await;
+        let for_pools = POLL_INTERVAL_PER_POOL * u32::try_from(view.progress.pools.len())?;
+        tokio::time::sleep(
+            (changed_at.elapsed() / 10).max(for_pools).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL),
+        )
+        .await;
         match client.rollout(view.id).await {
             Ok(now) => {
                 if now != view {

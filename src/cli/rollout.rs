@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use sluice_api::admin::{ChangeReply, RolloutState, RolloutView};
+use sluice_api::admin::{ChangeReply, RolloutFilter, RolloutState, RolloutView};
 use sluice_api::name::{NodeRef, PoolName, RolloutId};
 use sluice_api::request::ChangeRequest;
 use sluice_api::rollout::PoolProgress;
 use sluice_client::Client;
-use sluice_node::output::{fields, joined, note, or_dash, table};
+use sluice_node::output::{Format, fields, joined, note, or_dash, table};
 use sluice_node::{Exit, Global};
 
 use crate::{progress, report};
@@ -17,8 +17,15 @@ const SHOWN_FAILURES: usize = 10;
 #[derive(Subcommand)]
 pub enum Command {
     /// List rollouts, oldest first
-    #[command(after_help = "Example:\n  sluice rollout list")]
-    List,
+    #[command(after_help = "Examples:\n  sluice rollout list\n  sluice rollout list --recent -o json")]
+    List {
+        /// List every rollout that is kept [default for JSON and YAML]
+        #[arg(long)]
+        all: bool,
+        /// List the open rollouts, and the 50 that ended last [default for a table]
+        #[arg(long, conflicts_with = "all")]
+        recent: bool,
+    },
     /// Show a rollout's progress, and what it is waiting for
     #[command(after_help = "Example:\n  sluice rollout show 1")]
     Show { id: RolloutId },
@@ -73,8 +80,16 @@ impl Command {
     pub async fn run(self, global: &Global) -> Result<Exit> {
         let client = global.client()?;
         let (view, wait) = match self {
-            Self::List => {
-                return global.output.print(&client.rollouts().await?, |all| list(all)).map(|()| Exit::Done);
+            Self::List { all, recent } => {
+                let is_cut = !all && !recent && global.output == Format::Table;
+                let rollouts = client.rollouts(&RolloutFilter { recent: recent || is_cut }).await?;
+                global.output.print(&rollouts, |all| list(all))?;
+                if is_cut && rollouts.last().is_some_and(|last| last.id > rollouts.len() as u64) {
+                    note(
+                        "These are the recent rollouts. `sluice rollout list --all` has every one that is kept.",
+                    );
+                }
+                return Ok(Exit::Done);
             }
             Self::Show { id } => {
                 return global.output.print(&client.rollout(id).await?, show).map(|()| Exit::Done);

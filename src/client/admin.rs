@@ -7,8 +7,8 @@ use serde::de::DeserializeOwned;
 use sluice_api::admin::{
     AbortOptions, ApproveRequest, ChangeReply, ClusterRequest, ClusterView, ConfirmRequest, ContextRequest,
     ContextView, InventoryReply, LabelRequest, LoginRequest, NEXT_PAGE, NewContext, NewToken, NodeFilter,
-    NodeView, PauseRequest, PoolApproval, PoolRequest, PoolView, RevokedContext, RolloutReport, RolloutView,
-    SkipRequest, TokenRequest,
+    NodeView, PauseRequest, PoolApproval, PoolRequest, PoolView, RevokedContext, RolloutFilter,
+    RolloutReport, RolloutView, SkipRequest, TokenRequest,
 };
 use sluice_api::apply::{ApplyRequest, ItemOutcome};
 use sluice_api::audit::AuditEntry;
@@ -187,8 +187,12 @@ impl Client {
         self.call(Method::GET, &path).await
     }
 
-    pub async fn rollouts(&self) -> Result<Vec<RolloutView>> {
-        self.list("rollouts", &()).await
+    pub async fn rollouts(&self, filter: &RolloutFilter) -> Result<Vec<RolloutView>> {
+        self.list("rollouts", filter).await
+    }
+
+    pub async fn recent_rollouts(&self) -> Result<Vec<RolloutView>> {
+        self.rollouts(&RolloutFilter { recent: true }).await
     }
 
     pub async fn rollout(&self, id: RolloutId) -> Result<RolloutView> {

@@ -5,10 +5,11 @@ pub mod backoff;
 pub mod context;
 mod local;
 pub mod proxy;
+mod sync;
 pub mod trust;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -19,9 +20,10 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sluice_api::diagnosis::Check;
-use sluice_api::protocol::{EnrolReply, EnrolRequest, LONG_POLL, REPLY_TIMEOUT, SyncReply, SyncRequest};
+use sluice_api::protocol::{EnrolReply, EnrolRequest};
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_os::proxy::ProxySettings;
+use tokio::time::timeout;
 use url::Url;
 
 pub use self::local::{AGENT_SOCKET, agent_status};
@@ -68,6 +70,8 @@ pub struct Client {
     current: AtomicUsize,
     /// The client goes on trying for this long while no coordinator can be reached.
     retry_for: Duration,
+    /// The coordinator has been seen to start its replies at once.
+    has_heartbeat: AtomicBool,
 }
 
 /// A route is one way to one coordinator.
@@ -195,7 +199,7 @@ impl Client {
             http: direct.clone(),
             is_proxied: false,
         }));
-        Ok(Self { routes, current: AtomicUsize::new(0), retry_for })
+        Ok(Self { routes, current: AtomicUsize::new(0), retry_for, has_heartbeat: false.into() })
     }
 
     /// An agent does not wait here for a standby to take over, since it has retries of its own.
@@ -207,11 +211,6 @@ impl Client {
         self.post(&["agent", "enrol"], request).await
     }
 
-    pub async fn sync(&self, request: &SyncRequest) -> Result<SyncReply> {
-        let timeout = if request.wait { LONG_POLL + REPLY_TIMEOUT } else { REPLY_TIMEOUT };
-        read(self.send(Method::POST, &["agent", "sync"], |it| it.json(request).timeout(timeout)).await?).await
-    }
-
     pub async fn send_checks(&self, checks: &[Check]) -> Result<()> {
         self.post(&["agent", "diagnosis"], &checks).await
     }
@@ -220,9 +219,20 @@ impl Client {
         read(self.send(Method::POST, path, |it| it.json(body)).await?).await
     }
 
-    /// Moves on to the next address after any failure, but sends a change again only if nothing can have arrived.
     async fn send(
         &self,
+        method: Method,
+        path: &[&str],
+        complete: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response> {
+        self.send_within(Duration::MAX, method, path, complete).await
+    }
+
+    /// Moves on to the next address after any failure, but sends a change again only if nothing can have arrived. Each
+    /// address has `patience` to start its answer.
+    async fn send_within(
+        &self,
+        patience: Duration,
         method: Method,
         path: &[&str],
         complete: impl Fn(RequestBuilder) -> RequestBuilder,
@@ -237,18 +247,16 @@ impl Client {
                 .pop_if_empty()
                 .push("v1")
                 .extend(path);
-            let error = match complete(http.request(method.clone(), url)).send().await {
-                Ok(response) => return Ok(response),
-                Err(error) => error,
-            };
+            let (is_unsent, error) =
+                match timeout(patience, complete(http.request(method.clone(), url)).send()).await {
+                    Ok(Ok(response)) => return Ok(response),
+                    Ok(Err(error)) => (error.is_connect(), anyhow!(error)),
+                    Err(_) => (false, anyhow!("operation timed out")),
+                };
             self.current.store(at + 1, Ordering::Relaxed);
-            let may_repeat = error.is_connect() || method == Method::GET;
+            let may_repeat = is_unsent || method == Method::GET;
             let via = if *is_proxied { " through the proxy" } else { "" };
-            failures.push(format!(
-                "{}{via}: {}",
-                String::from(endpoint.clone()),
-                anyhow!(error).root_cause()
-            ));
+            failures.push(format!("{}{via}: {}", String::from(endpoint.clone()), error.root_cause()));
             let has_tried_all = failures.len() == self.routes.len();
             if !may_repeat || (has_tried_all && began.elapsed() >= self.retry_for) {
                 // The failures are sorted, so that the same trouble always reads the same.
@@ -267,11 +275,14 @@ async fn read<T: DeserializeOwned>(response: Response) -> Result<T> {
     let status = response.status();
     let body = response.bytes().await.context("the coordinator's answer was cut short")?;
     if status.is_success() {
-        return serde_json::from_slice(&body)
-            .context("the coordinator's answer is not understood; is it much newer?");
+        return decode(&body);
     }
     Err(match serde_json::from_slice::<Refusal>(&body) {
         Ok(refusal) => refusal.into(),
         Err(_) => anyhow!("the coordinator answered {status}: {}", String::from_utf8_lossy(&body)),
     })
+}
+
+fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    serde_json::from_slice(body).context("the coordinator's answer is not understood; is it much newer?")
 }

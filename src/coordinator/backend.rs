@@ -15,7 +15,7 @@ use crate::rotation::Rotation;
 use crate::secrets::{self, Secrets};
 use crate::store::etcd::{Etcd, Term};
 use crate::store::sqlite::{self, Sqlite};
-use crate::store::{Record, Snapshot, Store};
+use crate::store::{Part, Record, Snapshot, Store, UNFINISHED};
 
 const CAMPAIGN_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -66,7 +66,7 @@ impl Backend {
         let is_needed = self.key_file.is_some()
             || own.try_exists()?
             || self.stored_ca()?.is_some_and(|ca| ca.is_encrypted())
-            || secrets::has_encrypted_records(&self.snapshot()?);
+            || secrets::has_encrypted_records(&self.snapshot(&Part::Live)?);
         if is_needed {
             return self.existing_secrets();
         }
@@ -116,7 +116,9 @@ impl Backend {
     pub fn open_ca(&self) -> Result<CaPem> {
         let (dir, own) = (self.dir.display(), self.dir.join("ca.crt"));
         let Some(known) = document::read_if_present(&own)?.filter(|_| self.etcd.is_some()) else {
-            let ca = self.init_ca(|| self.snapshot()?.check_whole().and_then(|()| CaPem::generate()))?;
+            let ca = self.init_ca(|| {
+                self.snapshot(&Part::Kind(UNFINISHED))?.check_whole().and_then(|()| CaPem::generate())
+            })?;
             return match own.try_exists()? {
                 true => Ok(ca),
                 false => file::replace(&own, ca.certificate.as_bytes(), file::PUBLIC).map(|()| ca),
@@ -140,18 +142,17 @@ impl Backend {
     }
 
     pub fn rotation(&self) -> Result<Option<Rotation>> {
-        let mut snapshot = self.snapshot()?;
-        snapshot.0.retain(|kind, _| kind == Rotation::KIND);
+        let mut snapshot = self.snapshot(&Part::Kind(Rotation::KIND))?;
         if !snapshot.0.is_empty() {
             self.existing_secrets()?.decrypt_records(&mut snapshot)?;
         }
         Ok(snapshot.take()?.pop())
     }
 
-    pub fn snapshot(&self) -> Result<Snapshot> {
+    pub fn snapshot(&self, part: &Part) -> Result<Snapshot> {
         match &self.etcd {
-            Some(etcd) => self.runtime.block_on(etcd.snapshot()),
-            None => Sqlite::snapshot(&self.dir),
+            Some(etcd) => self.runtime.block_on(etcd.snapshot(part)),
+            None => Sqlite::snapshot(&self.dir, part),
         }
     }
 

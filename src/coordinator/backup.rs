@@ -20,7 +20,7 @@ use crate::backend::Backend;
 use crate::config::Config;
 use crate::secrets::Secrets;
 use crate::state::State;
-use crate::store::{Record, Snapshot, UNFINISHED, VERSION, Write};
+use crate::store::{Part, Record, Snapshot, UNFINISHED, VERSION, Write};
 
 const MAX_MIB: u64 = 2048;
 
@@ -81,7 +81,7 @@ pub fn back_up(state_dir: &Path, config: Option<&Path>, path: &Path) -> Result<C
         "{} exists, and is not a backup\n  Choose another name.",
         path.display()
     );
-    let (made_at, mut snapshot) = (Timestamp::now(), backend.snapshot()?);
+    let (made_at, mut snapshot) = (Timestamp::now(), backend.snapshot(&Part::All)?);
     snapshot.check_whole()?;
     // Decrypting first shows that the one key opens all of it.
     let (ca, secrets) = (backend.decrypt_ca(ca)?, backend.secrets_for_backup()?);
@@ -161,7 +161,7 @@ pub fn restore(
     }));
 
     backend.with_exclusive_store(|store| {
-        let mut found = store.read()?;
+        let mut found = store.read(&Part::All)?;
         ensure!(found.0.is_empty() || found.0.remove(UNFINISHED).is_some(), taken);
         let secrets = backend.secrets()?;
         secrets.encrypt_records(&mut snapshot)?;

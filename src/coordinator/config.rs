@@ -37,6 +37,8 @@ pub struct Config {
     #[serde(deserialize_with = "number::lenient")]
     pub keep_rollouts: usize,
     #[serde(deserialize_with = "number::lenient")]
+    pub keep_node_history: usize,
+    #[serde(deserialize_with = "number::lenient")]
     pub keep_audit_entries: usize,
     /// These other coordinators are listed in admin.toml too.
     pub peers: Vec<Endpoint>,
@@ -135,6 +137,7 @@ impl Default for Config {
             max_connections: usize::MAX,
             rest_for: Duration::from_mins(3),
             keep_rollouts: 500,
+            keep_node_history: 10,
             keep_audit_entries: 10_000,
             peers: Vec::new(),
             secrets_key_file: None,
@@ -190,6 +193,7 @@ impl Config {
         for (key, count) in [
             ("max_connections", config.max_connections),
             ("keep_rollouts", config.keep_rollouts),
+            ("keep_node_history", config.keep_node_history),
             ("keep_audit_entries", config.keep_audit_entries),
         ] {
             ensure!(count > 0, "{path}: {key} must be 1 or more");

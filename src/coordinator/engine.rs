@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::metrics::Metrics;
 use crate::state::State;
 use crate::state::clusters::Channels;
-use crate::store::{LeadershipLost, Store};
+use crate::store::{LeadershipLost, Part, Store};
 
 /// This limit keeps the first request of a burst from waiting long for the last.
 const MAX_JOBS: usize = 256;
@@ -26,7 +26,7 @@ const MAX_SLEEP: Duration = Duration::from_secs(10);
 const AFTER_FAILURE: Duration = Duration::from_millis(250);
 
 type Answer = Box<dyn FnOnce(Result<(), Refusal>) + Send>;
-type Job = Box<dyn FnOnce(&mut State) -> Option<Answer> + Send>;
+type Job = Box<dyn FnOnce(&mut State, &mut dyn Store) -> Option<Answer> + Send>;
 
 #[derive(Clone)]
 pub struct Engine(mpsc::Sender<Job>);
@@ -44,7 +44,7 @@ impl Engine {
         channels: Channels,
         metrics: Arc<Metrics>,
     ) -> Result<(Self, impl Future<Output = anyhow::Error>)> {
-        let state = State::load(store.read()?, config, Timestamp::now())?;
+        let state = State::load(store.read(&Part::Live)?, config, Timestamp::now())?;
         let (jobs, queue) = mpsc::channel();
         let (died, death) = oneshot::channel();
         let thread = std::thread::Builder::new().name("engine".into());
@@ -61,9 +61,17 @@ impl Engine {
         &self,
         work: impl FnOnce(&mut State) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
+        self.call_with_store(|state, _| work(state)).await
+    }
+
+    /// The store is there for `work` to read the archive from.
+    pub async fn call_with_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut State, &mut dyn Store) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
         let (sender, result) = oneshot::channel();
-        let job: Job = Box::new(|state| {
-            let outcome = work(state);
+        let job: Job = Box::new(|state, store| {
+            let outcome = work(state, store);
             // The caller may have hung up.
             Some(Box::new(|committed| drop(sender.send(committed.and(outcome)))))
         });
@@ -73,7 +81,7 @@ impl Engine {
 
     /// Queues bookkeeping that nobody waits for, and that a stopping engine has no use for.
     pub fn post(&self, work: impl FnOnce(&mut State) + Send + 'static) {
-        drop(self.0.send(Box::new(|state| {
+        drop(self.0.send(Box::new(|state, _| {
             work(state);
             None
         })));
@@ -97,7 +105,7 @@ fn run(
         };
         state.now = Timestamp::now();
         let jobs = first.into_iter().chain(queue.try_iter().take(MAX_JOBS));
-        let answers: Vec<Answer> = jobs.filter_map(|job| job(&mut state)).collect();
+        let answers: Vec<Answer> = jobs.filter_map(|job| job(&mut state, &mut *store)).collect();
         state.tick()?;
 
         let replies = state.take_replies();
@@ -127,7 +135,7 @@ fn run(
                 tracing::error!("{}", refusal.error);
                 std::thread::sleep(AFTER_FAILURE);
                 // Memory is now ahead of the store. Starting again from the store is the same as a restart.
-                state = State::load(store.read()?, state.config.clone(), Timestamp::now())?;
+                state = State::load(store.read(&Part::Live)?, state.config.clone(), Timestamp::now())?;
             }
         }
     }

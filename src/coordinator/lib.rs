@@ -17,6 +17,7 @@ mod exporter;
 mod http;
 mod hub;
 mod login;
+mod long_poll;
 mod metrics;
 mod nodes;
 mod owners;

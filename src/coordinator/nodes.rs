@@ -77,7 +77,7 @@ impl State {
 
     pub fn node_view(&self, id: &NodeId) -> Result<NodeView, Refusal> {
         match self.gate.node(id) {
-            Ok(node) => Ok(NodeView { history: node.record.history.clone(), ..self.enrolled_view(node) }),
+            Ok(node) => Ok(NodeView { history: node.record.history.to_vec(), ..self.enrolled_view(node) }),
             Err(unknown) => self.unenrolled().find(|view| view.id() == *id).ok_or(unknown),
         }
     }

@@ -35,7 +35,11 @@ impl State {
 
     pub fn rollout_for(&self, by: &Principal, id: RolloutId) -> Result<&Rollout, Refusal> {
         let rollout = self.gate.rollout(id)?;
-        by.check(by.sees_rollout(&self.gate, rollout), format_args!("rollout {id}")).map(|()| rollout)
+        self.check_seen(by, rollout).map(|()| rollout)
+    }
+
+    pub fn check_seen(&self, by: &Principal, rollout: &Rollout) -> Result<(), Refusal> {
+        by.check(by.sees_rollout(&self.gate, rollout), format_args!("rollout {}", rollout.id))
     }
 
     /// Says whether all of the rollout's counts are of nodes in scope. Those of a principal's own rollouts are.

@@ -13,7 +13,7 @@ use sluice_os::{document, secret};
 use tempfile::NamedTempFile;
 
 use crate::rotation::Rotation;
-use crate::store::{Batch, Record, Snapshot, Store, Write};
+use crate::store::{Batch, Part, Record, Snapshot, Store, Write};
 
 pub const FILE: &str = "secrets.key";
 /// Stores have had a key since this format.
@@ -152,8 +152,8 @@ pub struct Encrypted {
 }
 
 impl Store for Encrypted {
-    fn read(&mut self) -> Result<Snapshot> {
-        let mut snapshot = self.store.read()?;
+    fn read(&mut self, part: &Part) -> Result<Snapshot> {
+        let mut snapshot = self.store.read(part)?;
         let writes = self.secrets.decrypt_records(&mut snapshot)?;
         if !writes.is_empty() {
             let count = writes.len();
@@ -167,9 +167,9 @@ impl Store for Encrypted {
         Ok(snapshot)
     }
 
-    fn write(&mut self, batch: &Batch) -> Result<()> {
+    fn write(&mut self, batch: &Batch, is_last: bool) -> Result<()> {
         if !batch.keys().any(|(kind, _)| SECRET_KINDS.contains(&kind.as_str())) {
-            return self.store.write(batch);
+            return self.store.write(batch, is_last);
         }
         let mut batch = batch.clone();
         for ((kind, key), record) in
@@ -178,7 +178,7 @@ impl Store for Encrypted {
             *record =
                 record.as_deref().map(|record| self.secrets.encrypt_record(kind, key, record)).transpose()?;
         }
-        self.store.write(&batch)
+        self.store.write(&batch, is_last)
     }
 }
 

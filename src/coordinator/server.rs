@@ -1,11 +1,14 @@
 //! Listens for HTTPS. It proves which key a connection holds, and leaves what that key may do to the API.
 
+use std::future::poll_fn;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
+use futures_util::FutureExt;
 use hyper::service::Service;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -16,6 +19,7 @@ use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use crate::long_poll::{Handover, LongPoll};
 use crate::pki::Pki;
 use crate::state::trust::Caller;
 
@@ -68,7 +72,7 @@ pub async fn serve(listener: TcpListener, pki: Arc<Pki>, router: Router, most: u
         async move {
             let address = stream.peer_addr()?.ip().to_canonical();
             // The handshake is boxed, so that thousands of open connections do not each keep room for it.
-            let stream = Box::pin(timeout(HANDSHAKE_TIMEOUT, tls.acceptor.accept(stream))).await??;
+            let stream = Box::new(Box::pin(timeout(HANDSHAKE_TIMEOUT, tls.acceptor.accept(stream))).await??);
             let caller = stream.get_ref().1.peer_certificates().and_then(|chain| tls.caller(chain.first()?));
             serve_connection(stream, router, caller, Some(address)).await
         }
@@ -77,8 +81,9 @@ pub async fn serve(listener: TcpListener, pki: Arc<Pki>, router: Router, most: u
 }
 
 pub async fn serve_plain(listener: TcpListener, router: Router) {
-    let served =
-        accept(listener, PLAIN_CONNECTIONS, |stream| serve_connection(stream, router.clone(), None, None));
+    let served = accept(listener, PLAIN_CONNECTIONS, |stream| {
+        serve_connection(stream.into(), router.clone(), None, None)
+    });
     served.await.unwrap_or_else(|error| tracing::error!("cannot serve metrics: {error:#}"));
 }
 
@@ -109,18 +114,38 @@ async fn accept<F: Future<Output = Result<()>> + Send + 'static>(
     }
 }
 
-/// A caller with no certificate gets one request, and little time to make it.
-async fn serve_connection(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
+async fn serve_connection<S: AsyncRead + AsyncWrite + Unpin>(
+    mut stream: Box<S>,
     router: Router,
     caller: Option<Caller>,
     address: Option<IpAddr>,
 ) -> Result<()> {
-    let api = TowerToHyperService::new(router);
-    let service = hyper::service::service_fn(move |mut request| {
+    // This is boxed, so that a connection keeps no room for hyper during a long poll.
+    while let Some((taken, poll)) =
+        Box::pin(serve_until_poll(stream, router.clone(), caller, address)).await?
+    {
+        stream = taken;
+        if !poll.answer(&mut stream).await? {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Serves requests until the connection ends or one of them is a long poll. A caller with no certificate gets one
+/// request, and little time to make it.
+async fn serve_until_poll<S: AsyncRead + AsyncWrite + Unpin>(
+    stream: S,
+    router: Router,
+    caller: Option<Caller>,
+    address: Option<IpAddr>,
+) -> Result<Option<(S, LongPoll)>> {
+    let (api, handover) = (TowerToHyperService::new(router), Handover::default());
+    let service = hyper::service::service_fn(|mut request| {
         request.extensions_mut().insert(caller);
+        request.extensions_mut().insert(handover.clone());
         address.map(|address| request.extensions_mut().insert(address));
-        api.call(request)
+        Box::pin(api.call(request))
     });
     let mut http = hyper::server::conn::http1::Builder::new();
     let header_timeout = if caller.is_some() { IDLE_TIMEOUT } else { HANDSHAKE_TIMEOUT };
@@ -128,5 +153,10 @@ async fn serve_connection(
         .header_read_timeout(header_timeout)
         .keep_alive(caller.is_some())
         .max_buf_size(64 << 10);
-    Ok(http.serve_connection(TokioIo::new(stream), service).await?)
+    let mut connection = http.serve_connection(TokioIo::new(stream), service);
+    let poll = poll_fn(|context| match connection.poll_unpin(context) {
+        Poll::Ready(ended) => Poll::Ready(ended.map(|()| None)),
+        Poll::Pending => handover.replace(None).map_or(Poll::Pending, |poll| Poll::Ready(Ok(Some(poll)))),
+    });
+    Ok(poll.await?.map(|poll| (connection.into_parts().io.into_inner(), poll)))
 }

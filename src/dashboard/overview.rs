@@ -24,7 +24,7 @@ pub async fn context(State(session): Shared) -> View {
 pub async fn show(State(session): Shared) -> View {
     let client = &session.client;
     let (nodes, all, pools) =
-        tokio::try_join!(nodes::list_without_facts(client), client.rollouts(), client.pools())?;
+        tokio::try_join!(nodes::list_without_facts(client), client.recent_rollouts(), client.pools())?;
     let (mut open, ended): (Vec<&RolloutView>, Vec<_>) =
         all.iter().rev().partition(|it| it.ended_at.is_none());
     open.sort_by_key(|rollout| rollout.started_by == sluice_api::rollout::CATCH_UP);

@@ -14,7 +14,7 @@ use crate::session::{Session, Shared};
 use crate::view::{View, ViewError, view};
 
 pub async fn list(State(session): Shared) -> View {
-    let mut all = session.client.rollouts().await?;
+    let mut all = session.client.recent_rollouts().await?;
     all.sort_by_key(|rollout| (rollout.ended_at.is_some(), std::cmp::Reverse(rollout.id)));
     view(html! { h1 { "Rollouts " span.quiet { (all.len()) } } section { (rows(all.iter())) } })
 }

@@ -7,8 +7,9 @@ use sluice_api::rollout::{Rollout, Step};
 
 use crate::hold::Hold;
 use crate::node::Node;
+use crate::queues::Queue;
 use crate::state::Gate;
-use crate::tally::{Queue, Tally};
+use crate::tally::Tally;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Admission {
@@ -30,8 +31,8 @@ impl Gate {
             return Err(Hold::Task);
         }
         self.check_pause(&queue.pool)?;
-        // Earlier pools and canaries may be waiting for the very slot that such a node has to give back.
-        let frees_slot = queue.has_slot && step.disruptive;
+
+        let frees_slot = queue.frees_slot(step);
         if !frees_slot {
             self.check_turn(rollout, tally, queue)?;
         }
@@ -62,7 +63,7 @@ impl Gate {
     ) -> Result<Admission, Hold> {
         let step = rollout.steps().nth(queue.position).ok_or(Hold::Barrier)?;
         self.admit_queue(rollout, tally, queue, step)?;
-        self.check_turn_in_stalled_cluster(rollout, node, queue)?;
+        self.check_turn_in_stalled_cluster(rollout, tally, node, queue)?;
         self.admit_node(rollout, tally, node, queue, step)
     }
 

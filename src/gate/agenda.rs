@@ -1,5 +1,4 @@
-//! The agenda lists the rollouts, and their clusters, that are worth another look. What is held sleeps until the thing
-//! that holds it changes, so a report costs the same however many other nodes are waiting.
+//! The agenda lists the rollouts, and their clusters, that are worth another look.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -44,10 +43,11 @@ impl Agenda {
             Hold::NoSlot(pool) => {
                 self.slot_waiters.entry((pool.clone(), is_down)).or_default().insert(rollout);
             }
-            Hold::Settling(at) => self.set_cluster_alarm(*at, rollout, cluster),
-            Hold::Window(_, at) | Hold::Soaking(_, at) | Hold::Staggered(_, at) => {
-                self.set_alarm(*at, rollout)
+            // A queue that waits for its turn stays awake, so it needs only another look at its rollout.
+            Hold::Settling(at) | Hold::Soaking(_, at) | Hold::Staggered(_, at) => {
+                self.set_cluster_alarm(*at, rollout, cluster)
             }
+            Hold::Window(_, at) => self.set_alarm(*at, rollout),
             _ => (),
         }
     }

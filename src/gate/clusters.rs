@@ -70,13 +70,14 @@ impl Gate {
 
         let is_gone =
             |name: &PoolName, pool: &mut Pool| pool.cluster.as_ref() == Some(cluster) && !live.contains(name);
-        let gone: Vec<PoolName> = self.pools.extract_if(.., is_gone).map(|(name, _)| name).collect();
+        let gone: Vec<Pool> = self.pools.extract_if(.., is_gone).map(|(_, pool)| pool).collect();
+        gone.iter().for_each(|pool| self.selectors.mark(pool, false));
         if gone.is_empty() {
             self.wake_cluster(cluster)
         } else {
             self.wake_all()
         }
-        self.writes.extend(gone.into_iter().map(Write::PoolRemoved));
+        self.writes.extend(gone.into_iter().map(|pool| Write::PoolRemoved(pool.name)));
     }
 
     /// A node's pools and role are stored, so that they hold while the API is away.

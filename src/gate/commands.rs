@@ -7,8 +7,8 @@ use sluice_api::rollout::Undo;
 
 use crate::hold::Hold;
 use crate::node::Node;
+use crate::queues::Queue;
 use crate::state::Gate;
-use crate::tally::Queue;
 use crate::undo::phase_reached;
 
 impl Gate {
@@ -22,7 +22,14 @@ impl Gate {
             let is_waiting = |queue: &&Queue| {
                 self.check_approval(rollout, queue).is_err() && self.check_turn(rollout, tally, queue).is_ok()
             };
-            pools.extend(tally.queues.keys().filter(is_waiting).map(|queue| queue.pool.clone()));
+            pools.extend(
+                tally
+                    .queues
+                    .iter()
+                    .map(|(queue, _)| queue)
+                    .filter(is_waiting)
+                    .map(|queue| queue.pool.clone()),
+            );
             if let Err(Hold::Approval(pool)) = self.admit_task(rollout, tally) {
                 pools.push(pool);
             }

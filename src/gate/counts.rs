@@ -1,8 +1,7 @@
 //! Holds the counters and sets that the index is made of.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
-
-use sluice_api::name::NodeId;
 
 /// This counts how many times each key has been added.
 #[derive(Debug, Clone, PartialEq)]
@@ -24,11 +23,12 @@ impl<K: Ord> Counts<K> {
     }
 
     pub fn mark(&mut self, key: K, present: bool) {
-        match (self.get(&key), present) {
-            (count, true) => self.0.insert(key, count + 1),
-            (0 | 1, false) => self.0.remove(&key),
-            (count, false) => self.0.insert(key, count - 1),
-        };
+        match (self.0.entry(key), present) {
+            (entry, true) => *entry.or_default() += 1,
+            (Entry::Occupied(mut entry), false) if *entry.get() > 1 => *entry.get_mut() -= 1,
+            (Entry::Occupied(entry), false) => drop(entry.remove_entry()),
+            (Entry::Vacant(_), false) => (),
+        }
     }
 }
 
@@ -52,15 +52,15 @@ pub fn mark<T: Ord>(set: &mut BTreeSet<T>, item: T, present: bool) {
     }
 }
 
-pub fn mark_in<K: Ord + Clone>(
-    sets: &mut BTreeMap<K, BTreeSet<NodeId>>,
+pub fn mark_in<K: Ord + Clone, T: Ord + Clone>(
+    sets: &mut BTreeMap<K, BTreeSet<T>>,
     key: &K,
-    id: &NodeId,
+    item: &T,
     present: bool,
 ) {
-    let set = sets.entry(key.clone()).or_default();
-    mark(set, id.clone(), present);
-    if set.is_empty() {
+    if present {
+        sets.entry(key.clone()).or_default().insert(item.clone());
+    } else if sets.get_mut(key).is_some_and(|set| set.remove(item) && set.is_empty()) {
         sets.remove(key);
     }
 }

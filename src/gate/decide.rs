@@ -12,6 +12,7 @@ use sluice_api::rollout::Rollout;
 use crate::agenda::Agenda;
 use crate::event::{Event, Write};
 use crate::index::Index;
+use crate::selectors::Selectors;
 use crate::state::Gate;
 
 impl Gate {
@@ -20,6 +21,7 @@ impl Gate {
         nodes: Vec<NodeRecord>,
         pools: Vec<Pool>,
         rollouts: Vec<Rollout>,
+        keep_history: usize,
         now: Timestamp,
     ) -> (Self, Vec<Write>) {
         let fallback = Pool::new(PoolName::fallback());
@@ -30,12 +32,15 @@ impl Gate {
             clusters: BTreeMap::new(),
             task_obstacles: BTreeMap::new(),
             host: None,
+            selectors: Selectors::default(),
+            keep_history,
             index: Index::new(now),
             now,
             agenda: Agenda::default(),
             writes: Vec::new(),
             report_requests: Vec::new(),
         };
+        gate.pools.values().for_each(|pool| gate.selectors.mark(pool, true));
         for rollout in gate.rollouts.values().filter(|rollout| rollout.end.is_none()) {
             gate.index.open(rollout);
         }
@@ -90,7 +95,7 @@ impl Gate {
             Event::Retry(rollout) => self.retry(rollout)?,
             Event::Skip(rollout, id) => self.skip(rollout, &id)?,
             Event::SkipTask(rollout) => self.skip_task(rollout),
-            Event::Forget(rollout) => self.forget(rollout),
+
             Event::Tick => (),
         }
         self.advance();
@@ -111,6 +116,7 @@ impl Gate {
         while let Some(rollout) = self.next_slot_waiter().or_else(|| self.agenda.due.pop_first()) {
             let changed = self.agenda.changed_clusters.remove(&rollout).unwrap_or_default();
             self.find_stalls(rollout, changed);
+            self.clear_pools(rollout);
             self.end_soaks(rollout);
             self.advance_task(rollout);
             self.end_if_finished(rollout);
@@ -125,6 +131,7 @@ impl Gate {
                 let has_room = self.check_slot(&pool, is_down).is_ok();
                 let waiters = self.agenda.slot_waiters.get_mut(&(pool.clone(), is_down));
                 if let Some(rollout) = waiters.filter(|_| has_room).and_then(BTreeSet::pop_first) {
+                    self.index.tally_mut(rollout).into_iter().for_each(|tally| tally.queues.wake_pool(&pool));
                     return Some(rollout);
                 }
             }

@@ -16,10 +16,14 @@ impl Gate {
         let Some(node) = self.nodes.get_mut(id) else { return };
         let before = node.clone();
         change(node);
-        align_runs(&mut node.record, &self.rollouts);
+        align_runs(&mut node.record, &self.rollouts, self.keep_history);
         align_drain(&mut node.record);
         let runs = &node.record.runs;
         node.run_status.retain(|id, status| runs.contains_key(id) && *status != RunStatus::default());
+        if node.run_status.is_empty() {
+            // An emptied map keeps its room.
+            node.run_status.clear();
+        }
         if *node == before {
             return;
         }
@@ -27,10 +31,11 @@ impl Gate {
         self.index.add(node);
         if node.record != before.record {
             self.index.note_arrivals(&before.record, &node.record, self.now);
-            self.writes.push(Write::Node(node.record.clone().into()));
+            let has_new_facts = node.record.facts != before.record.facts;
+            self.writes.push(Write::Node { record: node.record.clone().into(), has_new_facts });
         }
-        let runs: Vec<RolloutId> = node.record.runs.keys().copied().collect();
-        runs.into_iter().for_each(|rollout| self.wake(rollout, &id.cluster));
+        let joined = node.record.runs.keys().filter(|id| !before.record.runs.contains_key(id));
+        Vec::from_iter(joined.copied()).into_iter().for_each(|rollout| self.wake(rollout, &id.cluster));
         self.wake_for(&before.record);
     }
 
@@ -52,13 +57,15 @@ impl Gate {
     pub(super) fn wake(&mut self, rollout: RolloutId, cluster: &ClusterName) {
         self.agenda.due.insert(rollout);
         self.agenda.changed_clusters.entry(rollout).or_default().insert(Some(cluster.clone()));
-        self.index.wake(rollout, Some(cluster));
+        self.index.tally_mut(rollout).into_iter().for_each(|tally| tally.queues.wake_cluster(cluster));
     }
 
     pub(super) fn wake_rollout(&mut self, rollout: RolloutId) {
         self.agenda.due.insert(rollout);
         self.agenda.changed_clusters.entry(rollout).or_default().insert(None);
-        self.index.wake(rollout, None);
+        if let Some((tally, rollout)) = self.index.tally_mut(rollout).zip(self.rollouts.get(&rollout)) {
+            tally.wake(rollout);
+        }
     }
 
     pub(super) fn wake_all(&mut self) {
@@ -86,18 +93,19 @@ impl Gate {
     }
 }
 
-/// A node's record keeps this many ended rollouts.
-const MAX_HISTORY: usize = 10;
-
 /// Brings a node's runs into line with their rollouts' records. A rollout turns in one write and its nodes follow,
 /// here or after a takeover, which is why every prefix of a decision is valid.
-pub(super) fn align_runs(record: &mut NodeRecord, rollouts: &BTreeMap<RolloutId, Rollout>) {
+pub(super) fn align_runs(
+    record: &mut NodeRecord,
+    rollouts: &BTreeMap<RolloutId, Rollout>,
+    keep_history: usize,
+) {
     let NodeRecord { runs, last_rollouts, facts, order, history, .. } = record;
     runs.retain(|id, run| {
         let Some(rollout) = rollouts.get(id) else { return false };
         if let Some(end) = &rollout.end {
-            history.push(past_run(rollout, run, end));
-            history.drain(..history.len().saturating_sub(MAX_HISTORY));
+            let kept = history.iter().skip((history.len() + 1).saturating_sub(keep_history));
+            *history = kept.cloned().chain([past_run(rollout, run, end)]).collect();
             // A rollout that claims only nodes counts as the node's last however it went. One that claims clusters
             // counts only if it finished on the node.
             let boot_id = match (
@@ -110,8 +118,10 @@ pub(super) fn align_runs(record: &mut NodeRecord, rollouts: &BTreeMap<RolloutId,
             };
             if let Some(boot_id) = boot_id {
                 let catch_up = rollout.is_catch_up().then(|| rollout.change.clone());
-                last_rollouts
-                    .insert(rollout.claim.resource.clone(), LastRollout { rollout: *id, boot_id, catch_up });
+                last_rollouts.insert(
+                    rollout.claim.resource.clone(),
+                    LastRollout { rollout: *id, boot_id, catch_up }.into(),
+                );
             }
             return false;
         }
@@ -128,6 +138,9 @@ pub(super) fn align_runs(record: &mut NodeRecord, rollouts: &BTreeMap<RolloutId,
         run.is_canary &= rollout.canary_steps().is_some_and(|steps| run.position < steps.end);
         true
     });
+    if runs.is_empty() {
+        runs.clear();
+    }
     order.take_if(|order| !runs.contains_key(&order.rollout));
 }
 

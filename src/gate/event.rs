@@ -59,8 +59,7 @@ pub enum Event {
     Retry(RolloutId),
     Skip(RolloutId, NodeId),
     SkipTask(RolloutId),
-    /// An ended rollout leaves the history.
-    Forget(RolloutId),
+
     /// Only time has passed.
     Tick,
 }
@@ -107,10 +106,9 @@ impl Proposal {
 /// A write changes the stored state. Writes are listed in an order in which every prefix is a valid state.
 #[derive(Debug, Clone)]
 pub enum Write {
-    Node(Box<NodeRecord>),
+    Node { record: Box<NodeRecord>, has_new_facts: bool },
     NodeRemoved(NodeId),
     Pool(Pool),
     PoolRemoved(PoolName),
     Rollout(Box<Rollout>),
-    RolloutRemoved(RolloutId),
 }

@@ -58,6 +58,12 @@ pub enum HoldScope {
 }
 
 impl Hold {
+    /// Says whether only an alarm, or a change to the held pool or to its nodes, can end the hold.
+    pub fn is_lifted_by_own_pool(&self) -> bool {
+        use Hold::*;
+        matches!(self, Paused(_) | Approval(_) | Canaries(_) | Window(..) | ShortWindows(..) | NoSlot(_))
+    }
+
     pub fn scope(&self) -> HoldScope {
         use Hold::*;
         match self {

@@ -2,7 +2,6 @@
 //! of fleet.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
 
 use jiff::Timestamp;
 use sluice_api::cluster::ObservedNode;
@@ -12,7 +11,7 @@ use sluice_api::rollout::Rollout;
 
 use crate::counts::{Counts, mark, mark_in};
 use crate::node::Node;
-use crate::tally::{Queue, QueueMembers, Tally};
+use crate::tally::Tally;
 use crate::time::after;
 
 #[derive(Debug, Clone)]
@@ -47,8 +46,7 @@ impl Index {
     }
 
     pub fn open(&mut self, rollout: &Rollout) {
-        let tally = Tally { rollout: rollout.id, paced: rollout.paced_steps(), ..Tally::default() };
-        self.tallies.insert(rollout.id, tally);
+        self.tallies.insert(rollout.id, Tally::new(rollout));
         if rollout.phases.iter().any(|phase| !phase.tasks.is_empty()) {
             self.claimants.extend(rollout.claim.clusters.iter().map(|cluster| (cluster.clone(), rollout.id)));
         }
@@ -69,33 +67,6 @@ impl Index {
 
     pub fn tally_mut(&mut self, rollout: RolloutId) -> Option<&mut Tally> {
         self.tallies.get_mut(&rollout)
-    }
-
-    /// Wakes one cluster in each of the rollout's queues, or every cluster if none is given.
-    pub fn wake(&mut self, rollout: RolloutId, cluster: Option<&ClusterName>) {
-        let Some(tally) = self.tallies.get_mut(&rollout) else { return };
-        let range = cluster.map(NodeId::all_in);
-        for QueueMembers { nodes, awake } in tally.queues.values_mut() {
-            match range.clone() {
-                Some(range) => awake.extend(nodes.range(range).next().map(|id| id.cluster.clone())),
-                None => *awake = nodes.iter().map(|id| id.cluster.clone()).collect(),
-            }
-        }
-    }
-
-    pub fn next_awake(
-        &self,
-        rollout: RolloutId,
-        queue: &Queue,
-        from: Bound<&ClusterName>,
-    ) -> Option<ClusterName> {
-        self.tallies.get(&rollout)?.queues.get(queue)?.awake.range((from, Bound::Unbounded)).next().cloned()
-    }
-
-    pub fn put_to_sleep(&mut self, rollout: RolloutId, queue: &Queue, cluster: &ClusterName) {
-        if let Some(members) = self.tallies.get_mut(&rollout).and_then(|tally| tally.queues.get_mut(queue)) {
-            members.awake.remove(cluster);
-        }
     }
 
     pub fn first_deadline(&self) -> Option<&(Timestamp, NodeId)> {

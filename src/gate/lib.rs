@@ -17,9 +17,11 @@ mod members;
 mod node;
 mod orders;
 mod pacing;
+mod queues;
 mod reason;
 mod report;
 mod rollouts;
+mod selectors;
 mod soak;
 mod stalls;
 mod state;
@@ -30,6 +32,7 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 mod time;
+mod turns;
 mod undo;
 mod waits;
 

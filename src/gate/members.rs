@@ -56,7 +56,7 @@ impl Gate {
             record,
         };
         self.index.add(&node);
-        self.nodes.insert(node.record.id.clone(), node);
+        self.nodes.insert(node.record.id.clone(), node.into());
     }
 
     pub fn check_name_free(&self, id: &NodeId) -> Result<(), Refusal> {
@@ -85,10 +85,13 @@ impl Gate {
             if !knows_pool {
                 self.edit_rollout(id, |rollout| rollout.pools.push(pool.clone()));
             }
-            record.runs.insert(id, Run { joined_late: true, ..Run::new(pool.clone(), RunState::Active) });
+            record
+                .runs
+                .insert(id, Run { joined_late: true, ..Run::new(pool.clone(), RunState::Active) }.into());
         }
-        align_runs(&mut record, &self.rollouts);
-        self.writes.push(Write::Node(record.clone().into()));
+        align_runs(&mut record, &self.rollouts, self.keep_history);
+        self.writes
+            .push(Write::Node { record: record.clone().into(), has_new_facts: record.facts.is_some() });
         self.wake_for(&record);
         let id = record.id.clone();
         self.insert(record);
@@ -116,9 +119,11 @@ impl Gate {
 
     pub(super) fn set_pool(&mut self, pool: Pool) {
         self.writes.push(Write::Pool(pool.clone()));
-        let selector = pool.selector.clone();
-        if self.pools.insert(pool.name.clone(), pool).is_none_or(|old| old.selector != selector) {
-            self.regroup();
+        let old = self.pools.insert(pool.name.clone(), pool.clone());
+        if old.as_ref().is_none_or(|old| old.selector != pool.selector) {
+            old.iter().for_each(|old| self.selectors.mark(old, false));
+            self.selectors.mark(&pool, true);
+            self.regroup(&pool);
         }
         self.wake_all();
     }
@@ -145,17 +150,21 @@ impl Gate {
             ));
         }
         drop(open);
-        self.pools.remove(name);
         self.writes.push(Write::PoolRemoved(name.clone()));
-        self.regroup();
+        if let Some(pool) = self.pools.remove(name) {
+            self.selectors.mark(&pool, false);
+            self.regroup(&pool);
+        }
         self.wake_all();
         Ok(())
     }
 
-    fn regroup(&mut self) {
+    /// Moves the nodes that were in the pool, or that it selects now.
+    fn regroup(&mut self, pool: &Pool) {
         let moved: Vec<(NodeId, Vec<PoolName>)> = self
             .nodes
             .values()
+            .filter(|node| node.pools.contains(&pool.name) || pool.selector.selects(&node.record.labels))
             .map(|node| (node, self.pools_of(&node.record.labels, &node.record.cluster_pools)))
             .filter(|(node, pools)| node.pools != *pools)
             .map(|(node, pools)| (node.record.id.clone(), pools))

@@ -11,31 +11,80 @@ use sluice_api::summary::Attempt;
 use crate::admit::Admission;
 use crate::hold::{Hold, HoldScope};
 use crate::node::Node;
+use crate::queues::{Priority, Queue, Queues};
 use crate::state::Gate;
-use crate::tally::Queue;
 use crate::time::{ORDER_LIFETIME, after};
 
 impl Gate {
     pub(super) fn issue_orders(&mut self, id: RolloutId) {
-        let Some((rollout, tally)) = self.open(id) else { return };
-        let steps = rollout.steps().count();
-        let queues = tally.queues.keys().filter(|queue| queue.position < steps && !queue.is_resting);
-        for queue in queues.cloned().collect::<Vec<_>>() {
-            let mut from = Bound::Unbounded;
-            while let Some(cluster) = self.index.next_awake(id, &queue, from.as_ref()) {
-                match self.serve(id, &queue, &cluster) {
-                    HoldScope::Queue => break,
-                    HoldScope::Cluster => self.index.put_to_sleep(id, &queue, &cluster),
-                    HoldScope::Node => (),
+        let Some((rollout, _)) = self.open(id) else { return };
+        let (steps, mut from) = (rollout.steps().count(), Bound::Unbounded);
+        while let Some((priority, queues)) = self.index.tally(id).and_then(|it| it.queues.next_awake(from))
+            && priority.position < steps
+        {
+            from = Bound::Excluded(priority);
+            for queue in &queues {
+                if queue.is_resting {
+                    self.queues_of(id, |it| it.hold_for_pool(queue));
+                    continue;
                 }
-                from = Bound::Excluded(cluster);
+                match self.serve_queue(id, queue) {
+                    Some(Hold::Restored | Hold::Halted | Hold::RolloutPaused | Hold::Task) => return,
+                    Some(hold) if self.holds_later_pools(id, queue, &hold) => {
+                        from = Bound::Excluded(Priority { rank: usize::MAX, ..priority })
+                    }
+                    Some(hold) if hold.is_lifted_by_own_pool() => {
+                        self.queues_of(id, |it| it.hold_for_pool(queue))
+                    }
+                    _ => (),
+                }
             }
         }
     }
 
+    fn queues_of(&mut self, id: RolloutId, change: impl FnOnce(&mut Queues)) {
+        if let Some(tally) = self.index.tally_mut(id) {
+            change(&mut tally.queues);
+        }
+    }
+
+    /// Says whether later pools' queues for the same step need not be looked at.
+    fn holds_later_pools(&self, id: RolloutId, queue: &Queue, hold: &Hold) -> bool {
+        let Some((rollout, tally)) = self.open(id) else { return false };
+        match hold {
+            Hold::ConcurrencyLimit | Hold::Staggered(..) => true,
+            // A step that follows the soak has this hold from its own pool too.
+            Hold::EarlierPool => {
+                rollout.steps().nth(queue.position).is_some_and(|step| !queue.frees_slot(step))
+                    && self.check_turn(rollout, tally, queue) == Err(Hold::EarlierPool)
+            }
+            _ => false,
+        }
+    }
+
+    /// Goes through the queue's clusters, and returns what holds the whole queue, if anything does.
+    fn serve_queue(&mut self, id: RolloutId, queue: &Queue) -> Option<Hold> {
+        let mut from = Bound::Unbounded;
+        self.clear_pools(id);
+        while let Some(cluster) = self.index.tally(id)?.queues.next_awake_cluster(queue, from.as_ref()) {
+            match self.serve_cluster(id, queue, &cluster) {
+                Err(hold) => return Some(hold),
+                Ok(HoldScope::Cluster) => self.queues_of(id, |it| it.hold_for_cluster(queue, &cluster)),
+                Ok(_) => (),
+            }
+            from = Bound::Excluded(cluster);
+        }
+        None
+    }
+
     /// Goes through one cluster's nodes in the queue, and returns the scope of what is still held. `Node` means that
-    /// some are held for a reason outside the cluster, so the cluster must stay awake.
-    fn serve(&mut self, id: RolloutId, queue: &Queue, cluster: &ClusterName) -> HoldScope {
+    /// some are held for a reason outside the cluster, so the cluster must stay awake. An error holds the whole queue.
+    fn serve_cluster(
+        &mut self,
+        id: RolloutId,
+        queue: &Queue,
+        cluster: &ClusterName,
+    ) -> Result<HoldScope, Hold> {
         let (first, last) = NodeId::all_in(cluster).into_inner();
         let (mut from, mut left) = (Bound::Included(first), HoldScope::Cluster);
         while let Some((node, verdict)) = self.next_in(id, queue, (from, Bound::Included(last.clone()))) {
@@ -45,7 +94,7 @@ impl Gate {
                     self.agenda.wake_when_lifted(&hold, id, cluster, queue.is_down);
                     match (hold.scope(), hold) {
                         (_, Hold::PauseDue) => self.pause_for(id, &queue.pool),
-                        (HoldScope::Queue, _) => return HoldScope::Queue,
+                        (HoldScope::Queue, hold) => return Err(hold),
                         (HoldScope::Cluster, _) => break,
                         (_, Hold::Moved(_) | Hold::GoesLast) => left = HoldScope::Node,
                         (HoldScope::Node, _) => (),
@@ -54,7 +103,7 @@ impl Gate {
             }
             from = Bound::Excluded(node);
         }
-        left
+        Ok(left)
     }
 
     fn next_in(
@@ -64,7 +113,7 @@ impl Gate {
         range: (Bound<NodeId>, Bound<NodeId>),
     ) -> Option<(NodeId, Result<Admission, Hold>)> {
         let (rollout, tally) = self.open(id)?;
-        let next = tally.queues.get(queue)?.nodes.range(range).next()?;
+        let next = tally.queues.nodes(queue)?.range(range).next()?;
         Some((next.clone(), self.admit(rollout, tally, self.nodes.get(next)?, queue)))
     }
 
@@ -89,13 +138,16 @@ impl Gate {
             }
             match run.last_attempt(undoing).filter(|attempt| attempt.position == position) {
                 Some(earlier) => earlier.started_at = now,
-                None => run.attempts.push(Attempt {
-                    undoing,
-                    position,
-                    started_at: now,
-                    ended_at: None,
-                    failure: None,
-                }),
+                None => {
+                    run.attempts.reserve_exact(1);
+                    run.attempts.push(Attempt {
+                        undoing,
+                        position,
+                        started_at: now,
+                        ended_at: None,
+                        failure: None,
+                    })
+                }
             }
             record.generation = record.generation.saturating_add(1);
             record.order = Some(Order {

@@ -1,4 +1,4 @@
-//! Decides when a pool's turn comes, from the pools' order, stagger, soak, approval, canaries and maintenance windows.
+//! Holds a pool for its approval, its canaries and its maintenance windows.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -11,9 +11,10 @@ use sluice_api::window;
 
 use crate::hold::Hold;
 use crate::node::Node;
+use crate::queues::Queue;
 use crate::state::Gate;
-use crate::tally::{Queue, Tally};
-use crate::time::{ORDER_LIFETIME, after};
+use crate::tally::Tally;
+use crate::time::ORDER_LIFETIME;
 
 /// Returns how much of a window must be left for the step. An order may be started at any time in its life.
 pub fn time_needed(step: &Step) -> Duration {
@@ -21,43 +22,6 @@ pub fn time_needed(step: &Step) -> Duration {
 }
 
 impl Gate {
-    /// A phase goes through the pools in order. Where it ends in no barrier, offline nodes are deferred.
-    pub(super) fn check_turn(&self, rollout: &Rollout, tally: &Tally, queue: &Queue) -> Result<(), Hold> {
-        let Some((phase, end)) = rollout.phase_ends().find(|(_, end)| queue.position < *end) else {
-            return Ok(());
-        };
-        let start = end - phase.steps.len();
-        let began =
-            |pool: &PoolName| tally.began.get(&(pool.clone(), start)).filter(|_| rollout.undo.is_none());
-        // Among many clusters, a barrier holds only its own.
-        let waits_for_all = phase.barrier.is_some() && rollout.change.is_of_one_cluster();
-        let mut wait: Option<(Timestamp, Hold)> = None;
-        let earlier = || rollout.pools.iter().take_while(|pool| **pool != queue.pool);
-        for pool in earlier() {
-            let offline = if waits_for_all { tally.deferred.least(pool) } else { usize::MAX };
-            let soak = self.pools.get(pool).map(|it| it.soak).filter(|soak| phase.paced && !soak.is_zero());
-            let held = if tally.present.least(pool).min(offline) < end {
-                // A soak and canaries are there to show a fault before it spreads, so neither is overlapped.
-                let is_proven = soak.is_none() && self.canaries_left(rollout, tally, pool, start) == 0;
-                let overlap = began(pool).zip(rollout.pacing.stagger).filter(|_| is_proven);
-                let at = overlap.map(|(began, stagger)| after(*began, stagger)).ok_or(Hold::EarlierPool)?;
-                Some((at, Hold::Staggered(pool.clone(), at)))
-            } else {
-                // A straggler that returns later starts no second soak.
-                let ended =
-                    tally.ended.get(&(pool.clone(), end - 1)).filter(|_| began(&queue.pool).is_none());
-                let at = ended.zip(soak).map(|(ended, soak)| after(*ended, soak));
-                at.map(|at| (at, Hold::Soaking(pool.clone(), at)))
-            };
-            wait = wait.max(held.filter(|(at, _)| self.now < *at));
-        }
-        wait.map_or(Ok(()), |(_, hold)| Err(hold))?;
-        match phase.paced && began(&queue.pool).is_none() {
-            true => earlier().try_for_each(|pool| self.check_healthy(tally, pool)),
-            false => Ok(()),
-        }
-    }
-
     pub(super) fn awaits_approval(&self, rollout: &Rollout, pool: &PoolName) -> bool {
         self.pools.get(pool).is_some_and(|pool| pool.require_approval)
             && rollout.canary_steps().is_some()
@@ -73,7 +37,13 @@ impl Gate {
     }
 
     /// Counts how many more of the pool's nodes must pass before the rest may take the step at `position`.
-    fn canaries_left(&self, rollout: &Rollout, tally: &Tally, pool: &PoolName, position: usize) -> usize {
+    pub(super) fn canaries_left(
+        &self,
+        rollout: &Rollout,
+        tally: &Tally,
+        pool: &PoolName,
+        position: usize,
+    ) -> usize {
         let Some(steps) = rollout.canary_steps().filter(|steps| steps.start == position) else { return 0 };
         self.pools.get(pool).map_or(0, |it| it.canaries).saturating_sub(tally.past(pool, steps.end))
     }
@@ -124,6 +94,7 @@ impl Gate {
     pub(super) fn check_turn_in_stalled_cluster(
         &self,
         rollout: &Rollout,
+        tally: &Tally,
         node: &Node,
         queue: &Queue,
     ) -> Result<(), Hold> {
@@ -132,8 +103,7 @@ impl Gate {
         }
         let end =
             rollout.phase_ends().map(|(_, end)| end).find(|end| queue.position < *end).unwrap_or_default();
-        let is_earlier =
-            |run: &Run| rollout.pools.iter().take_while(|it| **it != queue.pool).any(|it| *it == run.pool);
+        let is_earlier = |run: &Run| tally.rank(&run.pool) < tally.rank(&queue.pool);
         let mut runs = self.cluster(&node.record.id.cluster).filter_map(|it| it.record.runs.get(&rollout.id));
         match runs.any(|run| run.state == RunState::Active && run.position < end && is_earlier(run)) {
             true => Err(Hold::Stalled),

@@ -94,7 +94,7 @@ impl Gate {
             self.index.open_rollouts().take_while(|_| takes_over).filter_map(|id| self.rollouts.get(&id));
         let rivals = rivals.filter(|other| other.claim.resource == claim.resource);
         let rivals: Vec<(RolloutId, usize)> = rivals.map(|other| (other.id, other.steps().count())).collect();
-        let runs: Vec<(NodeId, Run)> = nodes
+        let runs: Vec<(NodeId, Box<Run>)> = nodes
             .into_iter()
             .filter_map(|node| {
                 let state =
@@ -102,13 +102,14 @@ impl Gate {
                 let loses_network = losing_network.contains(&node.record.id);
                 Some((
                     node.record.id.clone(),
-                    Run { loses_network, ..Run::new(node.pools.first()?.clone(), state) },
+                    Run { loses_network, ..Run::new(node.pools.first()?.clone(), state) }.into(),
                 ))
             })
             .collect();
         let has_steps = phases.iter().any(|phase| !phase.steps.is_empty());
+        let mut listed = BTreeSet::from_iter(pools.clone());
         for (_, run) in runs.iter().filter(|(_, run)| has_steps && run.state == RunState::Active) {
-            if !pools.contains(&run.pool) {
+            if listed.insert(run.pool.clone()) {
                 pools.push(run.pool.clone());
             }
         }
@@ -161,10 +162,10 @@ impl Gate {
         let Some((rollout, tally)) = self.open(id) else { return };
         let steps = rollout.steps().count();
         let last_barrier = rollout.phase_ends().filter(|(phase, _)| phase.barrier.is_some()).last();
-        let unfinished = rollout.next_task().is_some()
+        let unfinished = tally.active.iter().next().is_some_and(|(at, _)| *at < steps)
+            || rollout.next_task().is_some()
             || matches!(rollout.change, Change::Unknown(_))
             || self.is_soaking(rollout, tally)
-            || tally.present.iter().chain(tally.deferred.iter()).any(|((_, at), _)| *at < steps)
             || tally.failed.iter().any(|((_, at), _)| last_barrier.is_some_and(|(_, end)| *at < end));
         let holds_open = |(node, run): (&Node, &Run)| {
             node.record.drain.as_ref().is_some_and(|drain| drain.rollout == id)
@@ -190,10 +191,9 @@ impl Gate {
         self.index.close(id);
     }
 
-    /// The newest rollout is kept, since the next id follows from it.
-    pub(super) fn forget(&mut self, id: RolloutId) {
-        if id + 1 < self.next_rollout_id() && self.open(id).is_none() && self.rollouts.remove(&id).is_some() {
-            self.writes.push(Write::RolloutRemoved(id));
-        }
+    /// Hands over a rollout that has ended. The newest one stays, since the next id follows from it.
+    pub fn take_ended(&mut self, id: RolloutId) -> Option<Rollout> {
+        let may_go = id + 1 < self.next_rollout_id() && self.open(id).is_none();
+        may_go.then(|| self.rollouts.remove(&id))?
     }
 }

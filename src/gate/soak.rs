@@ -47,7 +47,7 @@ impl Gate {
 
     pub(super) fn is_soaking(&self, rollout: &Rollout, tally: &Tally) -> bool {
         !tally.awaiting_report.is_empty()
-            || rollout.pools.iter().any(|it| self.soak_until(rollout, tally, it).is_some())
+            || tally.may_soak.iter().any(|it| self.soak_until(rollout, tally, it).is_some())
     }
 
     /// A node that died a moment ago still looks online, so a soak ends with a fresh report from each changed node.
@@ -55,8 +55,11 @@ impl Gate {
         self.store_ended_soaks(id);
         let Some((rollout, tally)) = self.open(id) else { return };
         let soaks =
-            rollout.pools.iter().filter_map(|it| Some((it.clone(), self.soak_until(rollout, tally, it)?)));
-        for (pool, until) in soaks.collect::<Vec<_>>() {
+            tally.may_soak.iter().filter_map(|it| Some((it.clone(), self.soak_until(rollout, tally, it)?)));
+        let soaks: Vec<(PoolName, Timestamp)> = soaks.collect();
+        let Some(tally) = self.index.tally_mut(id) else { return };
+        tally.may_soak = soaks.iter().map(|(pool, _)| pool.clone()).collect();
+        for (pool, until) in soaks {
             if self.now < until {
                 self.agenda.set_alarm(until, id);
                 continue;
@@ -74,15 +77,13 @@ impl Gate {
 
     /// Once every changed node has reported, a soak stays over for the next coordinator too.
     fn store_ended_soaks(&mut self, id: RolloutId) {
-        let Some((rollout, tally)) = self.open(id) else { return };
+        let Some(tally) = self.index.tally(id) else { return };
         let is_answered =
             |pool| tally.unverified.get(pool).is_none_or(|nodes| nodes.is_disjoint(&tally.awaiting_report));
-        let ended = tally
-            .reports_requested_at
-            .iter()
-            .filter(|(pool, at)| rollout.soaked.get(pool) != Some(at) && is_answered(*pool));
+        let ended = tally.reports_requested_at.iter().filter(|(pool, _)| is_answered(*pool));
         let ended: Vec<(PoolName, Timestamp)> = ended.map(|(pool, at)| (pool.clone(), *at)).collect();
-        if !ended.is_empty() {
+        if let Some(tally) = self.index.tally_mut(id).filter(|_| !ended.is_empty()) {
+            tally.reports_requested_at.retain(|pool, _| ended.iter().all(|(it, _)| it != pool));
             self.edit_rollout(id, |rollout| rollout.soaked.extend(ended));
         }
     }
@@ -134,7 +135,7 @@ impl Gate {
 
     /// A health check deletes the Nodes that a change has killed, and that must not clear the way for further pools.
     pub(super) fn fail_as_deleted(&mut self, id: &NodeId) {
-        let is_evidence = |(rollout, run): &(&RolloutId, &Run)| {
+        let is_evidence = |(rollout, run): &(&RolloutId, &Box<Run>)| {
             self.open(**rollout).is_some_and(|(rollout, tally)| {
                 let mut later = later_pools(rollout, &run.pool).filter(|pool| tally.sizes.get(pool) > 0);
                 run.state == RunState::Active

@@ -9,8 +9,9 @@ use sluice_api::rollout::Rollout;
 
 use crate::hold::Hold;
 use crate::node::Node;
+use crate::queues::Queue;
 use crate::state::Gate;
-use crate::tally::{Queue, Tally};
+use crate::tally::Tally;
 use crate::time::after;
 
 /// This outlasts a short outage of an API, and the first listing after a takeover.
@@ -75,7 +76,7 @@ impl Gate {
         // Only the nodes whose turn it is in the cluster can say what it waits for.
         let place = |run: &Run| {
             let phase = rollout.phase_ends().position(|(_, end)| run.position < end)?;
-            Some((phase, rollout.pools.iter().position(|pool| *pool == run.pool)))
+            Some((phase, tally.rank(&run.pool)))
         };
         let is_lost =
             |(node, run): &(&Node, &Run)| run.state != RunState::Active || node.presence == Presence::Offline;

@@ -15,12 +15,16 @@ use crate::agenda::Agenda;
 use crate::event::Write;
 use crate::index::Index;
 use crate::node::Node;
+use crate::selectors::Selectors;
 use crate::tally::Tally;
 
 #[derive(Debug, Clone)]
 pub struct Gate {
-    pub(super) nodes: BTreeMap<NodeId, Node>,
+    pub(super) nodes: BTreeMap<NodeId, Box<Node>>,
     pub(super) pools: BTreeMap<PoolName, Pool>,
+    pub(super) selectors: Selectors,
+    /// Each node's record keeps this many ended rollouts.
+    pub(super) keep_history: usize,
     pub(super) rollouts: BTreeMap<RolloutId, Rollout>,
     pub(super) clusters: BTreeMap<ClusterName, ClusterStatus>,
     /// Each running task last said that it waits for this.
@@ -53,7 +57,7 @@ impl Gate {
     }
 
     pub fn node(&self, id: &NodeId) -> Result<&Node, Refusal> {
-        self.nodes.get(id).ok_or_else(|| Refusal::unknown("node", id))
+        self.nodes.get(id).map(AsRef::as_ref).ok_or_else(|| Refusal::unknown("node", id))
     }
 
     pub fn host(&self) -> Option<&NodeId> {
@@ -61,7 +65,7 @@ impl Gate {
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
-        self.nodes.values()
+        self.nodes.values().map(AsRef::as_ref)
     }
 
     /// Returns the nodes that have not reported since a restore. Nothing starts until there are none.
@@ -70,7 +74,7 @@ impl Gate {
     }
 
     pub fn cluster(&self, cluster: &ClusterName) -> impl Iterator<Item = &Node> + use<'_> {
-        self.nodes.range(NodeId::all_in(cluster)).map(|(_, node)| node)
+        self.nodes.range(NodeId::all_in(cluster)).map(|(_, node)| &**node)
     }
 
     pub fn pool(&self, name: &PoolName) -> Result<&Pool, Refusal> {
@@ -98,10 +102,7 @@ impl Gate {
             let error = format!("rollout {id} is {unknown}, which this coordinator cannot read");
             return Err(Refusal::conflict(error, "Run the newer coordinator that started it."));
         }
-        self.open(id).ok_or_else(|| {
-            let hint = "To change the nodes again, start a new rollout.";
-            Refusal::conflict(format!("rollout {id} has already ended"), hint)
-        })
+        self.open(id).ok_or_else(|| Refusal::ended(id))
     }
 
     pub fn members(&self, id: RolloutId) -> impl Iterator<Item = (&Node, &Run)> {
@@ -119,7 +120,7 @@ impl Gate {
     ) -> impl Iterator<Item = (&'a Node, &'a Run)> {
         nodes
             .filter_map(|node| self.nodes.get(node))
-            .filter_map(move |node| Some((node, node.record.runs.get(&id)?)))
+            .filter_map(move |node| Some((&**node, &**node.record.runs.get(&id)?)))
     }
 
     pub fn cluster_status(&self, cluster: &ClusterName) -> Option<&ClusterStatus> {
@@ -138,9 +139,7 @@ impl Gate {
 
     /// Pools taken from a cluster yield to those set by hand.
     pub(super) fn pools_of(&self, labels: &Labels, from_cluster: &[PoolName]) -> Vec<PoolName> {
-        let selecting = self.pools.values().filter(|pool| pool.selector.selects(labels));
-        let by_hand = selecting.map(|pool| pool.name.clone()).collect();
-        [by_hand, from_cluster.to_vec()]
+        [self.selectors.selecting(labels), from_cluster.to_vec()]
             .into_iter()
             .find(|pools| !pools.is_empty())
             .unwrap_or(vec![PoolName::fallback()])

@@ -6,42 +6,12 @@ use std::ops::Range;
 use jiff::Timestamp;
 use sluice_api::name::{ClusterName, NodeId, PoolName, RolloutId};
 use sluice_api::node::{DrainStage, Failure, Presence, Run, RunState};
+use sluice_api::rollout::Rollout;
 
 use crate::counts::{Counts, mark, mark_in};
 use crate::node::Node;
-
-/// A queue holds the nodes that wait for the same step, and that the pool's rules treat alike.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Queue {
-    pub position: usize,
-    pub pool: PoolName,
-    /// The nodes have a slot for this step already, from an earlier try or from a drain.
-    pub has_slot: bool,
-    pub is_down: bool,
-    pub is_canary: bool,
-    pub is_resting: bool,
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct QueueMembers {
-    pub nodes: BTreeSet<NodeId>,
-    /// These are the nodes' clusters, less any that was found held and has not changed since.
-    pub awake: BTreeSet<ClusterName>,
-}
-
-impl Queue {
-    pub fn of(node: &Node, run: &Run) -> Self {
-        let has_slot = run.holds_slot || node.record.drain.is_some();
-        Self {
-            position: run.position,
-            pool: run.pool.clone(),
-            has_slot,
-            is_down: node.is_down(),
-            is_canary: run.is_canary,
-            is_resting: node.is_resting,
-        }
-    }
-}
+use crate::queues::{Queue, Queues};
+use crate::turns::Cleared;
 
 /// Skipped nodes are in none of a tally's counts.
 #[derive(Debug, Clone, Default)]
@@ -51,6 +21,13 @@ pub struct Tally {
     pub skipped: BTreeSet<NodeId>,
     pub with_notes: BTreeSet<NodeId>,
     pub sizes: Counts<PoolName>,
+    ranks: BTreeMap<PoolName, usize>,
+    /// Each phase is known here by its end.
+    pub cleared: BTreeMap<usize, Cleared>,
+    /// No other pool is soaking.
+    pub may_soak: BTreeSet<PoolName>,
+    /// This counts the present and the deferred nodes by position.
+    pub active: Counts<usize>,
     /// These positions include failed nodes, because a barrier waits for them too.
     pub by_cluster: Counts<(ClusterName, usize)>,
     /// A node that has not failed is present, or else deferred because it is offline or its cluster has stalled.
@@ -64,7 +41,7 @@ pub struct Tally {
     /// This counts the steps in flight by position.
     pub in_flight: Counts<usize>,
     /// The queues hold the online nodes that have no step in flight.
-    pub queues: BTreeMap<Queue, QueueMembers>,
+    pub queues: Queues,
     /// These members are in no queue. A skipped node is among them only while it is drained.
     pub unqueued: BTreeSet<NodeId>,
     /// These nodes are cordoned for a step that has yet to be ordered.
@@ -87,6 +64,27 @@ pub struct Tally {
 }
 
 impl Tally {
+    pub fn new(rollout: &Rollout) -> Self {
+        let mut tally = Self { rollout: rollout.id, paced: rollout.paced_steps(), ..Self::default() };
+        tally.wake(rollout);
+        tally
+    }
+
+    /// Forgets what was found held or clear, since the rollout or a pool has changed.
+    pub fn wake(&mut self, rollout: &Rollout) {
+        for (rank, pool) in rollout.pools.iter().enumerate() {
+            self.ranks.entry(pool.clone()).or_insert(rank);
+        }
+        self.may_soak = rollout.pools.iter().cloned().collect();
+        self.cleared.clear();
+        self.queues.wake_all();
+    }
+
+    /// Gives the pool's place in the rollout's order.
+    pub fn rank(&self, pool: &PoolName) -> usize {
+        self.ranks.get(pool).copied().unwrap_or(usize::MAX)
+    }
+
     /// Counts the pool's nodes that have reached the position.
     pub fn past(&self, pool: &PoolName, position: usize) -> usize {
         [&self.present, &self.deferred, &self.failed].iter().map(|it| it.at_or_past(pool, position)).sum()
@@ -116,8 +114,14 @@ impl Tally {
             && node.presence == Presence::Online
             && node.record.order.is_none()
             && drain.is_none_or(|drain| drain.is_ready_for(rollout));
-        if is_queued {
-            self.mark_queued(Queue::of(node, run), id, present);
+        let rank = self.rank(&run.pool);
+        self.cleared.values_mut().for_each(|cleared| cleared.note_change(rank));
+        self.may_soak.extend((rank != usize::MAX).then(|| run.pool.clone()));
+        self.queues.wake_pool(&run.pool);
+        if is_queued && present {
+            self.queues.add(Queue::of(node, run), rank, id);
+        } else if is_queued {
+            self.queues.remove(&Queue::of(node, run), id);
         } else if run.state != RunState::Skipped || drain.is_some() {
             mark(&mut self.unqueued, id.clone(), present);
         }
@@ -131,6 +135,7 @@ impl Tally {
                 }
             }
             RunState::Active => {
+                self.active.mark(run.position, present);
                 if order.is_some() {
                     self.in_flight.mark(run.position, present);
                 } else if !run.holds_slot
@@ -168,15 +173,6 @@ impl Tally {
                 let ended = self.ended.entry(place).or_insert(at);
                 *ended = at.max(*ended);
             }
-        }
-    }
-
-    fn mark_queued(&mut self, queue: Queue, id: &NodeId, present: bool) {
-        let members = self.queues.entry(queue.clone()).or_default();
-        mark(&mut members.nodes, id.clone(), present);
-        members.awake.insert(id.cluster.clone());
-        if members.nodes.is_empty() {
-            self.queues.remove(&queue);
         }
     }
 }

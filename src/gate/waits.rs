@@ -59,14 +59,14 @@ impl Gate {
                 groups.entry(activity).or_default().add([&node.record.id].into_iter());
             }
         }
-        for (queue, members) in &tally.queues {
+        for (queue, members) in tally.queues.iter() {
             let Some(step) = rollout.steps().nth(queue.position) else { continue };
             let held = self.admit_queue(rollout, tally, queue, step).err().map(Activity::Held);
             if let Some(activity) = held.or(queue.is_resting.then_some(Activity::Resting)) {
-                groups.entry(activity).or_default().add(members.nodes.iter());
+                groups.entry(activity).or_default().add(members.iter());
                 continue;
             }
-            for node in members.nodes.iter().filter_map(|id| self.nodes.get(id)) {
+            for node in members.iter().filter_map(|id| self.nodes.get(id)) {
                 if let Err(hold) = self.admit(rollout, tally, node, queue) {
                     groups.entry(Activity::Held(hold)).or_default().add([&node.record.id].into_iter());
                 }
@@ -130,7 +130,11 @@ impl Gate {
 
     /// The last pool's soak holds no node, but only the rollout's end.
     fn soak_waits(&self, rollout: &Rollout, tally: &Tally) -> impl Iterator<Item = Wait> {
-        let holds = rollout.pools.iter().filter_map(|pool| match self.soak_until(rollout, tally, pool) {
+        let holds = rollout
+            .pools
+            .iter()
+            .filter(|pool| tally.may_soak.contains(pool) || tally.unverified.contains_key(pool));
+        let holds = holds.filter_map(|pool| match self.soak_until(rollout, tally, pool) {
             Some(until) => Some(Hold::Soaking(pool.clone(), until)),
             None => (!tally.unverified.get(pool)?.is_disjoint(&tally.awaiting_report))
                 .then(|| Hold::HealthUnverified(pool.clone())),

@@ -106,6 +106,7 @@ impl Planner for AgentUpdatePlanner {
     fn summarize(request: &AgentUpdateRequest) -> RequestSummary<'_> {
         let AgentUpdateRequest { pools, nodes, pacing, .. } = request;
         RequestSummary {
+            is_node_by_node: true,
             action: "agent-update".into(),
             target: selection::describe(pools, nodes),
             cluster: None,

@@ -162,6 +162,8 @@ pub struct RequestSummary<'a> {
     pub named: &'a [NodeRef],
     /// The coordinator does not wait for a fresh report from these nodes.
     pub skipped: &'a [NodeRef],
+    /// Each node's part is planned from its own facts alone, and the node checks it again when its turn comes.
+    pub is_node_by_node: bool,
     pub pacing: Pacing,
 }
 

@@ -27,7 +27,7 @@ pub fn document(text: &str) -> Option<Value> {
     match documents.len() {
         _ if !documents.iter().all(is_structured) => None,
         1 => documents.pop(),
-        _ => Some(Value::List(documents)),
+        _ => Some(Value::List(documents.into())),
     }
 }
 

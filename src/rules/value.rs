@@ -1,4 +1,7 @@
 //! Objects are read into this tree, which is a third the size of `serde_json::Value` and can be sorted.
+//! Equal parts of different objects can share their memory.
+
+use std::sync::Arc;
 
 use compact_str::CompactString;
 use serde::{Serialize, Serializer};
@@ -11,13 +14,13 @@ pub enum Value {
     Null,
     /// Every scalar is text. The API server fixes each field's type, so `1` and `"1"` need not be told apart.
     Text(Text),
-    List(Vec<Value>),
+    List(Arc<[Value]>),
     /// A set is a list whose order means nothing, so it is sorted.
-    Set(Vec<Value>),
+    Set(Arc<[Value]>),
     /// A bundle holds the sorted summaries of certificate authorities.
-    Bundle(Vec<Value>),
+    Bundle(Arc<[Value]>),
     /// The entries are sorted by key.
-    Map(Vec<(Text, Value)>),
+    Map(Arc<[(Text, Value)]>),
 }
 
 static NULL: Value = Value::Null;
@@ -30,7 +33,7 @@ impl Value {
     /// Values that share a key become one set under it.
     pub fn map(mut entries: Vec<(Text, Value)>) -> Self {
         if entries.is_sorted_by(|a, b| a.0 < b.0) {
-            return Self::Map(entries);
+            return Self::Map(entries.into());
         }
         entries.sort();
         entries.dedup();
@@ -51,9 +54,9 @@ impl Value {
         keys.iter().fold(self, |value, key| value.get(key))
     }
 
-    pub fn take(&mut self, key: &str) -> Self {
-        let Self::Map(entries) = self else { return Self::Null };
-        entries.iter().position(|(it, _)| it == key).map_or(Self::Null, |index| entries.remove(index).1)
+    pub fn get_mut(&mut self, key: &str) -> Option<&mut Self> {
+        let Self::Map(entries) = self else { return None };
+        Arc::make_mut(entries).iter_mut().find(|(it, _)| it == key).map(|(_, value)| value)
     }
 
     /// Returns empty text unless the value is a scalar.
@@ -68,6 +71,13 @@ impl Value {
         match self {
             Self::List(items) | Self::Set(items) | Self::Bundle(items) => items,
             _ => &[],
+        }
+    }
+
+    pub fn items_mut(&mut self) -> &mut [Self] {
+        match self {
+            Self::List(items) => Arc::make_mut(items),
+            _ => &mut [],
         }
     }
 
@@ -96,7 +106,9 @@ impl Serialize for Value {
         match self {
             Self::Null => serializer.serialize_none(),
             Self::Text(text) => serializer.serialize_str(text),
-            Self::List(items) | Self::Set(items) | Self::Bundle(items) => serializer.collect_seq(items),
+            Self::List(items) | Self::Set(items) | Self::Bundle(items) => {
+                serializer.collect_seq(items.iter())
+            }
             Self::Map(entries) => serializer.collect_map(entries.iter().map(|(key, it)| (key.as_str(), it))),
         }
     }

@@ -12,8 +12,18 @@ const MAX_DEPTH: usize = 200;
 const MAX_COPIED: usize = 4 << 20;
 
 pub fn documents(text: &str) -> Result<Vec<Value>> {
+    read(text, 0)
+}
+
+/// Parses a part of a file, in which there may be no anchor. The limit on copies holds for the file as a whole.
+pub fn without_anchors(text: &str) -> Result<Vec<Value>> {
+    read(text, MAX_COPIED)
+}
+
+fn read(text: &str, copied: usize) -> Result<Vec<Value>> {
     let parser = Parser::new_from_str(text.trim_start_matches('\u{feff}'));
-    let mut reader = Reader { parser, anchors: HashMap::new(), copied: 0 };
+    let mut reader =
+        Reader { parser, anchors: HashMap::new(), copied, items: Vec::new(), entries: Vec::new() };
     let mut documents = Vec::new();
     loop {
         match reader.next()? {
@@ -28,6 +38,9 @@ struct Reader<'a> {
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Value>,
     copied: usize,
+    /// The open lists and maps gather their contents on these stacks, so that each is allocated once.
+    items: Vec<Value>,
+    entries: Vec<(Text, Value)>,
 }
 
 impl<'a> Reader<'a> {
@@ -62,20 +75,26 @@ impl<'a> Reader<'a> {
     }
 
     fn list(&mut self, depth: usize) -> Result<Value> {
-        let mut items = Vec::new();
+        let first = self.items.len();
         loop {
             match self.next()? {
-                Event::SequenceEnd => return Ok(Value::List(items)),
-                event => items.push(self.value(event, depth + 1)?),
+                Event::SequenceEnd => return Ok(Value::List(self.items.drain(first..).collect())),
+                event => {
+                    let item = self.value(event, depth + 1)?;
+                    self.items.push(item);
+                }
             }
         }
     }
 
     fn map(&mut self, depth: usize) -> Result<Value> {
-        let mut entries = Vec::new();
+        let first = self.entries.len();
         loop {
             let key = match self.next()? {
-                Event::MappingEnd => return Ok(Value::map(entries)),
+                Event::MappingEnd if self.entries[first..].is_sorted_by(|a, b| a.0 < b.0) => {
+                    return Ok(Value::Map(self.entries.drain(first..).collect()));
+                }
+                Event::MappingEnd => return Ok(Value::map(self.entries.split_off(first))),
                 Event::Scalar(key, ..) => Text::from(&*key),
                 _ => bail!("a key is not a string"),
             };
@@ -83,7 +102,7 @@ impl<'a> Reader<'a> {
             let value = self.value(event, depth + 1)?;
             // Field sets are half of a modern must-gather, and only their managers are compared.
             if key != "fieldsV1" {
-                entries.push((key, value));
+                self.entries.push((key, value));
             }
         }
     }

@@ -18,7 +18,7 @@ use sluice_rules::{Masks, Rules};
 
 use crate::cluster::{Cluster, history, is_pruned};
 use crate::finding::{Difference, DifferenceKind};
-use crate::gather::{Gather, Object, ReadFilter};
+use crate::gather::{Blocks, Gather, Object, ReadFilter};
 use crate::report::{Assessment, SkewReport, Status};
 
 pub fn check(source: &Path, rules: &Rules) -> Result<(SkewReport, Vec<Difference>)> {
@@ -27,8 +27,11 @@ pub fn check(source: &Path, rules: &Rules) -> Result<(SkewReport, Vec<Difference
         scopes.iter().any(|scope| scope.touches(collection))
             || !rules.skip.iter().any(|rule| rule.on.covers(collection))
     };
-    let mut gather =
-        Gather::load(source, &ReadFilter { collection: &is_read, object: &|_| true, daemon_logs: true })?;
+    let mut gather = Gather::load(
+        source,
+        &ReadFilter { collection: &is_read, object: &|_| true, daemon_logs: true },
+        &Blocks::default(),
+    )?;
     gather.note_complete_kinds(rules);
     let cluster = Cluster::of(source.display().to_string(), &gather, rules);
     // Older daemons log `build=`, and newer ones the file's JSON.

@@ -177,5 +177,5 @@ pub fn group<'e>(
 fn merged(mut values: Vec<Value>) -> Value {
     values.sort();
     values.dedup();
-    if values.len() == 1 { values.remove(0) } else { Value::List(values) }
+    if values.len() == 1 { values.remove(0) } else { Value::List(values.into()) }
 }

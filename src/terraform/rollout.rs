@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 /// Finds the rollout of such a change that has not ended and is not being undone. A catch-up is no resource's.
 pub async fn find_open(client: &Client, is_wanted: impl Fn(&Change) -> bool) -> Result<Option<RolloutView>> {
     let mut open =
-        client.rollouts().await?.into_iter().filter(|it| it.ended_at.is_none() && it.undo.is_none());
+        client.recent_rollouts().await?.into_iter().filter(|it| it.ended_at.is_none() && it.undo.is_none());
     Ok(open.find(|it| it.started_by != sluice_api::rollout::CATCH_UP && is_wanted(&it.change)))
 }
 

@@ -249,7 +249,6 @@ impl State {
                 ));
             }
             outcome.effect = Effect::Changed;
-            rollout.cloned().iter().for_each(|superseded| self.history.note(superseded));
         }
 
         let (first_write, origin) = (self.writes.len(), Origin { name: Some(name), ..origin });

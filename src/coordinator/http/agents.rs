@@ -1,28 +1,24 @@
 //! Serves the routes that agents use.
 
-use std::time::Duration;
-
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use jiff::Timestamp;
+
 use rcgen::{CertificateSigningRequestParams, PublicKey};
-use sluice_api::name::NodeId;
-use sluice_api::protocol::{EnrolReply, EnrolRequest, LONG_POLL, SyncReply, SyncRequest};
+
+use sluice_api::protocol::{EnrolReply, EnrolRequest, SyncReply, SyncRequest};
 use sluice_api::refusal::Refusal;
-use tokio::time::timeout;
+use tokio::sync::oneshot::error::TryRecvError;
 
 use super::error::{HttpError, Reply};
 use super::extract::{Api, Body, Intent};
 use crate::authority::fingerprint;
-use crate::engine::{Engine, unavailable};
+use crate::engine::unavailable;
+use crate::long_poll::{Handover, LongPoll};
 use crate::state::audit::AuditEvent;
-use crate::state::sessions::until_turn;
-use crate::state::trust::Caller;
 
-/// This period leaves room, within the longest poll, for a turn that is late.
-const POLL: Duration = LONG_POLL.saturating_sub(Duration::from_secs(1));
+use crate::state::trust::Caller;
 
 pub fn requested_key(csr: &str) -> Result<PublicKey, Refusal> {
     let request = CertificateSigningRequestParams::from_pem(csr).map_err(|error| {
@@ -62,21 +58,21 @@ pub async fn enrol(
 
 pub async fn sync(
     State(api): State<Api>,
+    Extension(handover): Extension<Handover>,
     caller: Caller,
     Body(request): Body<SyncRequest>,
 ) -> Result<Synced, HttpError> {
-    let (session, sequence, engine) = (request.session, request.sequence, api.engine.clone());
+    let (session, sequence, engine) = (request.session, request.sequence, Some(api.engine.clone()));
     let taken = api.engine.call(move |state| {
-        let node = state.require_node(caller)?;
-        Ok((state.sync(&node, request)?, OpenPoll { engine: Some(engine), node, session, sequence }))
+        let (node, has_heartbeat) = (state.require_node(caller)?, state.config.etcd.is_some());
+        Ok(LongPoll { reply: state.sync(&node, request)?, engine, node, session, sequence, has_heartbeat })
     });
-    let (reply, mut open) = taken.await?;
-    let reply = timeout(until_turn(session, POLL, Timestamp::now()), reply).await;
-    if reply.is_err() {
-        // The engine has allowed for a poll that runs its whole time.
-        open.engine = None;
+    let mut poll = taken.await?;
+    match poll.reply.try_recv() {
+        Err(TryRecvError::Empty) => drop(handover.replace(Some(poll))),
+        reply => return Ok(Synced(reply.unwrap_or_default())),
     }
-    Ok(Synced(reply.ok().and_then(Result::ok).unwrap_or_default()))
+    std::future::pending().await
 }
 
 /// This response also closes the connection of a node that is to rest.
@@ -85,22 +81,5 @@ pub struct Synced(SyncReply);
 impl IntoResponse for Synced {
     fn into_response(self) -> Response {
         (self.0.come_back_in.map(|_| [(header::CONNECTION, "close")]), Json(self.0)).into_response()
-    }
-}
-
-/// Dropping this guard tells the engine that a poll has ended early, which also happens when the agent's connection closes.
-struct OpenPoll {
-    engine: Option<Engine>,
-    node: NodeId,
-    session: u32,
-    sequence: u64,
-}
-
-impl Drop for OpenPoll {
-    fn drop(&mut self) {
-        let (node, session, sequence) = (self.node.clone(), self.session, self.sequence);
-        if let Some(engine) = &self.engine {
-            engine.post(move |state| state.poll_ended(&node, session, sequence));
-        }
     }
 }

@@ -19,6 +19,9 @@ const GRACE: Duration = Duration::from_secs(5);
 /// This is well within the time that the CLI waits for an answer.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
+/// Where a change goes node by node, most of a larger fleet has its turn long after any report would be stale.
+pub const MOST_FOR_NODE_BY_NODE: usize = 1000;
+
 /// These nodes had their time to answer, and did not.
 #[derive(Default)]
 pub struct SilentNodes {
@@ -26,16 +29,22 @@ pub struct SilentNodes {
     asked_at: Timestamp,
 }
 
-/// Asking changes nothing. A node that is resting cannot be asked, and its last report stands.
+/// Asking changes nothing. A node that is resting cannot be asked, and its last report stands. Of more than
+/// `most` nodes, those are asked that have been silent for longest.
 pub async fn request_reports(
     user: &User,
     skipped: &[NodeRef],
+    most: usize,
     choose: impl FnOnce(&State) -> Result<Vec<&Node>, Refusal> + Send + 'static,
 ) -> Result<SilentNodes, HttpError> {
-    let call = user.run(true, |state, _| {
+    let call = user.run(true, move |state, _| {
         let nodes =
             choose(state)?.into_iter().filter(|node| node.presence != Presence::Offline && !node.is_resting);
-        let nodes: Vec<NodeId> = nodes.map(|node| node.record.id.clone()).collect();
+        let mut nodes: Vec<NodeId> = nodes.map(|node| node.record.id.clone()).collect();
+        if nodes.len() > most {
+            nodes.sort_by_cached_key(|id| state.sessions.poll(id).map(|poll| poll.received_at));
+            nodes.truncate(most);
+        }
         nodes.iter().for_each(|node| state.sessions.request_report(node));
         Ok((nodes, state.now))
     });

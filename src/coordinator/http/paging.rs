@@ -41,6 +41,11 @@ impl Paging {
         self.after.as_ref().map(|text| decode(text).ok_or_else(refusal)).transpose()
     }
 
+    /// Says whether so many items are known to leave some for another page.
+    pub fn is_overfull(&self, items: usize) -> bool {
+        self.limit.is_some_and(|limit| items > limit.get())
+    }
+
     /// Fills a page from the items that come after the cursor.
     pub fn fill<T, K: Serialize>(&self, mut rest: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> Page<T> {
         let items: Vec<T> = rest.by_ref().take(self.limit.map_or(usize::MAX, Into::into)).collect();

@@ -41,7 +41,10 @@ async fn describe(
         .await?
         .0;
     let asked = config.clone();
-    request_reports(&user, &[], move |state| Ok(state.planners.pids.covered_by(&state.gate, &asked))).await?;
+    request_reports(&user, &[], usize::MAX, move |state| {
+        Ok(state.planners.pids.covered_by(&state.gate, &asked))
+    })
+    .await?;
     user.read(move |state, _| {
         let view = state.planners.pids.view(&state.gate, &config);
         Ok(KubeletConfigView { config: state.owned(&config.item(), config), ..view })

@@ -1,6 +1,8 @@
 //! These routes show rollouts, and approve, abort, retry or skip in them.
 
-use sluice_api::admin::{AbortOptions, PoolApproval, RolloutReport, RolloutView, SkipRequest};
+use std::collections::BTreeSet;
+
+use sluice_api::admin::{AbortOptions, PoolApproval, RolloutFilter, RolloutReport, RolloutView, SkipRequest};
 use sluice_api::name::{NodeId, RolloutId};
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_api::rollout::Rollout;
@@ -13,22 +15,66 @@ use super::user::User;
 use crate::principal::Principal;
 use crate::state::State;
 use crate::state::audit::AuditEvent;
+use crate::state::history::read_archive;
 
-pub async fn list(user: User, paging: Query<Paging>) -> Listing<RolloutView> {
-    user.list(paging, |state, by, paging| {
-        let rollouts = state.gate.rollouts().filter(|it| by.sees_rollout(&state.gate, it));
-        paging.page(rollouts, |it| it.id, |it| Ok(state.rollout_view_for(by, it)))
+/// This many archived rollouts are in memory at a time.
+const READ_AT_ONCE: usize = 50;
+
+pub async fn list(
+    user: User,
+    Query(paging): Query<Paging>,
+    Query(filter): Query<RolloutFilter>,
+) -> Listing<RolloutView> {
+    let list = user.run_with_store(true, move |state, by, store| {
+        let live =
+            state.gate.rollouts().map(|it| it.id).filter(|id| !filter.recent || state.history.is_recent(*id));
+        let (archived, after) = (state.history.archived().take_while(|_| !filter.recent), paging.after()?);
+        let ids = Vec::from_iter(BTreeSet::from_iter(live.chain(archived).filter(|id| Some(*id) > after)));
+        let mut views = Vec::new();
+        for ids in ids.chunks(READ_AT_ONCE) {
+            let archived = Vec::from_iter(ids.iter().filter(|id| state.history.is_archived(**id)));
+            let read = archived
+                .first()
+                .zip(archived.last())
+                .map(|(first, last)| read_archive(store, **first, **last));
+            let read = read.transpose()?.unwrap_or_default();
+            let rollouts = ids.iter().filter_map(|id| state.gate.rollout(*id).ok().or(read.get(id)));
+            views.extend(
+                rollouts
+                    .filter(|it| by.sees_rollout(&state.gate, it))
+                    .map(|it| state.rollout_view_for(by, it)),
+            );
+            if paging.is_overfull(views.len()) {
+                break;
+            }
+        }
+        Ok(paging.fill(views.into_iter(), |view| view.id))
+    });
+    Ok(list.await?.0)
+}
+
+/// Shows a rollout, whether or not it is archived.
+async fn read<T: Send + 'static>(
+    user: User,
+    id: RolloutId,
+    show: impl FnOnce(&State, &Principal, &Rollout) -> Result<T, Refusal> + Send + 'static,
+) -> Reply<T> {
+    user.run_with_store(true, move |state, by, store| {
+        let archived = state.history.is_archived(id).then(|| read_archive(store, id, id)).transpose()?;
+        match archived.as_ref().and_then(|read| read.get(&id)) {
+            Some(rollout) => state.check_seen(by, rollout).and_then(|()| show(state, by, rollout)),
+            None => show(state, by, state.rollout_for(by, id)?),
+        }
     })
     .await
 }
 
 pub async fn show(user: User, Path(id): Path<RolloutId>) -> Reply<RolloutView> {
-    user.read(move |state, by| Ok(state.rollout_view_for(by, state.rollout_for(by, id)?))).await
+    read(user, id, |state, by, rollout| Ok(state.rollout_view_for(by, rollout))).await
 }
 
 pub async fn report(user: User, Path(id): Path<RolloutId>) -> Reply<RolloutReport> {
-    user.read(move |state, by| {
-        let rollout = state.rollout_for(by, id)?;
+    read(user, id, move |state, by, rollout| {
         let summary = state.summary_for(by, rollout).ok_or_else(|| {
             let error = format!("rollout {id} ended under a coordinator that kept no times");
             Refusal::new(RefusalKind::NotFound, error, format!("`sluice rollout show {id}` has its counts."))
@@ -52,6 +98,9 @@ async fn decide(
     event: impl FnOnce(&State, &Principal, &Rollout) -> Result<Event, Refusal> + Send + 'static,
 ) -> Reply<RolloutView> {
     user.change(audit_event, move |state, by| {
+        if state.history.is_archived(id) {
+            return Err(Refusal::ended(id));
+        }
         let event = event(state, by, state.rollout_for(by, id)?)?;
         let ends_halt = !matches!(event, Event::Approve(..));
         state.decide(event)?;

@@ -13,7 +13,7 @@ use sluice_planners::{FileReadings, Registered, RequestSummary};
 
 use super::error::{HttpError, Reply};
 use super::extract::{Body, LARGE};
-use super::fresh_reports::{SilentNodes, request_reports};
+use super::fresh_reports::{MOST_FOR_NODE_BY_NODE, SilentNodes, request_reports};
 use super::user::User;
 use crate::changes::Origin;
 use crate::state::audit::AuditEvent;
@@ -23,7 +23,7 @@ pub async fn change<P: Registered>(
     user: User,
     Body(request): Body<P::Request>,
 ) -> Reply<ChangeReply<P::Request>> {
-    let RequestSummary { action, target, skipped, .. } = P::summarize(&request);
+    let RequestSummary { action, target, skipped, is_node_by_node, .. } = P::summarize(&request);
     let (audit_event, dry_run) = (AuditEvent::new(action, target).with(&request), request.is_dry_run());
     // A caller who is refused must not set off reports and readings.
     let asked = request.clone();
@@ -31,7 +31,8 @@ pub async fn change<P: Registered>(
         .plan_or_change(dry_run, audit_event.clone(), move |state, by| state.check_request::<P>(by, &asked));
     let Json(()) = check.await?;
     let asked = request.clone();
-    let reports = request_reports(&user, skipped, move |state| {
+    let most = if is_node_by_node { MOST_FOR_NODE_BY_NODE } else { usize::MAX };
+    let reports = request_reports(&user, skipped, most, move |state| {
         let named = state.resolve_all(P::summarize(&asked).named)?;
         P::of(&state.planners).nodes_to_ask(&state.gate, &asked, &named)
     });
@@ -90,7 +91,8 @@ pub async fn apply(user: User, Body(request): Body<ApplyRequest, LARGE>) -> Repl
     if !is_quiet {
         let requests = shared.0.manifest.rollouts.iter().filter_map(|spec| spec.request().ok()).collect();
         let asked = shared.clone();
-        let reports = request_reports(&user, &[], move |state| Ok(state.nodes_to_ask_for(&asked.0)));
+        let reports =
+            request_reports(&user, &[], usize::MAX, move |state| Ok(state.nodes_to_ask_for(&asked.0)));
         (silent, readings) = tokio::try_join!(reports, read_for_file(&user, requests))?;
     }
     user.run(dry_run, move |state, by| {

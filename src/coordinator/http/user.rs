@@ -15,6 +15,7 @@ use crate::principal::Principal;
 use crate::state::State;
 use crate::state::audit::AuditEvent;
 use crate::state::trust::Caller;
+use crate::store::Store;
 
 /// Each route declares whom it is granted to.
 #[derive(Clone, Copy)]
@@ -96,15 +97,23 @@ impl User {
         dry_run: bool,
         work: impl FnOnce(&mut State, &Principal) -> Result<T, Refusal> + Send + 'static,
     ) -> Reply<T> {
+        self.run_with_store(dry_run, |state, by, _| work(state, by)).await
+    }
+
+    pub async fn run_with_store<T: Send + 'static>(
+        &self,
+        dry_run: bool,
+        work: impl FnOnce(&mut State, &Principal, &mut dyn Store) -> Result<T, Refusal> + Send + 'static,
+    ) -> Reply<T> {
         let (identity, needs_fleet) = (self.identity.clone(), self.needs_fleet);
         let role = if dry_run { Role::Viewer } else { self.role };
-        let call = self.engine.call(move |state| {
+        let call = self.engine.call_with_store(move |state, store| {
             let by = match identity {
                 Identity::Context(caller) => state.require(caller, role)?,
                 Identity::Object(object) => Principal::over_fleet(object),
             };
             by.check(!(needs_fleet && by.is_scoped()), "this concerns the whole fleet, which")?;
-            work(state, &by)
+            work(state, &by, store)
         });
         call.await.map(Json).map_err(HttpError)
     }

@@ -105,8 +105,7 @@ impl State {
 
     /// An object of the same name then runs afresh.
     fn forget_applied(&mut self, name: &RolloutName) {
-        let rollout = self.applied.remove(name).and_then(|applied| self.gate.rollout(applied.rollout?).ok());
-        rollout.iter().for_each(|it| self.history.note(it));
+        self.applied.remove(name);
         self.writes.push(Write::delete::<Applied>(name));
     }
 

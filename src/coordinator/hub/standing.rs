@@ -22,7 +22,7 @@ impl State {
     }
 
     /// Finds the latest rollout of the object's item, or else the last that the object started.
-    pub(super) fn rollout_of(&self, object: &str) -> Option<&Rollout> {
+    pub fn rollout_of(&self, object: &str) -> Option<&Rollout> {
         let mut all = self.gate.rollouts().rev();
         match self.item_of(object) {
             Some(Item::Rollout(name)) => self.last_applied(&name)?.1,

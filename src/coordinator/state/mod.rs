@@ -3,7 +3,8 @@
 
 pub mod audit;
 pub mod clusters;
-mod history;
+pub mod history;
+mod nodes;
 pub mod sessions;
 pub mod trust;
 
@@ -18,7 +19,6 @@ use sluice_api::audit::AuditEntry;
 use sluice_api::cluster::ClusterRecord;
 use sluice_api::kinds::RolloutSpec;
 use sluice_api::name::{ClusterName, RolloutName};
-use sluice_api::node::NodeRecord;
 use sluice_api::owner::{Item, Owner, Ownership};
 use sluice_api::pool::Pool;
 use sluice_api::record::{Record, Snapshot, Write};
@@ -64,13 +64,15 @@ pub struct State {
 impl State {
     pub fn load(mut store: Snapshot, config: Config, now: Timestamp) -> Result<Self> {
         store.check_whole()?;
-        let (gate, writes) = Gate::take_over(store.take()?, store.take()?, store.take()?, now);
+        let (nodes, migrations) = nodes::load(&mut store)?;
+        let (gate, writes) =
+            Gate::take_over(nodes, store.take()?, store.take()?, config.keep_node_history, now);
         let timing = Timing { step_deadline: config.step_deadline, revert_after: config.revert_after };
         let expected_by = sluice_gate::after(now, config.time_to_reconnect(gate.nodes().count()));
         let mut state = Self {
             now,
             clusters: Clusters::default(),
-            history: History::load(&gate),
+            history: History::load(&gate, &mut store)?,
             audit: Audit::load(store.take()?),
             boot_id: sluice_os::boot_id(Path::new("/"))?,
             is_dry_run: false,
@@ -81,7 +83,7 @@ impl State {
             planners: Planners::load(&mut store, timing)?,
             applied: take_applied(&mut store)?.into_iter().map(|it| (it.spec.name.clone(), it)).collect(),
             owners: store.take::<Ownership>()?.into_iter().map(|it| (it.item, it.owner)).collect(),
-            writes: Vec::new(),
+            writes: migrations,
             must_fence: false,
             steps_ended: Vec::new(),
             gate,
@@ -140,19 +142,19 @@ impl State {
     /// Queues the gate's writes for the store, and tells the rest of the state about them.
     fn queue(&mut self, writes: Vec<sluice_gate::Write>) {
         for write in writes {
-            let write = match write {
-                sluice_gate::Write::Node(_) if self.is_dry_run => continue,
-                sluice_gate::Write::Node(record) => {
+            match write {
+                sluice_gate::Write::Node { .. } if self.is_dry_run => (),
+                sluice_gate::Write::Node { record, has_new_facts } => {
                     self.sessions.wake(&record.id);
                     self.clusters.note_drain(&record.id, record.drain.as_ref().map(|drain| drain.stage));
-                    Write::put(&*record)
+                    self.writes.extend(nodes::put(*record, has_new_facts));
                 }
                 sluice_gate::Write::NodeRemoved(id) => {
                     self.clusters.note_drain(&id, None);
-                    Write::delete::<NodeRecord>(&id)
+                    self.writes.extend(nodes::delete(&id));
                 }
-                sluice_gate::Write::Pool(pool) => Write::put(&pool),
-                sluice_gate::Write::PoolRemoved(name) => Write::delete::<Pool>(&name),
+                sluice_gate::Write::Pool(pool) => self.writes.push(Write::put(&pool)),
+                sluice_gate::Write::PoolRemoved(name) => self.writes.push(Write::delete::<Pool>(&name)),
                 sluice_gate::Write::Rollout(rollout) => {
                     self.log(&rollout);
                     self.clusters.note_task_order(&rollout);
@@ -161,11 +163,9 @@ impl State {
                     if rollout.end.is_some() {
                         self.unblock_catch_ups(&rollout);
                     }
-                    Write::put(&*rollout)
+                    self.writes.push(Write::put(&*rollout));
                 }
-                sluice_gate::Write::RolloutRemoved(id) => Write::delete::<Rollout>(&id),
-            };
-            self.writes.push(write);
+            }
         }
     }
 
@@ -269,17 +269,7 @@ impl State {
         if self.gate.next_tick().is_some_and(|at| at <= self.now) {
             self.decide(Event::Tick)?;
         }
-        self.forget_old_rollouts()
-    }
-
-    /// The last rollout of each name stays, since applying its file again has to know how it went.
-    fn forget_old_rollouts(&mut self) -> Result<(), Refusal> {
-        while let Some(id) = self.history.pop_excess(self.config.keep_rollouts) {
-            let name = self.gate.rollout(id).ok().and_then(|rollout| rollout.name.as_ref());
-            if name.and_then(|name| self.applied.get(name)?.rollout) != Some(id) {
-                self.decide(Event::Forget(id))?;
-            }
-        }
+        self.tidy_history();
         Ok(())
     }
 }

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::{BATCH, Snapshot, Store, Write};
+use super::part::{ARCHIVED, archive_prefix};
+use super::{BATCH, Part, Snapshot, Store, Write};
 use crate::backend::Backend;
 use crate::config::Config;
 
@@ -13,7 +14,8 @@ type Check = fn(&mut dyn Store) -> Result<()>;
 /// Checks the empty store that a coordinator with these options would use.
 pub fn check_store(state_dir: &Path, config: Option<&Path>) -> Result<()> {
     let backend = Backend::new(state_dir, &Config::load(config)?)?;
-    let checks: [(&str, Check); 4] = [
+    let checks: [(&str, Check); 5] = [
+        ("a part holds its own records and no others", parts_are_exact),
         ("the last write to a key wins, within a batch and across them", last_write_wins),
         ("keys and values come back as they were written", text_is_kept),
         ("more than one request can carry is stored, and read back whole", size_is_no_limit),
@@ -25,7 +27,10 @@ pub fn check_store(state_dir: &Path, config: Option<&Path>) -> Result<()> {
             .map_err(|error| anyhow!("{name}: {error:#}"))?;
     }
     backend.with_exclusive_store(|store| store.commit(vec![put("a", "kept", "1")]))?;
-    ensure!(backend.snapshot()? == holding(&[("a", "kept", "1")]), "a reader does not see a commit");
+    ensure!(
+        backend.snapshot(&Part::All)? == holding(&[("a", "kept", "1")]),
+        "a reader does not see a commit"
+    );
     backend.with_exclusive_store(|store| expect(store, &[("a", "kept", "1")]))?;
     let second = backend.with_exclusive_store(|_| Ok(backend.with_exclusive_store(|_| Ok(()))))?;
     ensure!(second.is_err(), "it has let in two writers");
@@ -45,12 +50,12 @@ fn holding(records: &[(&str, &str, &str)]) -> Snapshot {
 }
 
 fn expect(store: &mut dyn Store, records: &[(&str, &str, &str)]) -> Result<()> {
-    ensure!(store.read()? == holding(records), "it holds something else");
+    ensure!(store.read(&Part::All)? == holding(records), "it holds something else");
     Ok(())
 }
 
 fn empty(store: &mut dyn Store) -> Result<()> {
-    let deletions = store.read()?.deletions();
+    let deletions = store.read(&Part::All)?.deletions();
     store.commit(deletions)?;
     expect(store, &[])
 }
@@ -84,4 +89,25 @@ fn nothing_is_harmless(store: &mut dyn Store) -> Result<()> {
     store.commit(Vec::new())?;
     store.commit(vec![Write::raw("a", "y", None)])?;
     expect(store, &[("a", "x", "1")])
+}
+
+fn parts_are_exact(store: &mut dyn Store) -> Result<()> {
+    let [nine, ten, eleven] = [archive_prefix(9), archive_prefix(10) + "-x", archive_prefix(11)];
+    let records = [
+        ("applied", "a", "1"),
+        (ARCHIVED, &nine, "2"),
+        (ARCHIVED, &ten, "3"),
+        (ARCHIVED, &eleven, "4"),
+        ("audit", "1", "5"),
+    ];
+    store.commit(records.iter().map(|(kind, key, value)| put(kind, key, value)).collect())?;
+    let live = records.map(|(kind, key, value)| (kind, key, if kind == ARCHIVED { "" } else { value }));
+    for (part, expected) in [
+        (Part::Live, &live[..]),
+        (Part::Archived(9..=10), &records[1..3]),
+        (Part::Kind("audit"), &records[4..]),
+    ] {
+        ensure!(store.read(&part)? == holding(expected), "it holds something else");
+    }
+    Ok(())
 }

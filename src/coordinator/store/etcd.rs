@@ -18,7 +18,8 @@ use super::gateway::{Gateway, Swap, Timeouts};
 use super::messages::{
     Bytes, GrantRequest, KeepAliveReply, KeyValue, Lease, Operation, RangeReply, RangeRequest, Revision,
 };
-use super::{Batch, LeadershipLost, Snapshot, Store, VERSION};
+use super::part::Span;
+use super::{Batch, LeadershipLost, Part, Snapshot, Store, VERSION};
 use crate::authority::CaPem;
 use crate::config::EtcdConfig;
 
@@ -115,27 +116,31 @@ impl Etcd {
         })
     }
 
-    pub async fn snapshot(&self) -> Result<Snapshot> {
-        let (first, past_last) = (self.key("records/"), self.key("records0"));
-        let (mut snapshot, mut from, mut revision) = (Snapshot::default(), first.clone(), None);
-        loop {
-            let request = RangeRequest {
-                limit: Some(PAGE),
-                ..RangeRequest::between(&from, &past_last, revision.clone())
-            };
-            let RangeReply { header, kvs, more, .. } = self.gateway.range(&request, BULK).await?;
-            // Every page is read at the first page's revision.
-            revision.get_or_insert(header.revision);
-            for KeyValue { key: Bytes(path), value } in kvs {
-                let parts = path.strip_prefix(&first).and_then(|rest| rest.split_once('/'));
-                let (kind, key) = parts.with_context(|| format!("etcd's key {path} is not Sluice's"))?;
-                snapshot.insert(kind.into(), key.into(), value.0);
-                from = path + "\0";
-            }
-            if !more {
-                return Ok(snapshot);
+    pub async fn snapshot(&self, part: &Part) -> Result<Snapshot> {
+        let (records, mut snapshot, mut revision) = (self.key("records/"), Snapshot::default(), None);
+        for Span { from, to, has_values } in part.spans() {
+            let [mut from, to] = [from, to].map(|(kind, key)| format!("{records}{kind}/{key}"));
+            loop {
+                let request = RangeRequest {
+                    limit: Some(PAGE),
+                    keys_only: !has_values,
+                    ..RangeRequest::between(&from, &to, revision.clone())
+                };
+                let RangeReply { header, kvs, more, .. } = self.gateway.range(&request, BULK).await?;
+                // Every page is read at the first page's revision.
+                revision.get_or_insert(header.revision);
+                for KeyValue { key: Bytes(path), value } in kvs {
+                    let parts = path.strip_prefix(&records).and_then(|rest| rest.split_once('/'));
+                    let (kind, key) = parts.with_context(|| format!("etcd's key {path} is not Sluice's"))?;
+                    snapshot.insert(kind.into(), key.into(), value.0);
+                    from = path + "\0";
+                }
+                if !more {
+                    break;
+                }
             }
         }
+        Ok(snapshot)
     }
 
     /// Returns the present revision, unless some key is outside the prefix.
@@ -222,14 +227,14 @@ impl Term {
 
 /// Any failure ends the term, since a request that has timed out may still land until another term begins.
 impl Store for Term {
-    fn read(&mut self) -> Result<Snapshot> {
+    fn read(&mut self, part: &Part) -> Result<Snapshot> {
         Ok(self
             .runtime
-            .block_on(self.etcd.snapshot())
+            .block_on(self.etcd.snapshot(part))
             .map_err(|error| LeadershipLost(format!("{error:#}")))?)
     }
 
-    fn write(&mut self, batch: &Batch) -> Result<()> {
+    fn write(&mut self, batch: &Batch, _: bool) -> Result<()> {
         let put = |((kind, key), value): (&(String, String), &Option<String>)| {
             Operation::write(&self.etcd.key(&format!("records/{kind}/{key}")), value.as_deref(), NO_LEASE)
         };

@@ -40,6 +40,8 @@ pub struct RangeRequest {
     pub revision: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub count_only: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keys_only: bool,
 }
 
 impl RangeRequest {

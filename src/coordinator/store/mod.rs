@@ -5,6 +5,7 @@ pub mod conformance;
 pub mod etcd;
 mod gateway;
 mod messages;
+pub mod part;
 pub mod sqlite;
 
 use std::collections::BTreeMap;
@@ -13,8 +14,10 @@ use std::fmt;
 use anyhow::Result;
 pub use sluice_api::record::{Record, Snapshot, UNFINISHED, Write};
 
+pub use self::part::Part;
+
 /// Records of formats 2 and 3 are valid as they are. Format 4 keeps out coordinators that would ignore a context's
-/// scope, or trust a CA that has been retired.
+/// scope, trust a CA that has been retired, or find neither nodes' facts nor archived rollouts.
 pub const VERSION: u32 = 4;
 /// One transaction holds at most this many writes and bytes. etcd's own limits are 128 writes and 1.5 MiB.
 const BATCH: usize = 100;
@@ -24,11 +27,12 @@ const BATCH_BYTES: usize = 1 << 20;
 pub type Batch = BTreeMap<(String, String), Option<String>>;
 
 pub trait Store: Send {
-    /// Reads every record, as of one moment.
-    fn read(&mut self) -> Result<Snapshot>;
+    /// Reads the records as of one moment.
+    fn read(&mut self, part: &Part) -> Result<Snapshot>;
 
     /// Writes all of the batch or none, and only while this is the active coordinator. An empty batch checks just that.
-    fn write(&mut self, batch: &Batch) -> Result<()>;
+    /// Once a batch that `is_last` has been written, it and all before it are durable.
+    fn write(&mut self, batch: &Batch, is_last: bool) -> Result<()>;
 
     /// Leaves no trace of overwritten values, where the store can do that. etcd drops them when it is compacted.
     fn erase_old_values(&mut self) -> Result<()> {
@@ -37,18 +41,23 @@ pub trait Store: Send {
 
     /// Stores the writes in order. After an error, some prefix of them has been stored.
     fn commit(&mut self, writes: Vec<Write>) -> Result<()> {
-        let (mut batch, mut bytes) = (Batch::new(), 0);
-        for Write { kind, key, value, opens_batch } in writes {
-            let value = value.transpose()?;
-            let size = key.len() + value.as_ref().map_or(0, String::len);
-            if !batch.is_empty() && (opens_batch || batch.len() == BATCH || bytes + size > BATCH_BYTES) {
-                self.write(&std::mem::take(&mut batch))?;
+        let (mut batch, mut bytes, mut group) = (Batch::new(), 0, Vec::new());
+        let mut writes = writes.into_iter().peekable();
+        while let Some(Write { kind, key, value, joins_next }) = writes.next() {
+            group.push(((kind, key), value.transpose()?));
+            if joins_next && writes.peek().is_some() {
+                continue;
+            }
+            let size: usize =
+                group.iter().map(|((_, key), value)| key.len() + value.as_ref().map_or(0, String::len)).sum();
+            if !batch.is_empty() && (batch.len() + group.len() > BATCH || bytes + size > BATCH_BYTES) {
+                self.write(&std::mem::take(&mut batch), false)?;
                 bytes = 0;
             }
             bytes += size;
-            batch.insert((kind, key), value);
+            batch.extend(group.drain(..));
         }
-        self.write(&batch)
+        self.write(&batch, true)
     }
 }
 
@@ -73,11 +82,11 @@ mod tests {
     use super::*;
 
     impl Store for Vec<Batch> {
-        fn read(&mut self) -> Result<Snapshot> {
+        fn read(&mut self, _: &Part) -> Result<Snapshot> {
             Ok(Snapshot::default())
         }
 
-        fn write(&mut self, batch: &Batch) -> Result<()> {
+        fn write(&mut self, batch: &Batch, _: bool) -> Result<()> {
             self.push(batch.clone());
             Ok(())
         }
@@ -92,7 +101,13 @@ mod tests {
             let mut batches = Vec::new();
             batches.commit(writes).unwrap();
             assert!(batches.iter().all(|batch| batch.len() <= BATCH));
-            assert!(batches.pop().unwrap().keys().map(|(kind, _)| kind).eq([Pool::KIND, Rollout::KIND]));
+            let last = batches.pop().unwrap();
+            assert!(
+                last.keys()
+                    .map(|(kind, _)| kind)
+                    .filter(|kind| *kind != NodeRecord::KIND)
+                    .eq([Pool::KIND, Rollout::KIND])
+            );
         }
     }
 }

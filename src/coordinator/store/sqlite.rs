@@ -8,13 +8,16 @@ use anyhow::{Context, Result, ensure};
 use rusqlite::{Connection, OpenFlags};
 use sluice_os::{document, file};
 
-use super::{Batch, Snapshot, Store, VERSION};
+use super::part::Span;
+use super::{Batch, Part, Snapshot, Store, VERSION};
 
 pub const FILE: &str = "sluice.db";
 
 pub struct Sqlite {
     connection: Connection,
     path: PathBuf,
+    /// All that can be read is known to be on disk. Another process may have died before it had synced.
+    is_synced: bool,
 }
 
 impl Sqlite {
@@ -23,7 +26,7 @@ impl Sqlite {
         let failed = || format!("cannot open {}", path.display());
         OpenOptions::new().append(true).create(true).mode(file::SECRET).open(&path).with_context(failed)?;
         let (store, version) = Self::connect(dir)?;
-        // Writes are fully synchronous, because an order must be durable before it is sent.
+
         let mut setup = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;".to_owned();
         if version < VERSION {
             setup += &format!(
@@ -38,8 +41,8 @@ impl Sqlite {
     }
 
     /// Reads the store without changing a record or its version, so it works beside a running coordinator.
-    pub fn snapshot(dir: &Path) -> Result<Snapshot> {
-        Self::connect(dir)?.0.read()
+    pub fn snapshot(dir: &Path, part: &Part) -> Result<Snapshot> {
+        Self::connect(dir)?.0.read(part)
     }
 
     pub fn version(dir: &Path) -> Result<u32> {
@@ -61,17 +64,23 @@ impl Sqlite {
              Start a coordinator of format 2 on it once, or take a new state folder.",
             path.display()
         );
-        Ok((Self { connection, path }, version))
+        Ok((Self { connection, path, is_synced: false }, version))
     }
 }
 
 impl Store for Sqlite {
-    fn read(&mut self) -> Result<Snapshot> {
-        let read = || -> rusqlite::Result<Snapshot> {
-            let mut query = self.connection.prepare("SELECT kind, key, value FROM records")?;
-            let (mut rows, mut snapshot) = (query.query([])?, Snapshot::default());
-            while let Some(row) = rows.next()? {
-                snapshot.insert(row.get(0)?, row.get(1)?, row.get(2)?);
+    fn read(&mut self, part: &Part) -> Result<Snapshot> {
+        let mut read = || -> rusqlite::Result<Snapshot> {
+            let (transaction, mut snapshot) = (self.connection.transaction()?, Snapshot::default());
+            for Span { from, to, has_values } in part.spans() {
+                let value = if has_values { "value" } else { "''" };
+                let mut query = transaction.prepare(&format!(
+                    "SELECT kind, key, {value} FROM records WHERE (kind, key) >= (?1, ?2) AND (kind, key) < (?3, ?4)"
+                ))?;
+                let mut rows = query.query((from.0, from.1, to.0, to.1))?;
+                while let Some(row) = rows.next()? {
+                    snapshot.insert(row.get(0)?, row.get(1)?, row.get(2)?);
+                }
             }
             Ok(snapshot)
         };
@@ -83,13 +92,28 @@ impl Store for Sqlite {
         erased.with_context(|| format!("cannot rewrite {}", self.path.display()))
     }
 
-    fn write(&mut self, batch: &Batch) -> Result<()> {
+    /// One sync at the end of a commit covers all its batches, since the log is replayed in order.
+    fn write(&mut self, batch: &Batch, is_last: bool) -> Result<()> {
+        let was_synced = std::mem::take(&mut self.is_synced);
         let mut write = || -> rusqlite::Result<()> {
+            if !(is_last && was_synced) {
+                self.connection.pragma_update(
+                    None,
+                    "synchronous",
+                    if is_last { "FULL" } else { "NORMAL" },
+                )?;
+            }
             let transaction = self.connection.transaction()?;
+            if is_last && !was_synced {
+                // A transaction that changes no page would sync nothing.
+                transaction.pragma_update(None, "user_version", VERSION)?;
+            }
             for ((kind, key), value) in batch {
                 match value {
                     Some(value) => transaction
-                        .prepare_cached("INSERT OR REPLACE INTO records VALUES (?1, ?2, ?3)")?
+                        .prepare_cached(
+                            "INSERT INTO records VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET value = ?3",
+                        )?
                         .execute((kind, key, value))?,
                     None => transaction
                         .prepare_cached("DELETE FROM records WHERE kind = ?1 AND key = ?2")?
@@ -98,7 +122,9 @@ impl Store for Sqlite {
             }
             transaction.commit()
         };
-        write().with_context(|| format!("cannot write {}", self.path.display()))
+        write().with_context(|| format!("cannot write {}", self.path.display()))?;
+        self.is_synced = is_last;
+        Ok(())
     }
 }
 
@@ -113,7 +139,7 @@ mod tests {
             let path = dir.path().join(FILE);
             Connection::open(&path).unwrap().pragma_update(None, "user_version", version).unwrap();
             let before = std::fs::read(&path).unwrap();
-            for error in [Sqlite::open(dir.path()).err(), Sqlite::snapshot(dir.path()).err()] {
+            for error in [Sqlite::open(dir.path()).err(), Sqlite::snapshot(dir.path(), &Part::All).err()] {
                 assert!(error.unwrap().to_string().contains(&format!("has format {version},")));
             }
             assert_eq!(std::fs::read(&path).unwrap(), before);

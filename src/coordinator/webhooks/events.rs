@@ -40,6 +40,12 @@ struct Delivered {
     halts: u32,
 }
 
+impl Deliveries {
+    pub fn awaits(&self, id: RolloutId) -> bool {
+        id >= self.next || self.open.contains_key(&id)
+    }
+}
+
 impl Record for Deliveries {
     const KIND: &str = "webhook";
 

@@ -78,12 +78,11 @@ struct Store {
 impl Store {
     fn apply(&mut self, write: Write) {
         match write {
-            Write::Node(record) => drop(self.nodes.insert(record.id.clone(), *record)),
+            Write::Node { record, .. } => drop(self.nodes.insert(record.id.clone(), *record)),
             Write::NodeRemoved(id) => drop(self.nodes.remove(&id)),
             Write::Pool(pool) => drop(self.pools.insert(pool.name.clone(), pool)),
             Write::PoolRemoved(name) => drop(self.pools.remove(&name)),
             Write::Rollout(rollout) => drop(self.rollouts.insert(rollout.id, *rollout)),
-            Write::RolloutRemoved(id) => drop(self.rollouts.remove(&id)),
         }
     }
 
@@ -93,6 +92,7 @@ impl Store {
             nodes.into_values().collect(),
             pools.into_values().collect(),
             rollouts.into_values().collect(),
+            10,
             now,
         )
     }

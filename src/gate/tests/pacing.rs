@@ -216,7 +216,9 @@ fn forgetting_rollouts_never_reuses_an_id() {
         fleet.start(move_only());
         fleet.finish(&["a1"]);
     }
-    [1, 2].into_iter().for_each(|rollout| fleet.send(Event::Forget(rollout)));
+    for id in [1, 2] {
+        fleet.gate.take_ended(id).map(|rollout| fleet.store.rollouts.remove(&rollout.id));
+    }
     fleet.restart();
     assert_eq!((fleet.store.rollouts.len(), fleet.gate.next_rollout_id()), (1, 3));
 }

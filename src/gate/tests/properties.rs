@@ -95,7 +95,7 @@ impl World {
             (self.fleet.gate, writes) = self.fleet.store.open(self.fleet.now);
         }
         for write in writes {
-            if let Write::Node(record) = &write {
+            if let Write::Node { record, .. } = &write {
                 self.check_if_new_order(record);
             }
             self.fleet.store.apply(write);
@@ -136,7 +136,7 @@ impl World {
             .nodes
             .values()
             .filter_map(|node| {
-                Some((node, node.runs.get(&rollout.id).filter(|run| run.state != RunState::Skipped)?))
+                Some((node, &**node.runs.get(&rollout.id).filter(|run| run.state != RunState::Skipped)?))
             })
             .collect();
         assert!(others.iter().all(|(_, other)| other.undoing == rollout.undo.is_some()));

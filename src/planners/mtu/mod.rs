@@ -88,6 +88,7 @@ impl Planner for MtuPlanner {
 
     fn summarize(request: &MtuRequest) -> RequestSummary<'_> {
         RequestSummary {
+            is_node_by_node: false,
             action: "mtu set".into(),
             target: request
                 .spec

@@ -165,6 +165,7 @@ impl Planner for PidsPlanner {
     fn summarize(request: &KubeletConfigRequest) -> RequestSummary<'_> {
         let cluster = request.cluster.as_ref().map(ToString::to_string);
         RequestSummary {
+            is_node_by_node: false,
             action: format!("kubeletconfig {}", request.verb),
             target: cluster.or(request.name.as_ref().map(ToString::to_string)).unwrap_or_default(),
             cluster: request.cluster.as_ref(),

@@ -45,7 +45,7 @@ impl Fleet {
             selector: format!("pool={name}").parse().unwrap(),
             ..Pool::new(name.parse().unwrap())
         };
-        let (gate, _) = Gate::take_over(Vec::new(), vec![pool("a"), pool("b")], Vec::new(), NOW);
+        let (gate, _) = Gate::take_over(Vec::new(), vec![pool("a"), pool("b")], Vec::new(), 10, NOW);
         let planner = PidsPlanner::load(&mut Snapshot::default(), TIMING).unwrap();
         let mut fleet = Self { gate, planner, written: Vec::new() };
         nodes.iter().for_each(|(name, labels)| fleet.join(name, labels));

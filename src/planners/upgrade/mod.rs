@@ -42,6 +42,7 @@ impl Planner for UpgradePlanner {
 
     fn summarize(request: &UpgradeRequest) -> RequestSummary<'_> {
         RequestSummary {
+            is_node_by_node: true,
             action: format!("upgrade {}", request.action.verb),
             target: crate::selection::describe(&request.pools, &request.nodes),
             cluster: None,

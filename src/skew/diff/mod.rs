@@ -22,7 +22,7 @@ use self::index::Index;
 use self::normal::{Normaliser, Note};
 use crate::cluster::Cluster;
 use crate::finding::{Difference, DifferenceKind};
-use crate::gather::{Gather, Object, ReadFilter};
+use crate::gather::{Blocks, Gather, Object, ReadFilter};
 use crate::report::{Ignored, NotCollected, SkewReport};
 
 const SIDES: [&str; 2] = ["fresh", "updated"];
@@ -30,10 +30,12 @@ const SIDES: [&str; 2] = ["fresh", "updated"];
 pub fn diff(sources: [&Path; 2], rules: &Rules, explains: bool) -> Result<(SkewReport, Vec<Difference>)> {
     let is_compared = |collection: &Collection| !rules.skip.iter().any(|rule| rule.on.covers(collection));
     let is_needed = |it: &Object| !rules.skip.iter().any(|rule| rule.on.matches(&it.id, Some(&it.body)));
+    let blocks = Blocks::default();
     let load = |side: usize| -> Result<(Cluster, Gather)> {
         let mut gather = Gather::load(
             sources[side],
             &ReadFilter { collection: &is_compared, object: &is_needed, daemon_logs: false },
+            &blocks,
         )?;
         gather.note_complete_kinds(rules);
         Ok((Cluster::of(sources[side].display().to_string(), &gather, rules), gather))
@@ -111,7 +113,7 @@ pub fn diff(sources: [&Path; 2], rules: &Rules, explains: bool) -> Result<(SkewR
             ignored.into_iter().map(|(reason, places)| Ignored { reason: reason.into(), places }).collect();
     }
     // The process is about to end, and freeing every value would add a tenth to its time.
-    std::mem::forget((fresh_gather, updated_gather));
+    std::mem::forget((fresh_gather, updated_gather, blocks));
     Ok((report, differences))
 }
 

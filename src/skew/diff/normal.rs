@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
 use anyhow::Result;
 use regex::{Regex, RegexSet};
@@ -166,7 +167,7 @@ impl<'a> Walk<'a, '_> {
         for (key, values) in &mut entries {
             if let ("data" | "stringData", Value::Map(values)) = (key.as_str(), values) {
                 self.note("Secrets are compared by type and key names.", values);
-                values.iter_mut().for_each(|(_, value)| *value = Value::text("<any>"));
+                Arc::make_mut(values).iter_mut().for_each(|(_, value)| *value = Value::text("<any>"));
             }
         }
         self.map(&entries, ignored)
@@ -188,13 +189,13 @@ impl<'a> Walk<'a, '_> {
             normal.extend((!item.is_null()).then_some(item));
         }
         if self.treated(Treatment::Ordered).is_some() {
-            return Value::List(normal);
+            return Value::List(normal.into());
         }
         normal.sort();
         if self.treated(Treatment::Distinct).is_some() {
             normal.dedup();
         }
-        Value::Set(normal)
+        Value::Set(normal.into())
     }
 
     fn text(&mut self, text: &str) -> Value {
@@ -222,7 +223,7 @@ impl<'a> Walk<'a, '_> {
         }
         let mut lines: Vec<_> =
             folded.lines().map(str::trim_end).filter(|it| !it.is_empty()).map(Value::text).collect();
-        if lines.len() == 1 { lines.remove(0) } else { Value::List(lines) }
+        if lines.len() == 1 { lines.remove(0) } else { Value::List(lines.into()) }
     }
 
     fn embedded(&mut self, text: &str) -> Option<Value> {
@@ -237,7 +238,11 @@ impl<'a> Walk<'a, '_> {
                 certificates.iter().filter(lasts).map(|it| Value::text(self.fold(&it.summary))).collect();
             summaries.sort();
             summaries.dedup();
-            return Some(if is_bundle { Value::Bundle(summaries) } else { Value::Set(summaries) });
+            return Some(if is_bundle {
+                Value::Bundle(summaries.into())
+            } else {
+                Value::Set(summaries.into())
+            });
         }
         embedded::document(text).map(|document| match self.value(&document, None) {
             Value::Null => Value::text("{}"),

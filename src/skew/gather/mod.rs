@@ -1,6 +1,7 @@
 //! Loads one must-gather into memory, and notes which collections it holds whole.
 
 mod abridge;
+mod blocks;
 mod source;
 
 use std::cmp::Reverse;
@@ -16,6 +17,8 @@ use sluice_rules::layout::{self, Collection, FileRole, ObjectId};
 use sluice_rules::parts::Scope;
 use sluice_rules::value::{Text, Value};
 use sluice_rules::{Rules, yaml};
+
+pub use self::blocks::Blocks;
 
 const MAX_FILE: u64 = 256 << 20;
 const MAX_TOTAL: u64 = 4 << 30;
@@ -71,13 +74,13 @@ struct File<T> {
 }
 
 impl Gather {
-    pub fn load(path: &Path, filter: &ReadFilter) -> Result<Self> {
+    pub fn load(path: &Path, filter: &ReadFilter, blocks: &Blocks) -> Result<Self> {
         let load = || {
             let (sender, receiver) = sync_channel(16);
             let (gather, files) = std::thread::scope(|scope| {
                 let reader = scope.spawn(move || read(path, filter, &sender));
                 let parse = |File { name, role, content }: File<Vec<u8>>| {
-                    let content = content.and_then(|bytes| parse_wanted(&bytes, &role, filter));
+                    let content = content.and_then(|bytes| parse_wanted(&bytes, &role, filter, blocks));
                     File { name, role, content }
                 };
                 let files: Vec<_> = receiver.into_iter().par_bridge().map(parse).collect();
@@ -213,23 +216,25 @@ struct Parsed {
 }
 
 /// `oc` writes an object's metadata before its spec, so the start of a large file tells whether the rest matters.
-fn parse_wanted(bytes: &[u8], role: &FileRole, filter: &ReadFilter) -> Result<Parsed> {
+fn parse_wanted(bytes: &[u8], role: &FileRole, filter: &ReadFilter, blocks: &Blocks) -> Result<Parsed> {
     const HEAD: usize = 4096;
     if let (FileRole::Single(..), Some(head)) = (role, bytes.get(..HEAD))
         && let Some(end) = String::from_utf8_lossy(head).find("\nspec:\n")
-        && let Some(Ok(start)) = bytes.get(..=end).map(|start| parse(start, role))
+        && let Some(Ok(start)) = bytes.get(..=end).map(|start| parse(start, role, blocks))
         && matches!(&start.objects[..], [only] if !(filter.object)(only))
     {
         return Ok(start);
     }
-    parse(bytes, role)
+    parse(bytes, role, blocks)
 }
 
-fn parse(bytes: &[u8], role: &FileRole) -> Result<Parsed> {
+fn parse(bytes: &[u8], role: &FileRole, blocks: &Blocks) -> Result<Parsed> {
     let mut parsed = Parsed::default();
     let (FileRole::List(collection) | FileRole::Single(collection, _)) = role else { return Ok(parsed) };
     let text = str::from_utf8(bytes).ok().context("it is not UTF-8 text")?;
-    let mut documents = yaml::documents(&abridge::abridge(text, collection))?;
+    let abridged = abridge::abridge(text, collection);
+    let shared = blocks.parse(&abridged, matches!(role, FileRole::List(_)));
+    let mut documents = shared.map_or_else(|| yaml::documents(&abridged), Ok)?;
     documents.retain(|document| !document.is_null());
     ensure!(!documents.is_empty(), "it is empty");
     // Most cuts leave valid YAML. But `oc` ends every line, and writes a List's kind after its items.
@@ -239,16 +244,16 @@ fn parse(bytes: &[u8], role: &FileRole) -> Result<Parsed> {
         return Ok(parsed);
     }
     ensure!(ends_cleanly, "it is cut short: its last line has no end");
-    for mut document in documents {
+    for document in documents {
         let is_list =
             document.get("kind").as_str().ends_with("List") && document.at(&["metadata", "name"]).is_null();
         parsed.is_list |= is_list;
-        let bodies = match is_list.then(|| document.take("items")) {
+        let bodies = match is_list.then(|| document.get("items")) {
             Some(Value::List(items)) => items,
-            Some(_) => Vec::new(),
-            None => vec![document],
+            Some(_) => &[][..],
+            None => std::slice::from_ref(&document),
         };
-        for body in bodies {
+        for body in bodies.iter().cloned() {
             let id = identify(&body).context("it is cut short: an object lacks its kind or name")?;
             let is_misnamed = matches!(role, FileRole::Single(_, name) if *name != id.name);
             parsed.objects.push(Object { id, collection: collection.clone(), body, is_misnamed });
