@@ -1,6 +1,6 @@
 # A weekly GitHub Actions job that fails on skew which skew-exceptions.toml does not accept.
 # The runner needs `oc` and `sluice`. The secrets are kubeconfigs of two clusters of one release and platform:
-# one installed with it, and one updated to it. docs/skew.md says which update chains to cover.
+# one installed with it, and one updated to it. docs/how-to/skew.md says which update chains to cover.
 name: Born-in skew
 on:
   schedule:

@@ -1,4 +1,4 @@
-//! This benchmark times the dashboard's first view of a large fleet in mid-rollout, and its updates. `docs/figures.md`
+//! This benchmark times the dashboard's first view of a large fleet in mid-rollout, and its updates. `docs/reference/figures.md`
 //! has the method.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]

@@ -1,5 +1,5 @@
 //! This benchmark times an agent from its start until it is online, when it enrols through its Node and when it has a
-//! join token. `docs/figures.md` has the method.
+//! join token. `docs/reference/figures.md` has the method.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

@@ -1,5 +1,5 @@
 //! This benchmark takes one pool of simulated nodes through a disruptive step, on the real coordinator.
-//! `docs/figures.md` has the method.
+//! `docs/reference/figures.md` has the method.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

@@ -1,5 +1,5 @@
 //! This benchmark measures the packet loss, speed and idle cost of an MTU change, beside a naive node-by-node change.
-//! `docs/figures.md` has the method.
+//! `docs/reference/figures.md` has the method.
 
 use std::fs::File;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};

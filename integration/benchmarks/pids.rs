@@ -1,4 +1,4 @@
-//! This benchmark times a change of the pod PID limit, beside a loop of `systemctl set-property`. `docs/figures.md` has
+//! This benchmark times a change of the pod PID limit, beside a loop of `systemctl set-property`. `docs/reference/figures.md` has
 //! the method.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]

@@ -1,5 +1,5 @@
 //! This benchmark measures the time and memory of `sluice skew diff` on two real must-gathers, beside `diff -r`.
-//! `docs/figures.md` has the method.
+//! `docs/reference/figures.md` has the method.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -77,7 +77,7 @@ fn main() -> Result<()> {
 fn unpack(name: &str, scratch: &Path) -> Result<PathBuf> {
     let path = data(&format!("must-gather/{name}.tar.xz"));
     let archive = File::open(&path).with_context(|| {
-        format!("cannot open {}\n  Set SLUICE_TEST_DATA, as docs/testing.md says.", path.display())
+        format!("cannot open {}\n  Set SLUICE_TEST_DATA, as docs/reference/testing.md says.", path.display())
     })?;
     tar::Archive::new(XzDecoder::new(archive)).unpack(scratch.join(name))?;
     Ok(fs::read_dir(scratch.join(name))?.next().context("the archive is empty")??.path())

@@ -1,5 +1,5 @@
 //! This benchmark measures the speed and memory of an upgrade, beside the steps of OpenShift's lifecycle agent.
-//! `docs/figures.md` has the method.
+//! `docs/reference/figures.md` has the method.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

@@ -155,9 +155,9 @@ fn a_pid_limit_gets_the_clis_checks_and_a_read_only_context_no_buttons() {
     for (view, words) in [("limits", "8192"), ("pools", "default")] {
         page.click(&format!("nav [href='#/{view}']"));
         page.until_shown("main tbody", words);
-        assert_eq!(page.count("main button"), 0);
+        assert_eq!(page.count("main [data-act]"), 0);
     }
-    let request = "{method: 'POST', headers: {Authorization: 'Bearer ' + sessionStorage.secret}, \
+    let request = "{method: 'POST', headers: {Authorization: 'Bearer ' + localStorage.secret}, \
         body: new URLSearchParams('verb=pause&pool=default&confirmed=true')}";
     let answer = page.eval(&format!("fetch('/act/steer', {request}).then(it => it.text())"));
     assert!(answer.as_str().unwrap().contains("only an operator may do this"), "{answer}");

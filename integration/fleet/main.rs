@@ -5,9 +5,12 @@
 mod access;
 mod backups;
 mod dashboard;
+mod dashboard_work;
 mod faults;
 mod gitops;
+mod history;
 mod keys;
+mod manual;
 mod pruning;
 mod requests;
 mod roles;
@@ -24,9 +27,12 @@ fn main() -> std::process::ExitCode {
         access::all(),
         backups::all(),
         dashboard::all(),
+        dashboard_work::all(),
         faults::all(),
         gitops::all(),
+        history::all(),
         keys::all(),
+        manual::all(),
         pruning::all(),
         requests::all(),
         roles::all(),

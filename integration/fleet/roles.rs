@@ -21,6 +21,7 @@ const ROUTES: &str = r#"
     nobody   POST   /v1/agent/diagnosis []
     list     GET    /v1/context
     list     POST   /v1/context/renew {"csr": ""}
+    list     POST   /v1/dashboard/links
     list     GET    /v1/contexts
     list     GET    /v1/audit
     list     GET    /v1/nodes

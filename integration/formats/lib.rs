@@ -3,6 +3,8 @@
 
 #![allow(clippy::unwrap_used, reason = "only tests call this")]
 
+pub mod manual;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -70,5 +72,8 @@ pub fn assert_is_committed(path: &str, text: &str) {
         std::fs::write(&file, text).unwrap();
     }
     let is_current = std::fs::read_to_string(file).is_ok_and(|committed| committed == text);
-    assert!(is_current, "{path} is out of date: run `SLUICE_REGENERATE=1 cargo test --lib committed`");
+    assert!(
+        is_current,
+        "{path} is out of date: run `SLUICE_REGENERATE=1 cargo test --workspace --lib committed`"
+    );
 }

@@ -67,9 +67,13 @@ fn a_login_has_the_roles_of_its_groups_and_is_named_in_the_audit_trail() {
     hub.refuses("node list --context mine/me.toml", "has been revoked");
     hub.coordinators[0] = None;
     fs::write(hub.path("coordinator.toml"), format!("[login]\nttl = \"8s\"\n{CONFIG}")).unwrap();
+    hub.flags += " --dashboard-listen 192.0.2.1:7444 --dashboard-url https://sluice.example.com";
     hub.start_coordinator(0);
     hub.until_active(0);
-    assert!(log_in(&hub, &lead, &first.replace("me.toml", "lead.toml")).0);
+    assert_says(
+        &log_in(&hub, &lead, &first.replace("me.toml", "lead.toml")).1,
+        "https://sluice.example.com/#token=",
+    );
     hub.ok("context create pipeline --role viewer --context mine/lead.toml");
     assert_says(&log_in(&hub, &token, "--context mine/me.toml").1, name);
     until("the login has expired", || {

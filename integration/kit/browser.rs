@@ -48,7 +48,7 @@ impl<'a> Browser<'a> {
         // Chromium's own sandbox does not start under root.
         flags.extend(nix::unistd::geteuid().is_root().then_some("--no-sandbox"));
         let options = json!({"args": flags});
-        let wanted = json!({"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}});
+        let wanted = json!({"acceptInsecureCerts": true, "goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}});
         let mut browser = Self { fleet, driver, session: String::new() };
         let made = browser.call("", json!({"capabilities": {"alwaysMatch": wanted}}));
         browser.session = format!("/{}", made["sessionId"].as_str().unwrap());
@@ -74,6 +74,16 @@ impl<'a> Browser<'a> {
 
     pub fn open(&self, url: &str) {
         self.call("/url", json!({"url": url}));
+    }
+
+    /// `command` is `back`, `forward` or `refresh`.
+    pub fn navigate(&self, command: &str) {
+        self.call(&format!("/{command}"), json!({}));
+    }
+
+    /// Opens a tab that shares nothing with the present one but the profile, and goes on in it.
+    pub fn new_tab(&self) {
+        self.call("/window", json!({"handle": self.call("/window/new", json!({"type": "tab"}))["handle"]}));
     }
 
     /// Returns the value of a JavaScript expression, once any promise has settled.

@@ -219,9 +219,10 @@ impl Fleet {
             tokens: labels.into_iter().map(|labels| (labels.clone(), token(labels))).collect(),
             nodes,
             script,
+            bad_image: None,
         };
         let namespace = self.nodes_at.map_or(&self.lab.hub, |at| &self.lab.nodes[at].host.namespace);
-        self.simulation = Some(Simulation::start(namespace, spec).unwrap());
+        self.simulation = Some(Simulation::start(Some(namespace), spec).unwrap());
         self.until_connected(count);
     }
 

@@ -50,7 +50,7 @@ pub fn tempdir_on_disk() -> TempDir {
     tempfile::tempdir_in(target_tmp()).unwrap()
 }
 
-/// Finds a real input from another project. `docs/testing.md` says where each comes from.
+/// Finds a real input from another project. `docs/reference/testing.md` says where each comes from.
 pub fn data(path: &str) -> PathBuf {
     PathBuf::from(env::var_os("SLUICE_TEST_DATA").unwrap_or("../shared/data".into())).join(path)
 }

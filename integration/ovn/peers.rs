@@ -1,4 +1,4 @@
-//! These scenarios run on OpenShift's own programs. `docs/testing.md` says how to provide them.
+//! These scenarios run on OpenShift's own programs. `docs/reference/testing.md` says how to provide them.
 
 use std::fs;
 use std::time::Duration;

@@ -17,7 +17,7 @@ pub fn all() -> Vec<Test> {
 const WITH_RULES: &str = "diff fresh updated --rules rules.toml";
 
 fn manuals_rules() -> &'static str {
-    let (_, section) = include_str!("../../docs/skew.md").split_once("\n## Rules").unwrap();
+    let (_, section) = include_str!("../../docs/how-to/skew.md").split_once("\n## Rules").unwrap();
     section.split("```").nth(1).unwrap().trim_start_matches("toml")
 }
 

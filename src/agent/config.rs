@@ -30,25 +30,48 @@ pub struct Config {
 
 /// Each file is parsed into its own fragment, so that an error can name its file and line.
 #[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 struct Fragment {
+    /// The agent tries these `https://` addresses in turn. It needs at least one.
+    #[cfg_attr(test, schemars(with = "Option<Vec<String>>"))]
     coordinators: Option<Vec<Endpoint>>,
+    /// This file holds the coordinator's CA. The default is `ca.crt` beside the configuration. The agent learns of
+    /// later CAs by itself.
     ca_file: Option<PathBuf>,
+    /// This file holds a join token. The agent reads it at each try, so it can be supplied late.
     join_token_file: Option<PathBuf>,
+    /// This names the node's cluster. The default is the API's host in the kubelet's kubeconfig, less `api-int.` or
+    /// `api.`.
     cluster: Option<ClusterName>,
+    /// This names the node, until it has enrolled. The default is the name in the kubelet's certificate, or else the
+    /// host name.
     node: Option<NodeName>,
+    /// This folder holds the key and the journal. The default is `/var/lib/sluice`.
     state_dir: Option<PathBuf>,
+    /// This is the status socket. The default is `/run/sluice/agent.sock`.
     socket: Option<PathBuf>,
+    /// Host files are sought under this folder, by default `/`. It does not apply to the other paths here, or to pods'
+    /// namespaces.
     root: Option<PathBuf>,
+    /// The node asks for this table of labels when it enrols. Later, `sluice node label` changes them.
     labels: Labels,
+    /// The agent finds these by itself, and `sluice status` shows what it has found.
     network: NetworkFragment,
 }
 
 #[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 struct NetworkFragment {
+    /// This link carries the machine network. The default is the link under the tunnel or with OVN's address, or else
+    /// that of the default route.
     machine_interface: Option<String>,
+    /// These links carry the pod network, and `[]` means that there is none. The default is `ovn-k8s-mp0`, or else the
+    /// one tunnel and its bridge.
     overlay_interfaces: Option<Vec<String>>,
+    /// Pods' namespaces are sought in these folders, as the agent and then CRI-O see them, and last in `/proc`. The
+    /// default is `/run/netns`.
     pod_namespace_dirs: Option<Vec<PathBuf>>,
 }
 
@@ -122,6 +145,18 @@ fn drop_ins(dir: &Path) -> Result<Vec<PathBuf>> {
         name.is_some_and(|it| it.ends_with(".toml") && !it.starts_with('.'))
     });
     Ok(paths)
+}
+
+#[test]
+fn the_committed_reference_is_current() {
+    use sluice_formats::manual;
+    let settings = schemars::generate::SchemaSettings::default().with(|it| it.inline_subschemas = true);
+    let schema = settings.into_generator().into_root_schema_for::<Fragment>();
+    manual::assert_section_is_committed(
+        "docs/reference/configuration.md",
+        "agent",
+        &manual::keys(schema.as_value(), ""),
+    );
 }
 
 #[cfg(test)]

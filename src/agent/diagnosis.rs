@@ -71,7 +71,7 @@ fn fips(root: &Path, status: Option<&AgentStatus>) -> Check {
         Some("1") => Ok("the node is in FIPS mode, and the agent's TLS is the host's OpenSSL".into()),
         _ => Ok(format!("the node is not in FIPS mode; the agent's TLS is {library}")),
     });
-    Check::of("agent.fips", found, "Install the build that uses OpenSSL; see docs/install.md.")
+    Check::of("agent.fips", found, "Install the build that uses OpenSSL; see docs/how-to/install.md.")
 }
 
 /// Asking the socket would start an agent that somebody has stopped. A host with no systemd has no such socket.

@@ -16,8 +16,9 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use prometheus_client::registry::Registry;
+use sluice_api::kinds::Facts;
 use sluice_api::status::{AgentStatus, RECONCILED, StepView};
-use sluice_executors::{Freshness, register_gauge};
+use sluice_executors::{Executors, Freshness, register_gauge};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::UnixListener;
 
@@ -106,14 +107,46 @@ async fn status(agent: &Agent) -> AgentStatus {
 
 async fn metrics(agent: &Agent) -> Result<String, std::fmt::Error> {
     let status = status(agent).await;
+    encode(&agent.executors, &status.facts, status.enrolled, status.connected)
+}
+
+fn encode(
+    executors: &Executors,
+    facts: &Facts,
+    enrolled: bool,
+    connected: bool,
+) -> Result<String, std::fmt::Error> {
     let mut registry = Registry::with_prefix("sluice");
     for (name, help, is_on) in [
-        ("agent_enrolled", "Whether the coordinator has enrolled this node", status.enrolled),
-        ("agent_connected", "Whether the last exchange with the coordinator worked", status.connected),
+        ("agent_enrolled", "Whether the coordinator has enrolled this node", enrolled),
+        ("agent_connected", "Whether the last exchange with the coordinator worked", connected),
     ] {
         register_gauge(&mut registry, name, help, is_on);
     }
-    agent.executors.metrics(&status.facts, &mut registry);
+    executors.metrics(facts, &mut registry);
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
+}
+
+#[test]
+fn the_committed_reference_is_current() {
+    use sluice_formats::manual;
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("agent.toml");
+    fs::write(
+        &path,
+        format!("coordinators = ['https://192.0.2.1']\nroot = {0:?}\nstate_dir = {0:?}", dir.path()),
+    )
+    .unwrap();
+    let config = crate::config::Config::load(&path).unwrap();
+    let executors =
+        config.executors(sluice_executors::journal::Journal::open(&config.state_dir).unwrap().into());
+    // These facts have everything that a metric is left out without.
+    let facts = serde_json::json!({
+        "network": {"interfaces": [{"name": "eth0", "layer": "nic", "mtu": 1500}], "pods": [{"mtu": 1400, "count": 1}]},
+        "pids": {"platform": 4096, "loaded": 4096, "crio_ceiling": 1024},
+        "upgrade": {"rollback_expires_at": "2030-01-01T00:00:00Z"},
+    });
+    let scrape = encode(&executors, &serde_json::from_value(facts).unwrap(), true, true).unwrap();
+    manual::assert_section_is_committed("docs/reference/metrics.md", "agent", &manual::metrics(&scrape));
 }

@@ -20,7 +20,7 @@ use crate::pool::Pool;
 use crate::request::ChangeRequest;
 use crate::rollout::{Progress, Undo};
 use crate::schema::{DurationSchema, TimestampSchema};
-use crate::summary::Summary;
+use crate::summary::{Estimate, Summary};
 use crate::trust::Fingerprint;
 use crate::window::Window;
 
@@ -153,6 +153,12 @@ pub struct NewContext {
     pub certificate: String,
 }
 
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct DashboardLink {
+    /// The link lets one browser in, with the roles of the context that asked for it.
+    pub url: String,
+}
+
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RevokedContext {
     #[serde(flatten)]
@@ -162,7 +168,7 @@ pub struct RevokedContext {
     pub also_revoked: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ContextView {
     pub name: String,
     /// This is the highest role among the grants.
@@ -223,6 +229,9 @@ pub struct RolloutReport {
     pub started_at: Timestamp,
     #[schemars(with = "Option<TimestampSchema>")]
     pub ended_at: Option<Timestamp>,
+    /// Only a rollout that is moving has an estimate, once a node has finished a step.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub estimate: Option<Estimate>,
     #[serde(flatten)]
     pub summary: Summary,
 }

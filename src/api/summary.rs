@@ -1,10 +1,13 @@
 //! A summary says how long a rollout's steps took, and why they failed.
 
+use std::fmt;
+
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::name::{NodeId, PoolName};
+use crate::schema::TimestampSchema;
 
 /// An attempt is a node's last try at one step.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -39,6 +42,14 @@ pub struct StageRow {
     pub recovered: usize,
     /// The time runs from the order to its result, and covers the nodes that succeeded.
     pub seconds: Option<Spread>,
+    /// The first order was given then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<TimestampSchema>")]
+    pub started_at: Option<Timestamp>,
+    /// The last success so far came then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<TimestampSchema>")]
+    pub ended_at: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -70,6 +81,29 @@ impl Spread {
             p99,
             max,
         })
+    }
+}
+
+/// An estimate takes each step to last as long as it has so far, and no pause, approval or window to hold it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Estimate {
+    #[schemars(with = "TimestampSchema")]
+    pub ends_at: Timestamp,
+    /// No node has finished these steps yet, so their time is left out.
+    pub untimed: Vec<String>,
+}
+
+impl fmt::Display for Estimate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "It should end at about {}, if nothing holds it.", self.ends_at.strftime("%F %T UTC"))?;
+        match self.untimed.is_empty() {
+            true => Ok(()),
+            false => write!(
+                f,
+                " That leaves out steps that no node has finished yet: {}.",
+                self.untimed.join(", ")
+            ),
+        }
     }
 }
 

@@ -5,8 +5,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use sluice_coordinator::Hub;
+use sluice_client::Endpoint;
+use sluice_coordinator::{DashboardOptions, Hub};
 use sluice_node::{Exit, Logging};
+
+use crate::install::input;
 
 #[derive(Args)]
 pub struct Coordinator {
@@ -22,6 +25,12 @@ pub struct Coordinator {
     /// Also serve /metrics here, over plain HTTP and to anyone
     #[arg(long, value_name = "ADDR:PORT")]
     metrics_listen: Option<SocketAddr>,
+    /// Also serve the dashboard here, over TLS, to those who have logged in
+    #[arg(long, value_name = "ADDR:PORT")]
+    dashboard_listen: Option<SocketAddr>,
+    /// The address by which browsers reach it [default: the first --advertise host, with that port]
+    #[arg(long, value_name = "URL", value_parser = input::coordinator, requires = "dashboard_listen")]
+    dashboard_url: Option<Endpoint>,
     /// A TOML file of timeouts and limits, and of where etcd is
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -42,15 +51,25 @@ impl Coordinator {
             listen,
             advertise,
             metrics_listen,
+            dashboard_listen,
+            dashboard_url,
             config,
             hub_kubeconfig,
             hub_in_cluster,
             logging,
         } = self;
         let hub = hub_kubeconfig.map(Hub::Kubeconfig).or(hub_in_cluster.then_some(Hub::InCluster));
+        let dashboard = dashboard_listen.map(|listen| DashboardOptions { listen, url: dashboard_url });
         logging.start();
-        let options =
-            sluice_coordinator::Options { state_dir, listen, advertise, metrics_listen, config, hub };
+        let options = sluice_coordinator::Options {
+            state_dir,
+            listen,
+            advertise,
+            metrics_listen,
+            dashboard,
+            config,
+            hub,
+        };
         sluice_coordinator::run(options).map(|()| Exit::Done)
     }
 }

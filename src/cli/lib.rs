@@ -22,6 +22,8 @@ mod node;
 mod node_pool;
 mod pool;
 mod progress;
+#[cfg(test)]
+mod reference;
 mod report;
 mod rollout;
 mod skew;
@@ -47,8 +49,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show a live MTU change on a throwaway cluster, beside the naive way
-    #[command(after_help = "Example:\n  sluice demo --nodes 9 --keep")]
+    /// Show what Sluice does, with no cluster and no root
+    #[command(after_help = "Examples:\n  sluice demo --keep\n  sluice demo fleet\n  sluice demo skew")]
     Demo(demo::Demo),
     /// Run the coordinator
     #[command(
@@ -185,45 +187,5 @@ fn run(command: Command, global: &Global) -> Result<Exit> {
         Command::Lifecycle(command) => command.run(global),
         Command::Completions(completions) => completions.run(Cli::command()),
         Command::Man(man) => man.run(Cli::command()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[track_caller]
-    fn assert_parses(line: &str) {
-        let words = line.split('\'').enumerate().flat_map(|(at, part)| match at % 2 {
-            0 => part.split_whitespace().collect(),
-            _ => vec![part],
-        });
-        let words = words.take_while(|word| !["|", ">", ">>", "&", "#"].contains(word));
-        assert_eq!(Cli::try_parse_from(words).err().map(|error| error.to_string()), None, "{line}");
-    }
-
-    #[test]
-    fn every_command_shows_an_example_that_parses() {
-        let mut commands = vec![Cli::command()];
-        while let Some(command) = commands.pop() {
-            let help =
-                command.get_after_help().unwrap_or_else(|| panic!("{command} has no example")).to_string();
-            help.lines().filter(|line| line.starts_with("  sluice ")).for_each(assert_parses);
-            commands.extend(command.get_subcommands().cloned());
-        }
-    }
-
-    #[test]
-    fn every_command_in_the_manual_parses() {
-        let checkout = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-        let mut pages = sluice_os::file::list(&checkout.join("docs")).unwrap();
-        let digest = format!("sha256:{:064}", 0);
-        pages.retain(|page| page.extension().is_some_and(|it| it == "md"));
-        for page in pages.into_iter().chain([checkout.join("README.md")]) {
-            let text = std::fs::read_to_string(page).unwrap().replace("\\\n", "");
-            let text = text.replace("sha256:...", &digest).replace("sha256:DIGEST", &digest);
-            let blocks = text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
-            blocks.flat_map(str::lines).filter(|line| line.starts_with("sluice ")).for_each(assert_parses);
-        }
     }
 }

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context as _, Result, ensure};
 use clap::Args;
+use serde::Serialize;
 use sluice_api::admin::{ContextView, LoginRequest};
 use sluice_api::grant::USER_PREFIX;
 use sluice_client::context::{Context, VERSION};
@@ -31,6 +32,14 @@ pub struct Login {
     /// Read the token from standard input, instead of asking `oc whoami --show-token`
     #[arg(long)]
     token_stdin: bool,
+}
+
+#[derive(Serialize)]
+struct LoggedIn {
+    #[serde(flatten)]
+    context: ContextView,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dashboard: Option<String>,
 }
 
 impl Login {
@@ -68,8 +77,11 @@ impl Login {
             key: key.serialize_pem(),
         };
         // Renewing takes the login off any CA that has been replaced since the last one.
-        crate::context::renewed(context).await?.save(&path)?;
-        global.output.print(&issued.context, describe).map(|()| Exit::Done)
+        let context = crate::context::renewed(context).await?;
+        context.save(&path)?;
+        // The login has worked, whether or not the coordinator serves a dashboard.
+        let dashboard = context.client()?.dashboard_link().await.ok().map(|link| link.url);
+        global.output.print(&LoggedIn { context: issued.context, dashboard }, describe).map(|()| Exit::Done)
     }
 }
 
@@ -96,8 +108,9 @@ fn token(is_on_stdin: bool) -> Result<String> {
     Ok(text.trim().into())
 }
 
-fn describe(context: &ContextView) -> String {
+fn describe(LoggedIn { context, dashboard }: &LoggedIn) -> String {
     let grants = Vec::from_iter(context.grants.iter().map(ToString::to_string)).join("; ");
     let until = or_dash(context.expires_at.map(|at| format!("{at:.0}")));
-    format!("logged in as {} until {until}: {grants}", context.name)
+    let link = dashboard.as_ref().map(|url| format!("\nThis link opens the dashboard in one browser: {url}"));
+    format!("logged in as {} until {until}: {grants}{}", context.name, link.unwrap_or_default())
 }

@@ -21,6 +21,7 @@ fn describe(report: &RolloutReport) -> String {
         ("State", report.state.in_words()),
         ("Started", format!("{:.0}", report.started_at)),
         ("Took", took.unwrap_or_default()),
+        ("Estimate", report.estimate.as_ref().map(ToString::to_string).unwrap_or_default()),
     ]);
     let header = [
         "stage",

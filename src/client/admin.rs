@@ -6,8 +6,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sluice_api::admin::{
     AbortOptions, ApproveRequest, ChangeReply, ClusterRequest, ClusterView, ConfirmRequest, ContextRequest,
-    ContextView, InventoryReply, LabelRequest, LoginRequest, NEXT_PAGE, NewContext, NewToken, NodeFilter,
-    NodeView, PauseRequest, PoolApproval, PoolRequest, PoolView, RevokedContext, RolloutFilter,
+    ContextView, DashboardLink, InventoryReply, LabelRequest, LoginRequest, NEXT_PAGE, NewContext, NewToken,
+    NodeFilter, NodeView, PauseRequest, PoolApproval, PoolRequest, PoolView, RevokedContext, RolloutFilter,
     RolloutReport, RolloutView, SkipRequest, TokenRequest,
 };
 use sluice_api::apply::{ApplyRequest, ItemOutcome};
@@ -78,6 +78,10 @@ impl Client {
 
     pub async fn log_in(&self, request: &LoginRequest) -> Result<NewContext> {
         self.post(&["login"], request).await
+    }
+
+    pub async fn dashboard_link(&self) -> Result<DashboardLink> {
+        self.call(Method::POST, &["dashboard", "links"]).await
     }
 
     pub async fn renew_context(&self, request: &RenewalRequest) -> Result<Renewal> {

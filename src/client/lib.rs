@@ -8,6 +8,7 @@ pub mod proxy;
 mod sync;
 pub mod trust;
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -72,7 +73,12 @@ pub struct Client {
     retry_for: Duration,
     /// The coordinator has been seen to start its replies at once.
     has_heartbeat: AtomicBool,
+    handler: Option<Handler>,
 }
+
+/// A handler takes requests in place of the network, where the coordinator is in the same process.
+pub type Handler =
+    Box<dyn Fn(reqwest::Request) -> Pin<Box<dyn Future<Output = Result<Response>> + Send>> + Send + Sync>;
 
 /// A route is one way to one coordinator.
 struct Route {
@@ -199,7 +205,24 @@ impl Client {
             http: direct.clone(),
             is_proxied: false,
         }));
-        Ok(Self { routes, current: AtomicUsize::new(0), retry_for, has_heartbeat: false.into() })
+        Ok(Self {
+            routes,
+            current: AtomicUsize::new(0),
+            retry_for,
+            has_heartbeat: false.into(),
+            handler: None,
+        })
+    }
+
+    pub fn in_process(handler: Handler) -> Result<Self> {
+        let http = http(rustls::RootCertStore::empty(), None, TLS_13)?.build()?;
+        Ok(Self {
+            routes: vec![Route { endpoint: Endpoint("https://localhost".parse()?), http, is_proxied: false }],
+            current: AtomicUsize::new(0),
+            retry_for: Duration::ZERO,
+            has_heartbeat: false.into(),
+            handler: Some(handler),
+        })
     }
 
     /// An agent does not wait here for a standby to take over, since it has retries of its own.
@@ -247,12 +270,15 @@ impl Client {
                 .pop_if_empty()
                 .push("v1")
                 .extend(path);
-            let (is_unsent, error) =
-                match timeout(patience, complete(http.request(method.clone(), url)).send()).await {
-                    Ok(Ok(response)) => return Ok(response),
-                    Ok(Err(error)) => (error.is_connect(), anyhow!(error)),
-                    Err(_) => (false, anyhow!("operation timed out")),
-                };
+            let request = complete(http.request(method.clone(), url));
+            if let Some(handler) = &self.handler {
+                return handler(request.build()?).await;
+            }
+            let (is_unsent, error) = match timeout(patience, request.send()).await {
+                Ok(Ok(response)) => return Ok(response),
+                Ok(Err(error)) => (error.is_connect(), anyhow!(error)),
+                Err(_) => (false, anyhow!("operation timed out")),
+            };
             self.current.store(at + 1, Ordering::Relaxed);
             let may_repeat = is_unsent || method == Method::GET;
             let via = if *is_proxied { " through the proxy" } else { "" };

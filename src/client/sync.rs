@@ -25,6 +25,8 @@ async fn body_after_heartbeats(mut response: Response) -> Result<Vec<u8>> {
 
 impl Client {
     pub async fn sync(&self, request: &SyncRequest) -> Result<SyncReply> {
+        // The last poll's connection must get back into the pool first. Otherwise a second one is opened, and kept.
+        tokio::task::yield_now().await;
         let total = if request.wait { LONG_POLL + REPLY_TIMEOUT } else { REPLY_TIMEOUT };
         let patience = if self.has_heartbeat.load(Relaxed) { REPLY_TIMEOUT } else { Duration::MAX };
         let complete = |it: RequestBuilder| it.json(request).timeout(total);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use humantime::format_duration;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use sluice_api::grant::{Grant, Role};
 use sluice_api::name::{ClusterPattern, NodeId, PoolName};
@@ -15,46 +16,68 @@ use sluice_client::Endpoint;
 use sluice_gate::ORDER_LIFETIME;
 use sluice_os::document;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// A node's certificate is valid for this long. The agent renews it by itself.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub node_certificate_lifetime: Duration,
+    /// A node counts as offline this long after its last request has ended.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub offline_after: Duration,
+    /// A step that has no result by then has failed. It must exceed `revert_after` by more than 30 seconds.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub step_deadline: Duration,
+    /// A node that has resized its links puts them back unless the coordinator acknowledges within this time.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub revert_after: Duration,
-    /// The coordinator runs on this managed node. By default it is the one that shares its kernel's boot id.
+    /// The coordinator runs on this managed node, as `CLUSTER/NODE`. By default it is the node that shares its kernel's
+    /// boot id.
     pub own_node: Option<NodeId>,
-    /// This many agents may stay connected. By default, nearly as many may as the open-file limit allows.
+    /// This many agents may stay connected. The default is 95% of the open-file limit.
     #[serde(deserialize_with = "number::lenient")]
     pub max_connections: usize,
-    /// The agents beyond `max_connections` stay away for this long between reports.
+    /// When connections run short, idle agents stay away for this long between reports.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub rest_for: Duration,
+    /// This many ended rollouts are kept, and as many catch-ups. The oldest is then deleted.
     #[serde(deserialize_with = "number::lenient")]
     pub keep_rollouts: usize,
+    /// Each node's record says how this many of its last rollouts went.
     #[serde(deserialize_with = "number::lenient")]
     pub keep_node_history: usize,
+    /// The audit trail keeps this many changes.
     #[serde(deserialize_with = "number::lenient")]
     pub keep_audit_entries: usize,
-    /// These other coordinators are listed in admin.toml too.
+    /// These addresses of the other coordinators go into `admin.toml`.
+    #[schemars(with = "Vec<String>")]
     pub peers: Vec<Endpoint>,
-    /// By default the key is the systemd credential `secrets.key`, or else that file in the state folder.
+    /// This file holds the key of the stored secrets. The default is the systemd credential `secrets.key`, or else that
+    /// file in the state folder.
     pub secrets_key_file: Option<PathBuf>,
+    /// With this table, the fleet is kept in etcd, and several coordinators can share it.
     pub etcd: Option<EtcdConfig>,
+    /// This table says what `sluice login` grants.
     pub login: LoginConfig,
+    /// With this table, the coordinator also serves a certificate from your own PKI.
     pub tls: Option<TlsConfig>,
+    /// Each of these receivers is told when a rollout halts, ends or waits for approval.
     pub webhooks: Vec<WebhookConfig>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LoginConfig {
+    /// A login lasts this long, and at most 24 hours.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub ttl: Duration,
+    /// Each entry gives a role to the members of one group of the hub cluster.
     pub groups: Vec<GroupGrant>,
 }
 
@@ -64,13 +87,16 @@ impl Default for LoginConfig {
     }
 }
 
-/// The members of a group of the hub cluster get this grant when they log in.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GroupGrant {
+    /// This is the group's name.
     pub group: String,
+    /// The role is `viewer`, `operator`, `approver` or `admin`.
     role: Role,
+    /// The role covers these clusters. In a name, `*` stands for any characters.
     clusters: Option<Vec<ClusterPattern>>,
+    /// The role covers these pools. With neither list, it covers the whole fleet.
     pools: Option<Vec<PoolName>>,
 }
 
@@ -80,37 +106,48 @@ impl GroupGrant {
     }
 }
 
-/// These files hold a server certificate from the organisation's own PKI, with its chain, and the key.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TlsConfig {
+    /// This file holds the certificate and its chain.
     pub certificate_file: PathBuf,
+    /// This file holds its key.
     pub key_file: PathBuf,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WebhookConfig {
+    /// Messages are posted to this address.
     pub url: String,
+    /// This file holds the secret that signs them, in base64.
     pub secret_file: PathBuf,
-    /// By default the host's own CAs are trusted.
+    /// This CA vouches for the receiver. By default the host's CAs do.
     pub ca_file: Option<PathBuf>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EtcdConfig {
+    /// These are the members' `https://` addresses.
+    #[schemars(with = "Vec<String>")]
     pub endpoints: Vec<Endpoint>,
+    /// This CA vouches for the members.
     pub ca_file: PathBuf,
+    /// The coordinator shows this client certificate.
     pub certificate_file: PathBuf,
+    /// This file holds its key.
     pub key_file: PathBuf,
+    /// All of Sluice's keys start with this.
     #[serde(default = "usual_prefix")]
     pub prefix: String,
     /// A silent coordinator stays the active one for this long.
     #[serde(default = "usual_lease", with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub lease: Duration,
     /// Old revisions are kept for this long, which is the time that a backup has to read one.
     #[serde(default = "usual_history", with = "humantime_serde")]
+    #[schemars(with = "String")]
     pub history: Duration,
 }
 
@@ -222,4 +259,16 @@ impl Config {
     pub fn idle_connections(&self) -> usize {
         self.max_connections - self.max_connections / 10
     }
+}
+
+#[test]
+fn the_committed_reference_is_current() {
+    use sluice_formats::manual;
+    let settings = schemars::generate::SchemaSettings::default().with(|it| it.inline_subschemas = true);
+    let schema = settings.into_generator().into_root_schema_for::<Config>();
+    manual::assert_section_is_committed(
+        "docs/reference/configuration.md",
+        "coordinator",
+        &manual::keys(schema.as_value(), ""),
+    );
 }

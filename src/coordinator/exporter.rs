@@ -35,6 +35,10 @@ impl Exporter {
         let engine = self.engine.borrow().clone();
         let ask = async { engine?.call(|state| Ok(gauges(state))).await.ok() };
         let fleet = tokio::time::timeout(ENGINE_TIMEOUT, ask).await.ok().flatten();
+        self.encode_with(fleet)
+    }
+
+    fn encode_with(&self, fleet: Option<Registry>) -> Result<String, Refusal> {
         let active = ConstGauge::new(i64::from(fleet.is_some()));
         let mut registry = fleet.unwrap_or_else(|| Registry::with_prefix("sluice"));
         registry.register(
@@ -72,7 +76,7 @@ fn gauges(state: &State) -> Registry {
         gate.nodes().filter(|it| it.record.order.is_some()).count(),
     );
     count("agent_connections", "Agents that keep a connection", state.sessions.connected.len());
-    count("agent_connections_limit", "How many may", state.config.max_connections);
+    count("agent_connections_limit", "Agents that may keep a connection", state.config.max_connections);
     let is_unreadable = |name: &&_| gate.cluster_status(name).is_some_and(|status| status.problem.is_some());
     count(
         "clusters_unreadable",
@@ -91,7 +95,7 @@ fn gauges(state: &State) -> Registry {
         [("online", Presence::Online), ("offline", Presence::Offline), ("unknown", Presence::Unknown)];
     let nodes =
         presences.map(|(name, it)| (name.into(), gate.nodes().filter(|node| node.presence == it).count()));
-    family("nodes", "Enrolled nodes", "state", nodes.into());
+    family("nodes", "Enrolled nodes that are online, offline or unknown", "state", nodes.into());
     let open: Vec<RolloutState> =
         gate.rollouts().filter(|it| it.end.is_none()).map(|it| gate.state_of(it)).collect();
     let states = [RolloutState::Running, RolloutState::Halted, RolloutState::Undoing];
@@ -105,8 +109,32 @@ fn gauges(state: &State) -> Registry {
         pools.iter().map(|view| (view.pool.name.to_string(), value(view))).collect()
     };
     family("pool_nodes", "Nodes in each pool that was set by hand", "pool", by_pool(&|it| it.nodes));
-    family("pool_unavailable", "Those that are busy or unavailable", "pool", by_pool(&|it| it.unavailable));
-    family("pool_max_unavailable", "How many may be", "pool", by_pool(&|it| gate.slots(&it.pool.name)));
+    family(
+        "pool_unavailable",
+        "Nodes of such a pool that are busy or unavailable",
+        "pool",
+        by_pool(&|it| it.unavailable),
+    );
+    family(
+        "pool_max_unavailable",
+        "Nodes of such a pool that may be unavailable at once",
+        "pool",
+        by_pool(&|it| gate.slots(&it.pool.name)),
+    );
     family("pool_paused", "Whether the pool is paused", "pool", by_pool(&|it| it.paused.into()));
     registry
+}
+
+#[test]
+fn the_committed_reference_is_current() {
+    use sluice_formats::manual;
+    let (exporter, state) =
+        (Exporter::default(), State::load(Default::default(), Default::default(), Default::default()));
+    exporter.metrics.note_step(&Default::default());
+    let scrape = exporter.encode_with(Some(gauges(&state.unwrap()))).unwrap();
+    manual::assert_section_is_committed(
+        "docs/reference/metrics.md",
+        "coordinator",
+        &manual::metrics(&scrape),
+    );
 }

@@ -11,6 +11,7 @@ mod config;
 mod contact;
 mod contexts;
 mod controllers;
+mod dashboard;
 mod engine;
 mod enrolment;
 mod exporter;
@@ -47,6 +48,7 @@ use tokio::runtime::Runtime;
 use self::backend::Backend;
 use self::config::Config;
 use self::contact::{advertised, endpoint, server_names};
+use self::dashboard::SharedDashboard;
 use self::engine::Engine;
 use self::exporter::Exporter;
 use self::http::extract::Api;
@@ -58,6 +60,7 @@ use self::store::sqlite::Sqlite;
 use self::store::{LeadershipLost, Store};
 use self::webhooks::Webhook;
 
+pub use self::dashboard::DashboardOptions;
 pub use self::hub::Hub;
 #[cfg(feature = "rig")]
 pub use self::store::conformance::check_store;
@@ -67,6 +70,7 @@ pub struct Options {
     pub listen: SocketAddr,
     pub advertise: Vec<String>,
     pub metrics_listen: Option<SocketAddr>,
+    pub dashboard: Option<DashboardOptions>,
     pub config: Option<PathBuf>,
     pub hub: Option<Hub>,
 }
@@ -95,6 +99,13 @@ pub fn run(options: Options) -> Result<()> {
     endpoints
         .extend(config.peers.iter().filter(|peer| !endpoints.contains(peer)).cloned().collect::<Vec<_>>());
 
+    let dashboard = options.dashboard.map(|DashboardOptions { listen, url }| {
+        // Listening now shows at once that the address is taken, even on a standby.
+        let listen = server::listen(listen)?.local_addr()?;
+        anyhow::Ok((listen, url.map_or_else(|| endpoint(&advertised[0], listen.port()), Ok)?))
+    });
+    let dashboard = dashboard.transpose()?;
+
     let _lock = file::lock_dir(dir)?;
     // A standby does not listen, so that agents, the CLI and load balancers all pass it by.
     let alone =
@@ -116,6 +127,7 @@ pub fn run(options: Options) -> Result<()> {
         connections: files.for_connections,
         config,
         hub: options.hub,
+        dashboard,
     };
     if let Some(address) = options.metrics_listen {
         control.spawn(server::serve_plain(
@@ -154,6 +166,7 @@ pub fn run(options: Options) -> Result<()> {
 struct Service {
     config: Config,
     hub: Option<Hub>,
+    dashboard: Option<(SocketAddr, Endpoint)>,
     secrets: Secrets,
     pki: Arc<Pki>,
     logins: Arc<Logins>,
@@ -179,13 +192,21 @@ impl Service {
         // Another coordinator may have rotated the CA while this one stood by.
         runtime.block_on(self.pki.refresh(&engine)).unwrap_or_else(|error| tracing::error!("{error:#}"));
         self.exporter.set_engine(Some(engine.clone()));
+        let browsers = self.dashboard.as_ref().map(|(address, _)| server::listen(*address)).transpose()?;
+        let dashboard = self.dashboard.as_ref().map(|(_, url)| SharedDashboard::new(url.clone()));
         tracing::info!("listening on {}", listener.local_addr()?);
         let router = http::router(Api {
             engine: engine.clone(),
             pki: self.pki.clone(),
             exporter: self.exporter.clone(),
             logins: self.logins.clone(),
+            dashboard: dashboard.clone(),
         });
+        let pages = dashboard.map(|it| it.router(router.clone()));
+        let serve_dashboard = async {
+            let Some((listener, pages)) = browsers.zip(pages) else { return std::future::pending().await };
+            server::serve_browsers(listener, self.pki.clone(), pages).await
+        };
         let ended = runtime.block_on(async {
             tokio::select! {
                 () = stop => Ok(()),
@@ -195,6 +216,7 @@ impl Service {
                 result = controllers::run(engine.clone(), channels) => result,
                 result = self.pki.keep_fresh(&engine) => result,
                 result = webhooks::run(&self.webhooks, &engine) => result,
+                result = serve_dashboard => result,
                 result = server::serve(listener, self.pki.clone(), router, self.connections) => result,
             }
         });

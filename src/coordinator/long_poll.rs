@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use sluice_api::name::NodeId;
 use sluice_api::protocol::{HEARTBEAT, HEARTBEAT_HEADER, LONG_POLL, SyncReply};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::sync::oneshot;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 use tokio::time::{Instant, sleep_until};
 
 use crate::engine::Engine;
@@ -50,33 +50,47 @@ async fn send(stream: &mut (impl AsyncWrite + Unpin), text: &str) -> std::io::Re
 impl LongPoll {
     /// Says whether the connection can take another request.
     pub async fn answer(mut self, stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> Result<bool> {
+        let (reply, is_begun) = match self.reply.try_recv() {
+            Err(TryRecvError::Empty) => (self.hold(stream).await?, self.has_heartbeat),
+            reply => (Some(reply.unwrap_or_default()), false),
+        };
+        drop(self);
+        let Some(reply) = reply else { return Ok(false) };
+        // A node that is to rest gives up its connection.
+        let (stays, body) = (reply.come_back_in.is_none(), serde_json::to_string(&reply)?);
+        let close = if stays { "" } else { "connection: close\r\n" };
+        let head = if is_begun { String::new() } else { format!("{HEAD}{close}\r\n") };
+        send(stream, &format!("{head}{:x}\r\n{body}\r\n0\r\n\r\n", body.len())).await?;
+        Ok(stays)
+    }
+
+    /// Waits for the reply, unless the agent hangs up first.
+    async fn hold(
+        &mut self,
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    ) -> Result<Option<SyncReply>> {
         let session = self.session;
         let turn = |period| Instant::now() + until_turn(session, period, Timestamp::now());
         let (ends_at, mut byte) = (turn(POLL), [0]);
         if self.has_heartbeat {
             send(stream, &format!("{HEAD}{HEARTBEAT_HEADER}: {}\r\n\r\n", HEARTBEAT.as_secs())).await?;
         }
-        let reply = loop {
+        loop {
             let wakes_at = if self.has_heartbeat { turn(HEARTBEAT).min(ends_at) } else { ends_at };
             tokio::select! {
                 biased;
-                reply = &mut self.reply => break reply.unwrap_or_default(),
-                // An agent sends nothing until it has the reply, so it has hung up.
-                _ = stream.read(&mut byte) => return Ok(false),
+                reply = &mut self.reply => return Ok(Some(reply.unwrap_or_default())),
+                // An agent sends nothing until it has the reply.
+                _ = stream.read(&mut byte) => return Ok(None),
                 () = sleep_until(wakes_at) => (),
             }
             if wakes_at == ends_at {
                 // The engine has allowed for a poll that runs its whole time.
                 self.engine = None;
-                break SyncReply::default();
+                return Ok(Some(SyncReply::default()));
             }
             send(stream, SPACE).await?;
-        };
-        let head = if self.has_heartbeat { String::new() } else { format!("{HEAD}\r\n") };
-        let body = serde_json::to_string(&reply)?;
-        drop(self);
-        send(stream, &format!("{head}{:x}\r\n{body}\r\n0\r\n\r\n", body.len())).await?;
-        Ok(true)
+        }
     }
 }
 

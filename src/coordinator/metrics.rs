@@ -12,6 +12,7 @@ use sluice_api::protocol::{Report, StepState};
 
 pub type Labelled<M, const N: usize> = Family<[(&'static str, String); N], M>;
 
+#[derive(Default)]
 pub struct EndedStep {
     name: String,
     succeeded: bool,
@@ -65,7 +66,11 @@ impl Metrics {
     }
 
     pub fn register(&self, registry: &mut Registry) {
-        registry.register("step_duration_seconds", "From a step's order to its result", self.steps.clone());
+        registry.register(
+            "step_duration_seconds",
+            "The time from a step's order to its result",
+            self.steps.clone(),
+        );
         registry.register("store_commit_duration_seconds", "How long commits take", self.commits.clone());
         registry.register(
             "store_commit_failures",

@@ -43,7 +43,7 @@ impl State {
     }
 
     /// Says whether all of the rollout's counts are of nodes in scope. Those of a principal's own rollouts are.
-    fn is_wholly_seen(&self, by: &Principal, rollout: &Rollout) -> bool {
+    pub fn is_wholly_seen(&self, by: &Principal, rollout: &Rollout) -> bool {
         rollout.started_by == by.name || by.covers_rollout(&self.gate, rollout)
     }
 

@@ -14,7 +14,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -30,6 +30,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Scrapers of the plain metrics port prove no identity, so they get few connections.
 const PLAIN_CONNECTIONS: usize = 16;
+/// A browser's connection carries one request, so this many serve a large team.
+const BROWSER_CONNECTIONS: usize = 128;
 
 /// These are the shares of the open-file limit. The rest is for the store and for clusters' APIs.
 pub struct FileLimits {
@@ -80,9 +82,20 @@ pub async fn serve(listener: TcpListener, pki: Arc<Pki>, router: Router, most: u
     .await
 }
 
+pub async fn serve_browsers(listener: TcpListener, pki: Arc<Pki>, router: Router) -> Result<()> {
+    accept(listener, BROWSER_CONNECTIONS, move |stream| {
+        let (tls, router) = (pki.tls(), router.clone());
+        async move {
+            let stream = timeout(HANDSHAKE_TIMEOUT, tls.for_browsers.accept(stream)).await??;
+            serve_connection(stream.into(), router, None, None).await
+        }
+    })
+    .await
+}
+
 pub async fn serve_plain(listener: TcpListener, router: Router) {
     let served = accept(listener, PLAIN_CONNECTIONS, |stream| {
-        serve_connection(stream.into(), router.clone(), None, None)
+        serve_connection(Box::new(BufReader::new(stream)), router.clone(), None, None)
     });
     served.await.unwrap_or_else(|error| tracing::error!("cannot serve metrics: {error:#}"));
 }
@@ -114,26 +127,33 @@ async fn accept<F: Future<Output = Result<()>> + Send + 'static>(
     }
 }
 
-async fn serve_connection<S: AsyncRead + AsyncWrite + Unpin>(
+/// A caller with no certificate has little time to make its request.
+fn patience(caller: Option<Caller>) -> Duration {
+    if caller.is_some() { IDLE_TIMEOUT } else { HANDSHAKE_TIMEOUT }
+}
+
+/// hyper has the connection only from a request's first byte until a long poll, so an agent keeps no room for it.
+async fn serve_connection<S: AsyncBufRead + AsyncWrite + Unpin>(
     mut stream: Box<S>,
     router: Router,
     caller: Option<Caller>,
     address: Option<IpAddr>,
 ) -> Result<()> {
-    // This is boxed, so that a connection keeps no room for hyper during a long poll.
-    while let Some((taken, poll)) =
-        Box::pin(serve_until_poll(stream, router.clone(), caller, address)).await?
-    {
+    while !timeout(patience(caller), stream.fill_buf()).await??.is_empty() {
+        let Some((taken, poll)) = Box::pin(serve_until_poll(stream, router.clone(), caller, address)).await?
+        else {
+            return Ok(());
+        };
         stream = taken;
         if !poll.answer(&mut stream).await? {
             break;
         }
     }
-    Ok(())
+    Ok(stream.shutdown().await?)
 }
 
 /// Serves requests until the connection ends or one of them is a long poll. A caller with no certificate gets one
-/// request, and little time to make it.
+/// request.
 async fn serve_until_poll<S: AsyncRead + AsyncWrite + Unpin>(
     stream: S,
     router: Router,
@@ -148,9 +168,9 @@ async fn serve_until_poll<S: AsyncRead + AsyncWrite + Unpin>(
         Box::pin(api.call(request))
     });
     let mut http = hyper::server::conn::http1::Builder::new();
-    let header_timeout = if caller.is_some() { IDLE_TIMEOUT } else { HANDSHAKE_TIMEOUT };
+
     http.timer(TokioTimer::new())
-        .header_read_timeout(header_timeout)
+        .header_read_timeout(patience(caller))
         .keep_alive(caller.is_some())
         .max_buf_size(64 << 10);
     let mut connection = http.serve_connection(TokioIo::new(stream), service);

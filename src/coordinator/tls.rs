@@ -20,6 +20,8 @@ use crate::state::trust::Caller;
 
 pub struct Tls {
     pub acceptor: TlsAcceptor,
+    /// This asks for no client certificate, and shows the organisation's for every name that it covers.
+    pub for_browsers: TlsAcceptor,
     /// Each CA that the fleet has had verifies by itself here, the current one first.
     issuers: Vec<(Fingerprint, AnyAge)>,
 }
@@ -57,13 +59,25 @@ impl Tls {
         // A retired CA passes the handshake, since an agent can act on a refusal where it could not on a failed one.
         let any =
             verifier(&String::from_iter(cas.iter().map(|(_, certificate)| format!("{certificate}\n"))))?;
+        let for_browsers = rustls::ServerConfig::builder_with_provider(sluice_client::crypto())
+            .with_protocol_versions(sluice_client::TLS_13)?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(ByName {
+                own: own.clone(),
+                names: Vec::new(),
+                organisation: organisation.clone(),
+            }));
         let mut config = rustls::ServerConfig::builder_with_provider(sluice_client::crypto())
             .with_protocol_versions(sluice_client::TLS_13)?
             .with_client_cert_verifier(Arc::new(any))
             .with_cert_resolver(Arc::new(ByName { own, names: names.to_vec(), organisation }));
         config.send_tls13_tickets = 0;
         let issuers = cas.into_iter().map(|(key, certificate)| Ok((key, verifier(certificate)?)));
-        Ok(Self { acceptor: Arc::new(config).into(), issuers: issuers.collect::<Result<_>>()? })
+        Ok(Self {
+            acceptor: Arc::new(config).into(),
+            for_browsers: Arc::new(for_browsers).into(),
+            issuers: issuers.collect::<Result<_>>()?,
+        })
     }
 
     /// Reads a certificate that has passed the handshake. Its issuer's name says nothing, so signatures are tried.

@@ -1,13 +1,14 @@
 //! This module steers pools and rollouts. A request first gets a dialog, and is carried out when that is sent back.
 
+use axum::Extension;
 use axum::Form;
-use axum::extract::State;
 use maud::{Markup, html};
 use serde::Deserialize;
-use sluice_api::name::{PoolName, RolloutId};
+use sluice_api::name::{NodeRef, PoolName, RolloutId};
 use sluice_api::refusal::Refusal;
+use std::str::FromStr;
 
-use crate::parts::hidden;
+use crate::parts::{MAX_ROWS, hidden};
 use crate::session::Shared;
 use crate::view::{View, view};
 
@@ -18,6 +19,8 @@ pub struct SteerForm {
     rollout: Option<RolloutId>,
     #[serde(default)]
     reason: String,
+    #[serde(default)]
+    node: String,
     #[serde(default)]
     now: bool,
     #[serde(default)]
@@ -46,8 +49,12 @@ pub fn checkbox(name: &str, label: &str, flag: &str, is_checked: bool) -> Markup
     html! { label.check { input type="checkbox" name=(name) value="true" checked[is_checked]; span { (label) " " code { (flag) } } } }
 }
 
-pub async fn steer(State(session): Shared, Form(form): Form<SteerForm>) -> View {
-    let (client, SteerForm { verb, pool, rollout, reason, now, confirmed }) = (&session.client, form);
+pub fn parse<T: FromStr<Err = String>>(text: &str) -> Result<T, Refusal> {
+    text.trim().parse().map_err(|error| Refusal::invalid(error, "Nothing was changed."))
+}
+
+pub async fn steer(Extension(session): Shared, Form(form): Form<SteerForm>) -> View {
+    let (client, SteerForm { verb, pool, rollout, reason, node, now, confirmed }) = (&session.client, form);
     let ask = |title: String, label: &str, body: Markup| {
         let known =
             [("pool", pool.as_ref().map(ToString::to_string)), ("rollout", rollout.map(|id| id.to_string()))];
@@ -81,6 +88,17 @@ pub async fn steer(State(session): Shared, Form(form): Form<SteerForm>) -> View 
                 html! { p { "Failed nodes get their step again." } },
             );
         }
+        ("skip", _, Some(id), false) => {
+            let failures = client.rollout(id).await?.progress.failures;
+            let first =
+                failures.first().map(|it| it.node.to_string()).filter(|_| node.is_empty()).unwrap_or(node);
+            let body = html! {
+                p { "The rollout goes on without the node, so the promise of no loss no longer covers it." }
+                label { "Node, or the pool or cluster of a failed task" input name="node" value=(first) list="failed" required autofocus; }
+                datalist #failed { @for failure in failures.iter().take(MAX_ROWS) { option { (failure.node) } } }
+            };
+            return ask(format!("Skip a node in rollout {id}"), "Skip", body);
+        }
         ("abort", _, Some(id), false) => {
             let body = html! {
                 p { (client.rollout(id).await?.change) }
@@ -103,6 +121,7 @@ pub async fn steer(State(session): Shared, Form(form): Form<SteerForm>) -> View 
             }
         }
         ("approve", Some(pool), Some(id), true) => drop(client.approve_pools(id, vec![pool.clone()]).await?),
+        ("skip", _, Some(id), true) => drop(client.skip_node(id, parse::<NodeRef>(&node)?).await?),
         ("retry", _, Some(id), true) => drop(client.retry_rollout(id).await?),
         ("abort", _, Some(id), true) => drop(client.abort_rollout(id, now).await?),
         _ => return Err(Refusal::invalid("there is no such action", "Load the page again.").into()),

@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
+use axum::Extension;
 use axum::Form;
-use axum::extract::State;
 use maud::{Markup, html};
 use serde::Deserialize;
 use sluice_api::grant::Role;
@@ -13,7 +13,7 @@ use sluice_api::kinds::pids::request::{
 };
 use sluice_api::refusal::Refusal;
 
-use crate::actions::{checkbox, dialog, notice};
+use crate::actions::{checkbox, dialog, notice, parse};
 use crate::parts::{button, hidden, or_dash, rollout_link, table, warnings};
 use crate::session::Shared;
 use crate::view::{View, view};
@@ -42,7 +42,7 @@ pub struct LimitForm {
     force: bool,
 }
 
-pub async fn list(State(session): Shared) -> View {
+pub async fn list(Extension(session): Shared) -> View {
     let configs = session.client.kubelet_configs().await?;
     let row = |config: &KubeletConfig| {
         let form = LimitForm {
@@ -71,7 +71,7 @@ pub async fn list(State(session): Shared) -> View {
     })
 }
 
-pub async fn change(State(session): Shared, Form(form): Form<LimitForm>) -> View {
+pub async fn change(Extension(session): Shared, Form(form): Form<LimitForm>) -> View {
     view(match form.stage {
         DialogPage::Edit => form.edit(),
         DialogPage::Review => form.review(&session.client.change(&form.request(true)?).await?.plan),
@@ -87,10 +87,6 @@ pub async fn change(State(session): Shared, Form(form): Form<LimitForm>) -> View
             notice(&reply.plan.headline(), body)
         }
     })
-}
-
-fn parse<T: FromStr<Err = String>>(text: &str) -> Result<T, Refusal> {
-    text.trim().parse().map_err(|error| Refusal::invalid(error, "Nothing was changed."))
 }
 
 fn parse_if_given<T: FromStr<Err = String>>(text: &str) -> Result<Option<T>, Refusal> {

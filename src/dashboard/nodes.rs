@@ -1,17 +1,15 @@
-//! These views search the nodes, and show one node in full.
+//! This view searches, filters and sorts the nodes.
 
-use axum::extract::{Path, Query, State};
-use maud::{Markup, html};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Deserialize;
+use std::collections::BTreeSet;
+
+use axum::Extension;
+use axum::extract::Query;
+use maud::html;
 use sluice_api::admin::{NodeFilter, NodeState, NodeView};
-use sluice_api::kinds::mtu::{NetworkFacts, describe};
-use sluice_api::kinds::pids::{PidsFacts, PidsMax};
-use sluice_api::kinds::upgrade::UpgradeFacts;
-use sluice_api::name::{ClusterName, NodeName, NodeRef};
 use sluice_client::Client;
 
-use crate::parts::{fields, node_link, or_dash, rollout_link, table, utc, warnings};
+use crate::listing::Listing;
+use crate::parts::{node_link, or_dash};
 use crate::session::Shared;
 use crate::view::{View, view};
 
@@ -57,133 +55,49 @@ pub async fn list_without_facts(client: &Client) -> anyhow::Result<Vec<NodeView>
     client.nodes(&NodeFilter { brief: true, ..NodeFilter::default() }).await
 }
 
-#[derive(Deserialize)]
-pub struct Search {
-    #[serde(default)]
-    pub find: String,
-}
+const COLUMNS: [&str; 5] = ["Node", "Pool", "State", "Step", "Problems"];
 
-pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>) -> View {
-    let (mut nodes, wanted) = (list_without_facts(&session.client).await?, find.trim().to_lowercase());
+pub async fn list(Extension(session): Shared, Query(listing): Query<Listing>) -> View {
+    let (mut nodes, pool_of) =
+        (list_without_facts(&session.client).await?, |it: &NodeView| or_dash(it.pool.as_ref()));
+    let pools = BTreeSet::from_iter(nodes.iter().map(pool_of));
     nodes.retain(|node| {
-        let (pool, badge) = (or_dash(node.pool.as_ref()), NodeBadge::of(node).words());
-        format!("{}\n{pool}\n{}\n{badge}", node.id(), node.labels).to_lowercase().contains(&wanted)
+        let (pool, badge) = (pool_of(node), NodeBadge::of(node).words());
+        listing.allows("pool", &pool)
+            && listing.allows("state", badge)
+            && listing.finds(&format!(
+                "{}\n{pool}\n{}\n{badge}\n{}",
+                node.id(),
+                node.labels,
+                node.problems.join("\n")
+            ))
+    });
+    listing.sort(&mut nodes, |node, column| match column {
+        "pool" => pool_of(node),
+        "state" => NodeBadge::of(node).words().into(),
+        "step" => or_dash(node.step.as_ref()),
+        "problems" => or_dash(node.problems.first()),
+        _ => node.id().to_string(),
     });
     let row = |node: &NodeView| {
         let badge = NodeBadge::of(node);
         html! { tr data-key=(node.id()) {
             th scope="row" { (node_link(&node.id())) }
-            td { (or_dash(node.pool.as_ref())) }
+            td { (pool_of(node)) }
             td { span.badge.(badge.class()) { (badge.words()) } }
             td { (or_dash(node.step.as_ref())) }
             td.prose { (node.problems.join("; ")) }
         } }
     };
+    let choices = html! {
+        (listing.choice("Pool", pools))
+        (listing.choice("State", NodeBadge::ALL.map(|badge| badge.words().into())))
+    };
     view(html! {
-        h1 { "Nodes" @if !wanted.is_empty() { ": " (find) } " " span.quiet { (nodes.len()) } }
-        @if !wanted.is_empty() { p { a href={ "#/pools?find=" (utf8_percent_encode(&wanted, NON_ALPHANUMERIC)) } { "Look among pools" } } }
-        section { (table(&["Node", "Pool", "State", "Step", "Problems"], nodes.iter().map(row))) }
-    })
-}
-
-pub async fn show(State(session): Shared, Path((cluster, name)): Path<(ClusterName, NodeName)>) -> View {
-    let node = session.client.node(&NodeRef { cluster: Some(cluster), name }).await?;
-    let badge = NodeBadge::of(&node);
-    view(html! {
-        h1 { (node.id()) " " span.badge.(badge.class()) { (badge.words()) } }
+        h1 { "Nodes " span.quiet { (nodes.len()) } }
         section {
-            (warnings(&node.problems))
-            (fields([
-                ("Connection", Some(node.state.to_string())),
-                ("Pool", node.pool.as_ref().map(ToString::to_string)),
-                ("Labels", Some(node.labels.to_string()).filter(|it| !it.is_empty())),
-                ("Step", node.step.clone()),
-                ("Agent", node.facts.as_ref().map(|facts| facts.agent_version.clone())),
-            ]))
-        }
-        div.columns {
-            @if let Some(facts) = &node.facts {
-                section { h2 { "Interfaces" } (interfaces(&facts.network)) }
-                section { h2 { "PID headroom" } (headroom(&facts.pids)) }
-                section { h2 { "Stateroots" } (stateroots(&facts.upgrade)) }
-            }
-            section { h2 { "History" } (history(&node)) }
+            (listing.filters("Name, label or problem", choices))
+            (listing.table(&COLUMNS, &COLUMNS, &nodes, row))
         }
     })
-}
-
-fn interfaces(network: &NetworkFacts) -> Markup {
-    let links = network.interfaces.iter().map(|link| {
-        html! { tr { th scope="row" { (link.name) } td { (link.layer) } td { (link.mtu) } td { (or_dash(link.max_mtu)) } } }
-    });
-    let pods = network
-        .pods
-        .iter()
-        .map(|pods| html! { tr { th scope="row" { (pods) } td { "pod" } td { (pods.mtu) } td {} } });
-    html! {
-        (warnings(network.problem.iter().chain(&network.drift())))
-        @if !network.clamp.is_empty() { p { "Clamped to " (describe(&network.clamp)) } }
-        (table(&["Interface", "Layer", "MTU", "At most"], Vec::from_iter(links.chain(pods)).into_iter()))
-    }
-}
-
-fn headroom(pids: &PidsFacts) -> Markup {
-    let Some(limit) = pids.effective() else { return html! { p.quiet { "This node has no kubelet." } } };
-    let ceilings =
-        pids.ceilings_below(limit).map(|(source, cap)| format!("The {source} of {cap} is met first."));
-    let pods = pids.usage.busiest.iter().map(|pod| {
-        html! { tr {
-            th.prose scope="row" { (pod.pod) }
-            td { @if let PidsMax::At(limit) = pod.limit { progress.problem[pod.is_near_limit()] max=(limit) value=(pod.current) {} } }
-            td { (pod.current) " of " (pod.limit) }
-            td { (pod.refused_forks) }
-        } }
-    });
-    html! {
-        (warnings(pids.problem.iter().chain(&Vec::from_iter(ceilings))))
-        (fields([
-            ("Limit", Some(format!("{limit}, {}", pids.source()))),
-            ("Kubelet has", pids.loaded.map(|cap| cap.to_string())),
-            ("Near the limit", Some(format!("{} of {} pods", pids.usage.pods_near_limit, pids.usage.pods))),
-        ]))
-        (table(&["Busiest pods", "Use", "PIDs", "Forks refused"], pods))
-    }
-}
-
-fn stateroots(upgrade: &UpgradeFacts) -> Markup {
-    if upgrade.booted.is_none() {
-        return html! { p.quiet { "This node does not run ostree." } };
-    }
-    html! {
-        (warnings(upgrade.reason.iter().chain(&upgrade.warnings)))
-        (fields([
-            ("Booted", upgrade.booted.clone()),
-            ("New", upgrade.target.as_ref().map(|target| format!("{}, from {}", target.stateroot(), target.image))),
-            ("Old", upgrade.old.clone()),
-            ("Upgrade", Some(upgrade.state.in_words())),
-            ("Since", upgrade.since.map(utc)),
-            ("Progress", upgrade.progress.clone()),
-            ("Rollback until", upgrade.rollback_expires_at.map(utc)),
-        ]))
-        @if !upgrade.failed_boot_log.is_empty() { h3 { "The boot that failed" } pre { (upgrade.failed_boot_log.join("\n")) } }
-    }
-}
-
-fn history(node: &NodeView) -> Markup {
-    let past = node.history.iter().rev().map(|past| {
-        html! { tr {
-            th scope="row" { (rollout_link(past.rollout)) }
-            td.prose { (past.change) }
-            td.prose { (past.outcome) @if let Some(reason) = &past.failure { div.quiet { (reason) } } }
-            td { (utc(past.ended_at)) }
-        } }
-    });
-    html! {
-        @for id in &node.rollouts { p { (rollout_link(*id)) " is under way." } }
-        @if node.history.is_empty() {
-            p.quiet { "No rollout has ended here." }
-        } @else {
-            (table(&["Rollout", "Change", "Here", "Ended"], past))
-        }
-    }
 }

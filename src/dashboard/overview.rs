@@ -2,26 +2,27 @@
 
 use std::collections::BTreeMap;
 
-use axum::extract::State;
+use axum::Extension;
 use maud::{Markup, html};
 use sluice_api::admin::{NodeView, RolloutView};
 use sluice_api::grant::Role;
 
 use crate::nodes::{self, NodeBadge};
-use crate::rollouts;
+use crate::parts::table;
 use crate::session::Shared;
 use crate::view::{View, view};
+use crate::{rollouts, starts};
 
 const OPEN_SHOWN: usize = 6;
 const ENDED_SHOWN: usize = 5;
 /// With more pools than this, those of the same name in many clusters are drawn as one.
 const MAX_GROUPS: usize = 60;
 
-pub async fn context(State(session): Shared) -> View {
+pub async fn context(Extension(session): Shared) -> View {
     view(html! { (session.context.name) @if session.context.role == Role::Viewer { " (read-only)" } })
 }
 
-pub async fn show(State(session): Shared) -> View {
+pub async fn show(Extension(session): Shared) -> View {
     let client = &session.client;
     let (nodes, all, pools) =
         tokio::try_join!(nodes::list_without_facts(client), client.recent_rollouts(), client.pools())?;
@@ -29,11 +30,11 @@ pub async fn show(State(session): Shared) -> View {
         all.iter().rev().partition(|it| it.ended_at.is_none());
     open.sort_by_key(|rollout| rollout.started_by == sluice_api::rollout::CATCH_UP);
     view(html! {
-        h1.unseen { "Overview" }
+        header { h1 { "Overview" } (starts::buttons(&session)) }
         div.tiles {
             a.tile href="#/nodes" { b { (nodes.len()) } span { "nodes" } }
             @for badge in NodeBadge::ALL {
-                a.tile href={ "#/nodes?find=" (badge.words()) } {
+                a.tile href={ "#/nodes?state=" (badge.words()) } {
                     b { (nodes.iter().filter(|node| NodeBadge::of(node) == badge).count()) }
                     span { i.cell.(badge.class()) {} (badge.words()) }
                 }
@@ -48,7 +49,7 @@ pub async fn show(State(session): Shared) -> View {
                     section #idle { p.quiet { "No rollout is under way." } }
                 }
                 @if !ended.is_empty() {
-                    section #ended { h2 { "Ended lately" } (rollouts::rows(ended.into_iter().take(ENDED_SHOWN))) }
+                    section #ended { h2 { "Ended lately" } (table(&rollouts::COLUMNS, ended.into_iter().take(ENDED_SHOWN).map(rollouts::row))) }
                 }
             }
             section #map { h2 { "Nodes" } (map(&nodes)) }

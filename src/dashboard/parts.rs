@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use sluice_api::admin::RolloutState;
 use sluice_api::name::{NodeId, RolloutId};
 
-/// No table has more rows than this. The CLI shows the rest.
+/// A table that has no pages has at most this many rows. The CLI shows the rest.
 pub const MAX_ROWS: usize = 200;
 
 pub fn table(header: &[&str], rows: impl ExactSizeIterator<Item = Markup>) -> Markup {

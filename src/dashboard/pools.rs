@@ -1,12 +1,13 @@
 //! This view lists the pools, and pauses or resumes them.
 
-use axum::extract::{Query, State};
+use axum::Extension;
+use axum::extract::Query;
 use maud::{Markup, html};
 use sluice_api::admin::PoolView;
 use sluice_api::grant::Role;
 
-use crate::nodes::Search;
-use crate::parts::{MAX_ROWS, button, table, utc};
+use crate::listing::Listing;
+use crate::parts::{button, utc};
 use crate::session::Shared;
 use crate::view::{View, view};
 
@@ -16,12 +17,15 @@ pub fn pause_button(PoolView { pool, .. }: &PoolView) -> Markup {
     button("steer", label, &pool.name, &[("verb", verb.into()), ("pool", pool.name.to_string())])
 }
 
-pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>) -> View {
+pub async fn list(Extension(session): Shared, Query(listing): Query<Listing>) -> View {
     let mut pools = session.client.pools().await?;
-    pools.retain(|view| view.pool.name.to_string().to_lowercase().contains(&find));
-    if pools.len() > MAX_ROWS {
-        pools.sort_by_key(|view| !view.paused);
-    }
+    pools.retain(|view| listing.finds(&view.pool.name.to_string()));
+    listing.sort(&mut pools, |view, column| match column {
+        "nodes" => (view.nodes, None),
+        "unavailable" => (view.unavailable, None),
+        "pause" => (usize::from(!view.paused), None),
+        _ => (0, Some(view.pool.name.clone())),
+    });
     let row = |view @ PoolView { pool, nodes, unavailable, owner, .. }: &PoolView| {
         html! { tr id={ "pool-" (pool.name) } {
             th scope="row" { (pool.name) @if let Some(object) = owner { div.quiet { "Owned by " (object) } } }
@@ -41,6 +45,9 @@ pub async fn list(State(session): Shared, Query(Search { find }): Query<Search>)
     };
     view(html! {
         h1 { "Pools " span.quiet { (pools.len()) } }
-        section { (table(&["Pool", "Nodes", "Unavailable", "Windows", "Pause", ""], pools.iter().map(row))) }
+        section {
+            (listing.filters("Name", html! {}))
+            (listing.table(&["Pool", "Nodes", "Unavailable", "Windows", "Pause", ""], &["Pool", "Nodes", "Unavailable", "Pause"], &pools, row))
+        }
     })
 }

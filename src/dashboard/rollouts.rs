@@ -1,38 +1,49 @@
 //! These views show a rollout as a table of pools by phases, with its waits, failures and times.
 
-use axum::extract::{Path, State};
+use axum::Extension;
+use axum::extract::{Path, Query};
 use maud::{Markup, html};
-use sluice_api::admin::{PoolView, RolloutState, RolloutView, Wait};
+use sluice_api::admin::{PoolView, RolloutFilter, RolloutState, RolloutView, Wait};
 use sluice_api::grant::Role;
 use sluice_api::name::{PoolName, RolloutId};
 use sluice_api::rollout::PoolProgress;
 use sluice_api::summary::{Cause, Spread, StageRow, short_duration};
 
+use crate::listing::Listing;
 use crate::parts::{MAX_ROWS, badge, button, node_links, rollout_link, table, utc, warnings};
-use crate::pools;
 use crate::session::{Session, Shared};
 use crate::view::{View, ViewError, view};
+use crate::{pools, starts, timeline};
 
-pub async fn list(State(session): Shared) -> View {
-    let mut all = session.client.recent_rollouts().await?;
+pub const COLUMNS: [&str; 5] = ["Rollout", "Change", "State", "Started", "By"];
+const WITH_ARCHIVE: &str = "all that are kept";
+
+pub async fn list(Extension(session): Shared, Query(listing): Query<Listing>) -> View {
+    let recent = listing.get("history") != WITH_ARCHIVE;
+    let mut all = session.client.rollouts(&RolloutFilter { recent }).await?;
+    all.retain(|it| listing.finds(&format!("{}\n{}\n{}", it.change, it.state.in_words(), it.started_by)));
     all.sort_by_key(|rollout| (rollout.ended_at.is_some(), std::cmp::Reverse(rollout.id)));
-    view(html! { h1 { "Rollouts " span.quiet { (all.len()) } } section { (rows(all.iter())) } })
+    let history = html! { label { "History" select name="history" {
+        option value="" { "recent" } option selected[!recent] { (WITH_ARCHIVE) }
+    } } };
+    view(html! {
+        // The archive is read from the store each time.
+        header { h1 data-refresh=[(!recent).then_some(30000)] { "Rollouts " span.quiet { (all.len()) } } (starts::buttons(&session)) }
+        section { (listing.filters("Change, state or person", history)) (listing.table(&COLUMNS, &[], &all, row)) }
+    })
 }
 
-pub fn rows<'a>(rollouts: impl ExactSizeIterator<Item = &'a RolloutView>) -> Markup {
-    let row = |it: &RolloutView| {
-        html! { tr {
-            th scope="row" { (rollout_link(it.id)) }
-            td.prose { (it.change) }
-            td { (badge(it.state)) }
-            td { (utc(it.started_at)) }
-            td { (it.started_by) }
-        } }
-    };
-    table(&["Rollout", "Change", "State", "Started", "By"], rollouts.map(row))
+pub fn row(rollout: &RolloutView) -> Markup {
+    html! { tr {
+        th scope="row" { (rollout_link(rollout.id)) }
+        td.prose { (rollout.change) }
+        td { (badge(rollout.state)) }
+        td { (utc(rollout.started_at)) }
+        td { (rollout.started_by) }
+    } }
 }
 
-pub async fn show(State(session): Shared, Path(id): Path<RolloutId>) -> View {
+pub async fn show(Extension(session): Shared, Path(id): Path<RolloutId>) -> View {
     let client = &session.client;
     let (rollout, pools) = tokio::try_join!(client.rollout(id), client.pools())?;
     let report = client.rollout_report(id).await;
@@ -41,6 +52,7 @@ pub async fn show(State(session): Shared, Path(id): Path<RolloutId>) -> View {
         (card(&session, &rollout, &pools))
         @match &report {
             Ok(report) => {
+                section #timeline { h2 { "Timeline" } (timeline::show(report)) }
                 section #causes { h2 { "Failures by cause" } (causes(&report.summary.causes)) }
                 section #durations {
                     header { h2 { "Step durations" } button data-csv=(id) { "Download CSV" } }
@@ -52,7 +64,7 @@ pub async fn show(State(session): Shared, Path(id): Path<RolloutId>) -> View {
     })
 }
 
-pub async fn csv(State(session): Shared, Path(id): Path<RolloutId>) -> Result<String, ViewError> {
+pub async fn csv(Extension(session): Shared, Path(id): Path<RolloutId>) -> Result<String, ViewError> {
     Ok(session.client.rollout_report(id).await?.to_csv()?)
 }
 
@@ -94,7 +106,8 @@ pub fn card(session: &Session, rollout: &RolloutView, pools: &[PoolView]) -> Mar
             header {
                 h2 { (rollout_link(id)) ": " (rollout.change) " " (badge(rollout.state)) }
                 div.actions { @if may_steer {
-                    @if rollout.state == RolloutState::Halted { (steer("retry", "Retry")) }
+                    @if rollout.state == RolloutState::Halted || !rollout.progress.failures.is_empty() { (steer("retry", "Retry")) }
+                    (steer("skip", "Skip a node"))
                     (steer("abort", "Abort"))
                 } }
             }

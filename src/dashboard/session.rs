@@ -18,4 +18,4 @@ impl Session {
     }
 }
 
-pub type Shared = axum::extract::State<Arc<Session>>;
+pub type Shared = axum::Extension<Arc<Session>>;

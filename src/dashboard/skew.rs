@@ -1,6 +1,6 @@
 //! This view shows what `sluice skew fleet` finds.
 
-use axum::extract::State;
+use axum::Extension;
 use maud::html;
 use sluice_rules::Rules;
 use sluice_rules::fleet::{Fleet, Group};
@@ -9,7 +9,7 @@ use crate::parts::{MAX_ROWS, fields, node_links, warnings};
 use crate::session::Shared;
 use crate::view::{View, view};
 
-pub async fn show(State(session): Shared) -> View {
+pub async fn show(Extension(session): Shared) -> View {
     let fleet = Fleet::of_enrolled(&session.client.nodes(&Default::default()).await?, &Rules::load(&[])?);
     view(html! {
         // This view refreshes slowly, since it needs every node's facts and they seldom change.

@@ -1,5 +1,5 @@
 //! The gate decides which node may take which step. It is a pure function of state, event and time,
-//! and knows nothing of what a step does. `docs/gate.md` states its rules.
+//! and knows nothing of what a step does. `docs/concepts/gate.md` states its rules.
 
 mod admit;
 mod agenda;
@@ -9,6 +9,7 @@ mod counts;
 mod decide;
 mod drains;
 mod edit;
+mod estimate;
 mod event;
 mod hold;
 mod index;

@@ -41,7 +41,10 @@ impl ReportedStep {
                 _ => skipped += usize::from(run.state == RunState::Skipped),
             }
         }
+        let attempts = || runs.iter().filter_map(|run| self.attempt(run));
         StageRow {
+            started_at: attempts().map(|it| it.started_at).min(),
+            ended_at: attempts().filter_map(|it| it.ended_at).max(),
             stage: self.name.clone(),
             pool: pool.cloned(),
             nodes: count,

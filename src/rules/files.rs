@@ -1,4 +1,4 @@
-//! Loads and checks the rule files, which `docs/skew.md` describes.
+//! Loads and checks the rule files, which `docs/how-to/skew.md` describes.
 
 use std::path::PathBuf;
 

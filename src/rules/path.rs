@@ -47,7 +47,14 @@ impl From<String> for Glob {
 }
 
 impl Glob {
+    #[inline]
     pub fn matches(&self, text: &str) -> bool {
+        // Every key of every object meets dozens of globs, and its first byte rules out most.
+        let start = self.0[0].as_bytes().first();
+        start.is_none_or(|_| start == text.as_bytes().first()) && self.matches_whole(text)
+    }
+
+    fn matches_whole(&self, text: &str) -> bool {
         let [first, middle @ .., last] = &self.0[..] else { return self.0[0] == text };
         let inner = text.strip_prefix(first.as_str()).and_then(|rest| rest.strip_suffix(last.as_str()));
         let after = |rest, part: &String| str::split_once(rest, part.as_str()).map(|(_, after)| after);

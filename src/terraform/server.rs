@@ -28,7 +28,7 @@ use crate::provider::Provider;
 pub async fn serve() -> Result<()> {
     ensure!(
         std::env::var_os("TF_PLUGIN_MAGIC_COOKIE").is_some(),
-        "this is a plugin, which Terraform or OpenTofu starts\n  Put it in a provider mirror, as docs/terraform.md says."
+        "this is a plugin, which Terraform or OpenTofu starts\n  Put it in a provider mirror, as docs/how-to/terraform.md says."
     );
     let dir = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
     let path = dir.path().join("provider");

@@ -1,17 +1,15 @@
 //! Serves the routes that agents use.
 
 use axum::extract::State;
-use axum::http::header;
-use axum::response::{IntoResponse, Response};
+
 use axum::{Extension, Json};
 
 use rcgen::{CertificateSigningRequestParams, PublicKey};
 
 use sluice_api::protocol::{EnrolReply, EnrolRequest, SyncReply, SyncRequest};
 use sluice_api::refusal::Refusal;
-use tokio::sync::oneshot::error::TryRecvError;
 
-use super::error::{HttpError, Reply};
+use super::error::Reply;
 use super::extract::{Api, Body, Intent};
 use crate::authority::fingerprint;
 use crate::engine::unavailable;
@@ -61,25 +59,13 @@ pub async fn sync(
     Extension(handover): Extension<Handover>,
     caller: Caller,
     Body(request): Body<SyncRequest>,
-) -> Result<Synced, HttpError> {
+) -> Reply<SyncReply> {
     let (session, sequence, engine) = (request.session, request.sequence, Some(api.engine.clone()));
     let taken = api.engine.call(move |state| {
         let (node, has_heartbeat) = (state.require_node(caller)?, state.config.etcd.is_some());
         Ok(LongPoll { reply: state.sync(&node, request)?, engine, node, session, sequence, has_heartbeat })
     });
-    let mut poll = taken.await?;
-    match poll.reply.try_recv() {
-        Err(TryRecvError::Empty) => drop(handover.replace(Some(poll))),
-        reply => return Ok(Synced(reply.unwrap_or_default())),
-    }
+    // The connection drops this future when it takes the poll, and answers that itself.
+    handover.replace(Some(taken.await?));
     std::future::pending().await
-}
-
-/// This response also closes the connection of a node that is to rest.
-pub struct Synced(SyncReply);
-
-impl IntoResponse for Synced {
-    fn into_response(self) -> Response {
-        (self.0.come_back_in.map(|_| [(header::CONNECTION, "close")]), Json(self.0)).into_response()
-    }
 }

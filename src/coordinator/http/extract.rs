@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use sluice_api::refusal::{Refusal, RefusalKind};
 
 use super::error::HttpError;
+use crate::dashboard::SharedDashboard;
 use crate::engine::Engine;
 use crate::exporter::Exporter;
 use crate::login::Logins;
@@ -29,6 +30,7 @@ pub struct Api {
     pub pki: Arc<Pki>,
     pub exporter: Arc<Exporter>,
     pub logins: Arc<Logins>,
+    pub dashboard: Option<SharedDashboard>,
 }
 
 /// A handler leaves here what it was asked for, and whether that was a dry run, in case it is refused.

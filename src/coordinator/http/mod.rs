@@ -67,6 +67,7 @@ routes! {
     post "/v1/contexts" [Fleet(Admin)] people::create_context: "Issue a context's certificate",
     delete "/v1/contexts/{name}" [Fleet(Admin)] people::revoke_context: "Revoke a context",
     post "/v1/context/renew" [Scoped(Viewer)] ca::renew_context: "Have the current CA certify the caller's own key",
+    post "/v1/dashboard/links" [Scoped(Viewer)] people::dashboard_link: "Make a link that lets one browser into the shared dashboard",
     get "/v1/ca" [Fleet(Viewer)] ca::status: "Show the CA, and who has yet to take it up",
     post "/v1/ca/rotate" [Fleet(Admin)] ca::rotate: "Make a new CA, and go on accepting the old one",
     post "/v1/ca/finish" [Fleet(Admin)] ca::finish: "Retire the old CA",

@@ -11,12 +11,11 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use sluice_api::protocol::SyncReply;
+
 use sluice_api::refusal::Refusal;
 use sluice_api::request::ChangeRequest;
 use sluice_planners::{KindVisitor, Registered};
 
-use super::agents::Synced;
 use super::error::HttpError;
 use super::extract::{Api, Body, Path, Query};
 use super::paging::Page;
@@ -59,14 +58,6 @@ impl<T: JsonSchema, const KIB: usize> OperationInput for Body<T, KIB> {
         Json::<T>::operation_input(context, operation);
         let body = operation.request_body.as_mut().and_then(ReferenceOr::as_item_mut).unwrap();
         body.description = Some(format!("At most {KIB} KiB"));
-    }
-}
-
-impl OperationOutput for Synced {
-    type Inner = SyncReply;
-
-    fn inferred_responses(context: &mut GenContext, operation: &mut Operation) -> Responses {
-        Json::<SyncReply>::inferred_responses(context, operation)
     }
 }
 

@@ -3,10 +3,11 @@
 use axum::extract::State;
 use axum::{Extension, Json};
 use sluice_api::admin::{
-    ContextRequest, ContextView, LoginRequest, NewContext, NewToken, RevokedContext, TokenRequest,
+    ContextRequest, ContextView, DashboardLink, LoginRequest, NewContext, NewToken, RevokedContext,
+    TokenRequest,
 };
 use sluice_api::audit::AuditEntry;
-use sluice_api::refusal::Refusal;
+use sluice_api::refusal::{Refusal, RefusalKind};
 
 use super::agents::requested_key;
 use super::error::Reply;
@@ -17,6 +18,7 @@ use super::user::User;
 use crate::authority::fingerprint;
 use crate::engine::unavailable;
 use crate::state::audit::AuditEvent;
+use crate::state::trust::Caller;
 
 pub async fn create_token(user: User, Body(request): Body<TokenRequest>) -> Reply<NewToken> {
     user.change(AuditEvent::new("token create", "").with(&request), move |state, by| {
@@ -44,6 +46,24 @@ pub async fn own_context(user: User) -> Reply<ContextView> {
         own.ok_or_else(|| Refusal::unknown("context", "of this key"))
     })
     .await
+}
+
+pub async fn dashboard_link(
+    State(api): State<Api>,
+    Extension(intent): Extension<Intent>,
+    caller: Caller,
+    user: User,
+) -> Reply<DashboardLink> {
+    // Every login asks, so a coordinator with no dashboard must not fill its audit trail with the answer.
+    intent.set(&AuditEvent::new("dashboard", ""), true);
+    let hint = "Start it with --dashboard-listen, or run `sluice dashboard` without --shared.";
+    let dashboard = api.dashboard.ok_or(Refusal::new(
+        RefusalKind::NotFound,
+        "this coordinator serves no dashboard",
+        hint,
+    ))?;
+    let Json(context) = own_context(user).await?;
+    Ok(Json(DashboardLink { url: dashboard.link(caller, context).map_err(unavailable)? }))
 }
 
 pub async fn create_context(

@@ -85,6 +85,10 @@ pub async fn report(user: User, Path(id): Path<RolloutId>) -> Reply<RolloutRepor
             state: state.gate.state_of(rollout),
             started_at: rollout.started_at,
             ended_at: rollout.end.as_ref().map(|end| end.at),
+            estimate: state
+                .is_wholly_seen(by, rollout)
+                .then(|| state.gate.estimate(rollout, state.now))
+                .flatten(),
             summary,
         })
     })

@@ -54,7 +54,7 @@ impl FromRequestParts<Api> for User {
                 return Err(Refusal::new(
                     RefusalKind::Forbidden,
                     "no role is granted this route",
-                    "See docs/access.md.",
+                    "See docs/how-to/access.md.",
                 )
                 .into());
             }

@@ -11,12 +11,12 @@ const dialog = /** @type {HTMLDialogElement} */ (find("dialog"));
 const page = { route: "", shown: "", shownAt: "", turn: 0, timer: 0, isActing: false, isCutOff: false };
 
 /** @param {string} path @param {RequestInit} options @param {string | null} secret @returns {Promise<string>} */
-async function ask(path, options = {}, secret = sessionStorage.getItem("secret")) {
+async function ask(path, options = {}, secret = localStorage.getItem("secret")) {
   const headers = { Authorization: `Bearer ${secret}` };
   const response = await fetch(path, { ...options, headers, signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => {
-    // Another program may take the port, so the secret is not sent again unasked.
-    page.isCutOff = true;
-    throw new Error("`sluice dashboard` does not answer. If it still runs, reload this page. If not, start it again.");
+    // With no TLS, another program may take the port, so the secret is not sent again unasked.
+    page.isCutOff = location.protocol === "http:";
+    throw new Error(page.isCutOff ? "`sluice dashboard` does not answer. If it still runs, reload this page. If not, start it again." : "The coordinator does not answer.");
   });
   const text = await response.text();
   if (!response.ok) throw new Error(text);
@@ -62,13 +62,24 @@ function patch(old, wanted) {
   [...old.childNodes].slice(children.length).forEach((surplus) => surplus.remove());
 }
 
+/** @param {string} route */
+const pathOf = (route) => route.split("?")[0];
+
+/** @param {string} query */
+function list(query) {
+  location.hash = `#${pathOf(page.route)}?${query}`;
+}
+
 /** @param {string} route @param {string} html */
 function show(route, html) {
   const began = performance.now();
   const template = document.createElement("template");
   template.innerHTML = html;
-  if (route === page.route) patch(main, template.content);
-  else {
+  if (pathOf(route) === pathOf(page.route)) {
+    // Another page or order of the same list keeps the focus. Its filters may have come from the browser's history.
+    patch(main, template.content);
+    if (route !== page.route) document.forms.namedItem("filters")?.reset();
+  } else {
     main.replaceChildren(template.content);
     document.title = `${find("h1", main).textContent} · Sluice`;
     if (page.route && !document.activeElement?.closest("[role=search]")) main.focus({ preventScroll: true });
@@ -118,12 +129,15 @@ function report(error) {
 }
 
 /** @param {HTMLFormElement} form @param {HTMLElement | null} button */
+const entriesOf = (form, button) => [...new FormData(form, button)].map(([name, value]) => [name, String(value)]);
+
+/** @param {HTMLFormElement} form @param {HTMLElement | null} button */
 async function act(form, button) {
   if (page.isActing) return;
   page.isActing = true;
   form.ariaBusy = "true";
   try {
-    const body = new URLSearchParams([...new FormData(form, button)].map(([name, value]) => [name, String(value)]));
+    const body = new URLSearchParams(entriesOf(form, button));
     const html = await ask(`/act/${form.dataset.act}`, { method: "POST", body });
     if (html) {
       dialog.innerHTML = html;
@@ -165,19 +179,27 @@ function setTheme(theme) {
   localStorage.setItem("theme", theme);
 }
 
+async function leave() {
+  await ask("/session", { method: "DELETE" });
+  localStorage.removeItem("secret");
+  location.reload();
+}
+
 async function start() {
   dialog.close();
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
   try {
     if (token) {
       history.replaceState(null, "", "#/");
-      // The same tab may open its link twice, and has the secret already.
+      // The same browser may open its link twice, and has the secret already.
       await ask("/session", { method: "POST" }, token).then(
-        (secret) => sessionStorage.setItem("secret", secret),
+        (secret) => localStorage.setItem("secret", secret),
         (spent) => ask("/view/context").catch(() => Promise.reject(spent)),
       );
     }
+    if (token) page.route &&= "none";
     if (token || !find("#context").textContent) find("#context").innerHTML = await ask("/view/context");
+    find("#leave").hidden = location.protocol === "http:";
     refresh();
   } catch (error) {
     complain(trouble, error);
@@ -188,11 +210,15 @@ document.addEventListener("submit", (event) => {
   const form = /** @type {HTMLFormElement} */ (event.target);
   event.preventDefault();
   if (form.dataset.act) act(form, event.submitter);
+  else if (form.id === "filters") list(String(new URLSearchParams(entriesOf(form, null).filter(([, value]) => value))));
   else location.hash = `#/nodes?find=${encodeURIComponent(String(new FormData(form).get("find")))}`;
 });
 document.addEventListener("click", (event) => {
   const { id, dataset } = /** @type {HTMLElement} */ (event.target);
   if ("close" in dataset && !page.isActing) dialog.close();
+  if (event.target instanceof HTMLAnchorElement && dialog.contains(event.target)) dialog.close();
+  if (dataset.query) list(dataset.query);
+  if (id === "leave") leave().catch(report);
   if (dataset.csv) download(dataset.csv).catch(report);
   if (id === "theme") {
     const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
@@ -204,5 +230,7 @@ dialog.addEventListener("cancel", (event) => page.isActing && event.preventDefau
 document.addEventListener("keydown", moveInMap);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 addEventListener("hashchange", start);
+// All tabs share one session, so none may go on showing another person's name or data.
+addEventListener("storage", ({ key }) => key === "secret" && location.reload());
 setTheme(localStorage.getItem("theme"));
 start();

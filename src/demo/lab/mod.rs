@@ -6,12 +6,12 @@ mod network;
 mod offload;
 mod processes;
 mod sandbox;
-#[cfg(feature = "rig")]
 pub mod simulated;
 mod traffic;
 
 pub use self::cluster::{
     CLUSTER, COORDINATOR, Host, Lab, LabSpec, Mtus, Node, POOLS, Pod, Process, SWITCH_MTU,
 };
+pub(crate) use self::processes::{eventually, output_of, tethered};
 pub use self::sandbox::{Scratch, enter_sandbox};
 pub use self::traffic::{Flow, Traffic};

@@ -17,18 +17,35 @@ use super::cluster::{CLUSTER, COORDINATOR, Lab, Node, POOLS, Process};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The process dies with the thread that starts it, however that ends.
+#[allow(unsafe_code)]
+pub fn tethered(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.stdin(Stdio::null()).process_group(0);
+    // SAFETY: The closure makes one plain system call, which neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+    command
+}
+
+/// Runs a command that must succeed, and returns its output.
+pub fn output_of(mut command: Command) -> Result<String> {
+    let output = command.output()?;
+    let arguments = Vec::from_iter(command.get_args()).join(" ".as_ref());
+    ensure!(
+        output.status.success(),
+        "`sluice {}` failed: {}",
+        arguments.display(),
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}
+
 impl Lab {
-    /// The process dies with the thread that starts it, however that ends.
     #[allow(unsafe_code)]
     pub fn command(namespace: &File, program: impl AsRef<OsStr>) -> Result<Command> {
-        let namespace = namespace.try_clone()?;
-        let mut command = Command::new(program);
-        command.stdin(Stdio::null()).process_group(0);
-        let enter = move || {
-            prctl::set_pdeathsig(Signal::SIGKILL)?;
-            Ok(setns(&namespace, CloneFlags::CLONE_NEWNET)?)
-        };
-        // SAFETY: The closure makes two plain system calls, which neither allocate nor take a lock.
+        let (namespace, mut command) = (namespace.try_clone()?, tethered(program));
+        let enter = move || Ok(setns(&namespace, CloneFlags::CLONE_NEWNET)?);
+        // SAFETY: The closure makes one plain system call, which neither allocates nor takes a lock.
         unsafe { command.pre_exec(enter) };
         Ok(command)
     }
@@ -42,13 +59,7 @@ impl Lab {
 
     /// Runs a CLI command that must succeed, and returns its output.
     pub fn run(&self, arguments: &str) -> Result<String> {
-        let output = self.sluice(arguments)?.output()?;
-        ensure!(
-            output.status.success(),
-            "`sluice {arguments}` failed: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        Ok(String::from_utf8(output.stdout)?)
+        output_of(self.sluice(arguments)?)
     }
 
     pub fn context(&self) -> PathBuf {
@@ -143,7 +154,7 @@ impl Lab {
     }
 }
 
-fn eventually(check: impl Fn() -> Result<()>) -> Result<()> {
+pub fn eventually(check: impl Fn() -> Result<()>) -> Result<()> {
     let started = Instant::now();
     loop {
         match check() {

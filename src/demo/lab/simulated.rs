@@ -32,6 +32,8 @@ pub struct SimulationSpec {
     /// Each node is given as CLUSTER/NAME, with its labels and its MTU.
     pub nodes: Vec<(String, String, u32)>,
     pub script: Script,
+    /// Every trial of this seed image fails.
+    pub bad_image: Option<String>,
 }
 
 /// This records one run of a step, as its node saw it.
@@ -90,13 +92,14 @@ impl Shared {
 }
 
 impl Simulation {
-    /// All nodes share one thread, in the namespace.
-    pub fn start(namespace: &File, spec: SimulationSpec) -> Result<Self> {
+    /// All nodes share one thread, in the namespace if one is given.
+    pub fn start(namespace: Option<&File>, spec: SimulationSpec) -> Result<Self> {
         let (controls, enrolling) = (watch::Sender::default(), Semaphore::new(32));
         let shared = Arc::new(Shared { spec, ledger: Mutex::default(), controls, enrolling });
-        let (namespace, own, (stop, stopped)) = (namespace.try_clone()?, shared.clone(), oneshot::channel());
+        let (namespace, own, (stop, stopped)) =
+            (namespace.map(File::try_clone).transpose()?, shared.clone(), oneshot::channel());
         let thread = std::thread::spawn(move || {
-            setns(namespace, CloneFlags::CLONE_NEWNET)?;
+            namespace.map(|it| setns(it, CloneFlags::CLONE_NEWNET)).transpose()?;
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             for number in 0..own.spec.nodes.len() {
                 let shared = own.clone();
@@ -159,6 +162,7 @@ fn carry_out(facts: &mut Facts, action: &Action, failure: Option<&String>) {
                 (Verb::Start, Some(_)) => UpgradeState::FellBack,
                 (Verb::Rollback, None) => UpgradeState::RolledBack,
                 (Verb::Finalize | Verb::Abort, None) => UpgradeState::Idle,
+                (Verb::Withdraw, None) if upgrade.state == UpgradeState::Prepared => UpgradeState::Idle,
                 _ => upgrade.state,
             };
             (upgrade.stage, upgrade.reason) = (upgrade.state.stage(), failure.cloned());
@@ -249,6 +253,11 @@ async fn work(
         };
         let (takes, failure) =
             (shared.spec.script)(node, &step, tried.iter().filter(|it| **it == step).count());
+        let image = report.borrow().facts.upgrade.target.as_ref().map(|target| target.image.to_string());
+        let is_bad = step == "start" && image.is_some() && image == shared.spec.bad_image;
+        let failure = failure
+            .or(is_bad
+                .then(|| "its cluster did not become healthy, so it fell back to the old stateroot".into()));
         tried.push(step.clone());
         let (started, failed) = (Instant::now(), failure.is_some());
         let entry =

@@ -242,3 +242,25 @@ fn an_offline_site_among_many_holds_no_later_pool() {
     fleet.finish(&["y/b1"]);
     assert_eq!(fleet.in_flight(), "b1 move");
 }
+
+#[test]
+fn the_estimate_follows_slots_pools_and_soaks() {
+    let mut fleet = Fleet::with_pool(
+        &["a1", "a2", "a3", "b1", "b2"],
+        Pool { soak: 10 * MINUTE, ..pool("a", 1, 0, false) },
+    );
+    fleet.send(Event::SetPool(pool("b", 2, 0, false)));
+    fleet.start(move_only());
+    let left = |fleet: &Fleet| {
+        let estimate = fleet.gate.estimate(fleet.gate.rollout(1).unwrap(), fleet.now)?;
+        Some(fleet.now.duration_until(estimate.ends_at).as_mins())
+    };
+    assert_eq!(left(&fleet), None);
+    for (node, minutes) in [("a1", 13), ("a2", 12), ("a3", 11)] {
+        fleet.wait(MINUTE);
+        fleet.finish(&[node]);
+        assert_eq!(left(&fleet), Some(minutes));
+    }
+    fleet.wait(4 * MINUTE);
+    assert_eq!(left(&fleet), Some(7));
+}

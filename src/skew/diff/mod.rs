@@ -40,7 +40,12 @@ pub fn diff(sources: [&Path; 2], rules: &Rules, explains: bool) -> Result<(SkewR
         gather.note_complete_kinds(rules);
         Ok((Cluster::of(sources[side].display().to_string(), &gather, rules), gather))
     };
-    let (fresh, updated) = rayon::join(|| load(0), || load(1));
+    // Side by side, two folders would reach each block that they share at the same moment, and both parse it. An
+    // archive has to be unpacked by one thread, so there it pays.
+    let (fresh, updated) = match sources.iter().all(|source| source.is_dir()) {
+        true => (load(0), load(1)),
+        false => rayon::join(|| load(0), || load(1)),
+    };
     let ((fresh, fresh_gather), (updated, updated_gather)) = (fresh?, updated?);
     let gathers = [&fresh_gather, &updated_gather];
     let normaliser = Normaliser::new(rules, Identities::of(gathers, rules)?)?;

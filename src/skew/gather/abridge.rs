@@ -10,14 +10,14 @@ const TAIL: usize = 64;
 
 pub fn abridge<'a>(text: &'a str, collection: &Collection) -> Cow<'a, str> {
     let has_secrets = collection.group.is_empty() && collection.resource == "secrets";
-    if !has_secrets && !text.contains(" fieldsV1:\n") {
+    if !has_secrets && memchr::memmem::find(text.as_bytes(), b" fieldsV1:\n").is_none() {
         return text.into();
     }
-    let mut kept = String::new();
+    let mut kept = String::with_capacity(if has_secrets { 0 } else { text.len() });
     // This holds the key whose block the line is in, and that key's indent.
     let mut block = None;
-    for line in text.split_inclusive('\n') {
-        let content = line.trim_start_matches(' ');
+    for line in super::lines(text) {
+        let content = &line[line.bytes().take_while(|byte| *byte == b' ').count()..];
         let indent = line.len() - content.len();
         block = block.filter(|(_, outer)| indent > *outer);
         match (block, content) {
@@ -40,7 +40,7 @@ pub fn abridge<'a>(text: &'a str, collection: &Collection) -> Cow<'a, str> {
 fn shortened(line: &str) -> Option<[&str; 3]> {
     let (key, value) = line.split_once(": ")?;
     let tail = value.get(value.len().checked_sub(TAIL)?..)?;
-    let is_base64 = |c: char| c.is_ascii_alphanumeric() || "+/=\n".contains(c);
+    let is_base64 = |c: char| c.is_ascii_alphanumeric() || matches!(c, '+' | '/' | '=' | '\n');
     (value.starts_with(is_base64) && tail.chars().all(is_base64)).then_some([key, ": ", tail])
 }
 

@@ -42,7 +42,7 @@ impl Blocks {
     /// Puts a marker in the place of each large block whose key has this indent.
     fn cut(&self, text: &str, indent: usize) -> Option<(String, HashMap<String, Value>)> {
         let (mut rest, mut blocks, mut lines) =
-            (String::new(), HashMap::new(), text.split_inclusive('\n').peekable());
+            (String::new(), HashMap::new(), super::lines(text).peekable());
         let indent_of = |line: &str| line.bytes().take_while(|byte| *byte == b' ').count();
         let mut at = 0;
         while let Some(line) = lines.next() {

@@ -271,3 +271,9 @@ fn identify(body: &Value) -> Option<ObjectId> {
     };
     (!id.kind.is_empty() && !id.name.is_empty()).then_some(id)
 }
+
+/// Splits as `split_inclusive` does, several times as fast on the long lines of Secrets.
+fn lines(text: &str) -> impl Iterator<Item = &str> {
+    let ends = memchr::memchr_iter(b'\n', text.as_bytes()).map(|at| at + 1).chain([text.len()]);
+    ends.scan(0, |start, end| Some(&text[std::mem::replace(start, end)..end])).filter(|line| !line.is_empty())
+}

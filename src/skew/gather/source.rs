@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
 use liblzma::bufread::XzDecoder;
 use liblzma::stream::{CONCATENATED, Stream};
+use sluice_rules::layout;
 use walkdir::WalkDir;
 
 /// This limit includes logs, which are passed over.
@@ -55,6 +56,10 @@ fn folder(root: &Path, visitor: &mut Visitor) -> Result<()> {
         let is_link = entry.path_is_symlink();
         if entry.file_type().is_file() || is_link && entry.path().is_file() {
             let name = entry.path().strip_prefix(root)?.to_string_lossy();
+            // Most files are logs, which are not even worth a `stat`.
+            if layout::classify(&name).is_none() {
+                continue;
+            }
             let size = fs::metadata(entry.path()).with_context(|| name.to_string())?.len();
             visitor(&name, size, &mut Unopened { path: entry.path(), file: None })
                 .with_context(|| name.to_string())?;
@@ -63,7 +68,7 @@ fn folder(root: &Path, visitor: &mut Visitor) -> Result<()> {
     Ok(())
 }
 
-/// Most files are logs, and are never opened.
+/// The files of many collections are never opened.
 struct Unopened<'a> {
     path: &'a Path,
     file: Option<File>,
