@@ -93,7 +93,7 @@ fn changes_start_by_keyboard_from_a_dry_run_and_the_command_shown_asks_for_the_s
     page.until_shown("dialog", "Skip a node in rollout 7");
     page.press(ENTER);
     page.until_shown("#rollout-7", "Skipped: site-00002/sno");
-    page.until_shown("#estimate", "It should end at about");
+    page.until_shown("#estimate", "it would end at about");
     assert_eq!(["tbody tr", "rect"].map(|it| page.count(&format!("#timeline {it}"))), [2, 1]);
     page.screenshot("timeline");
     assert_eq!(page.errors().first(), None);

@@ -95,7 +95,11 @@ pub struct Estimate {
 
 impl fmt::Display for Estimate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "It should end at about {}, if nothing holds it.", self.ends_at.strftime("%F %T UTC"))?;
+        write!(
+            f,
+            "With no pause, approval or window to wait for, it would end at about {}.",
+            self.ends_at.strftime("%F %T UTC")
+        )?;
         match self.untimed.is_empty() {
             true => Ok(()),
             false => write!(

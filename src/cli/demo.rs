@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use serde_json::{Value, json};
 use sluice_demo::{fleet, mtu, must_gathers};
-use sluice_node::output::{Format, fields, note, table};
+use sluice_node::output::{Format, note, table};
 use sluice_node::{Exit, Global};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -69,12 +69,11 @@ fn losses(results: &mtu::Results) -> String {
 }
 
 fn reboots(results: &fleet::Results) -> String {
-    fields([
-        ("Simulated sites", format!("{} in {} waves", results.sites, results.waves)),
-        ("Booted the bad image", results.booted_bad_image.to_string()),
-        ("Fell back by themselves", results.fell_back.to_string()),
-        ("Never rebooted", results.never_rebooted.to_string()),
-    ])
+    let counts = [results.sites, results.booted_bad_image, results.fell_back, results.never_rebooted];
+    table(
+        ["simulated sites", "booted the bad image", "fell back", "never rebooted"],
+        [Vec::from_iter(counts.map(|it| it.to_string()))],
+    )
 }
 
 /// Runs the real commands, and returns whether both found the skew that is there.

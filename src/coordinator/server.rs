@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use hyper::service::Service;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -74,7 +74,8 @@ pub async fn serve(listener: TcpListener, pki: Arc<Pki>, router: Router, most: u
         async move {
             let address = stream.peer_addr()?.ip().to_canonical();
             // The handshake is boxed, so that thousands of open connections do not each keep room for it.
-            let stream = Box::new(Box::pin(timeout(HANDSHAKE_TIMEOUT, tls.acceptor.accept(stream))).await??);
+            let stream =
+                Box::pin(timeout(HANDSHAKE_TIMEOUT, tls.acceptor.accept(stream).map_ok(Box::new))).await??;
             let caller = stream.get_ref().1.peer_certificates().and_then(|chain| tls.caller(chain.first()?));
             serve_connection(stream, router, caller, Some(address)).await
         }

@@ -39,6 +39,7 @@ const OUTER_KEYS: [&str; 2] = ["pools", "stagger"];
 
 /// The entries are kept as they were typed, so that going back loses nothing.
 #[derive(Deserialize)]
+#[serde(transparent)]
 pub struct Entries(BTreeMap<String, String>);
 
 impl Entries {

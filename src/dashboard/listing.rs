@@ -8,7 +8,8 @@ use serde::Deserialize;
 
 const PAGE: usize = 100;
 
-#[derive(Clone, Deserialize)]
+#[derive(Deserialize)]
+#[serde(transparent)]
 pub struct Listing(BTreeMap<String, String>);
 
 impl Listing {

@@ -10,10 +10,13 @@ use crate::reason::truncated;
 use crate::state::Gate;
 
 impl Gate {
-    pub(super) fn report(&mut self, id: &NodeId, report: Report) -> Result<(), Refusal> {
+    pub(super) fn report(&mut self, id: &NodeId, mut report: Report) -> Result<(), Refusal> {
         let node = self.nodes.get_mut(id).ok_or_else(|| Refusal::unknown("node", id))?;
         // A node's first report may carry generations from before it was enrolled here.
         let diverged = node.record.facts.is_some() && report.generation > node.record.generation;
+        // Keeping the older copy of equal facts keeps the heap from fragmenting.
+        report.facts =
+            node.record.facts.clone().filter(|facts| *facts == report.facts).unwrap_or(report.facts);
         if node.record.facts.as_ref().is_some_and(|facts| !facts.differs_materially(&report.facts)) {
             node.record.facts = Some(report.facts.clone());
         }

@@ -100,6 +100,9 @@ pub struct Facts {
     pub agent_update: AgentUpdateFacts,
 }
 
+/// With this, two `Arc`s of the same facts are found equal without a look inside.
+impl Eq for Facts {}
+
 impl Facts {
     /// Ignores pods, which come and go all day, and a precache's progress. Neither is worth a write to the store.
     pub fn differs_materially(&self, other: &Self) -> bool {

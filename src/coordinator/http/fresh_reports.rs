@@ -20,7 +20,7 @@ const GRACE: Duration = Duration::from_secs(5);
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
 /// Where a change goes node by node, most of a larger fleet has its turn long after any report would be stale.
-pub const MOST_FOR_NODE_BY_NODE: usize = 1000;
+pub const MOST_FOR_NODE_BY_NODE: usize = 250;
 
 /// These nodes had their time to answer, and did not.
 #[derive(Default)]
