@@ -135,7 +135,7 @@ impl Gate {
 
     /// A health check deletes the Nodes that a change has killed, and that must not clear the way for further pools.
     pub(super) fn fail_as_deleted(&mut self, id: &NodeId) {
-        let is_evidence = |(rollout, run): &(&RolloutId, &Box<Run>)| {
+        let is_evidence = |(rollout, run): &(&RolloutId, &Run)| {
             self.open(**rollout).is_some_and(|(rollout, tally)| {
                 let mut later = later_pools(rollout, &run.pool).filter(|pool| tally.sizes.get(pool) > 0);
                 run.state == RunState::Active
@@ -143,7 +143,8 @@ impl Gate {
                     && later.any(|it| !has_begun(rollout, tally, it))
             })
         };
-        let runs = self.nodes.get(id).into_iter().flat_map(|node| &node.record.runs);
+        let runs =
+            self.nodes.get(id).into_iter().flat_map(|node| &node.record.runs).map(|(id, run)| (id, &**run));
         for rollout in runs.filter(is_evidence).map(|(rollout, _)| *rollout).collect::<Vec<_>>() {
             self.fail_as_unhealthy(id, rollout, "its Node was deleted after the change".into());
         }
