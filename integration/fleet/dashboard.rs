@@ -85,6 +85,11 @@ fn a_rollout_is_followed_and_steered_by_keyboard_and_text_from_nodes_stays_text(
     assert!(saved.contains("\"'=1+1 <img") && saved == fleet.ok("rollout report 1 -o csv"), "{saved}");
     assert_eq!((page.count("main img, main b"), page.eval("window.broken")), (0, json!(null)));
 
+    page.eval("location.hash = '#/%2e%2e/csv/1'");
+    page.until_shown("h1", "Overview");
+    page.navigate("back");
+    page.until_shown("#causes", "=1+1");
+
     let background = || page.eval("getComputedStyle(document.body).backgroundColor");
     let light = background();
     page.devtools(

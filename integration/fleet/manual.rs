@@ -74,7 +74,7 @@ impl Reader {
 }
 
 fn follow(page: &str) {
-    let mut reader = Reader { rig: Fleet::build(""), context: String::new(), left_running: Vec::new() };
+    let mut reader = Reader { rig: Fleet::build(""), context: "none".into(), left_running: Vec::new() };
     let (text, mut printed, mut commands) = (String::from_utf8(source(page)).unwrap(), String::new(), 0);
     for (language, block) in text.split("```").skip(1).step_by(2).map(|it| it.split_once('\n').unwrap()) {
         if language == "sh" {

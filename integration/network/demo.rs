@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use sluice_test_kit::cluster::Cluster;
-use sluice_test_kit::lab::{LARGE, SMALL, send_signal};
+use sluice_test_kit::lab::{LARGE, SMALL, send_signal, within};
 use sluice_test_kit::paths::sluice;
 use sluice_test_kit::prelude::*;
 
@@ -35,7 +35,8 @@ fn unprivileged(arguments: &str) -> Value {
     if std::fs::read_to_string("/proc/self/uid_map").unwrap().split_whitespace().nth(2) != Some("1") {
         demo.uid(65534).gid(65534);
     }
-    let output = demo.output().unwrap();
+    // The suite's own namespace has no loopback.
+    let output = within(&Cluster::build(0, SMALL, "").hub, || demo.output().unwrap());
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 
     assert_eq!(std::fs::read_dir(home.path()).unwrap().count(), 1);

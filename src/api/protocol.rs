@@ -15,7 +15,8 @@ use crate::schema::{DurationSchema, TimestampSchema};
 /// The coordinator holds a sync request open for at most this long.
 pub const LONG_POLL: Duration = Duration::from_secs(30);
 
-/// A coordinator that has a standby starts a held reply at once, with this header, and sends a space this often.
+/// An agent asks for heartbeats with this header. A coordinator on etcd then starts a held reply at once, with the same
+/// header, and sends a space this often.
 pub const HEARTBEAT_HEADER: &str = "sluice-heartbeat";
 pub const HEARTBEAT: Duration = Duration::from_secs(3);
 

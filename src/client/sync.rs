@@ -29,7 +29,7 @@ impl Client {
         tokio::task::yield_now().await;
         let total = if request.wait { LONG_POLL + REPLY_TIMEOUT } else { REPLY_TIMEOUT };
         let patience = if self.has_heartbeat.load(Relaxed) { REPLY_TIMEOUT } else { Duration::MAX };
-        let complete = |it: RequestBuilder| it.json(request).timeout(total);
+        let complete = |it: RequestBuilder| it.header(HEARTBEAT_HEADER, "yes").json(request).timeout(total);
         let sent = self.send_within(patience, Method::POST, &["agent", "sync"], complete).await;
         // The coordinator that answers next may be one that sends no heartbeats.
         let response = sent.inspect_err(|_| self.has_heartbeat.store(false, Relaxed))?;

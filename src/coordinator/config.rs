@@ -45,7 +45,7 @@ pub struct Config {
     #[serde(with = "humantime_serde")]
     #[schemars(with = "String")]
     pub rest_for: Duration,
-    /// This many ended rollouts are kept, and as many catch-ups. The oldest is then deleted.
+    /// This many ended rollouts are kept, and as many catch-ups. The one that started first is then deleted.
     #[serde(deserialize_with = "number::lenient")]
     pub keep_rollouts: usize,
     /// Each node's record says how this many of its last rollouts went.

@@ -88,7 +88,7 @@ pub fn run(options: Options) -> Result<()> {
         "logins need a hub cluster to check their tokens\n  Give --hub-kubeconfig or --hub-in-cluster."
     );
     let webhooks = config.webhooks.iter().map(Webhook::open).collect::<Result<_>>()?;
-    let files = server::FileLimits::claim()?;
+    let files = server::FileLimits::claim(options.dashboard.is_some())?;
     config.max_connections = config.max_connections.min(files.for_agents);
     let listener = server::listen(options.listen)?;
     let address = listener.local_addr()?;

@@ -18,7 +18,7 @@ use crate::state::sessions::until_turn;
 /// This period leaves room, within the longest poll, for a turn that is late.
 const POLL: Duration = LONG_POLL.saturating_sub(Duration::from_secs(1));
 const HEAD: &str = "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ntransfer-encoding: chunked\r\n";
-/// JSON may start with spaces, so an agent that knows of no heartbeat passes them by.
+/// A heartbeat is one chunk, and JSON may start with spaces.
 const SPACE: &str = "1\r\n \r\n";
 
 /// Dropping this tells the engine that a poll has ended early, which also happens when the agent's connection closes.

@@ -41,12 +41,13 @@ pub struct FileLimits {
 }
 
 impl FileLimits {
-    pub fn claim() -> Result<Self> {
+    pub fn claim(has_dashboard: bool) -> Result<Self> {
         let claim = || {
             getrlimit(Resource::RLIMIT_NOFILE)
                 .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most).map(|()| most))
         };
         let limit = usize::try_from(claim().context("cannot raise the open-file limit")?.min(1 << 24))?;
+        let limit = limit - if has_dashboard { BROWSER_CONNECTIONS.min(limit / 4) } else { 0 };
         let spare = (limit / 20).max(200).min(limit / 2);
         Ok(Self { for_agents: limit - spare, for_connections: limit - spare / 4 })
     }

@@ -2,11 +2,12 @@
 
 use axum::extract::State;
 
+use axum::http::HeaderMap;
 use axum::{Extension, Json};
 
 use rcgen::{CertificateSigningRequestParams, PublicKey};
 
-use sluice_api::protocol::{EnrolReply, EnrolRequest, SyncReply, SyncRequest};
+use sluice_api::protocol::{EnrolReply, EnrolRequest, HEARTBEAT_HEADER, SyncReply, SyncRequest};
 use sluice_api::refusal::Refusal;
 
 use super::error::Reply;
@@ -58,11 +59,14 @@ pub async fn sync(
     State(api): State<Api>,
     Extension(handover): Extension<Handover>,
     caller: Caller,
+    headers: HeaderMap,
     Body(request): Body<SyncRequest>,
 ) -> Reply<SyncReply> {
     let (session, sequence, engine) = (request.session, request.sequence, Some(api.engine.clone()));
+    let wants_heartbeat = headers.contains_key(HEARTBEAT_HEADER);
     let taken = api.engine.call(move |state| {
-        let (node, has_heartbeat) = (state.require_node(caller)?, state.config.etcd.is_some());
+        let (node, has_heartbeat) =
+            (state.require_node(caller)?, wants_heartbeat && state.config.etcd.is_some());
         Ok(LongPoll { reply: state.sync(&node, request)?, engine, node, session, sequence, has_heartbeat })
     });
     // The connection drops this future when it takes the poll, and answers that itself.

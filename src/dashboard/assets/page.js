@@ -96,7 +96,9 @@ function show(route, html) {
 async function refresh() {
   if (page.isCutOff) return;
   clearTimeout(page.timer);
-  const [turn, route] = [++page.turn, location.hash.startsWith("#/") ? location.hash.slice(1) : "/"];
+  // Only a view is HTML. A link with `..` in it could otherwise have a report's text shown as that.
+  const isView = new URL(`/view${location.hash.slice(1)}`, location.origin).pathname.startsWith("/view/");
+  const [turn, route] = [++page.turn, isView && location.hash.startsWith("#/") ? location.hash.slice(1) : "/"];
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.getAttribute("href") === `#/${route.split(/[/?]/)[1]}` ? "page" : null;
   }
@@ -180,8 +182,7 @@ function setTheme(theme) {
 }
 
 async function leave() {
-  await ask("/session", { method: "DELETE" });
-  localStorage.removeItem("secret");
+  await ask("/session", { method: "DELETE" }).finally(() => localStorage.removeItem("secret"));
   location.reload();
 }
 
