@@ -104,7 +104,7 @@ fn the_binary_check_refuses_what_rhel_8_cannot_run() {
     };
     assert_eq!(check("statx", 0), (true, String::new()));
     for (function, padding, says) in
-        [("gettid", 0, "needs glibc 2.30"), ("statx", 32_000_000, "above the limit")]
+        [("gettid", 0, "needs glibc 2.30"), ("statx", 30_000_000, "above the limit")]
     {
         let (passes, error) = check(function, padding);
         assert!(!passes);
