@@ -54,6 +54,12 @@ pub fn classify(path: &str) -> Option<FileRole> {
     (!is_copy).then_some(role)
 }
 
+/// Says whether a folder is that of a container whose logs are never read. These are most of a must-gather's folders.
+pub fn holds_only_other_logs(folder: &str) -> bool {
+    let parts: Vec<&str> = folder.rsplit('/').take(5).collect();
+    matches!(parts[..], [container, _, "pods", _, "namespaces"] if container != "machine-config-daemon")
+}
+
 fn single(namespace: &str, group: &str, resource: &str, name: &str) -> Option<FileRole> {
     Some(FileRole::Single(Collection::new(namespace, group, resource), name.into()))
 }

@@ -38,24 +38,32 @@ fn is_bare(c: char) -> bool {
 /// In a glob, `*` stands for any run of characters.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(from = "String")]
-pub struct Glob(Vec<String>);
+pub struct Glob {
+    parts: Vec<String>,
+    /// Every key of every object meets dozens of globs, and its first byte rules out most.
+    first_byte: Option<u8>,
+}
 
 impl From<String> for Glob {
     fn from(text: String) -> Self {
-        Self(text.split('*').map(Into::into).collect())
+        let first_byte = text.bytes().next().filter(|byte| *byte != b'*');
+        Self { parts: text.split('*').map(Into::into).collect(), first_byte }
     }
 }
 
 impl Glob {
     #[inline]
     pub fn matches(&self, text: &str) -> bool {
-        // Every key of every object meets dozens of globs, and its first byte rules out most.
-        let start = self.0[0].as_bytes().first();
-        start.is_none_or(|_| start == text.as_bytes().first()) && self.matches_whole(text)
+        self.may_match(text) && self.matches_whole(text)
+    }
+
+    #[inline]
+    fn may_match(&self, text: &str) -> bool {
+        self.first_byte.is_none() || self.first_byte == text.bytes().next()
     }
 
     fn matches_whole(&self, text: &str) -> bool {
-        let [first, middle @ .., last] = &self.0[..] else { return self.0[0] == text };
+        let [first, middle @ .., last] = &self.parts[..] else { return self.parts[0] == text };
         let inner = text.strip_prefix(first.as_str()).and_then(|rest| rest.strip_suffix(last.as_str()));
         let after = |rest, part: &String| str::split_once(rest, part.as_str()).map(|(_, after)| after);
         inner.and_then(|inner| middle.iter().try_fold(inner, after)).is_some()
@@ -64,7 +72,7 @@ impl Glob {
 
 impl std::fmt::Display for Glob {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(&self.0.join("*"))
+        f.write_str(&self.parts.join("*"))
     }
 }
 
@@ -74,6 +82,19 @@ pub enum Segment {
     Item(Glob),
     /// `**` matches any number of steps.
     Deep,
+}
+
+impl Segment {
+    /// This is a quick test, which rules out most of the steps that [`advance`] would not take.
+    #[inline]
+    pub fn may_take(&self, step: &PathStep) -> bool {
+        match (self, step) {
+            (Self::Key(glob), PathStep::Key(text)) | (Self::Item(glob), PathStep::Item(text)) => {
+                glob.may_match(text)
+            }
+            _ => matches!(self, Self::Deep),
+        }
+    }
 }
 
 /// Gives `next` what is left of a pattern after `step`, for each way in which it can take the step.

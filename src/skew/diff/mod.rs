@@ -5,6 +5,7 @@ mod follows;
 mod identity;
 mod index;
 mod normal;
+mod pending;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -49,7 +50,8 @@ pub fn diff(sources: [&Path; 2], rules: &Rules, explains: bool) -> Result<(SkewR
     let ((fresh, fresh_gather), (updated, updated_gather)) = (fresh?, updated?);
     let gathers = [&fresh_gather, &updated_gather];
     let normaliser = Normaliser::new(rules, Identities::of(gathers, rules)?)?;
-    let indexes = gathers.map(|gather| Index::of(gather, rules, &normaliser));
+    let index = |gather| Index::of(gather, rules, &normaliser);
+    let indexes = <[Index; 2]>::from(rayon::join(|| index(gathers[0]), || index(gathers[1])));
     // Only the explanation shows whether a user's rule did anything.
     let takes_notes = explains || !rules.added.is_empty();
     let differ = Differ { gathers, normaliser, takes_notes };
@@ -70,24 +72,26 @@ pub fn diff(sources: [&Path; 2], rules: &Rules, explains: bool) -> Result<(SkewR
     let masks = Masks::new(rules);
     let mut report =
         SkewReport { fresh: Some(fresh), updated: Some(updated), mismatches, ..SkewReport::default() };
-    let mut differences = Vec::new();
+    let describe = |id: &ObjectId, delta: &Delta| {
+        let follows = follows.iter().find(|rule| follows::explains(rule, id, delta));
+        let [fresh, updated] =
+            [&delta.fresh, &delta.updated].map(|it| masks.value(&id.kind, &delta.path, it));
+        let follows = follows.map(|rule| (rule.from.clone(), rule.reason.0.clone()));
+        Difference {
+            object: id.clone(),
+            path: masks.path(&delta.path),
+            change: delta.change,
+            fresh,
+            updated,
+            follows,
+        }
+    };
+    let differences = outcomes
+        .par_iter()
+        .flat_map_iter(|(id, it)| it.deltas.iter().map(|delta| describe(id, delta)))
+        .collect();
     let mut ignored: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
     for (id, outcome) in outcomes {
-        for delta in outcome.deltas {
-            let follows = follows.iter().find(|rule| follows::explains(rule, id, &delta));
-            let [fresh, updated] =
-                [&delta.fresh, &delta.updated].map(|it| masks.value(&id.kind, &delta.path, it));
-            let path = masks.path(&delta.path);
-            let follows = follows.map(|rule| (rule.from.clone(), rule.reason.0.clone()));
-            differences.push(Difference {
-                object: id.clone(),
-                path,
-                change: delta.change,
-                fresh,
-                updated,
-                follows,
-            });
-        }
         for (reason, path) in outcome.ignored {
             ignored
                 .entry(reason)

@@ -8,11 +8,12 @@ use anyhow::Result;
 use regex::{Regex, RegexSet};
 use sluice_rules::Rules;
 use sluice_rules::embedded::{self, Certificate};
-use sluice_rules::files::{FieldRule, Rewrite, Treatment};
-use sluice_rules::path::{self, PathStep, Segment};
+use sluice_rules::files::{Rewrite, Treatment};
+use sluice_rules::path::PathStep;
 use sluice_rules::value::{Text, Value};
 
 use super::identity::Identities;
+use super::pending::Pending;
 use crate::gather::Object;
 
 /// Documents and encodings are opened to this depth inside one another.
@@ -35,15 +36,6 @@ pub struct Note<'a> {
     original: u64,
 }
 
-#[derive(Clone, Copy)]
-enum Rule<'a> {
-    FieldRule(&'a FieldRule),
-    Rewrite(&'a Rewrite),
-}
-
-/// A pending rule comes with the part of its path that is still to match.
-type Pending<'a> = (Rule<'a>, &'a [Segment]);
-
 impl<'a> Normaliser<'a> {
     pub fn new(rules: &'a Rules, identities: Identities<'a>) -> Result<Self> {
         let everywhere: Vec<_> = rules.rewrite.iter().filter(|rule| rule.paths.is_empty()).collect();
@@ -58,23 +50,14 @@ impl<'a> Normaliser<'a> {
     }
 
     pub fn walk(&self, object: &Object, takes_notes: bool) -> Walk<'a, '_> {
-        let mut pending = Vec::new();
-        for rule in self.rules.field.iter().filter(|it| it.on.matches(&object.id, Some(&object.body))) {
-            pending.extend(rule.paths.iter().map(|path| (Rule::FieldRule(rule), &path.segments[..])));
-        }
-        for rule in self.rules.rewrite.iter().filter(|it| it.on.matches(&object.id, Some(&object.body))) {
-            pending.extend(rule.paths.iter().map(|path| (Rule::Rewrite(rule), &path.segments[..])));
-        }
-        let notes = takes_notes.then(Vec::new);
-        Walk { with: self, pending, from: 0, path: Vec::new(), embedding: 0, notes }
+        let pending = Pending::new(self.rules, object);
+        Walk { with: self, pending, path: Vec::new(), embedding: 0, notes: takes_notes.then(Vec::new) }
     }
 }
 
 pub struct Walk<'a, 'n> {
     with: &'n Normaliser<'a>,
-    /// The rules form a stack, in which those from `from` on apply at the present path.
-    pending: Vec<Pending<'a>>,
-    from: usize,
+    pending: Pending<'a>,
     path: Vec<PathStep>,
     embedding: usize,
     pub notes: Option<Vec<Note<'a>>>,
@@ -91,28 +74,12 @@ impl<'a> Walk<'a, '_> {
     }
 
     fn enter<T>(&mut self, step: PathStep, visit: impl FnOnce(&mut Self) -> T) -> T {
-        let (from, end) = (self.from, self.pending.len());
-        for index in from..end {
-            match self.pending[index] {
-                // A rewrite holds for all that is below its path.
-                (rule @ Rule::Rewrite(_), []) => self.pending.push((rule, &[])),
-                (rule, rest) => path::advance(rest, &step, &mut |rest| self.pending.push((rule, rest))),
-            }
-        }
+        let outer = self.pending.enter(&step);
         self.path.push(step);
-        self.from = end;
         let result = visit(self);
-        self.from = from;
         self.path.pop();
-        self.pending.truncate(end);
+        self.pending.leave(outer);
         result
-    }
-
-    fn treated(&self, treatment: Treatment) -> Option<&'a str> {
-        self.pending[self.from..].iter().find_map(|pending| match pending {
-            (Rule::FieldRule(rule), []) if rule.treat == treatment => Some(rule.reason.0.as_str()),
-            _ => None,
-        })
     }
 
     fn note(&mut self, reason: &'a str, original: &(impl Hash + ?Sized)) {
@@ -125,15 +92,17 @@ impl<'a> Walk<'a, '_> {
 
     /// `ignored` is the reason of a rule that ignores a path above, and leaves only what is kept.
     fn value(&mut self, value: &Value, ignored: Option<&'a str>) -> Value {
-        let ignored =
-            self.treated(Treatment::Ignore).or(ignored).filter(|_| self.treated(Treatment::Keep).is_none());
+        let ignored = self
+            .pending
+            .treated(Treatment::Ignore)
+            .or(ignored)
+            .filter(|_| self.pending.treated(Treatment::Keep).is_none());
         if let Some(reason) = ignored {
-            let keeps = |it: &Pending| matches!(it.0, Rule::FieldRule(rule) if rule.treat == Treatment::Keep);
-            if matches!(value, Value::Text(_)) || !self.pending[self.from..].iter().any(keeps) {
+            if matches!(value, Value::Text(_)) || !self.pending.may_keep() {
                 self.note(reason, value);
                 return Value::Null;
             }
-        } else if let Some(reason) = self.treated(Treatment::Presence) {
+        } else if let Some(reason) = self.pending.treated(Treatment::Presence) {
             self.note(reason, value);
             return Value::text("<any>");
         }
@@ -147,7 +116,7 @@ impl<'a> Walk<'a, '_> {
             _ => self.list(value.items(), ignored),
         };
         let is_empty = normal.items().is_empty() && normal.entries().is_empty();
-        if is_empty && self.treated(Treatment::KeepEmpty).is_none() { Value::Null } else { normal }
+        if is_empty && self.pending.treated(Treatment::KeepEmpty).is_none() { Value::Null } else { normal }
     }
 
     fn map(&mut self, entries: &[(Text, Value)], ignored: Option<&'a str>) -> Value {
@@ -188,11 +157,11 @@ impl<'a> Walk<'a, '_> {
                 self.enter(PathStep::Item(label.unwrap_or_default()), |walk| walk.value(item, ignored));
             normal.extend((!item.is_null()).then_some(item));
         }
-        if self.treated(Treatment::Ordered).is_some() {
+        if self.pending.treated(Treatment::Ordered).is_some() {
             return Value::List(normal.into());
         }
         normal.sort();
-        if self.treated(Treatment::Distinct).is_some() {
+        if self.pending.treated(Treatment::Distinct).is_some() {
             normal.dedup();
         }
         Value::Set(normal.into())
@@ -200,7 +169,7 @@ impl<'a> Walk<'a, '_> {
 
     fn text(&mut self, text: &str) -> Value {
         if let Some((reason, amount)) =
-            self.treated(Treatment::Quantity).and_then(|it| Some((it, quantity(text)?)))
+            self.pending.treated(Treatment::Quantity).and_then(|it| Some((it, quantity(text)?)))
         {
             self.note(reason, text);
             return Value::text(amount);
@@ -255,11 +224,7 @@ impl<'a> Walk<'a, '_> {
         let mut reasons = Vec::new();
         let mut text = with.identities.replace(original, &mut |reason| reasons.push(reason));
         let everywhere = if with.any_rewrite.is_match(&text) { &with.everywhere[..] } else { &[] };
-        let here = self.pending[self.from..].iter().filter_map(|pending| match pending {
-            (Rule::Rewrite(rule), []) => Some(*rule),
-            _ => None,
-        });
-        for rule in here.chain(everywhere.iter().copied()) {
+        for rule in self.pending.rewrites().chain(everywhere.iter().copied()) {
             if let Cow::Owned(rewritten) = rule.pattern.0.replace_all(&text, &rule.to) {
                 text = rewritten.into();
                 reasons.push(&rule.reason.0);

@@ -6,7 +6,6 @@ mod source;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::io::Read;
 use std::path::Path;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
@@ -19,6 +18,7 @@ use sluice_rules::value::{Text, Value};
 use sluice_rules::{Rules, yaml};
 
 pub use self::blocks::Blocks;
+use self::source::Content;
 
 const MAX_FILE: u64 = 256 << 20;
 const MAX_TOTAL: u64 = 4 << 30;
@@ -76,16 +76,27 @@ struct File<T> {
 impl Gather {
     pub fn load(path: &Path, filter: &ReadFilter, blocks: &Blocks) -> Result<Self> {
         let load = || {
-            let (sender, receiver) = sync_channel(16);
+            // Only an archive's files take up memory while they wait.
+            let (sender, receiver) = sync_channel(if path.is_dir() { 4096 } else { 16 });
             let (gather, files) = std::thread::scope(|scope| {
                 let reader = scope.spawn(move || read(path, filter, &sender));
-                let parse = |File { name, role, content }: File<Vec<u8>>| {
-                    let content = content.and_then(|bytes| parse_wanted(&bytes, &role, filter, blocks));
-                    File { name, role, content }
+                let parse = |File { name, role, content }: File<Content>| {
+                    let content = match content {
+                        Ok(it) => parse_wanted(
+                            &it.into_bytes().with_context(|| name.clone())?,
+                            &role,
+                            filter,
+                            blocks,
+                        ),
+                        Err(error) => Err(error),
+                    };
+                    Ok(File { name, role, content })
                 };
-                let files: Vec<_> = receiver.into_iter().par_bridge().map(parse).collect();
+                let files: Result<Vec<_>> = receiver.into_iter().par_bridge().map(parse).collect();
                 (reader.join(), files)
             });
+            // A file that cannot be opened stops the reader too, and is the cause to give.
+            let files = files?;
             gather.map_err(|_| anyhow!("the reading thread panicked"))??.fill(files, filter)
         };
         load().with_context(|| format!("cannot read {}", path.display()))
@@ -174,15 +185,15 @@ impl Gather {
 }
 
 /// Sends the object files on to be parsed, and returns the logs and the collections that it passed over.
-fn read(path: &Path, filter: &ReadFilter, files: &SyncSender<File<Vec<u8>>>) -> Result<Gather> {
+fn read(path: &Path, filter: &ReadFilter, files: &SyncSender<File<Content>>) -> Result<Gather> {
     let (mut gather, mut total) = (Gather::default(), 0);
-    source::visit(path, &mut |name, size, reader| {
+    source::visit(path, &mut |name, size, entry| {
         let Some(role) = layout::classify(name) else { return Ok(()) };
-        let mut bytes = Vec::new();
         match &role {
             FileRole::DaemonLog(pod) => {
                 if filter.daemon_logs {
-                    total += reader.take(LOG_HEAD).read_to_end(&mut bytes)? as u64;
+                    let bytes = entry.take(size.min(LOG_HEAD))?.into_bytes()?;
+                    total += bytes.len() as u64;
                     gather.daemon_logs.insert(pod.clone(), String::from_utf8_lossy(&bytes).into_owned());
                 }
             }
@@ -192,12 +203,12 @@ fn read(path: &Path, filter: &ReadFilter, files: &SyncSender<File<Vec<u8>>>) -> 
                 gather.unread.insert(collection.clone());
             }
             _ => {
-                if size <= MAX_FILE {
-                    bytes.reserve_exact(usize::try_from(size)? + 1);
-                    total += reader.take(size).read_to_end(&mut bytes)? as u64;
-                }
-                let too_large = || anyhow!("it is larger than the limit of {} MiB", MAX_FILE >> 20);
-                let content = (size <= MAX_FILE).then_some(bytes).ok_or_else(too_large);
+                let content = if size <= MAX_FILE {
+                    total += size;
+                    Ok(entry.take(size)?)
+                } else {
+                    Err(anyhow!("it is larger than the limit of {} MiB", MAX_FILE >> 20))
+                };
                 files
                     .send(File { name: name.into(), role, content })
                     .map_err(|_| anyhow!("parsing stopped"))?;

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
@@ -19,7 +19,42 @@ const MAX_HEADER: u64 = 1 << 20;
 const MAX_XZ_MEMORY: u64 = 1 << 30;
 
 /// A visitor takes a file's path within the source, its size, and its bytes if it wants them.
-pub type Visitor<'a> = dyn FnMut(&str, u64, &mut dyn Read) -> Result<()> + 'a;
+pub type Visitor<'a> = dyn FnMut(&str, u64, Entry) -> Result<()> + 'a;
+
+pub enum Entry<'a> {
+    InArchive(&'a mut dyn Read),
+    InFolder(&'a Path),
+}
+
+/// A folder's file can wait to be read by the thread that parses it. An archive's has to be read in its turn.
+pub enum Content {
+    Read(Vec<u8>),
+    Unread(PathBuf, u64),
+}
+
+impl Entry<'_> {
+    /// Takes the file's first `size` bytes.
+    pub fn take(self, size: u64) -> io::Result<Content> {
+        match self {
+            Self::InArchive(reader) => read(reader, size).map(Content::Read),
+            Self::InFolder(path) => Ok(Content::Unread(path.into(), size)),
+        }
+    }
+}
+
+impl Content {
+    pub fn into_bytes(self) -> io::Result<Vec<u8>> {
+        match self {
+            Self::Read(bytes) => Ok(bytes),
+            Self::Unread(path, size) => read(File::open(path)?, size),
+        }
+    }
+}
+
+fn read(reader: impl Read, size: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(usize::try_from(size).map_err(io::Error::other)? + 1);
+    reader.take(size).read_to_end(&mut bytes).map(|_| bytes)
+}
 
 pub fn visit(source: &Path, visitor: &mut Visitor) -> Result<()> {
     if source.is_dir() {
@@ -50,37 +85,25 @@ pub fn visit(source: &Path, visitor: &mut Visitor) -> Result<()> {
 }
 
 fn folder(root: &Path, visitor: &mut Visitor) -> Result<()> {
-    for entry in WalkDir::new(root) {
+    let mut entries = WalkDir::new(root).into_iter();
+    while let Some(entry) = entries.next() {
         let entry = entry?;
+        let name = entry.path().strip_prefix(root)?.to_string_lossy();
+        if entry.file_type().is_dir() && layout::holds_only_other_logs(&name) {
+            entries.skip_current_dir();
+        }
         // A link to a file counts as that file. Editors leave links to nothing.
         let is_link = entry.path_is_symlink();
         if entry.file_type().is_file() || is_link && entry.path().is_file() {
-            let name = entry.path().strip_prefix(root)?.to_string_lossy();
             // Most files are logs, which are not even worth a `stat`.
             if layout::classify(&name).is_none() {
                 continue;
             }
             let size = fs::metadata(entry.path()).with_context(|| name.to_string())?.len();
-            visitor(&name, size, &mut Unopened { path: entry.path(), file: None })
-                .with_context(|| name.to_string())?;
+            visitor(&name, size, Entry::InFolder(entry.path())).with_context(|| name.to_string())?;
         }
     }
     Ok(())
-}
-
-/// The files of many collections are never opened.
-struct Unopened<'a> {
-    path: &'a Path,
-    file: Option<File>,
-}
-
-impl Read for Unopened<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match &mut self.file {
-            Some(file) => file.read(buffer),
-            None => self.file.insert(File::open(self.path)?).read(buffer),
-        }
-    }
 }
 
 /// This stream ends when its allowance is used up.
@@ -113,7 +136,7 @@ fn tar(stream: impl Read, visitor: &mut Visitor) -> Result<()> {
             // A link has no bytes here, so one that stands for an object is reported as a gap.
             if kind.is_file() || kind.is_hard_link() || kind.is_symlink() {
                 let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-                visitor(&name, size, &mut entry)?;
+                visitor(&name, size, Entry::InArchive(&mut entry))?;
             }
         }
         // The checksum comes last. So does the second of two closing blocks, which a cut archive lacks.
@@ -137,7 +160,7 @@ fn zip(file: impl Read + Seek, visitor: &mut Visitor) -> Result<()> {
         let mut entry = archive.by_index(index)?;
         if entry.is_file() {
             let name = String::from_utf8_lossy(entry.name_raw()).replace('\\', "/");
-            visitor(&name, entry.size(), &mut entry)?;
+            visitor(&name, entry.size(), Entry::InArchive(&mut entry))?;
         }
     }
     Ok(())
