@@ -31,7 +31,7 @@ pub trait Store: Send {
     fn read(&mut self, part: &Part) -> Result<Snapshot>;
 
     /// Writes all of the batch or none, and only while this is the active coordinator. An empty batch checks just that.
-    /// Once a batch that `is_last` has been written, it and all before it are durable.
+    /// Once a batch that `is_last` has been written, it and all before it are durable. Until then they may be dropped.
     fn write(&mut self, batch: &Batch, is_last: bool) -> Result<()>;
 
     /// Leaves no trace of overwritten values, where the store can do that. etcd drops them when it is compacted.

@@ -12,12 +12,17 @@ use super::part::Span;
 use super::{Batch, Part, Snapshot, Store, VERSION};
 
 pub const FILE: &str = "sluice.db";
+/// A commit of more batches than this leaves its checkpoint to the next. It is durable without one, so a large
+/// rollout's first orders need not wait.
+const LARGE_COMMIT: usize = 10;
 
 pub struct Sqlite {
     connection: Connection,
     path: PathBuf,
     /// All that can be read is known to be on disk. Another process may have died before it had synced.
     is_synced: bool,
+    /// This counts the batches of the open transaction, or else of the last one.
+    batches: usize,
 }
 
 impl Sqlite {
@@ -27,7 +32,10 @@ impl Sqlite {
         OpenOptions::new().append(true).create(true).mode(file::SECRET).open(&path).with_context(failed)?;
         let (store, version) = Self::connect(dir)?;
 
-        let mut setup = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;".to_owned();
+        // Without a limit, the log would keep the size of the largest commit.
+        let mut setup =
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608;"
+                .to_owned();
         if version < VERSION {
             setup += &format!(
                 "BEGIN;
@@ -64,13 +72,19 @@ impl Sqlite {
              Start a coordinator of format 2 on it once, or take a new state folder.",
             path.display()
         );
-        Ok((Self { connection, path, is_synced: false }, version))
+        Ok((Self { connection, path, is_synced: false, batches: 0 }, version))
+    }
+
+    /// Drops the batches of a commit that never reached its last.
+    fn roll_back(&self) -> rusqlite::Result<()> {
+        if self.connection.is_autocommit() { Ok(()) } else { self.connection.execute_batch("ROLLBACK") }
     }
 }
 
 impl Store for Sqlite {
     fn read(&mut self, part: &Part) -> Result<Snapshot> {
         let mut read = || -> rusqlite::Result<Snapshot> {
+            self.roll_back()?;
             let (transaction, mut snapshot) = (self.connection.transaction()?, Snapshot::default());
             for Span { from, to, has_values } in part.spans() {
                 let value = if has_values { "value" } else { "''" };
@@ -92,37 +106,47 @@ impl Store for Sqlite {
         erased.with_context(|| format!("cannot rewrite {}", self.path.display()))
     }
 
-    /// One sync at the end of a commit covers all its batches, since the log is replayed in order.
+    /// All the batches of a commit share one transaction. Each by itself would copy the same pages again, and a large
+    /// rollout's start would mostly wait for checkpoints.
     fn write(&mut self, batch: &Batch, is_last: bool) -> Result<()> {
-        let was_synced = std::mem::take(&mut self.is_synced);
+        let (connection, was_synced) = (&self.connection, std::mem::take(&mut self.is_synced));
+        let batches = &mut self.batches;
         let mut write = || -> rusqlite::Result<()> {
-            if !(is_last && was_synced) {
-                self.connection.pragma_update(
-                    None,
-                    "synchronous",
-                    if is_last { "FULL" } else { "NORMAL" },
-                )?;
+            if connection.is_autocommit() {
+                if std::mem::take(batches) > LARGE_COMMIT {
+                    // The number is SQLite's default.
+                    connection.execute_batch("PRAGMA wal_autocheckpoint = 1000; PRAGMA wal_checkpoint")?;
+                }
+                connection.prepare_cached("BEGIN")?.execute(())?;
             }
-            let transaction = self.connection.transaction()?;
+            *batches += 1;
+            if is_last && *batches > LARGE_COMMIT {
+                connection.pragma_update(None, "wal_autocheckpoint", 0)?;
+            }
             if is_last && !was_synced {
                 // A transaction that changes no page would sync nothing.
-                transaction.pragma_update(None, "user_version", VERSION)?;
+                connection.pragma_update(None, "user_version", VERSION)?;
             }
             for ((kind, key), value) in batch {
                 match value {
-                    Some(value) => transaction
+                    Some(value) => connection
                         .prepare_cached(
                             "INSERT INTO records VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET value = ?3",
                         )?
                         .execute((kind, key, value))?,
-                    None => transaction
+                    None => connection
                         .prepare_cached("DELETE FROM records WHERE kind = ?1 AND key = ?2")?
                         .execute((kind, key))?,
                 };
             }
-            transaction.commit()
+            if is_last {
+                connection.prepare_cached("COMMIT")?.execute(())?;
+            }
+            Ok(())
         };
-        write().with_context(|| format!("cannot write {}", self.path.display()))?;
+        write()
+            .or_else(|error| self.roll_back().and(Err(error)))
+            .with_context(|| format!("cannot write {}", self.path.display()))?;
         self.is_synced = is_last;
         Ok(())
     }
@@ -131,6 +155,49 @@ impl Store for Sqlite {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::{BATCH, Write};
+
+    #[test]
+    fn a_commit_that_fails_late_leaves_nothing_behind_and_the_next_one_works() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut store = Sqlite::open(dir.path()).unwrap();
+        let writes = |count: usize, size: usize| {
+            Vec::from_iter((0..count).map(|key| Write::raw("a", &key.to_string(), Some("x".repeat(size)))))
+        };
+        store.connection.pragma_update(None, "max_page_count", 100).unwrap();
+        let error = store.commit(writes(10 * BATCH, 1000)).unwrap_err();
+        assert!(format!("{error:#}").contains("full"), "{error:#}");
+        assert_eq!(store.read(&Part::All).unwrap(), Snapshot::default());
+
+        let mut unencodable = writes(3 * BATCH, 1);
+        unencodable[2 * BATCH + 1].value = Some(serde_json::from_str("?"));
+        store.commit(unencodable).unwrap_err();
+        assert_eq!(store.read(&Part::All).unwrap(), Snapshot::default());
+
+        store.commit(writes(2 * BATCH, 1)).unwrap();
+        assert_eq!(Sqlite::snapshot(dir.path(), &Part::All).unwrap().0["a"].len(), 2 * BATCH);
+    }
+
+    #[test]
+    fn the_log_stays_small_though_large_commits_put_off_their_checkpoints() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut store = Sqlite::open(dir.path()).unwrap();
+        let size = |name: &str| std::fs::metadata(dir.path().join(name)).unwrap().len();
+        let mut commit = |count: usize, letter: char| {
+            let value = letter.to_string().repeat(10_000);
+            let writes = (0..count).map(|key| Write::raw("a", &key.to_string(), Some(value.clone())));
+            store.commit(writes.collect()).unwrap();
+        };
+        commit(12 * BATCH, 'a');
+        assert!(size(FILE) < 1 << 20);
+        assert_eq!(Sqlite::snapshot(dir.path(), &Part::All).unwrap().0["a"].len(), 12 * BATCH);
+        for letter in 'b'..='d' {
+            commit(12 * BATCH, letter);
+            assert!(size("sluice.db-wal") < 20 << 20);
+        }
+        commit(1, 'z');
+        assert!(size("sluice.db-wal") <= 8 << 20);
+    }
 
     #[test]
     fn a_format_that_is_too_old_or_too_new_is_refused_and_left_untouched() {
