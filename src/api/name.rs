@@ -203,9 +203,16 @@ impl fmt::Display for NodeRef {
 as_text!(NodeRef);
 
 /// The same type holds a node's labels and a selector, which lists the labels that a node must all have.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// They are a list sorted by key, since a map would keep room for eleven on every node.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "BTreeMap<String, String>")]
-pub struct Labels(Arc<BTreeMap<String, String>>);
+pub struct Labels(Arc<[(String, String)]>);
+
+impl Serialize for Labels {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
 
 impl Labels {
     pub fn is_empty(&self) -> bool {
@@ -213,21 +220,21 @@ impl Labels {
     }
 
     pub fn get(&self, key: &str) -> Option<&String> {
-        self.0.get(key)
+        self.0.binary_search_by(|(own, _)| own.as_str().cmp(key)).ok().map(|at| &self.0[at].1)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.0.iter()
+        self.0.iter().map(|(key, value)| (key, value))
     }
 
     pub fn has_control_plane_role(&self) -> bool {
         ["node-role.kubernetes.io/master", "node-role.kubernetes.io/control-plane"]
             .iter()
-            .any(|role| self.0.contains_key(*role))
+            .any(|role| self.get(role).is_some())
     }
 
     pub fn has_worker_role(&self) -> bool {
-        self.0.contains_key("node-role.kubernetes.io/worker")
+        self.get("node-role.kubernetes.io/worker").is_some()
     }
 
     /// Keeps as many of a Node's labels as are valid here and leave room for others. Roles come first.
@@ -237,24 +244,24 @@ impl Labels {
         };
         let mut labels: Vec<(String, String)> = labels.clone().into_iter().filter(is_valid).collect();
         labels.sort_by_key(|(key, _)| (!key.starts_with("node-role."), key.starts_with("feature.node.")));
-        Self(Arc::new(labels.into_iter().take(MAX_LABELS / 2).collect()))
+        labels.truncate(MAX_LABELS / 2);
+        labels.sort();
+        Self(labels.into())
     }
 
     /// As in Kubernetes' MachineConfigPools, an empty selector matches nothing.
     pub fn selects(&self, labels: &Self) -> bool {
-        !self.is_empty() && self.0.iter().all(|(key, value)| labels.0.get(key) == Some(value))
+        !self.is_empty() && self.0.iter().all(|(key, value)| labels.get(key) == Some(value))
     }
 
     /// Returns the labels that `others` lacks, or has with another value.
     pub fn beyond(&self, others: &Self) -> Self {
-        let mut labels = BTreeMap::clone(&self.0);
-        labels.retain(|key, value| others.get(key) != Some(value));
-        Self(labels.into())
+        Self(self.0.iter().filter(|(key, value)| others.get(key) != Some(value)).cloned().collect())
     }
 
     pub fn edited(&self, set: &Self, remove: &[String]) -> Result<Self, String> {
-        let mut labels = BTreeMap::clone(&self.0);
-        labels.extend(BTreeMap::clone(&set.0));
+        let mut labels: BTreeMap<_, _> = self.0.iter().cloned().collect();
+        labels.extend(set.0.iter().cloned());
         labels.retain(|key, _| !remove.contains(key));
         labels.try_into()
     }
@@ -273,7 +280,7 @@ impl TryFrom<BTreeMap<String, String>> for Labels {
                 check("label value", value, "-._")?;
             }
         }
-        Ok(Self(labels.into()))
+        Ok(Self(labels.into_iter().collect()))
     }
 }
 

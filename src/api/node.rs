@@ -26,7 +26,7 @@ pub struct NodeRecord {
     /// This is the highest generation that was ever ordered or reported.
     pub generation: u64,
     /// A node has at most one step in flight.
-    pub order: Option<Order>,
+    pub order: Option<Box<Order>>,
     /// A drain takes a slot from the cordon until the uncordon.
     pub drain: Option<Drain>,
     /// A map has room for eleven values at least, so large ones are boxed.
@@ -49,7 +49,7 @@ pub struct NodeRecord {
     pub unconfirmed: bool,
     /// This holds the last rollout that ran here for each claimed resource, which keeps catch-ups from looping.
     #[serde(rename = "served")]
-    pub last_rollouts: BTreeMap<String, Box<LastRollout>>,
+    pub last_rollouts: Arc<BTreeMap<String, Box<LastRollout>>>,
     /// The oldest run comes first.
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub history: Arc<[PastRun]>,
@@ -81,7 +81,7 @@ impl NodeRecord {
             reconciled: BTreeSet::new(),
             in_unknown_step: false,
             unconfirmed: false,
-            last_rollouts: BTreeMap::new(),
+            last_rollouts: Arc::default(),
             history: Arc::default(),
         }
     }

@@ -13,6 +13,10 @@ pub trait Record: Serialize + DeserializeOwned {
     const KIND: &'static str;
 
     fn key(&self) -> String;
+
+    fn to_json(&self) -> serde_json::Result<String> {
+        serde_json::to_string(self)
+    }
 }
 
 /// Implements [`Record`] for a type whose key is one of its fields.
@@ -23,6 +27,12 @@ macro_rules! stored {
 
             fn key(&self) -> String {
                 self.$($key).+.to_string()
+            }
+
+            /// This compiles the encoder into this crate, which is optimised for speed, and not into its caller.
+            #[inline(never)]
+            fn to_json(&self) -> serde_json::Result<String> {
+                serde_json::to_string(self)
             }
         }
     };
@@ -73,7 +83,7 @@ pub struct Write {
 
 impl Write {
     pub fn put<R: Record>(record: &R) -> Self {
-        Self { value: Some(serde_json::to_string(record)), ..Self::delete::<R>(&record.key()) }
+        Self { value: Some(record.to_json()), ..Self::delete::<R>(&record.key()) }
     }
 
     pub fn delete<R: Record>(key: &impl ToString) -> Self {

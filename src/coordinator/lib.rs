@@ -15,6 +15,7 @@ mod dashboard;
 mod engine;
 mod enrolment;
 mod exporter;
+mod heap;
 mod http;
 mod hub;
 mod login;
@@ -76,6 +77,7 @@ pub struct Options {
 }
 
 pub fn run(options: Options) -> Result<()> {
+    heap::share_between_threads();
     let (dir, mut config) = (&options.state_dir, Config::load(options.config.as_deref())?);
     let backend = Backend::new(dir, &config)?;
     let control = &backend.runtime;

@@ -1,6 +1,7 @@
 //! Hands each event to the code that handles it, and then moves every rollout as far as the rules allow.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use sluice_api::name::{PoolName, RolloutId};
@@ -73,7 +74,7 @@ impl Gate {
             Event::Diverge(id) => self.edit(&id, |node| node.record.diverge()),
             Event::Reconcile(id, resource) => self.edit(&id, |node| {
                 node.record.reconcile(resource);
-                node.record.last_rollouts.remove(resource);
+                Arc::make_mut(&mut node.record.last_rollouts).remove(resource);
             }),
             Event::Rest(id) => self.edit(&id, |node| node.is_resting = true),
             Event::Confirm(ids) => {

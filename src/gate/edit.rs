@@ -1,6 +1,7 @@
 //! Changes a node or a rollout: it keeps the index true, queues the write, and wakes whatever may now move.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use sluice_api::name::{ClusterName, NodeId, RolloutId};
 use sluice_api::node::{DrainStage, LastRollout, NodeRecord, PastRun, Run, RunOutcome, RunState};
@@ -118,7 +119,7 @@ pub(super) fn align_runs(
             };
             if let Some(boot_id) = boot_id {
                 let catch_up = rollout.is_catch_up().then(|| rollout.change.clone());
-                last_rollouts.insert(
+                Arc::make_mut(last_rollouts).insert(
                     rollout.claim.resource.clone(),
                     LastRollout { rollout: *id, boot_id, catch_up }.into(),
                 );

@@ -150,7 +150,7 @@ impl Gate {
                 }
             }
             record.generation = record.generation.saturating_add(1);
-            record.order = Some(Order {
+            record.order = Some(Box::new(Order {
                 generation: record.generation,
                 rollout: id,
                 undoing,
@@ -160,14 +160,14 @@ impl Gate {
                 issued_at: now,
                 deadline: step.deadline,
                 revert_after: step.revert_after,
-            });
+            }));
         });
     }
 
     /// Returns the node's order, unless a pause, a window, a halt, an abort or time has overtaken it since it was
     /// stored.
     pub fn order_to_send<'a>(&self, node: &'a Node, now: Timestamp) -> Option<&'a Order> {
-        let order = node.record.order.as_ref()?;
+        let order = node.record.order.as_deref()?;
         let ((rollout, tally), run) = self.open(order.rollout).zip(node.record.runs.get(&order.rollout))?;
         let step = rollout.steps().nth(run.position)?;
         let is_open = |pool: &PoolName| {

@@ -1,6 +1,7 @@
 //! Works out what a node's report, or its silence, means for the step in flight.
 
 use jiff::Timestamp;
+use sluice_api::kinds::Facts;
 use sluice_api::name::NodeId;
 use sluice_api::node::{Failure, NodeRecord, Presence, RunState};
 use sluice_api::protocol::{Order, Report, StepState};
@@ -14,9 +15,10 @@ impl Gate {
         let node = self.nodes.get_mut(id).ok_or_else(|| Refusal::unknown("node", id))?;
         // A node's first report may carry generations from before it was enrolled here.
         let diverged = node.record.facts.is_some() && report.generation > node.record.generation;
-        // Keeping the older copy of equal facts keeps the heap from fragmenting.
-        report.facts =
-            node.record.facts.clone().filter(|facts| *facts == report.facts).unwrap_or(report.facts);
+        // Keeping the older copy of equal facts keeps the heap from fragmenting. New ones are copied, since parsing
+        // leaves spare room in their lists.
+        let kept = node.record.facts.clone().filter(|facts| *facts == report.facts);
+        report.facts = kept.unwrap_or_else(|| Facts::clone(&report.facts).into());
         if node.record.facts.as_ref().is_some_and(|facts| !facts.differs_materially(&report.facts)) {
             node.record.facts = Some(report.facts.clone());
         }

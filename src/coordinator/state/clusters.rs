@@ -60,7 +60,7 @@ impl Clusters {
     /// Notes an Event for a step that the report ends. The `record` is the one from before the report.
     pub fn note_report(&mut self, record: &NodeRecord, report: &Report) {
         let Some(Order { rollout, step, .. }) =
-            record.order.as_ref().filter(|it| it.generation == report.generation)
+            record.order.as_deref().filter(|it| it.generation == report.generation)
         else {
             return;
         };

@@ -213,7 +213,7 @@ impl Fleet {
     }
 
     fn order(&self, name: &str) -> Option<Order> {
-        self.gate.node(&id(name)).unwrap().record.order.clone()
+        self.gate.node(&id(name)).unwrap().record.order.as_deref().cloned()
     }
 
     fn answer(&mut self, name: &str, state: StepState) {
