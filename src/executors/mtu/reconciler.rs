@@ -173,7 +173,7 @@ impl Reconciler {
         exempt_ports.extend(change.original.is_ovn.then_some(GENEVE_PORT));
         let limits =
             stack.iter().filter_map(|(layer, link)| Some((link.index, desired.clamp(layer.network())?)));
-        Clamp { limits: limits.collect(), exempt_ports }.enforce(&self.host).await?;
+        Clamp { limits: limits.collect(), exempt_ports }.enforce_from(&self.host, &survey.routes).await?;
         if let Some((mtu, port)) = desired.route_mtu_to_lift().zip(survey.link_by_name(MANAGEMENT_PORT)) {
             path_mtu::lift_route_mtus(&self.host, port.index, mtu).await?;
         }

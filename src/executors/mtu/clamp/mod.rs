@@ -28,9 +28,17 @@ pub struct Clamp {
 impl Clamp {
     /// Makes the kernel match, changing only what differs, and reads it back.
     pub async fn enforce(&self, namespace: &Netlink) -> Result<()> {
-        // A second pass that finds work means that a table or a rule moved meanwhile.
-        for _ in 0..3 {
-            if !self.pass(namespace).await? {
+        self.enforce_from(namespace, &namespace.routes().await?).await
+    }
+
+    /// Starts from routes that the caller has just read, since a large cluster's are slow to list.
+    pub async fn enforce_from(&self, namespace: &Netlink, routes: &[RouteMessage]) -> Result<()> {
+        if !self.pass(namespace, routes).await? {
+            return Ok(());
+        }
+        // A later pass that finds work means that a table or a rule moved meanwhile.
+        for _ in 0..2 {
+            if !self.pass(namespace, &namespace.routes().await?).await? {
                 return Ok(());
             }
         }
@@ -38,14 +46,14 @@ impl Clamp {
     }
 
     /// Says whether anything had to change.
-    async fn pass(&self, namespace: &Netlink) -> Result<bool> {
-        let (routes, rules) = (namespace.routes().await?, namespace.rules().await?);
-        let mut copied = tables_over(&routes, |link| self.limits.contains_key(&link));
+    async fn pass(&self, namespace: &Netlink, routes: &[RouteMessage]) -> Result<bool> {
+        let rules = namespace.rules().await?;
+        let mut copied = tables_over(routes, |link| self.limits.contains_key(&link));
         if !self.limits.is_empty() {
             copied.extend(routes.iter().map(table_id).filter(|(_, table)| *table == MAIN_TABLE));
         }
         let copied = &copied & &rules::tables_to_copy(&rules);
-        let wanted = tables::copies(&routes, &copied, &self.limits);
+        let wanted = tables::copies(routes, &copied, &self.limits);
         let ours = routes.iter().filter(|route| is_ours(route));
         let present = Vec::from_iter(ours.flat_map(|route| normalise(route, netlink::table_of(route))));
         let (missing, stale) = (difference(&wanted, &present), difference(&present, &wanted));
