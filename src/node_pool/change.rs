@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use backon::{ExponentialBuilder, Retryable};
 use serde::Serialize;
-use similar::TextDiff;
 use sluice_api::refusal::{Refusal, RefusalKind};
 use sluice_openshift::capi::ClusterApi;
 use sluice_openshift::resources::cluster_api::{PoolKind, Topology};
@@ -87,5 +86,8 @@ fn diff(before: &Topology, after: &Topology) -> Result<String> {
     // A JSON value sorts its keys, as kubectl does.
     let yaml = |topology| anyhow::Ok(serde_saphyr::to_string(&serde_json::to_value(topology)?)?);
     let (before, after) = (yaml(before)?, yaml(after)?);
-    Ok(TextDiff::from_lines(&before, &after).unified_diff().header("topology", "new topology").to_string())
+    let mut options = diffy::DiffOptions::new();
+    options.set_original_filename("topology").set_modified_filename("new topology");
+    let patch = options.create_patch(&before, &after);
+    Ok(if patch.hunks().is_empty() { String::new() } else { patch.to_string() })
 }
