@@ -16,12 +16,16 @@ const SLOW: Quality = Quality { delay: Duration::from_millis(200), loss: 0.02 };
 /// This outlasts a poll and `offline_after`, so both sides have given up every connection.
 const OUTAGE: Duration = Duration::from_secs(55);
 
-/// Measures from the moment that `end` ends an outage until the coordinator has every node online.
+/// Measures from the moment that `end` ends an outage until the coordinator has 99% of the nodes online, and all.
 fn reconnect(fleet: &mut Fleet, end: impl FnOnce(&mut Fleet) -> Result<Duration>) -> Result<Value> {
     let (began, before) = (Instant::now(), end(fleet)?);
-    until("all are online", || fleet.metric(0, "sluice_nodes{state=\"online\"}") == Some(USUAL_SIZE as f64));
+    let [most, all] = [USUAL_SIZE * 99 / 100, USUAL_SIZE].map(|count| {
+        until("they are online", || fleet.metric(0, "sluice_nodes{state=\"online\"}") >= Some(count as f64));
+        rounded(began.elapsed().as_secs_f64())
+    });
     Ok(json!({
-        "reconnect_s": rounded(began.elapsed().as_secs_f64()),
+        "reconnect_s": all,
+        "reconnect_p99_s": most,
         "cpu_s": rounded((cpu_time(fleet.pid(0))? - before).as_secs_f64()),
         "coordinator_rss_mib": mib(fleet.pid(0), "VmHWM")?,
     }))
