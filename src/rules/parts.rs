@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use crate::layout::{Collection, ObjectId, resource_of};
 use crate::path::Glob;
-use crate::value::Value;
+use crate::value::{Text, Value};
 
 /// A reason may not be blank.
 #[derive(Debug, Clone, Deserialize)]
@@ -49,7 +49,7 @@ pub struct Scope {
 pub struct KindName {
     pub text: String,
     kind: String,
-    group: Option<String>,
+    group: Option<Text>,
     resource: String,
 }
 

@@ -39,7 +39,8 @@ fn is_bare(c: char) -> bool {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(from = "String")]
 pub struct Glob {
-    parts: Vec<String>,
+    /// Parts are often empty. An empty `String` has a dangling pointer, on which glibc's `memcmp` is slow with AVX-512.
+    parts: Vec<Text>,
     /// Every key of every object meets dozens of globs, and its first byte rules out most.
     first_byte: Option<u8>,
 }
@@ -65,7 +66,7 @@ impl Glob {
     fn matches_whole(&self, text: &str) -> bool {
         let [first, middle @ .., last] = &self.parts[..] else { return self.parts[0] == text };
         let inner = text.strip_prefix(first.as_str()).and_then(|rest| rest.strip_suffix(last.as_str()));
-        let after = |rest, part: &String| str::split_once(rest, part.as_str()).map(|(_, after)| after);
+        let after = |rest, part: &Text| str::split_once(rest, part.as_str()).map(|(_, after)| after);
         inner.and_then(|inner| middle.iter().try_fold(inner, after)).is_some()
     }
 }

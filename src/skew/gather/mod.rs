@@ -230,7 +230,7 @@ struct Parsed {
 fn parse_wanted(bytes: &[u8], role: &FileRole, filter: &ReadFilter, blocks: &Blocks) -> Result<Parsed> {
     const HEAD: usize = 4096;
     if let (FileRole::Single(..), Some(head)) = (role, bytes.get(..HEAD))
-        && let Some(end) = String::from_utf8_lossy(head).find("\nspec:\n")
+        && let Some(end) = memchr::memmem::find(head, b"\nspec:\n")
         && let Some(Ok(start)) = bytes.get(..=end).map(|start| parse(start, role, blocks))
         && matches!(&start.objects[..], [only] if !(filter.object)(only))
     {
