@@ -125,6 +125,10 @@ fn run(
                 answers.into_iter().for_each(|answer| answer(Ok(())));
                 state.clusters.publish(channels);
                 state.steps_ended.drain(..).for_each(|step| metrics.note_step(&step));
+                // The commit is durable either way.
+                if let Err(error) = store.checkpoint() {
+                    tracing::warn!("{error:#}");
+                }
             }
             Err(error) => {
                 let refusal = unavailable(format!("{error:#}"));

@@ -180,6 +180,10 @@ impl Store for Encrypted {
         }
         self.store.write(&batch, is_last)
     }
+
+    fn checkpoint(&mut self) -> Result<()> {
+        self.store.checkpoint()
+    }
 }
 
 #[cfg(test)]

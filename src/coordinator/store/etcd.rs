@@ -227,6 +227,10 @@ impl Term {
 
 /// Any failure ends the term, since a request that has timed out may still land until another term begins.
 impl Store for Term {
+    fn checkpoint(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     fn read(&mut self, part: &Part) -> Result<Snapshot> {
         Ok(self
             .runtime

@@ -34,6 +34,9 @@ pub trait Store: Send {
     /// Once a batch that `is_last` has been written, it and all before it are durable. Until then they may be dropped.
     fn write(&mut self, batch: &Batch, is_last: bool) -> Result<()>;
 
+    /// Does the work that the last commit put off. Otherwise the next commit has to wait for it.
+    fn checkpoint(&mut self) -> Result<()>;
+
     /// Leaves no trace of overwritten values, where the store can do that. etcd drops them when it is compacted.
     fn erase_old_values(&mut self) -> Result<()> {
         Ok(())
@@ -88,6 +91,10 @@ mod tests {
 
         fn write(&mut self, batch: &Batch, _: bool) -> Result<()> {
             self.push(batch.clone());
+            Ok(())
+        }
+
+        fn checkpoint(&mut self) -> Result<()> {
             Ok(())
         }
     }

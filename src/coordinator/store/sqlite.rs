@@ -12,8 +12,8 @@ use super::part::Span;
 use super::{Batch, Part, Snapshot, Store, VERSION};
 
 pub const FILE: &str = "sluice.db";
-/// A commit of more batches than this leaves its checkpoint to the next. It is durable without one, so a large
-/// rollout's first orders need not wait.
+/// A commit of more batches than this puts off its checkpoint. It is durable without one, so a large rollout's
+/// first orders need not wait.
 const LARGE_COMMIT: usize = 10;
 
 pub struct Sqlite {
@@ -21,7 +21,7 @@ pub struct Sqlite {
     path: PathBuf,
     /// All that can be read is known to be on disk. Another process may have died before it had synced.
     is_synced: bool,
-    /// This counts the batches of the open transaction, or else of the last one.
+    /// This counts the batches of the open transaction, or else of the last one until its checkpoint.
     batches: usize,
 }
 
@@ -106,17 +106,23 @@ impl Store for Sqlite {
         erased.with_context(|| format!("cannot rewrite {}", self.path.display()))
     }
 
+    fn checkpoint(&mut self) -> Result<()> {
+        if !self.connection.is_autocommit() || std::mem::take(&mut self.batches) <= LARGE_COMMIT {
+            return Ok(());
+        }
+        // The number is SQLite's default.
+        let copied = self.connection.execute_batch("PRAGMA wal_autocheckpoint = 1000; PRAGMA wal_checkpoint");
+        copied.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
     /// All the batches of a commit share one transaction. Each by itself would copy the same pages again, and a large
     /// rollout's start would mostly wait for checkpoints.
     fn write(&mut self, batch: &Batch, is_last: bool) -> Result<()> {
+        self.checkpoint()?;
         let (connection, was_synced) = (&self.connection, std::mem::take(&mut self.is_synced));
         let batches = &mut self.batches;
         let mut write = || -> rusqlite::Result<()> {
             if connection.is_autocommit() {
-                if std::mem::take(batches) > LARGE_COMMIT {
-                    // The number is SQLite's default.
-                    connection.execute_batch("PRAGMA wal_autocheckpoint = 1000; PRAGMA wal_checkpoint")?;
-                }
                 connection.prepare_cached("BEGIN")?.execute(())?;
             }
             *batches += 1;
@@ -197,6 +203,11 @@ mod tests {
         }
         commit(1, 'z');
         assert!(size("sluice.db-wal") <= 8 << 20);
+
+        commit(24 * BATCH, 'e');
+        assert!(size(FILE) < 20 << 20);
+        store.checkpoint().unwrap();
+        assert!(size(FILE) > 20 << 20);
     }
 
     #[test]
